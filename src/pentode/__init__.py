@@ -1,0 +1,32 @@
+"""Fused tensor kernels for PyTorch, written in Python, and a T5 runtime built from them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pentode import ops
+    from pentode.core.errors import PentodeError
+    from pentode.model.load import load
+    from pentode.model.model import Generation, Model
+
+__version__ = "0.1.0"
+__all__ = ["Generation", "Model", "PentodeError", "load", "ops"]
+
+# Names load on first use, so that `pentode --help` does not wait for PyTorch.
+_HOMES = {
+    "Generation": "pentode.model.model",
+    "Model": "pentode.model.model",
+    "PentodeError": "pentode.core.errors",
+    "load": "pentode.model.load",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'pentode' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"pentode.{name}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

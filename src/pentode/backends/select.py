@@ -1,0 +1,63 @@
+"""From a device to its backend."""
+
+import logging
+from functools import cache
+
+import torch
+
+from pentode.backends.base import Backend
+from pentode.core.errors import ArgumentTypeError, DeviceError
+
+log = logging.getLogger("pentode")
+
+
+def resolve_device(device: str | torch.device | None) -> torch.device:
+    """Check that a device exists, and give it its index. None is the GPU if Pentode has kernels for it."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() and _unserved(torch.device("cuda")) is None else "cpu"
+    if not isinstance(device, str | torch.device):
+        raise ArgumentTypeError(f"device must be a string such as 'cpu' or 'cuda:0', not {device!r}")
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise DeviceError(f"there is no device called {device!r}: choose from {_present()}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if torch.device(device.type, device.index or 0) not in devices():
+        raise DeviceError(f"this machine has no device '{device}': choose from {_present()}")
+    return torch.device(device.type, torch.accelerator.current_device_index()) if device.index is None else device
+
+
+def devices() -> list[torch.device]:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    others = [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())] if accelerator else []
+    return [torch.device("cpu"), *others]
+
+
+@cache
+def backend_for(device: torch.device) -> Backend:
+    # Imported here, so that each user loads only the compiler that their device needs.
+    if device.type == "cpu":
+        from pentode.backends.cpu import CpuBackend
+
+        return CpuBackend()
+    if (reason := _unserved(device)) is None:
+        from pentode.backends.cuda import CudaBackend
+
+        return CudaBackend(device)
+    from pentode.backends.twin import TwinBackend
+
+    log.warning("Running plain PyTorch on %s, which is slow: %s", device, reason)
+    return TwinBackend(device)
+
+
+def _unserved(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return "Pentode's GPU kernels need an NVIDIA card"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Pentode's GPU kernels need compute capability 8.0 or later"
+    return None
+
+
+def _present() -> str:
+    return ", ".join(map(str, devices()))

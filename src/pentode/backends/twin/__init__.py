@@ -1,0 +1,44 @@
+"""Every step in plain PyTorch: the specification, the tests' oracle, and the path for devices with no kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentode.backends import plan as steps
+from pentode.backends.base import Backend, Program, columns_of
+from pentode.backends.twin import choice, layers
+from pentode.formats import Format
+
+_TWINS: dict[type, Callable[[Any], None]] = {
+    steps.Embed: layers.embed,
+    steps.Normalize: layers.normalize,
+    steps.Linear: layers.linear,
+    steps.Attend: layers.attend,
+    steps.AttendSlots: layers.attend_slots,
+    steps.Nominate: choice.nominate,
+    steps.Advance: choice.advance,
+    steps.AdvanceBeams: choice.advance_beams,
+}
+
+
+class TwinBackend(Backend):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def compile(self, plan: steps.Plan) -> Program:
+        def run() -> None:
+            for step in plan:
+                _TWINS[type(step)](step)
+
+        return run
+
+    def route(self, step: type) -> str:
+        return "plain PyTorch"
+
+    def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:
+        return steps.Matrix(len(canonical), columns_of(canonical, stored_as), stored_as, canonical)
+
+    def canonical(self, matrix: steps.Matrix) -> Tensor:
+        return matrix.data

@@ -1,0 +1,82 @@
+"""The twins of the arithmetic steps. All work in float32 and round once."""
+
+import torch
+from torch import Tensor
+
+from pentode.backends.plan import Attend, AttendSlots, Embed, Linear, Matrix, Norm, Normalize
+from pentode.backends.slots import Field
+from pentode.formats import BlockFormat
+from pentode.formula.expression import OPERATOR_RULES, Rules
+
+RULES: Rules[Tensor] = {**OPERATOR_RULES, "constant": float, "exp": torch.exp, "where": torch.where}
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    x = x.to(torch.promote_types(x.dtype, torch.float32))  # float16 overflows once a square's root reaches 256
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def embed(step: Embed) -> None:
+    step.out.copy_(_values(step.table, step.table.data[step.ids]))
+
+
+def normalize(step: Normalize) -> None:
+    step.out.copy_(rms_norm(step.x, step.norm))
+
+
+def linear(step: Linear) -> None:
+    x = rms_norm(step.x, step.norm) if step.norm else step.x.float()
+    product = x @ _values(step.weight, step.weight.data).T
+    inputs = {"product": product, "gate": product[:, ::2], "up": product[:, 1::2], "residual": step.out.float()}
+    step.out.copy_(step.epilogue.evaluate(RULES, *(inputs[name] for name in step.epilogue.inputs)))
+
+
+def attend(step: Attend) -> None:
+    for (first_query, queries), (first_key, keys) in zip(
+        step.query_spans.table.tolist(), step.key_spans.table.tolist(), strict=True
+    ):
+        query_rows, key_rows = slice(first_query, first_query + queries), slice(first_key, first_key + keys)
+        distances = torch.arange(queries, device=step.out.device)[:, None] - torch.arange(keys, device=step.out.device)
+        bias = _bias(step.bias, distances)
+        if step.causal:
+            bias = bias.masked_fill(distances < 0, -torch.inf)
+        if step.key_mask is not None:
+            bias = bias + step.key_mask[key_rows]
+        step.out[query_rows] = _attention(
+            step.queries[query_rows], step.keys[key_rows], step.values[key_rows], bias, step.heads
+        )
+
+
+def attend_slots(step: AttendSlots) -> None:
+    count, device = step.slots.count, step.out.device
+    for slot, state in enumerate(step.slots.state.tolist()):
+        position = state[Field.POSITION]
+        if state[Field.DONE]:
+            step.out[slot] = 0
+            continue
+        if step.fresh is None:
+            rows = state[Field.SOURCE_START] + torch.arange(state[Field.SOURCE_LENGTH], device=device)
+        else:
+            step.memory[position * count + slot] = step.fresh[slot]
+            rows = torch.arange(position + 1, device=device) * count + step.slots.lineage[slot, : position + 1]
+        keys, values = step.memory[rows].chunk(2, -1)
+        bias = _bias(step.bias, position - torch.arange(len(rows), device=device)[None])
+        step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step.heads)[0]
+
+
+def _values(matrix: Matrix, canonical: Tensor) -> Tensor:
+    return matrix.format.decode(canonical) if isinstance(matrix.format, BlockFormat) else canonical.float()
+
+
+def _bias(line: Tensor | None, distances: Tensor) -> Tensor:
+    if line is None:
+        return torch.zeros_like(distances, dtype=torch.float32)
+    reach = line.shape[1] // 2
+    return line[:, reach + distances.clamp(-reach, reach)]
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, heads: int) -> Tensor:
+    q, k, v = (x.float().unflatten(-1, (heads, -1)).transpose(0, 1) for x in (queries, keys, values))
+    scores = q @ k.mT + bias
+    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    return (weights @ v).transpose(0, 1).flatten(1)

@@ -1,0 +1,1 @@
+"""Facts, costs and errors: the vocabulary of every other layer."""

@@ -1,0 +1,42 @@
+"""T5's relative position buckets, in exact integer arithmetic, and the bias line that attention kernels read."""
+
+from bisect import bisect_left, bisect_right
+from functools import cache
+
+import torch
+
+from pentode.core.errors import ArgumentError
+
+# A line is constant over this many values at each end, so a kernel may clamp the start of a whole vector load.
+LINE_MARGIN = 32
+
+
+@cache
+def first_distances(buckets: int, max_distance: int, bidirectional: bool) -> tuple[int, ...]:
+    """The smallest distance in each bucket of one direction.
+
+    A float logarithm will not do: at distances 16, 32 and 64 it is an ulp away from picking the bucket below.
+    """
+    count = buckets // 2 if bidirectional else buckets
+    exact = count // 2
+    if exact < 1 or max_distance <= exact:
+        raise ArgumentError(f"{buckets} position buckets and a maximum distance of {max_distance} do not fit together")
+    spaced = count - exact
+    distances = range(max_distance + 1)
+    starts = (
+        bisect_left(distances, max_distance**step * exact ** (spaced - step), key=lambda d: d**spaced)
+        for step in range(spaced)
+    )
+    return (*range(exact), *starts)
+
+
+def bias_line(table: torch.Tensor, max_distance: int, bidirectional: bool) -> torch.Tensor:
+    """Spread a [buckets, heads] table into float32 [heads, 2 * reach + 1].
+
+    The bias of a query and a key is `line[head, reach + clamp(query - key, -reach, reach)]`.
+    """
+    starts = first_distances(len(table), max_distance, bidirectional)
+    reach = starts[-1] + LINE_MARGIN
+    behind = [bisect_right(starts, distance) - 1 for distance in range(reach + 1)]
+    ahead = [len(starts) + bucket if bidirectional else 0 for bucket in behind[:0:-1]]
+    return table[ahead + behind].T.float().contiguous()

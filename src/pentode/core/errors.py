@@ -1,0 +1,30 @@
+"""Mistakes a user can mend. Each message is one line that names the cause and, where there is one, the cure."""
+
+
+class PentodeError(Exception):
+    """The base of every error that Pentode raises on purpose."""
+
+
+class ArgumentError(PentodeError, ValueError):
+    """An argument has an impossible value or shape."""
+
+
+class ArgumentTypeError(PentodeError, TypeError):
+    """An argument has the wrong Python type or dtype."""
+
+
+class ModelError(PentodeError, ValueError):
+    """A checkpoint is damaged, or is not a model that Pentode runs."""
+
+
+class ModelNotFoundError(ModelError, FileNotFoundError):
+    """A checkpoint, or one of its files, is not where it was said to be."""
+
+
+class DeviceError(PentodeError, ValueError):
+    """A device or instruction set is absent or unusable."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's complaint, cut down to fit inside one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,24 @@
+"""Q8_0: one signed byte a value."""
+
+import torch
+from torch import Tensor
+
+from pentode.formats.block import BlockFormat, divide, reciprocal_or_zero
+
+# Adding this and truncating rounds halves away from zero. Adding 0.5 would also round 0.49999997 up.
+JUST_UNDER_HALF = 0.5 - 2**-25
+
+
+def _round(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    scales = divide(blocks.abs().amax(-1, keepdim=True), 127)
+    scaled = blocks * reciprocal_or_zero(scales)
+    return scales, (scaled + JUST_UNDER_HALF * scaled.sign()).clamp(-127, 127).to(torch.int8)
+
+
+Q8_0 = BlockFormat(
+    "q8_0",
+    bits=8,
+    round=_round,
+    pack=lambda codes: codes.view(torch.uint8),
+    unpack=lambda packed: packed.view(torch.int8),
+)

@@ -1,0 +1,75 @@
+"""Whatever a user passes as input, turned into checked lists of ids. Kernels trust what leaves this module."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError
+from pentode.files.tokenizer import Tokenizer
+from pentode.generation.options import MAX_TOKENS
+
+MAX_CHARACTERS = 32 * MAX_TOKENS  # longer text is refused without the wait for its tokens
+
+Inputs = str | Sequence[str] | Sequence[Sequence[int]] | Tensor
+
+
+class InputReader:
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int) -> None:
+        self.tokenizer, self._vocabulary = tokenizer, vocabulary
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ModelError("this checkpoint has no tokenizer.json: work with token ids, or name a tokenizer to load")
+        return self.tokenizer
+
+    def many(self, inputs: Inputs, what: str) -> list[list[int]]:
+        if isinstance(inputs, str):
+            return [self.one(inputs, what)]
+        rows = _as_list(inputs)
+        if rows is None or (rows and isinstance(rows[0], Integral)):
+            raise ArgumentTypeError(f"{what}s must be a string, a list of strings or a list of id lists")
+        return [self.one(row, f"{what} {index}") for index, row in enumerate(rows)]
+
+    def one(self, row: object, what: str) -> list[int]:
+        if isinstance(row, str):
+            if len(row) > MAX_CHARACTERS:
+                raise ArgumentError(f"{what} has {len(row)} characters and the limit is {MAX_CHARACTERS}: split it")
+            row = self.require_tokenizer().encode(row)
+        ids = _as_list(row)
+        if ids is None:
+            raise ArgumentTypeError(f"{what} must be a string or a list of ids, not {type(row).__name__}")
+        if len(ids) > MAX_TOKENS:
+            raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {MAX_TOKENS}: split it")
+        if not ids:
+            raise ArgumentError(f"{what} is empty: it needs at least the end token")
+        return self.ids(ids, what)
+
+    def ids(self, row: object, what: str) -> list[int]:
+        ids = _as_list(row)
+        if ids is None:
+            raise ArgumentTypeError(f"{what} must be a list of ids, not {type(row).__name__}")
+        for kind in set(map(type, ids)):
+            if kind is bool or not issubclass(kind, Integral):
+                raise ArgumentTypeError(f"{what} holds a {kind.__name__}, and ids must be integers")
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self._vocabulary:
+                raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {self._vocabulary - 1}")
+        return ids
+
+
+def read_mask(attention_mask: object, lengths: list[int]) -> list[list[bool]]:
+    rows = [_as_list(row) for row in _as_list(attention_mask) or []]
+    if [row and len(row) for row in rows] != lengths:
+        raise ArgumentError("attention_mask must have a row for each input and a value for each of its tokens")
+    if any(value not in (0, 1) for row in rows for value in row or ()):
+        raise ArgumentError("attention_mask must hold only 1 (attend) and 0 (hide)")
+    return [[bool(value) for value in row or ()] for row in rows]
+
+
+def _as_list(value: object) -> list[Any] | None:
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else None

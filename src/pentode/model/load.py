@@ -1,0 +1,74 @@
+"""From a checkpoint's name to a Model."""
+
+import os
+
+import torch
+
+from pentode.backends.base import Backend
+from pentode.backends.select import backend_for, resolve_device
+from pentode.core.errors import ArgumentError
+from pentode.core.facts import FLOATS, dtype_name, require_float
+from pentode.files import tokenizer as tokenizer_file
+from pentode.files.source import open_source, read_json
+from pentode.files.tensors import read_tensors
+from pentode.files.tokenizer import Tokenizer
+from pentode.formats import BlockFormat, named_format
+from pentode.model.model import Model
+from pentode.t5.checkpoint import Checkpoint
+from pentode.t5.config import parse_config
+from pentode.t5.network import Network
+from pentode.t5.weights import load_weights
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    quant: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Load a T5 checkpoint.
+
+    Args:
+        source: A Hugging Face hub id, or a folder.
+        device: The GPU if there is one, unless given.
+        quant: "q8_0" or "q4_0" to quantise while loading. With "q4_0" the head and the embedding are Q8_0.
+        dtype: Of what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
+        tokenizer: A hub id, a folder or a tokenizer.json, to use instead of the checkpoint's own.
+    """
+    block_format = None if quant is None else named_format(quant)
+    backend = backend_for(resolve_device(device))
+    return load_on(backend, source, block_format, _resolve_dtype(dtype, backend), tokenizer)
+
+
+def load_on(
+    backend: Backend,
+    source: str | os.PathLike[str],
+    quant: BlockFormat | None = None,
+    dtype: torch.dtype = torch.float32,
+    tokenizer: str | os.PathLike[str] | None = None,
+) -> Model:
+    # The small files come first, so that a wrong model is refused before its weights are downloaded.
+    files = open_source(source)
+    config_path, generation_path = files.require("config.json"), files.find("generation_config.json")
+    config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
+    tokenizer = files.find(tokenizer_file.FILENAME) if tokenizer is None else tokenizer
+    text_codec = None if tokenizer is None else Tokenizer.open(tokenizer)
+
+    weights = load_weights(Checkpoint(config, read_tensors(files), files.name), backend, quant, dtype)
+    network = Network(config, weights, backend, backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant)))
+    return Model(network, text_codec, dtype)
+
+
+def _resolve_dtype(dtype: torch.dtype | str | None, backend: Backend) -> torch.dtype:
+    if isinstance(dtype, str):
+        if dtype.lower() not in _DTYPES:
+            raise ArgumentError(f"unknown dtype {dtype!r}: choose from {', '.join(_DTYPES)}")
+        return _DTYPES[dtype.lower()]
+    if dtype is None:
+        return backend.default_dtype
+    require_float("dtype", dtype)
+    return dtype

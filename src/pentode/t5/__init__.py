@@ -1,0 +1,1 @@
+"""T5: its configuration, its weights, and the network written as plans."""

@@ -1,0 +1,123 @@
+"""The tensors that a T5 checkpoint must hold, under the names that transformers gives them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pentode.core.errors import ModelError
+from pentode.core.facts import FLOATS, dtype_name
+from pentode.t5.config import Config
+
+EMBEDDING = "shared.weight"
+HEAD = "lm_head.weight"
+_EMBEDDING_ALIASES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+# Early T5 files hold this table, which nothing has ever read.
+_UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+
+SELF_ATTENTION, CROSS_ATTENTION, FEED_FORWARD = "SelfAttention", "EncDecAttention", "DenseReluDense"
+_SUBLAYERS = {
+    "encoder": (SELF_ATTENTION, FEED_FORWARD),
+    "decoder": (SELF_ATTENTION, CROSS_ATTENTION, FEED_FORWARD),
+}
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    stack: str
+    layer: int
+    kind: str
+
+    @property
+    def norm(self) -> str:
+        return f"{self._prefix}.layer_norm.weight"
+
+    @property
+    def bias_table(self) -> str:
+        return self.matrix("relative_attention_bias")
+
+    def matrix(self, role: str) -> str:
+        return f"{self._prefix}.{self.kind}.{role}.weight"
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.stack}.block.{self.layer}.layer.{_SUBLAYERS[self.stack].index(self.kind)}"
+
+
+def final_norm(stack: str) -> str:
+    return f"{stack}.final_layer_norm.weight"
+
+
+class Checkpoint:
+    """Tensors that fit their config. Construction names everything that does not, in one error."""
+
+    def __init__(self, config: Config, tensors: Mapping[str, Tensor], where: str) -> None:
+        self.config = config
+        self.tensors = {name: t for name, t in tensors.items() if name not in (*_EMBEDDING_ALIASES, _UNUSED)}
+        for alias in _EMBEDDING_ALIASES:
+            if alias in tensors:
+                self.tensors.setdefault(EMBEDDING, tensors[alias])
+        self.has_decoder = any(name.startswith("decoder.") for name in self.tensors)
+        self.is_gated = any(".wi_0." in name or ".wi_1." in name for name in self.tensors)
+        if not self.has_decoder:
+            self.tensors.pop(HEAD, None)
+        if complaints := self._complaints():
+            raise ModelError(f"the weights of {where} do not fit its config.json. {'. '.join(complaints)}")
+
+    def depth(self, stack: str) -> int:
+        return self.config.encoder_layers if stack == "encoder" else self.config.decoder_layers
+
+    def has_bias_in_every_layer(self, stack: str) -> bool:
+        later_layers = range(1, self.depth(stack))
+        return any(Sublayer(stack, layer, SELF_ATTENTION).bias_table in self.tensors for layer in later_layers)
+
+    @property
+    def head_is_embedding(self) -> bool:
+        return HEAD not in self.tensors or torch.equal(self.tensors[HEAD], self.tensors[EMBEDDING])
+
+    def _complaints(self) -> list[str]:
+        wanted, held = dict(self._shapes()), self.tensors
+        faults = {
+            "Missing": [name for name in wanted if name not in held],
+            "Misshapen": [
+                f"{name} is {list(held[name].shape)} and should be {list(shape)}"
+                for name, shape in wanted.items()
+                if name in held and held[name].shape != shape
+            ],
+            "Not floating-point": [
+                f"{name} is {dtype_name(tensor.dtype)}"
+                for name, tensor in held.items()
+                if name in wanted and tensor.dtype not in (*FLOATS, torch.float64)
+            ],
+            "Unexpected": [name for name in held if name not in wanted],
+        }
+        return [f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names]
+
+    def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        config = self.config
+        yield EMBEDDING, (config.vocabulary, config.width)
+        if self.has_decoder and (HEAD in self.tensors or not config.tied):
+            yield HEAD, (config.vocabulary, config.width)
+        for stack in ("encoder", "decoder") if self.has_decoder else ("encoder",):
+            yield final_norm(stack), (config.width,)
+            tables = self.depth(stack) if self.has_bias_in_every_layer(stack) else 1
+            for layer in range(tables):
+                yield Sublayer(stack, layer, SELF_ATTENTION).bias_table, (config.buckets, config.heads)
+            for layer in range(self.depth(stack)):
+                for kind in _SUBLAYERS[stack]:
+                    yield from self._sublayer_shapes(Sublayer(stack, layer, kind))
+
+    def _sublayer_shapes(self, sublayer: Sublayer) -> Iterator[tuple[str, tuple[int, ...]]]:
+        config = self.config
+        if sublayer.kind == FEED_FORWARD:
+            inputs, output, inner = self.feed_forward_inputs, "wo", config.feed_forward_width
+        else:
+            inputs, output, inner = ("q", "k", "v"), "o", config.attention_width
+        yield sublayer.norm, (config.width,)
+        yield from ((sublayer.matrix(role), (inner, config.width)) for role in inputs)
+        yield sublayer.matrix(output), (config.width, inner)
+
+    @property
+    def feed_forward_inputs(self) -> tuple[str, ...]:
+        return ("wi_0", "wi_1") if self.is_gated else ("wi",)  # wi_0 is the gate
