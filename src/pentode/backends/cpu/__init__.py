@@ -1,0 +1,119 @@
+"""The CPU backend: vector kernels emitted as LLVM IR, with a whole plan run in one parallel region."""
+
+from math import prod
+from typing import assert_never
+
+import torch
+from torch import Tensor
+
+from pentode.backends import plan as steps
+from pentode.backends.base import Backend, Program, columns_of
+from pentode.backends.cpu import isa as instruction_sets
+from pentode.backends.cpu import memory
+from pentode.backends.cpu.advance import advance_beams_task, advance_task
+from pentode.backends.cpu.attention import attend_task
+from pentode.backends.cpu.jit import Task
+from pentode.backends.cpu.linear import linear_tasks, records_shape
+from pentode.backends.cpu.nominate import nominate_task
+from pentode.backends.cpu.norm import normalize_task
+from pentode.backends.cpu.panels import Panels, embed_task, encode_task, rearrange_task
+from pentode.backends.cpu.slot_attention import attend_slots_task
+from pentode.backends.cpu.threads import Schedule
+from pentode.backends.cpu.tiles import Tile, choose_tile
+from pentode.core.facts import FLOATS
+from pentode.core.sizes import ceil_div
+from pentode.formats import BLOCK, BlockFormat, Format
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+
+    def __init__(self, isa: instruction_sets.Isa | None = None) -> None:
+        self.isa = isa or instruction_sets.chosen()
+        self._arena = memory.Arena()
+
+    def compile(self, plan: steps.Plan) -> Program:
+        def schedule_for(threads: int) -> Schedule:
+            return Schedule(self.lower(plan, threads), self.isa, threads)
+
+        schedule = schedule_for(torch.get_num_threads())
+
+        def run() -> None:
+            nonlocal schedule
+            if schedule.threads != torch.get_num_threads():
+                schedule = schedule_for(torch.get_num_threads())
+            schedule.run()
+
+        return run
+
+    def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
+        # Steps run one after another, so all products share one buffer for their activations.
+        shapes = [records_shape(step, self._tile(step)) for step in plan if isinstance(step, steps.Linear)]
+        records = self.empty(max(map(prod, shapes), default=0), dtype=torch.int8)
+        return [task for step in plan for task in self._tasks(step, records, threads)]
+
+    def route(self, step: type) -> str:
+        return f"LLVM {self.isa.name}"
+
+    def encode(self, values: Tensor, stored_as: Format) -> Tensor:
+        if not isinstance(stored_as, BlockFormat):
+            return super().encode(values, stored_as)
+        values = values.to(self.device, values.dtype if values.dtype in FLOATS else torch.float32).contiguous()
+        out = self.empty(len(values), values.shape[1] // BLOCK * stored_as.block_bytes, dtype=torch.uint8)
+        self._run(encode_task(values, stored_as, out))
+        return out
+
+    def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:
+        panels, rows, columns = self._panels(stored_as), len(canonical), columns_of(canonical, stored_as)
+        data = self._arena.zeros(ceil_div(rows, panels.rows), ceil_div(columns, BLOCK) * panels.block_bytes)
+        matrix = steps.Matrix(rows, columns, stored_as, data)
+        self._run(rearrange_task(matrix, panels, canonical.contiguous(), into_panels=True))
+        return matrix
+
+    def canonical(self, matrix: steps.Matrix) -> Tensor:
+        if isinstance(matrix.format, BlockFormat):
+            out = self.empty(matrix.rows, matrix.columns // BLOCK * matrix.format.block_bytes, dtype=torch.uint8)
+        else:
+            out = self.empty(matrix.rows, matrix.columns, dtype=matrix.format)
+        self._run(rearrange_task(matrix, self._panels(matrix.format), out, into_panels=False))
+        return out
+
+    def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def cache_dtype(self, dtype: torch.dtype, quantized: bool) -> torch.dtype:
+        # Beside packed weights, float32 keys and values would be a large share of what a step reads.
+        return torch.float16 if quantized and dtype == torch.float32 and not self.isa.is_portable else dtype
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return memory.empty(shape, dtype)
+
+    def _tasks(self, step: steps.Step, records: Tensor, threads: int) -> list[Task]:
+        match step:
+            case steps.Embed():
+                return [embed_task(step, self._panels(step.table.format))]
+            case steps.Normalize():
+                return [normalize_task(step)]
+            case steps.Linear():
+                shape = records_shape(step, tile := self._tile(step))
+                return linear_tasks(step, tile, records[: prod(shape)].view(shape), threads)
+            case steps.Attend():
+                return [attend_task(step)]
+            case steps.AttendSlots():
+                return [attend_slots_task(step, threads)]
+            case steps.Nominate():
+                return [nominate_task(step)]
+            case steps.Advance():
+                return [advance_task(step)]
+            case steps.AdvanceBeams():
+                return [advance_beams_task(step)]
+        assert_never(step)
+
+    def _panels(self, stored_as: Format) -> Panels:
+        return Panels(stored_as, self.isa.lanes)
+
+    def _tile(self, step: steps.Linear) -> Tile:
+        return choose_tile(self._panels(step.weight.format), self.isa, step.may_round_input)
+
+    def _run(self, task: Task) -> None:
+        Schedule([task], self.isa, torch.get_num_threads()).run()

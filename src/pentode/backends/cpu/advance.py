@@ -1,0 +1,141 @@
+"""Move slots on by one token: each by its first nominee, or a group of beams by its best candidates."""
+
+import math
+from collections.abc import Callable
+
+from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, select, when
+from pentode.backends.cpu.jit import Chunk, Task, kernel
+from pentode.backends.cpu.pointer import Pointer
+from pentode.backends.plan import Advance, AdvanceBeams
+from pentode.backends.slots import Field
+
+
+def advance_task(step: Advance) -> Task:
+    return advance.task(
+        1,
+        tokens=step.nominees.tokens,
+        gains=step.nominees.scores,
+        state=step.slots.state,
+        scores=step.slots.scores,
+        history=step.slots.history,
+        slots=step.slots.count,
+        end_token=step.rules.end_token,
+    )
+
+
+@kernel
+def advance(
+    chunk: Chunk,
+    tokens: Pointer,
+    gains: Pointer,
+    state: Pointer,
+    scores: Pointer,
+    history: Pointer,
+    slots: Value,
+    end_token: Value,
+) -> None:
+    for slot in loop(0, slots):
+        fields = state.row(slot)
+        with when(fields[Field.DONE].equals(0)):
+            token, length = tokens.row(slot)[0], fields[Field.POSITION] + 1
+            history.row(slot)[length] = fields[Field.TOKEN] = token
+            scores[slot] += gains.row(slot)[0]
+            fields[Field.POSITION] = length
+            fields[Field.DONE] = token.equals(end_token) | length.equals(fields[Field.MAX_TOKENS])
+
+
+def advance_beams_task(step: AdvanceBeams) -> Task:
+    slots, rules, finished = step.slots, step.rules, step.finished
+    return advance_beams.task(
+        slots.count // rules.num_beams,
+        scratch_bytes=4 * 6 * rules.nominees,
+        tokens=step.nominees.tokens,
+        gains=step.nominees.scores,
+        ranks=step.nominees.ranks,
+        state=slots.state,
+        scores=slots.scores,
+        history=slots.history,
+        lineage=slots.lineage,
+        finished_tokens=finished.tokens,
+        finished_lengths=finished.lengths,
+        finished_scores=finished.scores,
+        divisors=finished.divisors,
+        beams=rules.num_beams,
+        end_token=rules.end_token,
+        stops_early=int(rules.early_stopping is True),
+        hopes_for_longest=int(rules.hopes_for_longest),
+    )
+
+
+@kernel
+def advance_beams(
+    chunk: Chunk,
+    tokens: Pointer,
+    gains: Pointer,
+    ranks: Pointer,
+    state: Pointer,
+    scores: Pointer,
+    history: Pointer,
+    lineage: Pointer,
+    finished_tokens: Pointer,
+    finished_lengths: Pointer,
+    finished_scores: Pointer,
+    divisors: Pointer,
+    beams: Value,
+    end_token: Value,
+    stops_early: Value,
+    hopes_for_longest: Value,
+) -> None:
+    first, candidates = chunk.index * beams, 2 * beams
+    length, limit = state.row(first)[Field.POSITION] + 1, state.row(first)[Field.MAX_TOKENS]
+    work = chunk.scratch.view(I32, candidates)
+    taken, parents, words, heirs, column = (work.row(i) for i in range(5))
+    totals = work.row(5).view(F32)
+
+    def worst_finished() -> Value:
+        return first + _first_largest(beams, lambda beam: -finished_scores[first + beam])
+
+    with when(state.row(first)[Field.DONE].equals(0)):
+        # Each beam's nominees are in order, so the best candidates come from merging them.
+        for beam in loop(0, beams):
+            taken[beam] = 0
+        for index in loop(0, candidates):
+            beam = _first_largest(beams, lambda beam: scores[first + beam] + ranks.row(first + beam)[taken[beam]])
+            slot, nominee = first + beam, taken[beam]
+            parents[index], words[index] = slot, tokens.row(slot)[nominee]
+            totals[index] = scores[slot] + gains.row(slot)[nominee]
+            taken[beam] += 1
+
+        for index in loop(0, candidates):
+            ends, worst, score = words[index].equals(end_token), worst_finished(), totals[index] / divisors[length]
+            with when((index < beams) & (ends | length.equals(limit)) & (score > finished_scores[worst])):
+                for position in loop(0, length):
+                    finished_tokens.row(worst)[position] = history.row(parents[index])[position]
+                finished_tokens.row(worst)[length] = words[index]
+                finished_lengths[worst], finished_scores[worst] = length, score
+            totals[index] = select(ends, -math.inf, totals[index])
+
+        for beam in loop(0, beams):
+            heir = _first_largest(candidates, lambda index: totals[index])
+            heirs[beam], scores[first + beam], totals[heir] = heir, totals[heir], -math.inf
+        for table in (history, lineage):
+            for position in loop(0, length):
+                for beam in loop(0, beams):
+                    column[beam] = table.row(parents[heirs[beam]])[position]
+                for beam in loop(0, beams):
+                    table.row(first + beam)[position] = column[beam]
+
+        worst_kept = finished_scores[worst_finished()]
+        hope = scores[first] / divisors[select(hopes_for_longest > 0, limit, length)]
+        settled = (worst_kept > -math.inf) & ((stops_early > 0) | (hope <= worst_kept))
+        for beam in loop(0, beams):
+            fields = state.row(first + beam)
+            history.row(first + beam)[length] = fields[Field.TOKEN] = words[heirs[beam]]
+            fields[Field.POSITION], fields[Field.DONE] = length, settled | length.equals(limit)
+
+
+def _first_largest(count: Value, key: Callable[[Value], Value]) -> Value:
+    best = Variable(0)
+    for index in loop(1, count):
+        best.value = select(key(index) > key(best.value), index, best.value)
+    return best.value

@@ -1,0 +1,177 @@
+"""Run a list of tasks in one parallel region, on PyTorch's own OpenMP threads.
+
+A thread takes the next chunk's ticket by an atomic add, then waits until every earlier task is done. Unlike barriers,
+tickets work with any number of threads, including fewer than were asked for.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+
+from pentode.backends.cpu.ir import I8, I64, Value, Variable, builder, call, constant, repeat_while, target, when
+from pentode.backends.cpu.isa import Isa
+from pentode.backends.cpu.jit import ENTRY_TYPE, Chunk, Task, address_of, kernel
+from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
+from pentode.core.sizes import round_up
+
+# Python sees Ctrl-C only between regions, so a region ends after about this much work.
+_REGION_MULTIPLY_ADDS = 2**35
+_SPINS_BEFORE_YIELDING = 2000
+
+
+class _Column(IntEnum):
+    """Of the task table."""
+
+    FUNCTION = 0
+    FIRST_TICKET = 1
+    END_TICKET = 2
+    WORDS = 3
+
+
+class _Counter(IntEnum):
+    """A cache line apart."""
+
+    TICKETS = 0
+    DONE = 8
+    THREADS = 16
+
+
+@kernel
+def work(chunk: Chunk, table: Pointer, tickets: Value, counters: Pointer, scratch: Pointer, yield_cpu: Value) -> None:
+    own_scratch = scratch.row(_increment(counters + _Counter.THREADS))
+    ticket, task = Variable(_increment(counters + _Counter.TICKETS)), Variable(0)
+    with repeat_while(lambda: ticket.value < tickets):
+        with repeat_while(lambda: ticket.value >= table.row(task.value)[_Column.END_TICKET]):
+            task.value += 1
+        row = table.row(task.value)
+        _wait_for(counters + _Counter.DONE, row[_Column.FIRST_TICKET], yield_cpu)
+        function = builder().inttoptr(row[_Column.FUNCTION].ref, ENTRY_TYPE.as_pointer())
+        index = ticket.value - row[_Column.FIRST_TICKET]
+        builder().call(function, [(row + _Column.WORDS).address, index.ref, own_scratch.address])
+        _increment(counters + _Counter.DONE)
+        ticket.value = _increment(counters + _Counter.TICKETS)
+
+
+def _increment(counter: Pointer) -> Value:
+    return Value(builder().atomic_rmw("add", _word(counter), constant(1, I64).ref, "acq_rel"), I64)
+
+
+def _wait_for(counter: Pointer, count: Value, yield_cpu: Value) -> None:
+    spins = Variable(0)
+    with repeat_while(lambda: Value(builder().load_atomic(_word(counter), "acquire", 8), I64) < count):
+        spins.value += 1
+        if not target().is_portable:
+            call("llvm.x86.sse2.pause", ir.VoidType())
+        # The thread that we wait for may need this very core.
+        with when((spins.value > _SPINS_BEFORE_YIELDING) & (yield_cpu > 0)):
+            builder().call(builder().inttoptr(yield_cpu.ref, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+
+
+def _word(counter: Pointer) -> Any:
+    return builder().bitcast(counter.address, ir.IntType(64).as_pointer())
+
+
+class Schedule:
+    """Tasks, compiled and tabled. It owns its counters and scratch, so only one thread may run it at a time."""
+
+    def __init__(self, tasks: list[Task], isa: Isa, threads: int) -> None:
+        self.threads, self._tasks = threads, tasks
+        self._counters = np.zeros(3 * CACHE_LINE // 8, np.int64)
+        scratch_bytes = round_up(max((task.scratch_bytes for task in tasks), default=0), CACHE_LINE)
+        scratch = torch.empty(threads, scratch_bytes, dtype=I8, device="cpu")
+        self._regions = []
+        for region in _regions(tasks):
+            worker = work.task(
+                threads,
+                table=_table(region, isa),
+                tickets=sum(task.chunks for task in region),
+                counters=torch.from_numpy(self._counters),
+                scratch=scratch,
+                yield_cpu=_yield_address(),
+            )
+            words = (ctypes.c_int64 * len(worker.words))(*worker.words)
+            helpers = min(threads, max(task.chunks for task in region))
+            self._regions.append((address_of(worker.variant, isa), words, helpers, worker))
+
+    def run(self) -> None:
+        for function, words, helpers, _ in self._regions:
+            self._counters.fill(0)
+            # Asking OpenMP for fewer than its usual threads makes it stop the others and start them again.
+            _fork_join()(function, words, self.threads if helpers > 1 else 1)
+
+
+def _regions(tasks: list[Task]) -> Iterator[list[Task]]:
+    first, work_done = 0, 0
+    for end, task in enumerate(tasks, 1):
+        work_done += task.multiply_adds
+        if work_done > _REGION_MULTIPLY_ADDS or end == len(tasks):
+            yield tasks[first:end]
+            first, work_done = end, 0
+
+
+def _table(tasks: list[Task], isa: Isa) -> torch.Tensor:
+    table, ticket = np.zeros((len(tasks), _Column.WORDS + max(len(task.words) for task in tasks)), np.int64), 0
+    for row, task in zip(table, tasks, strict=True):
+        entry = [address_of(task.variant, isa), ticket, ticket + task.chunks, *task.words]
+        row[: len(entry)] = entry
+        ticket += task.chunks
+    return torch.from_numpy(table)
+
+
+@cache
+def _yield_address() -> int:
+    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0 if os.name == "posix" else 0
+
+
+_ForkJoin = Callable[[int, Any, int], None]
+
+
+def _on_python_threads(function: int, words: Any, threads: int) -> None:
+    worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)  # calls through it release the GIL
+    helpers = [threading.Thread(target=worker, args=[words]) for _ in range(threads - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
+        worker(words)
+    finally:
+        for helper in helpers:
+            helper.join()
+
+
+@cache
+def _on_openmp() -> _ForkJoin | None:
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # found among the libraries that PyTorch links
+    except (AttributeError, OSError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return lambda function, words, threads: parallel(function, words, threads, 0)
+
+
+_forked = False
+
+
+def _fork_join() -> _ForkJoin:
+    # In a forked child, OpenMP would wait for ever for threads that stayed with the parent.
+    return _on_python_threads if _forked else _on_openmp() or _on_python_threads
+
+
+def pool_name() -> str:
+    return "Python threads" if _fork_join() is _on_python_threads else "PyTorch's OpenMP pool"
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
