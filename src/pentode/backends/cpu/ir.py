@@ -201,6 +201,13 @@ def overloaded(name: str, *operands: Operand) -> Value:
     return Value(call(f"{name}.{type_suffix(first)}", first.ref.type, *(x.ref for x in values)), first.dtype)
 
 
+def pinned(x: Value) -> Value:
+    """A register's worth, computed just here. LLVM would otherwise reorder a tile's sums and spill half of them."""
+    if target().is_portable:
+        return x
+    return Value(builder().asm(ir.FunctionType(x.ref.type, [x.ref.type]), "", "=v,0", [x.ref], True), x.dtype)
+
+
 def stack_slot(element: Any, count: int = 1) -> Any:
     with builder().goto_entry_block():
         slot = builder().alloca(element, count)

@@ -1,10 +1,11 @@
 """A linear step as two tasks: write the activations' records, then sweep tiles over the panels."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import product
 
 from torch import Tensor
 
-from pentode.backends.cpu.ir import F32, Value, Variable, loop, minimum, repeat_while, share, vector, when
+from pentode.backends.cpu.ir import F32, Value, Variable, as_value, constant, loop, minimum, share, vector, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import RULES
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
@@ -19,7 +20,8 @@ from pentode.formula import Formula, epilogues
 _MOST_ROWS = 192  # in a chunk
 _RECORDS_IN_L2 = 2**18  # bytes of activations that a chunk reuses for each of its panels
 _MANY_ROWS = 8  # from here on, arithmetic outweighs the wait for the weights
-_STREAM_AHEAD = 2048  # bytes
+_STREAMS = 4  # runs of weights read side by side: a Zen 2 core draws 1.5 times the bandwidth of one run
+_STREAM_AHEAD = 576  # bytes
 _TILES_TO_PREFETCH = 4  # with many rows, this many tiles share the fetching of the next panel
 
 
@@ -101,63 +103,85 @@ def multiply(
     epilogue: Formula,
 ) -> None:
     chunks_across = (panels + chunk_panels - 1) // chunk_panels
-    first_row = chunk.index // chunks_across * chunk_rows
-    height = minimum(chunk_rows, rows - first_row)
-    products = local(F32, _MOST_ROWS, tile.panels.rows)
-    sweep = _Sweep(tile, records.row(first_row), height, blocks, products)
-    for index in share(chunk.index % chunks_across, chunk_panels, panels):
-        with when(height < _MANY_ROWS):
-            sweep.few_rows(weights.row(index))
-        with when(height >= _MANY_ROWS):
-            sweep.many_rows(weights.row(index), weights.row(index + 1), chunk.scratch)
-        _finish(products, height, tile.panels, index, epilogue, out.row(first_row), out_columns)
+    first_row, first_panel = chunk.index // chunks_across * chunk_rows, chunk.index % chunks_across * chunk_panels
+    height, end_panel = minimum(chunk_rows, rows - first_row), minimum(first_panel + chunk_panels, panels)
+    sweep = _Sweep(tile, records.row(first_row), height, blocks)
+
+    def finish(panel: Value, products: Pointer) -> None:
+        _finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)
+
+    with when(height < _MANY_ROWS):
+        spacing = (end_panel - first_panel + _STREAMS - 1) // _STREAMS
+        for panel in loop(first_panel, first_panel + spacing):
+            streams = (end_panel - panel + spacing - 1) // spacing
+            products = sweep.few_rows(weights.row(panel).view(weights.dtype, spacing * weights.stride), streams)
+            for stream in loop(0, streams):
+                finish(panel + stream * spacing, products.row(stream * height))
+    with when(height >= _MANY_ROWS):
+        for panel in loop(first_panel, end_panel):
+            finish(panel, sweep.many_rows(weights.row(panel), weights.row(panel + 1), chunk.scratch))
 
 
 class _Sweep:
-    """Multiply some rows by one panel, into `products`."""
+    """Multiply a chunk's rows by whole panels."""
 
-    def __init__(self, tile: Tile, records: Pointer, height: Value, blocks: Value, products: Pointer) -> None:
-        self._tile, self._records, self._height, self._blocks, self._products = tile, records, height, blocks, products
+    def __init__(self, tile: Tile, records: Pointer, height: Value, blocks: Value) -> None:
+        self._tile, self._records, self._height, self._blocks = tile, records, height, blocks
+        self._products = local(F32, _MOST_ROWS, tile.panels.rows)
 
-    def few_rows(self, panel: Pointer) -> None:
-        block_bytes = self._tile.panels.block_bytes
+    def few_rows(self, panels: Pointer, count: Value) -> Pointer:
+        """Several panels side by side, a block of each in turn. Returns [panel][row][panel's rows]."""
+        tile, block_bytes = self._tile, self._tile.panels.block_bytes
+        for row in loop(0, count * self._height):
+            self._products.row(row).store(constant(0, F32, tile.panels.rows))
+        ahead = [panels.row(minimum(stream, count - 1)) + _STREAM_AHEAD for stream in range(_STREAMS)]
+        portion = block_bytes // _STREAMS
+        for index in loop(0, self._blocks):
+            for stream in loop(0, count):
+                block, products = panels.row(stream) + index * block_bytes, self._products.row(stream * self._height)
+                # Each turn fetches a little of every stream, so that all of them are always in flight.
+                for line, start in product(range(0, portion, CACHE_LINE), ahead):
+                    (start + index * block_bytes + stream * portion + line).prefetch(CACHE_LINE)
+                for row, height in self._tiles(4):
+                    sums = [list(map(Variable, tile.panels.across(products.row(row + i)))) for i in range(height)]
+                    tile.accumulate(block, self._records_at(row, height, index), sums)
+                    self._store(sums, products.row(row))
+        return self._products
 
-        def accumulate(row: Value, index: Value, records: list[Pointer], sums: Sums) -> None:
-            block = panel + index * block_bytes
-            (block + _STREAM_AHEAD).prefetch(block_bytes)
-            self._tile.accumulate(block, records, sums)
-
-        self._cover([4, 2, 1], accumulate)
-
-    def many_rows(self, panel: Pointer, next_panel: Pointer, scratch: Pointer) -> None:
+    def many_rows(self, panel: Pointer, next_panel: Pointer, scratch: Pointer) -> Pointer:
+        """One panel, staged if the tile gains by it, while the next is fetched. Returns [row][panel's rows]."""
         tile, block_bytes = self._tile, self._tile.panels.block_bytes
         if tile.staged_bytes:
             for index in loop(0, self._blocks):
                 tile.stage(panel + index * block_bytes, scratch + index * tile.staged_bytes)
         portion = round_up(ceil_div(block_bytes, _TILES_TO_PREFETCH), CACHE_LINE)
+        for row, height in self._tiles(tile.height):
+            sums, turn = zero_sums(height, tile.isa.lanes), minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
+            for index in loop(0, self._blocks):
+                (next_panel + (turn * self._blocks + index) * portion).prefetch(portion)
+                records = self._records_at(row, height, index)
+                if tile.staged_bytes:
+                    tile.accumulate_staged(scratch + index * tile.staged_bytes, records, sums)
+                else:
+                    tile.accumulate(panel + index * block_bytes, records, sums)
+            self._store(sums, self._products.row(row))
+        return self._products
 
-        def accumulate(row: Value, index: Value, records: list[Pointer], sums: Sums) -> None:
-            turn = minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
-            (next_panel + (turn * self._blocks + index) * portion).prefetch(portion)
-            if tile.staged_bytes:
-                tile.accumulate_staged(scratch + index * tile.staged_bytes, records, sums)
-            else:
-                tile.accumulate(panel + index * block_bytes, records, sums)
+    def _tiles(self, tallest: int) -> Iterator[tuple[Value, int]]:
+        """Cover the rows with tiles, the tallest first: each one's first row and its height."""
+        start = as_value(0)
+        for height in (tallest, 2, 1):
+            end = self._height - (self._height - start) % height
+            for row in loop(start, end, height):
+                yield row, height
+            start = end
 
-        self._cover([tile.height, 2, 1], accumulate)
+    def _records_at(self, row: Value, height: int, index: Value) -> list[Pointer]:
+        return [self._records.row(row + i) + index * self._tile.record_bytes for i in range(height)]
 
-    def _cover(self, heights: list[int], accumulate: Callable[[Value, Value, list[Pointer], Sums], None]) -> None:
-        """Cover the rows with tiles, the tallest first."""
-        tile, done = self._tile, Variable(0)
-        for height in heights:
-            with repeat_while(lambda height=height: done.value + height <= self._height):  # type: ignore[misc]
-                row, sums = done.value, zero_sums(height, tile.isa.lanes)
-                starts = [self._records.row(row + i) for i in range(height)]
-                for index in loop(0, self._blocks):
-                    accumulate(row, index, [start + index * tile.record_bytes for start in starts], sums)
-                for i, row_sums in enumerate(sums):
-                    tile.panels.store_across(self._products.row(row + i), [total.value for total in row_sums])
-                done.value = row + height
+    def _store(self, sums: Sums, products: Pointer) -> None:
+        for row, row_sums in enumerate(sums):
+            self._tile.panels.store_across(products.row(row), [total.value for total in row_sums])
 
 
 def _finish(
@@ -169,11 +193,11 @@ def _finish(
 
     def store_rows(mask: Value | None) -> None:
         for row in loop(0, height):
-            product, destination = products.row(row).load(panels.rows), out.row(row) + first
+            sums, destination = products.row(row).load(panels.rows), out.row(row) + first
             inputs = {
-                "product": product,
-                "gate": product.shuffle(range(0, panels.rows, 2)),
-                "up": product.shuffle(range(1, panels.rows, 2)),
+                "product": sums,
+                "gate": sums.shuffle(range(0, panels.rows, 2)),
+                "up": sums.shuffle(range(1, panels.rows, 2)),
                 "residual": destination.load(width, mask),
             }
             destination.store(epilogue.evaluate(RULES, *(inputs[name] for name in epilogue.inputs)), mask)

@@ -62,6 +62,11 @@ class Panels:
             for quad in split[0]:
                 yield quad, [part[quad] for part in split]
 
+    def float_codes(self, block: Pointer) -> Iterator[tuple[int, list[Value]]]:
+        for quad, vectors in self.quads(block):
+            for byte in range(4):
+                yield 4 * quad + byte, [(vector >> 8 * byte & 255).to(F32) for vector in vectors]
+
     def values(self, block: Pointer) -> Iterator[tuple[int, list[Value]]]:
         """Each column's place in the block and its exact float32 vectors."""
         if isinstance(self.format, torch.dtype):
@@ -70,10 +75,8 @@ class Panels:
             return
         scales = self.scales(block)
         offsets = [scale * -self.zero_point for scale in scales]
-        for quad, vectors in self.quads(block):
-            for byte in range(4):
-                codes = [(vector >> 8 * byte & 255).to(F32) for vector in vectors]
-                yield 4 * quad + byte, list(map(fma, codes, scales, offsets))
+        for column, codes in self.float_codes(block):
+            yield column, list(map(fma, codes, scales, offsets))
 
     def across(self, start: Pointer) -> list[Value]:
         return [(start + vector * self.lanes).load(self.lanes) for vector in range(VECTORS)]

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pentode.backends.cpu.codecs import largest_magnitude
-from pentode.backends.cpu.ir import F32, I8, I16, I32, Value, Variable, call, constant, llvm_type, select
+from pentode.backends.cpu.ir import F32, I8, I16, I32, Value, Variable, call, constant, llvm_type, pinned, select
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.maths import fma, round_to_integer
 from pentode.backends.cpu.panels import VECTORS, Panels
 from pentode.backends.cpu.pointer import Pointer
-from pentode.formats import BLOCK
+from pentode.formats import BLOCK, BlockFormat
 
 Sums = list[list[Variable]]  # [row][vector]
 
@@ -67,7 +67,7 @@ def float_tile_height(isa: Isa) -> int:
 def rank_one_update(sums: Sums, scalars: Iterable[Value], vectors: list[Value]) -> None:
     for row_sums, scalar in zip(sums, scalars, strict=True):
         for total, vector in zip(row_sums, vectors, strict=True):
-            total.value = fma(scalar, vector, total.value)
+            total.value = pinned(fma(scalar, vector, total.value))
 
 
 def zero_sums(rows: int, lanes: int) -> Sums:
@@ -87,14 +87,20 @@ class FloatTile(Tile):
         record.view(F32).store(values)
 
     def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
-        # A lone row's two sums would wait on the latency of the adder, so alternate columns go to two more.
-        spare = zero_sums(1, self.isa.lanes) if len(records) == 1 else None
+        if len(records) == 1 and isinstance(self.panels.format, BlockFormat):
+            self._accumulate_one_row(block, records[0].view(F32), sums[0])
+            return
         for column, weights in self.panels.values(block):
-            into = spare if spare and column % 2 else sums
-            rank_one_update(into, (record.view(F32)[column] for record in records), weights)
-        if spare:
-            for total, part in zip(sums[0], spare[0], strict=True):
-                total.value += part.value
+            rank_one_update(sums, (record.view(F32)[column] for record in records), weights)
+
+    def _accumulate_one_row(self, block: Pointer, inputs: Pointer, sums: list[Variable]) -> None:
+        """With no other row to share it, scaling each weight would be a quarter of the work: scale the sum instead."""
+        parts = zero_sums(4, self.isa.lanes)  # a chain for each byte of a quad, to hide the adder's latency
+        for column, codes in self.panels.float_codes(block):
+            rank_one_update([parts[column % 4]], [inputs[column]], codes)
+        offset = inputs.load(BLOCK).sum() * self.panels.zero_point
+        for total, scale, (a, b, c, d) in zip(sums, self.panels.scales(block), zip(*parts, strict=True), strict=True):
+            total.value = fma((a.value + b.value) + (c.value + d.value) - offset, scale, total.value)
 
     @property
     def staged_bytes(self) -> int:
@@ -167,7 +173,7 @@ class ByteTile(_IntegerTile):
         if self.isa.has_vnni:
             return Value(call("llvm.x86.avx512.vpdpbusd.512", total.ref.type, total.ref, unsigned.ref, signed.ref), I32)
         pairs = call("llvm.x86.avx2.pmadd.ub.sw", total.ref.type, unsigned.view(I8).ref, signed.view(I8).ref)
-        return total + Value(pairs, I16)  # at most 8 quads * 2 * 15 * 127
+        return pinned(total + Value(pairs, I16))  # at most 8 quads * 2 * 15 * 127
 
 
 class WordTile(_IntegerTile):
@@ -194,7 +200,7 @@ class WordTile(_IntegerTile):
                 pairs = [self._pair(vector, parity) for vector in codes]
                 for row, record in enumerate(records):
                     inputs = self._broadcast(record, 2 * quad + parity).view(I16)
-                    dots[row] = [d + multiply_pairs(w, inputs, self.isa) for d, w in zip(dots[row], pairs, strict=True)]
+                    dots[row] = [self._dot(dot, pair, inputs) for dot, pair in zip(dots[row], pairs, strict=True)]
         self._add_scaled(dots, self.panels.scales(block), records, sums)
 
     # A staged block's lines: 8 quads of two signed pairs, then the sums of -w0 w1, then float32 scales.
@@ -223,10 +229,13 @@ class WordTile(_IntegerTile):
             for row, record in enumerate(records):
                 even_inputs, odd_inputs = (self._broadcast(record, 2 * quad + parity).view(I16) for parity in range(2))
                 dots[row] = [
-                    dot + multiply_pairs(e + odd_inputs, o + even_inputs, self.isa)
+                    self._dot(dot, e + odd_inputs, o + even_inputs)
                     for dot, e, o in zip(dots[row], even, odd, strict=True)
                 ]
         self._add_scaled(dots, across(lines.row(self._SCALES).view(F32)), records, sums)
+
+    def _dot(self, total: Value, a: Value, b: Value) -> Value:
+        return pinned(total + multiply_pairs(a, b, self.isa))
 
     @staticmethod
     def _pair(quad: Value, parity: int) -> Value:
