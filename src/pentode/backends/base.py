@@ -35,6 +35,10 @@ class Backend(ABC):
     def canonical(self, matrix: Matrix) -> Tensor:
         """The inverse of `lay_out`."""
 
+    def describe(self) -> dict[str, str]:
+        """Facts about the device, for `pentode doctor`."""
+        return {}
+
     def encode(self, values: Tensor, stored_as: Format) -> Tensor:
         """Float weights on any device -> the canonical form on this one."""
         values = values.to(self.device)

@@ -24,7 +24,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 compiler_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=compiler_lock.acquire, after_in_parent=compiler_lock.release, after_in_child=compiler_lock._at_fork_reinit  # type: ignore[attr-defined]
+        before=compiler_lock.acquire,
+        after_in_parent=compiler_lock.release,
+        after_in_child=compiler_lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
 

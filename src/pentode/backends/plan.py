@@ -6,6 +6,7 @@ distance apart, but each row is contiguous. Arithmetic accumulates in float32 wh
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from pentode.backends.slots import ChoiceRules, Hypotheses, Nominees, Slots
@@ -31,7 +32,7 @@ class Matrix:
 class Norm:
     """x / sqrt(mean(x^2) + epsilon) * weight, along each row."""
 
-    weight: Tensor  # float32 [columns]
+    weight: Tensor  # [columns]; float32, if it is part of a Linear
     epsilon: float
 
 
@@ -68,6 +69,7 @@ class Linear:
     out: Tensor
     norm: Norm | None = None
     epilogue: Formula = epilogues.plain
+    precision: torch.dtype = torch.float32  # a backend may round both operands to this
     float_input: bool = False  # otherwise a backend may round the input of packed weights to 8-bit blocks
 
     @property

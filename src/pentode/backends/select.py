@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from pentode.backends.base import Backend
-from pentode.core.errors import ArgumentTypeError, DeviceError
+from pentode.core.errors import ArgumentTypeError, DeviceError, first_line
 
 log = logging.getLogger("pentode")
 
@@ -42,8 +42,11 @@ def backend_for(device: torch.device) -> Backend:
 
         return CpuBackend()
     if (reason := _unserved(device)) is None:
-        from pentode.backends.cuda import CudaBackend
-
+        try:
+            from pentode.backends.cuda import CudaBackend
+        except ImportError as error:
+            cure = "install triton and cuda-bindings, or choose the device 'cpu'"
+            raise DeviceError(f"the GPU kernels cannot load: {cure} ({first_line(error)})") from None
         return CudaBackend(device)
     from pentode.backends.twin import TwinBackend
 

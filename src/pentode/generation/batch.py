@@ -75,7 +75,9 @@ class Batch:
             history=integers(count, shape.capacity + 1),
             lineage=integers(count, shape.capacity),
         )
-        nominees = Nominees(integers(count, rules.nominees), *floats(2, count, rules.nominees))
+        nominees = Nominees(
+            integers(count, rules.nominees), floats(count, rules.nominees), floats(count, rules.nominees)
+        )
         self._finished: Hypotheses | None = None
         advance: Step = Advance(nominees, self._slots, rules)
         if rules.num_beams > 1:

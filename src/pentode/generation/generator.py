@@ -17,7 +17,8 @@ from pentode.generation.options import Options
 from pentode.t5.network import Network
 from pentode.t5.passes import Ids
 
-_IDLE_BATCHES = 8
+_IDLE_BATCHES = 32
+_IDLE_SHARE = 1 / 8  # of the backend's memory budget
 _CAPACITY_UNIT = 64
 
 
@@ -77,18 +78,15 @@ class Generator:
             batch = next((batch for batch in self._idle if batch.shape == shape), None)
             if batch:
                 self._idle.remove(batch)
-            else:
-                self._trim(self._network.backend.memory_budget() - shape.nbytes(self._network))
-        batch = batch or Batch(self._network, shape)
+        with torch.inference_mode(False):  # or its buffers could not be refilled outside that mode
+            batch = batch or Batch(self._network, shape)
         yield batch
         with self._lock:
             self._idle.append(batch)
-            self._trim(self._network.backend.memory_budget())
-
-    def _trim(self, budget: int) -> None:
-        del self._idle[:-_IDLE_BATCHES]
-        while self._idle and sum(batch.shape.nbytes(self._network) for batch in self._idle) > budget:
-            del self._idle[0]
+            del self._idle[:-_IDLE_BATCHES]
+            budget = _IDLE_SHARE * self._network.backend.memory_budget()
+            while sum(idle.shape.nbytes(self._network) for idle in self._idle) > budget:
+                del self._idle[0]
 
 
 def _seed(options: Options) -> int:

@@ -52,7 +52,9 @@ class Options:
         if self.do_sample and self.temperature < 1e-12:
             raise ArgumentError("sampling needs a temperature above 0: for greedy decoding, leave do_sample off")
         if self.min_new_tokens > self.max_new_tokens:
-            raise ArgumentError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
+            raise ArgumentError(
+                f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})"
+            )
         if self.num_return_sequences > self.num_beams and not self.samples_independently:
             raise ArgumentError(
                 f"num_return_sequences ({self.num_return_sequences}) exceeds num_beams ({self.num_beams}): "

@@ -59,7 +59,9 @@ def load_on(
     text_codec = None if tokenizer is None else Tokenizer.open(tokenizer)
 
     weights = load_weights(Checkpoint(config, read_tensors(files), files.name), backend, quant, dtype)
-    network = Network(config, weights, backend, backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant)))
+    network = Network(
+        config, weights, backend, backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant))
+    )
     return Model(network, text_codec, dtype)
 
 

@@ -1,6 +1,7 @@
 """T5, written once as plans. Nothing here runs a kernel or asks what device it is on."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ class Network:
         """Encode, and project each decoder layer's cross-attention keys and values into its memory."""
         rows, plan = self._encoder_layers(source)
         for (_, cross, _), memory in zip(self.require_decoder().layers, memories, strict=True):
-            plan.append(Linear(rows.residual, cross.key_value, memory, self.weights.encoder.norm))
+            plan.append(rows.linear(rows.residual, cross.key_value, memory, self.weights.encoder.norm))
         return plan
 
     def decode(self, target: Tokens, source: Tokens, memories: list[Tensor], logits: Tensor) -> Plan:
@@ -94,7 +95,7 @@ class Network:
     def _head(self, rows: "_Rows", logits: Tensor) -> Step:
         decoder = self.require_decoder()
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
-        return Linear(rows.residual, decoder.head, logits, decoder.norm, float_input=True)
+        return rows.linear(rows.residual, decoder.head, logits, decoder.norm, float_input=True)
 
 
 class _Rows:
@@ -109,6 +110,7 @@ class _Rows:
         self._projected = empty(count, 3 * inner, dtype=dtype)
         self.queries, self.keys_values = self._projected[:, :inner], self._projected[:, inner:]
         self.context = empty(count, inner, dtype=dtype)
+        self.linear = partial(Linear, precision=dtype)
 
     def attend_within(self, spans: Spans, bias: Tensor, causal: bool = False, key_mask: Tensor | None = None) -> Step:
         keys, values = self.keys_values.chunk(2, -1)
@@ -116,20 +118,20 @@ class _Rows:
 
     def self_attention(self, weights: SelfAttention, attend: Step) -> Plan:
         return [
-            Linear(self.residual, weights.query_key_value, self._projected, weights.norm),
+            self.linear(self.residual, weights.query_key_value, self._projected, weights.norm),
             attend,
-            Linear(self.context, weights.output, self.residual, epilogue=add_residual),
+            self.linear(self.context, weights.output, self.residual, epilogue=add_residual),
         ]
 
     def cross_attention(self, weights: CrossAttention, attend: Step) -> Plan:
         return [
-            Linear(self.residual, weights.query, self.queries, weights.norm),
+            self.linear(self.residual, weights.query, self.queries, weights.norm),
             attend,
-            Linear(self.context, weights.output, self.residual, epilogue=add_residual),
+            self.linear(self.context, weights.output, self.residual, epilogue=add_residual),
         ]
 
     def feed_forward(self, weights: FeedForward) -> Plan:
         return [
-            Linear(self.residual, weights.up, self._hidden, weights.norm, weights.activation),
-            Linear(self._hidden, weights.down, self.residual, epilogue=add_residual),
+            self.linear(self.residual, weights.up, self._hidden, weights.norm, weights.activation),
+            self.linear(self._hidden, weights.down, self.residual, epilogue=add_residual),
         ]

@@ -67,7 +67,10 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | 
     config, loader = checkpoint.config, _Loader(checkpoint, backend, quant, dtype)
     embedding = loader.vocabulary_matrix(names.EMBEDDING)
     encoder = Encoder(
-        [(loader.self_attention("encoder", i), loader.feed_forward("encoder", i)) for i in range(config.encoder_layers)],
+        [
+            (loader.self_attention("encoder", i), loader.feed_forward("encoder", i))
+            for i in range(config.encoder_layers)
+        ],
         loader.norm(names.final_norm("encoder")),
     )
     if not checkpoint.has_decoder:

@@ -18,7 +18,7 @@ from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
 from pentode.backends.cpu.panels import Panels, embed_task, encode_task, rearrange_task
 from pentode.backends.cpu.slot_attention import attend_slots_task
-from pentode.backends.cpu.threads import Schedule
+from pentode.backends.cpu.threads import Schedule, pool_name
 from pentode.backends.cpu.tiles import Tile, choose_tile
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import ceil_div
@@ -54,6 +54,13 @@ class CpuBackend(Backend):
 
     def route(self, step: type) -> str:
         return f"LLVM {self.isa.name}"
+
+    def describe(self) -> dict[str, str]:
+        available = ", ".join(isa.name for isa in instruction_sets.runnable())
+        return {
+            "instruction set": f"{self.isa.name} (available: {available})",
+            "threads": f"{torch.get_num_threads()}, on {pool_name()}",
+        }
 
     def encode(self, values: Tensor, stored_as: Format) -> Tensor:
         if not isinstance(stored_as, BlockFormat):

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 
-from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, select, when
+from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.plan import Advance, AdvanceBeams
 from pentode.backends.slots import Field
+
+_LOWEST = -3e38  # stands in for minus infinity and NaN, so that every candidate gets its turn
 
 
 def advance_task(step: Advance) -> Task:
@@ -48,7 +50,7 @@ def advance_beams_task(step: AdvanceBeams) -> Task:
     slots, rules, finished = step.slots, step.rules, step.finished
     return advance_beams.task(
         slots.count // rules.num_beams,
-        scratch_bytes=4 * 6 * rules.nominees,
+        scratch_bytes=4 * 7 * rules.nominees,
         tokens=step.nominees.tokens,
         gains=step.nominees.scores,
         ranks=step.nominees.ranks,
@@ -90,7 +92,7 @@ def advance_beams(
     length, limit = state.row(first)[Field.POSITION] + 1, state.row(first)[Field.MAX_TOKENS]
     work = chunk.scratch.view(I32, candidates)
     taken, parents, words, heirs, column = (work.row(i) for i in range(5))
-    totals = work.row(5).view(F32)
+    totals, waiting = work.row(5).view(F32), work.row(6).view(F32)
 
     def worst_finished() -> Value:
         return first + _first_largest(beams, lambda beam: -finished_scores[first + beam])
@@ -98,26 +100,30 @@ def advance_beams(
     with when(state.row(first)[Field.DONE].equals(0)):
         # Each beam's nominees are in order, so the best candidates come from merging them.
         for beam in loop(0, beams):
-            taken[beam] = 0
+            taken[beam] = heirs[beam] = 0
         for index in loop(0, candidates):
             beam = _first_largest(beams, lambda beam: scores[first + beam] + ranks.row(first + beam)[taken[beam]])
             slot, nominee = first + beam, taken[beam]
             parents[index], words[index] = slot, tokens.row(slot)[nominee]
             totals[index] = scores[slot] + gains.row(slot)[nominee]
+            waiting[index] = maximum(totals[index], _LOWEST)
             taken[beam] += 1
 
-        for index in loop(0, candidates):
+        # Sampled candidates are drawn by rank, but then compete on their scores.
+        heir_count = Variable(0)
+        for place in loop(0, candidates):
+            index = _first_largest(candidates, lambda index: waiting[index])
+            waiting[index] = -math.inf
             ends, worst, score = words[index].equals(end_token), worst_finished(), totals[index] / divisors[length]
-            with when((index < beams) & (ends | length.equals(limit)) & (score > finished_scores[worst])):
+            with when((place < beams) & (ends | length.equals(limit)) & (score > finished_scores[worst])):
                 for position in loop(0, length):
                     finished_tokens.row(worst)[position] = history.row(parents[index])[position]
                 finished_tokens.row(worst)[length] = words[index]
                 finished_lengths[worst], finished_scores[worst] = length, score
-            totals[index] = select(ends, -math.inf, totals[index])
+            with when(~ends & (heir_count.value < beams)):
+                heirs[heir_count.value], scores[first + heir_count.value] = index, totals[index]
+                heir_count.value += 1
 
-        for beam in loop(0, beams):
-            heir = _first_largest(candidates, lambda index: totals[index])
-            heirs[beam], scores[first + beam], totals[heir] = heir, totals[heir], -math.inf
         for table in (history, lineage):
             for position in loop(0, length):
                 for beam in loop(0, beams):

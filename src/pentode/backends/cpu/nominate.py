@@ -166,7 +166,8 @@ def _sampling_floor(row: _Row, weights: _Row, top_k: Value, top_p: Value, fewest
     with when(top_p < 1.0):
         largest = row.largest()
         weights.fill(row, lambda _, x: select(x < floor.value, 0.0, exp(x - largest)))
-        nucleus = Variable(minimum(row.threshold(top_p * weights.total(lambda x: x), weights), largest))
+        needed = maximum(top_p * weights.total(lambda x: x), 0.5)  # the best token weighs 1, and always stays
+        nucleus = Variable(row.threshold(needed, weights))
         with when(fewest_kept > 1):
             nucleus.value = minimum(nucleus.value, row.threshold(fewest_kept))
         floor.value = maximum(nucleus.value, floor.value)

@@ -86,8 +86,8 @@ def _advance_group(step: AdvanceBeams, first: int) -> None:
 
     running = slots.scores[group, None]
     best = (running + nominees.ranks[group]).flatten().argsort(descending=True, stable=True)[: rules.nominees]
-    parents, tokens = first + best // rules.nominees, nominees.tokens[group].flatten()[best]
-    scores = (running + nominees.scores[group]).flatten()[best]
+    scores, order = (running + nominees.scores[group]).flatten()[best].sort(descending=True, stable=True)
+    parents, tokens = first + best[order] // rules.nominees, nominees.tokens[group].flatten()[best[order]]
     ends = tokens == rules.end_token
 
     for rank in range(rules.num_beams):

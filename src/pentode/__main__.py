@@ -1,0 +1,3 @@
+from pentode.cli import main
+
+main()

@@ -1,0 +1,127 @@
+"""Load, launch and capture kernels through the CUDA driver. Triton's and NVRTC's kernels take the same path."""
+
+import struct
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from pentode.backends.cuda.compilers import CudaKernel, Kernel, overlaps, specialize
+from pentode.backends.triton.launch import Launch
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver reported {result[0].name}")
+    return result[-1]
+
+
+class Gpu:
+    """One card's context, shared with PyTorch, and the kernels loaded into it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        major, minor = torch.cuda.get_device_capability(device)
+        self.architecture = 10 * major + minor
+        _checked(driver.cuInit(0))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+        self._functions: dict[Kernel, tuple[Any, int]] = {}
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def load(self, kernel: Kernel) -> tuple[Any, int]:
+        """The kernel's handle, and the shared memory that its compiler asked for."""
+        if kernel not in self._functions:
+            binary = kernel.compile(self.architecture)
+            with self.current():
+                module = _checked(driver.cuModuleLoadData(binary.cubin))
+                function = _checked(driver.cuModuleGetFunction(module, binary.entry.encode()))
+                if binary.shared_bytes:
+                    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    _checked(driver.cuFuncSetAttribute(function, limit, binary.shared_bytes))
+            self._functions[kernel] = function, binary.shared_bytes
+        return self._functions[kernel]
+
+
+class _BoundLaunch:
+    def __init__(self, gpu: Gpu, launch: Launch, follows_ours: bool) -> None:
+        kernel, self._arguments = specialize(launch)
+        self._function, shared_bytes = gpu.load(kernel)
+        self._words = np.array([_word(argument) for argument in self._arguments], np.int64)
+        self._addresses = self._words.ctypes.data + 8 * np.arange(len(self._words), dtype=np.int64)
+
+        self._config = config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
+        per_warp = kernel.shared_bytes_per_warp if isinstance(kernel, CudaKernel) else 0
+        config.sharedMemBytes = shared_bytes + per_warp * launch.warps
+        # A plan's first kernel waits in full, so that the others may read at once whatever was written before the plan.
+        if follows_ours and overlaps(gpu.architecture):
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+    def queue(self, stream: Any) -> None:
+        self._config.hStream = stream
+        _checked(driver.cuLaunchKernelEx(self._config, self._function, self._addresses.ctypes.data, 0))
+
+
+class Replay:
+    """Queues a plan on PyTorch's current stream: kernel by kernel the first time, and after that as one CUDA graph."""
+
+    def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
+        self._gpu = gpu
+        self._launches = [_BoundLaunch(gpu, launch, follows_ours=index > 0) for index, launch in enumerate(launches)]
+        self._has_run = False
+        self._graph: Any = None
+
+    def __call__(self) -> None:
+        stream = driver.CUstream(torch.cuda.current_stream(self._gpu.device).cuda_stream)
+        with self._gpu.current():
+            if self._has_run:
+                self._graph = self._graph or self._capture()
+                _checked(driver.cuGraphLaunch(self._graph, stream))
+            else:
+                self._queue(stream)
+                self._has_run = True
+
+    def _queue(self, stream: Any) -> None:
+        for launch in self._launches:
+            launch.queue(stream)
+
+    def _capture(self) -> Any:
+        # On a stream of its own and in the relaxed mode, so that other threads' work is neither caught nor refused.
+        stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                self._queue(stream)
+            finally:
+                captured = driver.cuStreamEndCapture(stream)
+            graph = _checked(driver.cuGraphInstantiate(_checked(captured), 0))
+            driver.cuGraphDestroy(captured[-1])
+        finally:
+            driver.cuStreamDestroy(stream)
+        weakref.finalize(self, driver.cuGraphExecDestroy, graph).atexit = False
+        return graph
+
+
+def _word(argument: Tensor | float | None) -> int:
+    """An argument in the low bytes of 64 bits."""
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<f", argument), "little")
+    return argument or 0

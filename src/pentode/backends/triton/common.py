@@ -1,0 +1,49 @@
+"""Device functions that every kernel shares."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def release_next(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start, and fetch its weights, while this one runs (programmatic dependent launch)."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous(OVERLAP: tl.constexpr) -> None:
+    """Every kernel calls this before it writes anything, or reads what an earlier kernel of the plan wrote."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    release_next(OVERLAP)
+    await_previous(OVERLAP)
+
+
+@triton.jit
+def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and tl.bfloat16 == DTYPE and x.dtype != tl.bfloat16:
+        # The interpreter truncates.
+        bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
+        x = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def store_rounded(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, rounded(x, pointers.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b. PRECISION says how float32 operands meet the tensor cores."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)  # its bfloat16 arithmetic is wrong
+    return tl.dot(a, b, total, input_precision=PRECISION)

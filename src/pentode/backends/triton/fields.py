@@ -1,0 +1,15 @@
+"""The columns of a slot's state, as Triton constants."""
+
+import triton.language as tl
+
+from pentode.backends.slots import Field
+
+FIELDS = tl.constexpr(len(Field))
+TOKEN = tl.constexpr(Field.TOKEN.value)
+POSITION = tl.constexpr(Field.POSITION.value)
+DONE = tl.constexpr(Field.DONE.value)
+SOURCE_START = tl.constexpr(Field.SOURCE_START.value)
+SOURCE_LENGTH = tl.constexpr(Field.SOURCE_LENGTH.value)
+MIN_TOKENS = tl.constexpr(Field.MIN_TOKENS.value)
+MAX_TOKENS = tl.constexpr(Field.MAX_TOKENS.value)
+RANDOM_KEY = tl.constexpr(Field.RANDOM_KEY.value)

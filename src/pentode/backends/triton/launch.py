@@ -1,0 +1,37 @@
+"""A kernel launch as plain data, and the scratch memory that a plan's launches share."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]  # by parameter name; those in capitals are compiled in
+    warps: int = 4
+    stages: int = 1
+
+
+def rows_of(**tensors: Tensor | None) -> dict[str, Any]:
+    """Arguments `name` and `name_stride` for each tensor."""
+    strides = {f"{name}_stride": 0 if tensor is None else tensor.stride(0) for name, tensor in tensors.items()}
+    return tensors | strides
+
+
+class Scratch:
+    """Launches run one after another, so those that ask for a buffer by the same name can share it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def __call__(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        held = self._buffers.get((name, dtype))
+        if held is None or len(held) < prod(shape):
+            held = self._buffers[name, dtype] = torch.empty(prod(shape), dtype=dtype, device=self._device)
+        return held[: prod(shape)].view(shape)

@@ -1,0 +1,110 @@
+"""The routes that a linear step can take, and the choice among them, which depends only on sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from pentode.backends.plan import Linear, Matrix, Normalize
+from pentode.backends.triton.formulas import device_function
+from pentode.backends.triton.launch import Launch, Scratch, rows_of
+from pentode.backends.triton.planes import weight_arguments
+from pentode.backends.triton.products import matrix_product, vector_product
+from pentode.backends.triton.rowwise import expand_launch, normalize_launch
+from pentode.core.sizes import ceil_div, next_power_of_two
+from pentode.formula import epilogues
+
+_ENOUGH_PROGRAMS = 96  # to keep most of a large GPU busy
+_LARGEST_EXPANSION = 2**27  # weights
+
+
+class Route(Protocol):
+    def suits(self, step: Linear) -> bool: ...
+
+    def launches(self, step: Linear, scratch: Scratch) -> list[Launch]: ...
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """Few rows: each streams the weights for itself, and L2 serves the repeats."""
+
+    most_rows: int = 2
+
+    def suits(self, step: Linear) -> bool:
+        return len(step.x) <= self.most_rows
+
+    def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
+        depth = max(32, min(next_power_of_two(step.weight.columns), 1024))
+        features = 16 if step.weight.is_packed else 8
+        arguments = dict(
+            rows_of(x=step.x) | weight_arguments(step.weight) | _output_arguments(step),
+            norm_weight=step.norm.weight if step.norm else None,
+            epsilon=step.norm.epsilon if step.norm else 0.0,
+            FEATURES=features,
+            DEPTH=depth,
+        )
+        return [Launch(vector_product, (len(step.x) * ceil_div(step.weight.rows, features),), arguments)]
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int
+    features: int
+    depth: int  # for 16-bit operands
+    warps: int
+    stages: int
+    expands: bool = False  # decode packed weights once, into scratch memory, and not once for each tile of rows
+    fewest_rows: int = 0
+
+    def suits(self, step: Linear) -> bool:
+        if self.expands and step.weight.is_packed and step.weight.rows * step.weight.columns > _LARGEST_EXPANSION:
+            return False
+        return len(step.x) >= self.fewest_rows and self._programs(step) >= _ENOUGH_PROGRAMS
+
+    def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
+        x, weight, before = step.x, step.weight, []
+        if step.norm:
+            x = scratch("normalized", step.precision, *x.shape)
+            before.append(normalize_launch(Normalize(step.x, step.norm, x)))
+        if self.expands and weight.is_packed:
+            expanded = scratch("expanded", x.dtype, weight.rows, weight.columns)
+            before.append(expand_launch(weight, expanded))
+            weight = Matrix(weight.rows, weight.columns, x.dtype, expanded)
+        arguments = dict(
+            rows_of(x=x) | weight_arguments(weight) | _output_arguments(step),
+            # One TF32 product has float16's precision and float32's range; three come close to float32.
+            PRECISION="tf32x3" if step.precision == torch.float32 else "tf32",
+            ROWS=self.rows,
+            FEATURES=self.features,
+            DEPTH=self.depth * 2 // x.dtype.itemsize,
+        )
+        return [*before, Launch(matrix_product, (self._programs(step),), arguments, self.warps, self.stages)]
+
+    def _programs(self, step: Linear) -> int:
+        return ceil_div(len(step.x), self.rows) * ceil_div(step.weight.rows, self.features)
+
+
+# The first that suits a step is taken, or else the last. All fit the 99 KB of shared memory of the smallest cards.
+ROUTES: tuple[Route, ...] = (
+    Vectors(),
+    Tiles(rows=128, features=128, depth=64, warps=8, stages=3, expands=True, fewest_rows=512),
+    Tiles(rows=64, features=64, depth=128, warps=4, stages=3, fewest_rows=17),
+    Tiles(rows=16, features=32, depth=256, warps=4, stages=3),
+)
+
+
+def choose_route(step: Linear, routes: Sequence[Route]) -> Route:
+    return next((route for route in routes if route.suits(step)), routes[-1])
+
+
+def _output_arguments(step: Linear) -> dict[str, Any]:
+    epilogue = step.epilogue
+    reads = "gate" if epilogues.is_gated(epilogue) else "residual" if epilogues.reads_residual(epilogue) else "product"
+    return dict(
+        rows_of(out=step.out),
+        count=len(step.x),
+        features=step.weight.rows,
+        EPILOGUE=device_function(epilogue),
+        READS=reads,
+    )

@@ -1,0 +1,114 @@
+"""Attention for one query a slot: a program for each slot and head."""
+
+import triton
+import triton.language as tl
+
+from pentode.backends.plan import AttendSlots
+from pentode.backends.triton.attention import NO_SCORE
+from pentode.backends.triton.common import INFINITY, await_previous, release_next, store_rounded
+from pentode.backends.triton.fields import DONE, FIELDS, POSITION, SOURCE_LENGTH, SOURCE_START
+from pentode.backends.triton.launch import Launch, rows_of
+from pentode.core.sizes import next_power_of_two
+
+
+def attend_slots_launch(step: AttendSlots) -> Launch:
+    head_size, slots = step.out.shape[1] // step.heads, step.slots
+    padded = next_power_of_two(head_size)
+    arguments = dict(
+        rows_of(queries=step.queries, memory=step.memory, fresh=step.fresh, out=step.out, bias=step.bias),
+        state=slots.state,
+        lineage=slots.lineage,
+        capacity=slots.capacity,
+        HEAD_SIZE=head_size,
+        PADDED=padded,
+        KEYS=min(128, (8192 if step.fresh is None else 4096) // padded),
+    )
+    return Launch(attend_slots, (slots.count, step.heads), arguments)
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def attend_slots(
+    queries: tl.tensor,
+    queries_stride: tl.tensor,
+    memory: tl.tensor,
+    memory_stride: tl.tensor,
+    fresh: tl.tensor,
+    fresh_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    state: tl.tensor,
+    lineage: tl.tensor,
+    capacity: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    release_next(OVERLAP)
+    slot, head, slots = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    lanes, to_values = tl.arange(0, PADDED)[None, :], tl.num_programs(1) * HEAD_SIZE
+    columns, inside = head * HEAD_SIZE + lanes, lanes < HEAD_SIZE
+    state += slot * FIELDS
+    position, is_live = tl.load(state + POSITION), tl.load(state + DONE) == 0
+    count = tl.where(is_live, tl.load(state + SOURCE_LENGTH) if fresh is None else position, 0)
+    place = tl.load(state + SOURCE_START) if fresh is None else lineage + slot * capacity
+    memory += columns
+    reach = bias_stride // 2
+
+    # The first block is on its way while the query is still being computed.
+    k, v = _load_block(memory, memory_stride, to_values, place, 0, count, inside, fresh is not None, KEYS)
+    await_previous(OVERLAP)
+    q = tl.load(queries + slot * queries_stride + columns, mask=inside, other=0).to(tl.float32)
+    if fresh is None:
+        maximum, total, context = tl.full((), NO_SCORE, tl.float32), 0.0, tl.zeros((1, PADDED), tl.float32)
+    else:
+        written = lanes < tl.where(is_live, HEAD_SIZE, 0)
+        own_key = tl.load(fresh + slot * fresh_stride + columns, mask=written, other=0)
+        own_value = tl.load(fresh + slot * fresh_stride + to_values + columns, mask=written, other=0)
+        row = memory + (position * slots + slot).to(tl.int64) * memory_stride
+        tl.store(row, own_key, mask=written)
+        tl.store(row + to_values, own_value, mask=written)
+        maximum, total, context = tl.sum(q * own_key.to(tl.float32)), 1.0, own_value.to(tl.float32)
+        if bias is not None:
+            maximum += tl.load(bias + head * bias_stride + reach)
+
+    for first in range(0, count, KEYS):
+        indices = first + tl.arange(0, KEYS)[:, None]
+        scores = tl.sum(k.to(tl.float32) * q, 1, keep_dims=True)
+        if bias is not None:
+            distances = tl.minimum(tl.maximum(position - indices, 0), reach)
+            scores += tl.load(bias + head * bias_stride + reach + distances)
+        scores = tl.where(indices < count, scores, -INFINITY)
+        new_maximum = tl.maximum(maximum, tl.max(scores))
+        weights, decay = tl.exp(scores - new_maximum), tl.exp(maximum - new_maximum)
+        maximum, total = new_maximum, total * decay + tl.sum(weights)
+        context = context * decay + tl.sum(weights * v.to(tl.float32), 0, keep_dims=True)
+        k, v = _load_block(
+            memory, memory_stride, to_values, place, first + KEYS, count, inside, fresh is not None, KEYS
+        )
+
+    store_rounded(out + slot * out_stride + columns, tl.where(is_live & (total != 0), context / total, 0.0), inside)
+
+
+@triton.jit
+def _load_block(
+    memory: tl.tensor,
+    stride: tl.tensor,
+    to_values: tl.tensor,
+    place: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    inside: tl.tensor,
+    IS_CACHE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`place` is the slot's lineage in a cache, and otherwise its first row."""
+    indices = first + tl.arange(0, KEYS)[:, None]
+    if IS_CACHE:
+        rows = indices * tl.num_programs(0) + tl.load(place + indices, mask=indices < count, other=0)
+    else:
+        rows = place + indices
+    keys, present = memory + rows.to(tl.int64) * stride, (indices < count) & inside
+    return tl.load(keys, mask=present, other=0), tl.load(keys + to_values, mask=present, other=0)

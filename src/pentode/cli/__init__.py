@@ -1,0 +1,58 @@
+"""The command line: parse, call, print. Results go to standard output and everything else to standard error."""
+
+import logging
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from pentode import __version__
+from pentode.cli.doctor import doctor
+from pentode.cli.generate import generate
+from pentode.core.errors import PentodeError, first_line
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(generate)
+app.command()(doctor)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"pentode {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run T5 models on fused CPU and GPU kernels."""
+
+
+def main() -> NoReturn:
+    to_stderr = logging.StreamHandler()
+    to_stderr.setFormatter(logging.Formatter("pentode: %(message)s"))
+    logging.getLogger("pentode").addHandler(to_stderr)
+    try:
+        status = app(args=sys.argv[1:] or ["--help"], prog_name="pentode", standalone_mode=False)
+        sys.stdout.flush()
+    except PentodeError as error:
+        _fail(str(error))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        sys.exit(1)
+    except Exception as error:
+        if hasattr(error, "format_message"):  # the parser's errors, whose base class is not public in every Typer
+            _fail(f"{error.format_message()} (see --help)")
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+            _fail(f"out of memory: try --quant, fewer beams or shorter texts ({first_line(error)})")
+        raise
+    sys.exit(status or 0)
+
+
+def _fail(message: str) -> NoReturn:
+    print("pentode: error:", *message.splitlines(), file=sys.stderr)
+    sys.exit(2)

@@ -1,0 +1,5 @@
+"""The public operators."""
+
+from pentode.ops.norm import rms_norm
+
+__all__ = ["rms_norm"]

@@ -1,0 +1,33 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+# Both must be set before anything reads them. Workers and subprocesses inherit the cache, and share its kernels.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PENTODE_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="pentode-tests-")
+    os.environ["PENTODE_CACHE"] = _cache.name
+
+from support.backends import BACKENDS, COMPILED, open_backend
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Every backend: each x86 path, Triton (interpreted if there is no GPU) and CUDA."""
+    return open_backend(request.param)
+
+
+@pytest.fixture(params=COMPILED)
+def compiled_backend(request):
+    """The backends that are quick enough for whole models."""
+    return open_backend(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    return request.param

@@ -1,0 +1,109 @@
+import random
+
+import pytest
+import torch
+from support.rig import Rig, assert_close, rounding, with_twin
+
+from pentode.backends.plan import Attend, AttendSlots
+from pentode.core.buckets import bias_line
+from pentode.formats import format_name
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+HEADS = 2
+
+
+def attend_case(query_lengths, key_lengths=None, head_size=16, dtype=F32, causal=False, hidden=None, bias=True):
+    key_lengths = key_lengths or query_lengths
+    width = HEADS * head_size
+
+    def case(rig):
+        queries = rig.rows(rig.normal(sum(query_lengths), width, scale=2 * head_size**-0.5), dtype)
+        keys, values = (rig.rows(rig.normal(sum(key_lengths), width), dtype) for _ in range(2))
+        line = rig.place(bias_line(rig.normal(32, HEADS, scale=2), 128, bidirectional=not causal)) if bias else None
+        mask = None if hidden is None else rig.place(torch.where(hidden, -torch.inf, 0.0))
+        out, spans = rig.output(len(queries), width, dtype), (rig.spans(query_lengths), rig.spans(key_lengths))
+        rig.run(Attend(queries, keys, values, out, HEADS, *spans, line, causal, mask))
+        return [out]
+
+    return case
+
+
+def check(backend, case, dtype=F32, seed=0):
+    for got, wanted in with_twin(backend, case, seed):
+        assert_close(got, wanted, rounding(dtype))
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["encoder", "decoder"])
+def test_packed_sequences_near_and_far_from_the_diagonal(backend, causal):
+    check(backend, attend_case([1, 331, 17, 129], causal=causal))
+
+
+def test_cross_attention(backend):
+    check(backend, attend_case([5, 70, 1], [200, 3, 97], bias=False))
+
+
+@pytest.mark.parametrize("head_size", [4, 24, 64, 128])
+def test_head_sizes(backend, head_size):
+    check(backend, attend_case([70, 9], head_size=head_size))
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=format_name)
+def test_half_precision(backend, dtype):
+    check(backend, attend_case([150, 9], head_size=64, dtype=dtype), dtype)
+
+
+def test_hidden_keys_and_a_sequence_with_none_to_see(backend):
+    hidden = torch.cat([torch.arange(150) < 110, torch.ones(7, dtype=torch.bool), torch.arange(20) % 3 == 0])
+    ((got, wanted),) = with_twin(backend, attend_case([150, 7, 20], hidden=hidden))
+    assert_close(got, wanted, 1e-5)
+    assert (got[150:157] == 0).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_lengths(backend, seed):
+    draw = random.Random(seed)
+    check(backend, attend_case([draw.randint(1, 260) for _ in range(2)], causal=seed % 2 == 1), seed=seed)
+
+
+def test_scores_beyond_the_range_of_exp(backend):
+    rig = Rig(backend, seed=0)
+    queries = rig.rows(torch.eye(16) * 30)
+    values, out, spans = rig.rows(rig.normal(16, 16)), rig.output(16, 16), rig.spans([16])
+    rig.run(Attend(queries, queries, values, out, 1, spans, spans))
+    assert_close(out, values, 1e-4)
+
+
+@pytest.mark.parametrize(("head_size", "dtype"), [(4, F32), (24, F32), (64, F16), (128, BF16)], ids=str)
+@pytest.mark.parametrize("cached", [True, False], ids=["cache", "source"])
+def test_one_query_a_slot(backend, cached, head_size, dtype):
+    count, capacity, heads = 5, 200, 3
+    width, positions = heads * head_size, [0, 199, 64, 30, 130]
+
+    def case(rig):
+        lineage = rig.integers(0, count, count, capacity)
+        # A slot's past may lie in any slot's cache, but not where another is writing now.
+        for slot, position in enumerate(positions):
+            lineage[:, position] = (slot + 1) % count
+        for slot, position in enumerate(positions):
+            lineage[slot, position] = slot
+        slots = rig.slots(
+            count,
+            capacity,
+            lineage=lineage,
+            position=positions,
+            done=[0, 0, 0, 1, 0],
+            source_start=[0, 1, 301, 0, 301],
+            source_length=[1, 300, 65, 9, 65],
+        )
+        queries = rig.rows(rig.normal(count, width, scale=2 * head_size**-0.5), dtype)
+        memory = rig.rows(rig.normal(count * capacity, 2 * width), dtype)
+        fresh = rig.rows(rig.normal(count, 2 * width), dtype) if cached else None
+        line = rig.place(bias_line(rig.normal(32, heads, scale=2), 128, bidirectional=False)) if cached else None
+        out = rig.output(count, width, dtype)
+        rig.run(AttendSlots(queries, memory, out, heads, slots, fresh, line))
+        return [out, memory]
+
+    (out, wanted_out), (memory, wanted_memory) = with_twin(backend, case)
+    assert_close(out, wanted_out, rounding(dtype))
+    assert (out[3] == 0).all()
+    assert torch.equal(memory, wanted_memory)

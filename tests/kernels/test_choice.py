@@ -1,0 +1,116 @@
+import pytest
+import torch
+from support.rig import Rig, with_twin
+
+from pentode.backends.plan import Advance, AdvanceBeams, Nominate
+from pentode.backends.slots import ChoiceRules, Field, Hypotheses, Nominees
+
+END = 3
+RULES = {
+    "greedy": {},
+    "penalties": {"repetition_penalty": 1.7, "no_repeat_ngram_size": 2},
+    "no token twice": {"no_repeat_ngram_size": 1},
+    "sample": {"do_sample": True, "temperature": 0.7},
+    "top-k": {"do_sample": True, "top_k": 5, "temperature": 3.0},
+    "top-p": {"do_sample": True, "top_p": 0.6, "temperature": 2.0},
+    "top-k and top-p": {"do_sample": True, "top_k": 9, "top_p": 0.8, "temperature": 4.0, "repetition_penalty": 1.3},
+    "top-p of zero": {"do_sample": True, "top_p": 0.0},
+    "beams": {"num_beams": 3, "length_penalty": 0.5},
+    "beams that stop early": {"num_beams": 2, "early_stopping": True},
+    "beams that never stop early": {"num_beams": 2, "early_stopping": "never", "length_penalty": 2.0},
+    "penalised beams": {"num_beams": 3, "repetition_penalty": 1.5, "no_repeat_ngram_size": 3},
+    "sampled beams": {"num_beams": 3, "do_sample": True, "top_k": 20, "top_p": 0.99, "temperature": 1.5},
+    "many beams": {"num_beams": 9},
+}
+
+
+def new_nominees(rig, count, rules):
+    return Nominees(*(rig.place(torch.zeros(count, rules.nominees), t) for t in (torch.int32, *[torch.float32] * 2)))
+
+
+def search_case(rules, vocabulary, steps):
+    """Decode from random logits, in which a few tokens and the end token are likely enough to recur."""
+    count, beams = 3 * rules.num_beams, rules.num_beams
+
+    def case(rig):
+        slots = rig.slots(
+            count,
+            steps,
+            scores=rig.normal(count) - 2,
+            min_tokens=torch.tensor([0, steps // 2, steps]).repeat_interleave(beams),
+            random_key=rig.integers(-(2**31), 2**31 - 1, count),
+        )
+        nominees, results = new_nominees(rig, count, rules), [slots.state, slots.scores, slots.history, slots.lineage]
+        advance = Advance(nominees, slots, rules)
+        if beams > 1:
+            finished = Hypotheses(
+                torch.zeros_like(slots.history),
+                rig.place(torch.zeros(count), torch.int32),
+                rig.place(torch.full((count,), -torch.inf)),
+                rig.place(torch.arange(steps + 1.0).clamp(min=1) ** rules.length_penalty),
+            )
+            advance = AdvanceBeams(nominees, slots, rules, finished)
+            results += [finished.tokens, finished.lengths, finished.scores]
+        logits = rig.output(count, vocabulary)
+        program = rig.backend.compile(
+            [Nominate(logits, rig.output(count, vocabulary), slots, rules, nominees), advance]
+        )
+        for _ in range(steps + 1):  # the last finds every slot done
+            logits.copy_(rig.normal(count, vocabulary) + 4 * (torch.arange(vocabulary) < 5))
+            program()
+        rig.run()
+        return results
+
+    return case
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_whole_search(backend, name):
+    rules = ChoiceRules(END, **RULES[name])
+    is_slow_to_interpret = rules.top_k or rules.num_beams > 4
+    results = with_twin(backend, search_case(rules, vocabulary=53, steps=2 if is_slow_to_interpret else 7))
+    for got, wanted in results:
+        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
+    assert results[0][0][:, Field.DONE].all()
+
+
+@pytest.mark.parametrize("name", ["penalties", "top-k and top-p", "beams"])
+def test_a_real_vocabulary(compiled_backend, name):
+    for got, wanted in with_twin(compiled_backend, search_case(ChoiceRules(END, **RULES[name]), 32128, steps=5)):
+        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
+
+
+def test_beams_longer_than_a_block_of_columns(compiled_backend):
+    for got, wanted in with_twin(compiled_backend, search_case(ChoiceRules(END, num_beams=3), 53, steps=70)):
+        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
+
+
+def nominate_once(backend, logits, rules):
+    rig = Rig(backend, seed=0)
+    slots = rig.slots(len(logits), 4, random_key=rig.integers(-(2**31), 2**31 - 1, len(logits)))
+    nominees = new_nominees(rig, len(logits), rules)
+    rig.run(Nominate(rig.rows(logits), rig.output(*logits.shape), slots, rules, nominees))
+    return nominees
+
+
+def test_ties_go_to_the_lowest_id(backend):
+    logits = torch.zeros(1, 100)
+    logits[0, [90, 37, 53]] = 1
+    assert nominate_once(backend, logits, ChoiceRules(END, num_beams=2)).tokens.tolist() == [[37, 53, 90, 0]]
+
+
+@pytest.mark.parametrize("name", ["greedy", "top-k and top-p", "beams"])
+def test_logits_that_are_not_numbers_give_a_real_token_and_say_so(backend, name):
+    nominees = nominate_once(backend, torch.full((1, 100), torch.nan), ChoiceRules(END, **RULES[name]))
+    assert ((nominees.tokens >= 0) & (nominees.tokens < 100)).all()
+    assert nominees.scores[0, 0].isnan()
+
+
+def test_samples_follow_the_distribution(compiled_backend):
+    draws, probabilities = 20000, torch.tensor([0.4, 0.25, 0.15, 0.1, 0.06, 0.03, 0.01])
+    tokens = nominate_once(
+        compiled_backend, probabilities.log().repeat(draws, 1), ChoiceRules(END, do_sample=True)
+    ).tokens
+    counts = tokens.cpu().flatten().bincount(minlength=7)
+    chi_squared = ((counts - draws * probabilities) ** 2 / (draws * probabilities)).sum()
+    assert chi_squared < 22.5  # exceeded one time in a thousand, with six degrees of freedom

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from pentode.backends.cpu import isa, maths
+from pentode.backends.cpu.jit import kernel
+from pentode.backends.cpu.threads import Schedule
+
+every_isa = pytest.mark.parametrize("target", isa.runnable(), ids=lambda target: target.name)
+
+
+def apply(function, x, target):
+    @kernel
+    def elementwise(chunk, x, out, name):
+        (out + 8 * chunk.index).store(getattr(maths, name)((x + 8 * chunk.index).load(8)))
+
+    out = torch.empty_like(x)
+    Schedule([elementwise.task(len(x) // 8, x=x, out=out, name=function.__name__)], target, threads=1).run()
+    return out
+
+
+@every_isa
+def test_exp(target):
+    x = torch.linspace(-87, 88.3, 80000)
+    torch.testing.assert_close(apply(maths.exp, x, target), x.double().exp().float(), rtol=2.4e-7, atol=0)
+    edges = torch.tensor([-torch.inf, -1e30, -88, 0, 89, 1e30, torch.inf, torch.nan])
+    wanted = torch.tensor([0, 0, 0, 1, *[torch.inf] * 3, torch.nan])
+    torch.testing.assert_close(apply(maths.exp, edges, target), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@every_isa
+def test_log(target):
+    x = torch.cat([torch.logspace(-37, 38, 40000), 1 + torch.arange(-400, 400) * 2.0**-23])
+    torch.testing.assert_close(apply(maths.log, x, target), x.double().log().float(), rtol=4e-7, atol=0)

@@ -1,0 +1,144 @@
+import random
+
+import pytest
+import torch
+from support.rig import Rig, assert_close, rounding, with_twin
+
+from pentode.backends.plan import Linear, Norm
+from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
+from pentode.formula import epilogues, functions
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+GATED_GELU = epilogues.activation(functions.gelu_tanh, gated=True)
+
+# The products of a T5 layer: whether there is a norm, and the epilogue.
+ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_residual), "gate": (True, GATED_GELU)}
+# Rows, features, depth: one row, odd remainders of every tile, and many rows.
+SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), (203, 98, 64)]
+
+
+def whole_codes(rig, rows, depth):
+    """Inputs that 8-bit blocks hold exactly, so that integer products can be held to float32's tolerance."""
+    codes = rig.integers(-127, 128, rows, depth // 32, 32).float()
+    codes[..., 5] = -127
+    return (codes * 2.0 ** rig.integers(-9, -5, rows, depth // 32, 1)).flatten(1)
+
+
+def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, exact=False, float_input=False):
+    (rows, features, depth), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
+
+    def case(rig):
+        x = rig.rows(whole_codes(rig, rows, depth) if exact else rig.normal(rows, depth, scale=3), x_dtype)
+        weight = rig.matrix(rig.normal(features, depth, scale=depth**-0.5), stored_as)
+        norm_weight = rig.normal(depth).sign() * 2 if exact else rig.normal(depth)
+        norm = Norm(rig.place(norm_weight), 0.1) if normalizes else None
+        width = features // 2 if epilogues.is_gated(epilogue) else features
+        adds = epilogues.reads_residual(epilogue)
+        out = rig.rows(rig.normal(rows, width)) if adds else rig.output(rows, width, out_dtype)
+        rig.run(Linear(x, weight, out, norm, epilogue, precision, float_input))
+        return [out]
+
+    return case
+
+
+def check(backend, case, tolerance, seed=0):
+    for got, wanted in with_twin(backend, case, seed):
+        assert_close(got, wanted, tolerance)
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
+def test_products_are_exact_to_float32(backend, stored_as, role):
+    for size in SIZES:
+        check(backend, linear_case(size, stored_as, role, exact=True), 1e-5)
+
+
+@pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
+def test_rounding_the_input_costs_what_8_bits_should(backend, stored_as):
+    for size in SIZES:
+        check(backend, linear_case(size, stored_as, "project"), 0.015)
+
+
+@pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
+def test_a_float_input_is_not_rounded(backend, stored_as):
+    for size in SIZES:
+        check(backend, linear_case(size, stored_as, "project", float_input=True), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=format_name)
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_half_precision(backend, dtype, packed):
+    stored_as, tolerance = (Q4_0, 0.025) if packed else (dtype, rounding(dtype))
+    for size in (SIZES[0], SIZES[4]):
+        check(backend, linear_case(size, stored_as, "gate", dtype, out_dtype=dtype), 2 * tolerance)
+        check(backend, linear_case(size, stored_as, "residual", dtype, x_dtype=dtype), tolerance)
+
+
+@pytest.mark.parametrize("function", [functions.relu, functions.silu, functions.gelu], ids=lambda f: f.__name__)
+def test_activations(backend, function):
+    check(backend, linear_case((3, 70, 64), Q8_0, epilogues.activation(function, gated=False), exact=True), 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_shapes(backend, seed):
+    draw = random.Random(seed)
+    stored_as = draw.choice([F32, Q8_0, Q4_0])
+    packed = isinstance(stored_as, BlockFormat)
+    size = draw.randint(1, 70), 2 * draw.randint(1, 70), 32 * draw.randint(1, 9) if packed else draw.randint(1, 200)
+    check(backend, linear_case(size, stored_as, draw.choice(list(ROLES)), exact=packed), 1e-5, seed)
+
+
+@pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
+def test_every_gpu_route(backend, stored_as, monkeypatch):
+    if not hasattr(backend, "routes"):
+        pytest.skip("only GPU backends choose among routes")
+    from pentode.backends.triton import backend as lowering
+
+    rig = Rig(backend, seed=0)
+    for route in backend.routes(Linear(rig.output(1, 32), rig.matrix(rig.normal(1, 32), stored_as), rig.output(1, 1))):
+        monkeypatch.setattr(lowering, "choose_route", lambda step, routes, route=route: route)
+        rows = 9 * route.rows + 5 if hasattr(route, "rows") else route.most_rows  # more than one band of tiles
+        check(backend, linear_case((rows, 134, 160), stored_as, "gate", exact=True), 1e-5)
+
+
+@pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
+@pytest.mark.parametrize("rows", [3, 20])
+def test_extreme_codes_do_not_saturate(backend, stored_as, rows):
+    def case(rig):
+        data = stored_as.encode(torch.ones(32, 64)).unflatten(1, (2, -1))
+        data[::2, :, 2:], data[1::2, :, 2:] = (0x80, 0x7F) if stored_as.bits == 8 else (0x00, 0xFF)
+        x = torch.ones(rows, 64)
+        x[1] = -1
+        out = rig.output(rows, 32)
+        rig.run(Linear(rig.rows(x), rig.backend.lay_out(rig.place(data.flatten(1)), stored_as), out))
+        return [out]
+
+    check(backend, case, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+def test_rows_keep_to_themselves_when_zero_or_not_a_number(backend, rows):
+    rig = Rig(backend, seed=0)
+    x = rig.normal(rows, 64)
+    x[0], x[1, 40] = 0, torch.nan
+    out = rig.output(rows, 32)
+    rig.run(Linear(rig.rows(x), rig.matrix(rig.normal(32, 64), Q8_0), out))
+    assert (out[0] == 0).all()
+    assert out[1].isnan().all()
+    assert out[2:].isfinite().all()
+
+
+@pytest.mark.parametrize("stored_as", [F16, Q4_0], ids=format_name)
+@pytest.mark.parametrize("rows", [1, 70])
+def test_float16_leaves_room_for_a_huge_residual_and_hidden_values(backend, stored_as, rows):
+    def case(rig):
+        residual, hidden = rig.rows(rig.normal(rows, 64, scale=3e5)), rig.rows(rig.normal(rows, 96, scale=2e5))
+        down, up = (rig.matrix(rig.normal(*shape, scale=0.1), stored_as) for shape in ((64, 96), (32, 64)))
+        out = rig.output(rows, 32, F16)
+        rig.run(
+            Linear(hidden, down, residual, epilogue=epilogues.add_residual, precision=F16),
+            Linear(residual, up, out, Norm(rig.place(torch.ones(64)), 1e-6), precision=F16),
+        )
+        return [residual, out]
+
+    check(backend, case, 0.02 if stored_as == Q4_0 else 0.003)

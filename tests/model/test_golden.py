@@ -1,0 +1,65 @@
+"""Answers made by transformers 4.57 in float32."""
+
+import json
+
+import pytest
+import torch
+from support.backends import TWIN, open_backend
+from support.checkpoints import GOLDEN
+
+import pentode
+from pentode.model.load import load_on
+
+ANSWERS = json.loads((GOLDEN / "answers.json").read_text())
+LOCAL = [pytest.param(case, id=case["model"]) for case in ANSWERS["cases"] if case.get("local")]
+HUB = [pytest.param(case, id=case["model"]) for case in ANSWERS["cases"] if not case.get("local")]
+
+
+def check_rows(model, rows, max_new_tokens):
+    sources = [row["source_ids"] for row in rows]
+    encoded = model.encode(sources).cpu()
+    scored = model.score(sources, [row["greedy_ids"] for row in rows])
+    greedy = model.generate(sources, max_new_tokens=max_new_tokens)
+    search = {"num_beams": ANSWERS["num_beams"], "length_penalty": ANSWERS["length_penalty"]}
+    beams = model.generate(sources, max_new_tokens=max_new_tokens, **search)
+    for row, states, scores, best, beam in zip(rows, encoded, scored, greedy, beams, strict=True):
+        length = len(row["source_ids"])
+        assert states[length - 1, :16].tolist() == pytest.approx(row["encoder_last_row"], abs=1e-4)
+        assert not states[length:].any()
+        assert scores.tolist() == pytest.approx(row["greedy_logprobs"], abs=1e-3)
+        assert (best.ids, best.text) == (row["greedy_ids"], row.get("greedy_text"))
+        assert best.score == pytest.approx(sum(row["greedy_logprobs"]), abs=3e-3)
+        assert beam.ids == row["beam_ids"]
+        assert beam.score == pytest.approx(row["beam_score"], abs=1e-4)
+
+
+def check_alone_and_together(model, case):
+    for rows in (case["rows"], *([row] for row in case["rows"])):
+        check_rows(model, rows, case["max_new_tokens"])
+
+
+@pytest.mark.parametrize("case", LOCAL)
+def test_tiny_checkpoints(compiled_backend, case):
+    check_alone_and_together(load_on(compiled_backend, GOLDEN / case["model"]), case)
+
+
+@pytest.mark.parametrize("case", LOCAL)
+def test_the_twins_themselves(case):
+    check_rows(load_on(TWIN, GOLDEN / case["model"]), case["rows"], case["max_new_tokens"])
+
+
+def test_triton_kernels_work_together():
+    case = ANSWERS["cases"][1]
+    row, model = case["rows"][1], load_on(open_backend("triton"), GOLDEN / case["model"])
+    assert model.generate([row["source_ids"]], max_new_tokens=6)[0].ids == row["greedy_ids"][:6]
+    (scores,) = model.score([row["source_ids"]], [row["greedy_ids"][:20]])
+    assert scores.tolist() == pytest.approx(row["greedy_logprobs"][:20], abs=1e-3)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("case", HUB)
+def test_real_checkpoints(device, case):
+    model = pentode.load(case["model"], device=device, dtype=torch.float32)
+    for row in case["rows"]:
+        assert model.tokenize(row["source"]) == row["source_ids"]
+    check_alone_and_together(model, case)

@@ -1,0 +1,56 @@
+"""The backends under test."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from pentode.backends.cpu import CpuBackend, isa
+from pentode.backends.twin import TwinBackend
+
+COMPILED = [*isa.ISAS, "cuda"]
+BACKENDS = [*COMPILED, "triton"]
+TWIN = TwinBackend(torch.device("cpu"))
+
+
+def open_backend(name):
+    if name in isa.ISAS and isa.ISAS[name] not in isa.runnable():
+        pytest.skip(f"this processor has no {name}")
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if name == "triton":
+        pytest.importorskip("triton")
+    return _open(name)
+
+
+@cache
+def _open(name):
+    if name in isa.ISAS:
+        return CpuBackend(isa.ISAS[name])
+    if not torch.cuda.is_available():
+        return _interpreter()
+    from pentode.backends.cuda import CudaBackend
+    from pentode.backends.triton.backend import TritonBackend
+
+    class TritonOnly(CudaBackend):
+        routes = TritonBackend.routes
+
+    return (CudaBackend if name == "cuda" else TritonOnly)(torch.device("cuda", 0))
+
+
+def _interpreter():
+    from pentode.backends.triton.backend import TritonBackend
+
+    class Interpreter(TritonBackend):
+        device = torch.device("cpu")
+
+        def bind(self, launches):
+            def run():
+                with np.errstate(all="ignore"):  # as on a GPU, overflow is silent
+                    for launch in launches:
+                        launch.kernel[launch.grid](**launch.arguments, OVERLAP=False)
+
+            return run
+
+    return Interpreter()

@@ -1,0 +1,55 @@
+"""Checkpoints for tests: the golden ones, and random ones made by transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+GOLDEN = Path(__file__).parents[1] / "data" / "golden-t5"
+TINY = GOLDEN / "own-special-ids"
+
+
+def random_t5(folder, seed=0, **fields):
+    """Save a small model whose every weight matters, and return it as transformers runs it."""
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 70, "d_model": 64, "d_kv": 16, "num_heads": 2, "d_ff": 96, "num_layers": 2}
+    torch.manual_seed(seed)
+    config = T5Config(**sizes | fields, decoder_start_token_id=0, attn_implementation="eager")
+    model = T5ForConditionalGeneration(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if "layer_norm" in name:
+            weight.uniform_(0.5, 1.5)
+        elif "relative_attention_bias" in name or name.endswith((".o.weight", ".wo.weight")):
+            weight *= 4
+    model.save_pretrained(folder)
+    return model
+
+
+def copy_of_tiny(tmp_path, config=None, edit=None):
+    """The tiny golden checkpoint, with other config fields and after `edit(tensors)`."""
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    if config:
+        (folder / "config.json").write_text(json.dumps(json.loads((TINY / "config.json").read_text()) | config))
+    if edit:
+        tensors = load_file(TINY / "model.safetensors")
+        edit(tensors)
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def add_word_tokenizer(folder, vocabulary=96):
+    """Token i is the word w<i>; ids 0 to 2 are special, and 2 ends a text."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+    special = ["<unk>", "<pad>", "</s>"]
+    pieces = special + [f"\N{LOWER ONE EIGHTH BLOCK}w{i}" for i in range(3, vocabulary - 4)]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 2)])
+    tokenizer.add_special_tokens(special)
+    tokenizer.enable_truncation(8)  # as trainers leave it
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder

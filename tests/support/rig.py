@@ -1,0 +1,83 @@
+"""Build the same step for a backend and for its twin, run both, and compare."""
+
+import torch
+
+from pentode.backends.plan import Spans
+from pentode.backends.slots import Field, Slots
+from support.backends import TWIN
+
+SENTINEL = -77.0
+_BORDER = 16
+
+
+class Rig:
+    """Makes seeded operands on one backend."""
+
+    def __init__(self, backend, seed):
+        self.backend, self.random = backend, torch.Generator().manual_seed(seed)
+        self._frames = []
+
+    def place(self, tensor, dtype=None):
+        return tensor.to(self.backend.device, dtype, copy=True)
+
+    def normal(self, *shape, scale=1.0):
+        return torch.randn(shape, generator=self.random) * scale
+
+    def integers(self, low, high, *shape):
+        return torch.randint(low, high, shape, generator=self.random, dtype=torch.int32)
+
+    def rows(self, values, dtype=torch.float32):
+        """A strided buffer inside a frame of sentinels, which `run` checks."""
+        frame = self.place(torch.full((len(values) + 2, values.shape[1] + 2 * _BORDER), SENTINEL), dtype)
+        inside = frame[1:-1, _BORDER:-_BORDER]
+        inside.copy_(values)
+        self._frames.append(frame)
+        return inside
+
+    def output(self, rows, columns, dtype=torch.float32):
+        return self.rows(torch.full((rows, columns), torch.nan), dtype)
+
+    def matrix(self, values, stored_as):
+        return self.backend.lay_out(self.backend.encode(values, stored_as), stored_as)
+
+    def spans(self, lengths):
+        starts = [sum(lengths[:i]) for i in range(len(lengths))]
+        return Spans(self.place(torch.tensor([starts, lengths], dtype=torch.int32).T.contiguous()), max(lengths))
+
+    def slots(self, count, capacity, history=None, lineage=None, scores=None, **fields):
+        state = torch.zeros(count, len(Field), dtype=torch.int32)
+        for name, values in {"max_tokens": capacity, **fields}.items():
+            state[:, Field[name.upper()]] = torch.as_tensor(values)
+        return Slots(
+            self.place(state),
+            self.place(torch.zeros(count) if scores is None else scores),
+            self.place(torch.zeros(count, capacity + 1) if history is None else history, torch.int32),
+            self.place(torch.arange(count)[:, None].repeat(1, capacity) if lineage is None else lineage, torch.int32),
+        )
+
+    def run(self, *steps):
+        self.backend.compile(list(steps))()
+        for frame in self._frames:
+            outside = frame.clone()
+            outside[1:-1, _BORDER:-_BORDER] = SENTINEL
+            assert (outside == SENTINEL).all(), "a kernel wrote outside its buffer"
+
+
+def with_twin(backend, case, seed=0):
+    """`case(rig)` runs some steps and returns a list of tensors. Pair each with the twin's."""
+    ours, twins = case(Rig(backend, seed)), case(Rig(TWIN, seed))
+    return [(got.cpu(), wanted) for got, wanted in zip(ours, twins, strict=True)]
+
+
+def assert_close(got, wanted, tolerance):
+    """No element is off by more than `tolerance` times the largest wanted. Zeros would be off by 1."""
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    scale = wanted.double().abs().max()
+    assert scale > 0
+    error = float((got.double() - wanted.double()).abs().max() / scale)
+    assert error <= tolerance, f"off by {error:.3g} of the largest value, and {tolerance:.3g} is allowed"
+
+
+def rounding(*dtypes):
+    """A tolerance for results that pass through these types."""
+    return max(1e-5, *(1.5 * torch.finfo(dtype).eps for dtype in dtypes))

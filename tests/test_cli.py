@@ -1,0 +1,84 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+from support.checkpoints import TINY, add_word_tokenizer, copy_of_tiny
+
+import pentode
+from pentode.backends.cache import cache_folder
+from pentode.backends.cpu import isa
+from pentode.cli import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pentode", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("pentode"), "handlers", [])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.hub
+def test_the_main_job():
+    text = "translate English to German: The house is wonderful."
+    command = [sys.executable, "-m", "pentode", "generate", "google/flan-t5-base", text, "--quant", "q8_0"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "Das Haus ist wunderbar.\n"
+
+
+def test_answers_go_to_standard_output_and_warnings_do_not(run, tmp_path):
+    folder = add_word_tokenizer(copy_of_tiny(tmp_path))
+    flags = ["--max-new-tokens", 4, "--min-new-tokens", 4, "--num-beams", 3, "--num-return-sequences", 2]
+    status, output, said = run("generate", folder, "w5", "w6 w7", "--quant", "Q8_0", *flags)
+    wanted = pentode.load(folder, quant="q8_0").generate(
+        ["w5", "w6 w7"], max_new_tokens=4, min_new_tokens=4, num_beams=3, num_return_sequences=2
+    )
+    assert (status, output.splitlines()) == (0, [result.text for result in wanted])
+    assert "4 of 4 answers stopped at --max-new-tokens 4" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "/no/such/folder", "text"], "there is no folder"),
+        (["generate", TINY, "text", "--device", "cpu"], "no tokenizer.json"),
+        (["generate", TINY, "text", "--quant", "q5"], "unknown format"),
+        (["generate", TINY, "text", "--device", "cuda:63"], "no device"),
+        (["generate", TINY, "text", "--num-beams", "0"], "num_beams must be"),
+        (["generate", TINY, "text", "--num-beams", "many"], "--num-beams"),
+        (["generate", TINY], "Missing argument"),
+        (["translate"], "No such command"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_one_line_and_status_2(run, arguments, cause):
+    status, output, said = run(*arguments)
+    (line,) = [line for line in said.splitlines() if "Compiling" not in line]
+    assert (status, output) == (2, "")
+    assert cause in line
+
+
+def test_doctor(run):
+    status, output, _ = run("doctor")
+    assert status == 0
+    for fact in ("device cpu", f"LLVM {isa.chosen().name}", "rms_norm", "T5 Linear", str(cache_folder())):
+        assert fact in output
+
+
+def test_a_forced_instruction_set_runs_or_raises(monkeypatch):
+    monkeypatch.setenv("PENTODE_CPU_ISA", "portable")
+    assert isa.chosen() == isa.PORTABLE
+    monkeypatch.setenv("PENTODE_CPU_ISA", "mmx")
+    with pytest.raises(pentode.PentodeError, match="runs only"):
+        isa.chosen()
+
+
+def test_help_does_not_wait_for_pytorch():
+    command = [sys.executable, "-X", "importtime", "-m", "pentode", "generate", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "beams" in done.stdout
+    assert " torch\n" not in done.stderr

@@ -1,0 +1,61 @@
+"""Block formats and position buckets, against answers from GGML and transformers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pentode.core.buckets import LINE_MARGIN, bias_line
+from pentode.formats import FORMATS, named_format
+
+GOLDEN = Path(__file__).parent / "data" / "golden"
+
+
+def cases(op):
+    every = json.loads((GOLDEN / "manifest.json").read_text())["cases"]
+    ours = [c for c in every if c["op"] == op and "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in FORMATS]
+    return pytest.mark.parametrize("case", ours, ids=lambda case: case["key"])
+
+
+def arrays(case):
+    with np.load(GOLDEN / case["file"]) as file:
+        return [torch.from_numpy(file[f"{case['key']}/{name}"]) for name in (f"in/{case['inputs'][0]}", "out/out")]
+
+
+@cases("ggml_quantize")
+def test_quantising_matches_ggml_byte_for_byte(backend, case):
+    values, wanted = arrays(case)
+    block_format = named_format(case["attrs"]["qtype"])
+    assert torch.equal(block_format.encode(values), wanted)
+    assert torch.equal(backend.encode(values.view(-1, 32), block_format).cpu().view_as(wanted), wanted)
+
+
+@cases("ggml_dequantize")
+def test_dequantising_matches_ggml(case):
+    data, wanted = arrays(case)
+    torch.testing.assert_close(
+        named_format(case["attrs"]["qtype"]).decode(data), wanted, rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_backend_rounds_random_weights_alike(backend, name):
+    random = torch.Generator().manual_seed(0)
+    values = torch.randn(300, 256, generator=random) * torch.logspace(-9, 4, 300)[:, None]
+    values[::3] = values[::3].bfloat16().float()  # few digits, so many ties
+    encoded = FORMATS[name].encode(values)
+    assert torch.equal(backend.encode(values, FORMATS[name]).cpu(), encoded)
+    error, largest = ((FORMATS[name].decode(encoded) - values).abs()[150:], values.abs().amax(1, keepdim=True)[150:])
+    assert (error <= largest * 2.0 ** (1.01 - FORMATS[name].bits)).all()
+
+
+@cases("relative_position_bucket")
+def test_the_bias_line_holds_each_distances_bucket(case):
+    key_minus_query, wanted = arrays(case)
+    table = torch.arange(case["attrs"]["num_buckets"])[:, None]
+    (line,) = bias_line(table, case["attrs"]["max_distance"], case["attrs"]["is_bidirectional"])
+    reach = len(line) // 2
+    assert torch.equal(line[reach - key_minus_query.long().clamp(-reach, reach)].long(), wanted)
+    assert len(line[:LINE_MARGIN].unique()) == len(line[-LINE_MARGIN:].unique()) == 1
