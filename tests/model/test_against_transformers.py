@@ -102,6 +102,7 @@ def test_sampling_draws_from_the_same_distribution(folder, reference, device, op
 
 
 def test_sampled_beams_score_as_theirs_do(folder, reference, device):
+    pytest.importorskip("transformers", "5.27", "5.17 does not put the drawn candidates in order of score")
     settings = {"do_sample": True, "num_beams": 3, "temperature": 1.5, "top_k": 10, "max_new_tokens": 3}
     torch.manual_seed(0)
     wanted = reference.generate(

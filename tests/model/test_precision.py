@@ -50,7 +50,8 @@ def test_a_real_model_in_q4_0_agrees_with_the_cpu(dtype):
     for batch in (sources[:1], sources, sources * 5, sources * 20):  # each takes another route for its products
         results = gpu.generate(batch, max_new_tokens=32)
         for result, scores in zip(results, cpu.score(batch, [result.ids for result in results]), strict=True):
-            assert result.score == pytest.approx(float(scores.sum()), abs=0.06 * len(scores) ** 0.5)
+            # The CPU's 8-bit activations alone move a token's log-probability by up to 0.1.
+            assert result.score == pytest.approx(float(scores.sum()), abs=0.12 * len(scores) ** 0.5)
             assert scores.mean() > -2
 
 

@@ -48,8 +48,7 @@ class BlockFormat:
         return blocks.view(torch.float16)[..., 0], blocks[..., SCALE_BYTES:]
 
     def join(self, scales: Tensor, packed: Tensor) -> Tensor:
-        scale_bytes = scales.flatten().contiguous().view(torch.uint8).view(*scales.shape, SCALE_BYTES)
-        return torch.cat([scale_bytes, packed], -1).flatten(-2)
+        return torch.cat([scales[..., None].view(torch.int16), packed.view(torch.int16)], -1).flatten(-2).view(torch.uint8)
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:

@@ -36,8 +36,7 @@ class CudaBackend(TritonBackend):
         return *packed_product.INT8_ROUTES, *ROUTES[1:]  # they leave nothing for Triton's route for few rows
 
     def route(self, step: type) -> str:
-        most_rows = packed_product.INT8_ROUTES[-1].most_rows
-        return f"NVRTC for packed weights and up to {most_rows} rows, else Triton" if step is Linear else "Triton"
+        return "NVRTC for packed weights and few rows, else Triton" if step is Linear else "Triton"
 
     def describe(self) -> dict[str, str]:
         card = torch.cuda.get_device_properties(self.device)

@@ -39,7 +39,6 @@ class CudaKernel:
     file: str
     entry: str
     defines: tuple[tuple[str, object], ...]
-    shared_bytes_per_warp: int = 0
 
     def compile(self, architecture: int) -> Binary:
         def build() -> bytes:

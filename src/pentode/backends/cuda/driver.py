@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import CudaKernel, Kernel, overlaps, specialize
+from pentode.backends.cuda.compilers import Kernel, overlaps, specialize
 from pentode.backends.triton.launch import Launch
 
 
@@ -64,8 +64,7 @@ class _BoundLaunch:
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
-        per_warp = kernel.shared_bytes_per_warp if isinstance(kernel, CudaKernel) else 0
-        config.sharedMemBytes = shared_bytes + per_warp * launch.warps
+        config.sharedMemBytes = shared_bytes
         # A plan's first kernel waits in full, so that the others may read at once whatever was written before the plan.
         if follows_ours and overlaps(gpu.architecture):
             attribute = driver.CUlaunchAttribute()

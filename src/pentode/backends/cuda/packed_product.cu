@@ -1,13 +1,14 @@
 // Packed weights times activations rounded to 8-bit blocks, on the int8 tensor cores.
 //
-// One m16n8k32 instruction is exactly one block, for 16 features and 8 tokens. A warp's lanes form 8 groups of 4.
-// A group holds one token, and features g and g + 8; each of its lanes holds 8 adjacent values of the block.
+// One m16n8k32 instruction is exactly one block, for 16 features and 8 columns. A warp's lanes form 8 groups of 4.
+// Group g holds input column g, and features g and g + 8; each of its lanes, or parts, holds 8 adjacent values.
 //
-// Compiled with these defined: Input and Output (element types), Codec, TILES (of 8 tokens in a thread block),
-// ROUNDED (whether round_rows has run first), NORMALIZES, GATED, READS_RESIDUAL, and EPILOGUE (a function body).
+// Compiled with these defined: Input and Output (element types), Codec, BLOCKS (in a row), TOKENS and WARPS (in a
+// thread block), ROUNDED (whether round_rows runs first), NORMALIZES, GATED, READS_RESIDUAL, and EPILOGUE (a body).
 // It includes nothing, since NVRTC comes without headers.
 
-constexpr int DEPTH = 4;  // blocks that a warp has in flight
+constexpr int DEPTH = 4;  // blocks that a warp takes in a round
+constexpr int ROUNDS = (BLOCKS + DEPTH * WARPS - 1) / (DEPTH * WARPS);
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
 constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: a small integer added to its bits is added to its value
 constexpr int ROUNDER_BITS = 0x4B400000;
@@ -56,6 +57,13 @@ __device__ void await_previous() {
 
 __device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// The sum over the lanes whose numbers differ only in these bits.
+template <int BITS> __device__ float add_lanes(float x) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) x += BITS & bit ? __shfl_xor_sync(ALL_LANES, x, bit) : -0.f;
+  return x;
+}
+
 __device__ float epilogue(float first, float second) { EPILOGUE }
 
 struct Rounded { uint2 codes; float scale, squares; };
@@ -83,9 +91,9 @@ __device__ Rounded round_block(Eight<Input> x, Eight<float> norm_weight) {
 
 // A thread block for each token. It writes what packed_product's lanes will read, in their order:
 // codes [tile][block][32 lanes], scales [tile][block][8 tokens], and the sums of squares [token].
-extern "C" __global__ void round_rows(const Input* x, int x_stride, const Eight<float>* norm_weight, int blocks,
+extern "C" __global__ void round_rows(const Input* x, int x_stride, const Eight<float>* norm_weight,
                                       uint2* codes, float* scales, float* squares) {
-  const int token = blockIdx.x, eights = 4 * blocks;
+  const int token = blockIdx.x, eights = 4 * BLOCKS;
   const auto* row = reinterpret_cast<const Eight<Input>*>(x + (size_t)token * x_stride);
   release_next();
   if (NORMALIZES) prefetch(norm_weight + min(threadIdx.x, eights - 1));
@@ -96,7 +104,7 @@ extern "C" __global__ void round_rows(const Input* x, int x_stride, const Eight<
     const int index = first + threadIdx.x, at = min(index, eights - 1);
     const Rounded rounded = round_block(row[at], NORMALIZES ? norm_weight[at] : Eight<float>{});
     if (index < eights) {
-      const int place = (token / 8 * blocks + index / 4) * 8 + token % 8;
+      const int place = (token / 8 * BLOCKS + index / 4) * 8 + token % 8;
       codes[4 * place + index % 4] = rounded.codes;
       if (index % 4 == 0) scales[place] = rounded.scale;
       total += rounded.squares;
@@ -104,7 +112,7 @@ extern "C" __global__ void round_rows(const Input* x, int x_stride, const Eight<
   }
   if (NORMALIZES) {
     __shared__ float warp_totals[32];
-    for (int distance = 16; distance; distance /= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+    total = add_lanes<0b11111>(total);
     if (threadIdx.x % 32 == 0) warp_totals[threadIdx.x / 32] = total;
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -114,89 +122,134 @@ extern "C" __global__ void round_rows(const Input* x, int x_stride, const Eight<
   }
 }
 
-struct Weights { Codec::Packed codes[DEPTH][2]; float16 scales[DEPTH][2]; };
+// A thread block makes 16 features of TOKENS tokens. Its warps, at least four, share out the depth in rounds.
+struct Place {
+  const int warp = threadIdx.x / 32 % WARPS, lane = threadIdx.x % 32, group = lane / 4, part = lane % 4;
+  const int first_feature = 16 * blockIdx.x, first_token = TOKENS * blockIdx.y;
+};
 
-// What each warp hands over to be added up. Rows are padded to keep a tile's stores in different banks.
-struct Partial { float sums[8 * TILES][20], squares[8]; };
+// A lane's share of one round of weights. Past the last block, zero scales make the codes count for nothing.
+// The pointers are not restricted, or the compiler would move these loads after await_previous.
+template <int SCALES> struct Weights {
+  Codec::Packed codes[DEPTH][2] = {};
+  float16 scales[SCALES][2] = {};
 
-// A thread block for 16 features and 8 * TILES tokens. Its warps, at least four, share out the depth.
-extern "C" __global__ void __launch_bounds__(512)
-packed_product(const Codec::Packed* __restrict__ weight_codes, const float16* __restrict__ weight_scales, int features,
-               int blocks, const Input* x, int x_stride, const Eight<float>* norm_weight, float epsilon,
-               const uint2* codes, const float2* scales, const float* squares, Output* out, int out_stride, int tokens) {
-  extern __shared__ Partial partials[];
-  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32, group = lane / 4, part = lane % 4;
-  const int first_feature = 16 * blockIdx.x, first_tile = TILES * blockIdx.y, last_tile = (tokens - 1) / 8;
-
-  auto fetch = [&](int first) {
-    Weights fetched = {};  // past the end, zero scales make a block count for nothing
+  __device__ Weights(const Codec::Packed* all_codes, const float16* all_scales, int features, int first,
+                     int first_scale) {
+    const Place at;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const size_t row = (size_t)min(first_feature + group + 8 * half, features - 1) * blocks;
+      const size_t row = (size_t)min(at.first_feature + at.group + 8 * half, features - 1) * BLOCKS;
 #pragma unroll
       for (int i = 0; i < DEPTH; i++) {
-        if (first + i < blocks) {
-          fetched.codes[i][half] = weight_codes[4 * (row + first + i) + part];
-          fetched.scales[i][half] = weight_scales[row + first + i];
-        }
+        if (first + i < BLOCKS) codes[i][half] = all_codes[4 * (row + first + i) + at.part];
+        if (i < SCALES && first_scale + i < BLOCKS) scales[i][half] = all_scales[row + first_scale + i];
       }
-    }
-    return fetched;
-  };
-
-  release_next();
-  Weights next = fetch(DEPTH * warp);
-  if (NORMALIZES && !ROUNDED) prefetch(norm_weight + min(4 * DEPTH * warp + lane % 16, 4 * blocks - 1));
-  await_previous();
-
-  // The first 128 threads will each finish one feature of one token in every tile.
-  const int feature = first_feature + threadIdx.x % 16, first_token = 8 * first_tile + threadIdx.x / 16;
-  const bool finishes = threadIdx.x < 128 && feature < features && !(GATED && feature % 2);
-  out += (size_t)first_token * out_stride + (GATED ? feature / 2 : feature);
-  float residuals[TILES] = {}, token_squares[TILES] = {};
-#pragma unroll
-  for (int tile = 0; tile < TILES; tile++) {
-    if (finishes && first_token + 8 * tile < tokens) {
-      if (READS_RESIDUAL) residuals[tile] = widen(out[(size_t)8 * tile * out_stride]);
-      if (NORMALIZES && ROUNDED) token_squares[tile] = squares[first_token + 8 * tile];
     }
   }
 
-  const auto* row = reinterpret_cast<const Eight<Input>*>(x + (size_t)min(8 * first_tile + group, tokens - 1) * x_stride);
-  float sums[TILES][4] = {}, own_squares = 0;
-  for (int first = DEPTH * warp; first < blocks; first += DEPTH * warps) {
-    const Weights weights = next;
-    next = fetch(first + DEPTH * warps);
+  // dots[2 * half + t] += block i of feature group + 8 * half, times column 2 * part + t of the inputs.
+  __device__ void multiply(int i, uint2 inputs, int (&dots)[4]) const {
+    const uint2 top = Codec::decode(codes[i][0]), bottom = Codec::decode(codes[i][1]);
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(dots[0]), "+r"(dots[1]), "+r"(dots[2]), "+r"(dots[3])
+        : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(inputs.x), "r"(inputs.y));
+  }
+
+  // The dots must have started at ROUNDER_BITS.
+  __device__ void add_scaled(int i, float2 token_scales, const int (&dots)[4], float (&sums)[4]) const {
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      const float scale = widen(scales[i][j / 2]) * (j % 2 ? token_scales.y : token_scales.x);
+      sums[j] += (__int_as_float(dots[j]) - ROUNDER) * scale;
+    }
+  }
+};
+
+// What each warp hands over to be added up. Rows are padded to keep the stores in different banks.
+struct Partial { float sums[TOKENS][19], squares[TOKENS]; };
+__shared__ Partial partials[WARPS];
+
+// The first 128 threads each finish one feature of every eighth token. Made early, so its loads overlap the others.
+struct Finisher {
+  static constexpr int EACH = (TOKENS + 7) / 8;
+  const int column = threadIdx.x % 16, row = threadIdx.x / 16;
+  Output* outs[EACH] = {};
+  float residuals[EACH] = {}, squares[EACH] = {};
+
+  __device__ Finisher(Output* out, int out_stride, int features, int tokens, const float* known_squares) {
+    const Place at;
+    const int feature = at.first_feature + column;
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      const int token = at.first_token + row + 8 * i;
+      if (row < min(8, TOKENS) && token < tokens && feature < features && !(GATED && feature % 2)) {
+        outs[i] = out + (size_t)token * out_stride + (GATED ? feature / 2 : feature);
+        if (READS_RESIDUAL) residuals[i] = widen(*outs[i]);
+        if (NORMALIZES && ROUNDED) squares[i] = known_squares[token];
+      }
+    }
+  }
+
+  __device__ void finish(float epsilon) {
+    __syncthreads();
+    if (row >= min(8, TOKENS)) return;
+    float products[EACH] = {};
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+#pragma unroll
+      for (int i = 0; i < EACH; i++) {
+        products[i] += partials[warp].sums[row + 8 * i][column];
+        if (NORMALIZES && !ROUNDED) squares[i] += partials[warp].squares[row + 8 * i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+      const float factor = (NORMALIZES ? rsqrtf(squares[i] * (1.f / (32 * BLOCKS)) + epsilon) : 1) / Codec::SCALE;
+      const float second = GATED ? __shfl_down_sync(ALL_LANES, products[i], 1) * factor : residuals[i];
+      if (outs[i]) store(outs[i], epilogue(products[i] * factor, second));
+    }
+  }
+};
+
+#if ROUNDED
+
+// The instruction's 8 columns are 8 tokens, which round_rows has rounded.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, int features, Output* out,
+               int out_stride, int tokens, float epsilon,
+               const uint2* codes, const float2* scales, const float* squares) {
+  constexpr int TILES = TOKENS / 8;
+  const Place at;
+  auto fetch = [&](int first) { return Weights<DEPTH>(weight_codes, weight_scales, features, first, first); };
+  release_next();
+  auto weights = fetch(DEPTH * at.warp);
+  await_previous();
+  Finisher finisher(out, out_stride, features, tokens, squares);
+
+  float sums[TILES][4] = {};
+#pragma unroll 1
+  for (int round = 0, first = DEPTH * at.warp; round < ROUNDS; round++, first += DEPTH * WARPS) {
+    uint2 inputs[TILES][DEPTH];
+    float2 token_scales[TILES][DEPTH];
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+#pragma unroll
+      for (int i = 0; i < DEPTH; i++) {
+        const int place = min(at.first_token / 8 + tile, (tokens - 1) / 8) * BLOCKS + min(first + i, BLOCKS - 1);
+        inputs[tile][i] = codes[32 * place + at.lane];
+        token_scales[tile][i] = scales[4 * place + at.part];
+      }
+    }
+    const auto current = weights;
+    if (round + 1 < ROUNDS) weights = fetch(first + DEPTH * WARPS);
 #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
-      const int block = min(first + i, blocks - 1);
-      const uint2 top = Codec::decode(weights.codes[i][0]), bottom = Codec::decode(weights.codes[i][1]);
-      const float feature_scales[2] = {widen(weights.scales[i][0]), widen(weights.scales[i][1])};
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
-        uint2 inputs;
-        float2 token_scales;  // of the two tokens whose sums this lane gets
-        if (ROUNDED) {
-          const int place = min(first_tile + tile, last_tile) * blocks + block;
-          inputs = codes[32 * place + lane];
-          token_scales = scales[4 * place + part];
-        } else {
-          const int at = 4 * block + part;
-          const Rounded rounded = round_block(row[at], NORMALIZES ? norm_weight[at] : Eight<float>{});
-          inputs = rounded.codes;
-          token_scales = {__shfl_sync(ALL_LANES, rounded.scale, 8 * part),
-                          __shfl_sync(ALL_LANES, rounded.scale, 8 * part + 4)};
-          own_squares += first + i < blocks ? rounded.squares : 0;
-        }
-        int dots[4];
-        asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
-            : "=r"(dots[0]), "=r"(dots[1]), "=r"(dots[2]), "=r"(dots[3])
-            : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(inputs.x), "r"(inputs.y), "r"(ROUNDER_BITS));
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-          const float scale = feature_scales[j / 2] * (j % 2 ? token_scales.y : token_scales.x);
-          sums[tile][j] += (__int_as_float(dots[j]) - ROUNDER) * scale;
-        }
+        int dots[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
+        current.multiply(i, inputs[tile][i], dots);
+        current.add_scaled(i, token_scales[tile][i], dots, sums[tile]);
       }
     }
   }
@@ -204,28 +257,71 @@ packed_product(const Codec::Packed* __restrict__ weight_codes, const float16* __
 #pragma unroll
   for (int tile = 0; tile < TILES; tile++) {
 #pragma unroll
-    for (int j = 0; j < 4; j++) partials[warp].sums[8 * tile + 2 * part + j % 2][group + j / 2 * 8] = sums[tile][j];
+    for (int j = 0; j < 4; j++) {
+      partials[at.warp].sums[8 * tile + 2 * at.part + j % 2][at.group + j / 2 * 8] = sums[tile][j];
+    }
   }
-  if (NORMALIZES && !ROUNDED) {
-    own_squares += __shfl_xor_sync(ALL_LANES, own_squares, 1);
-    own_squares += __shfl_xor_sync(ALL_LANES, own_squares, 2);
-    if (part == 0) partials[warp].squares[group] = own_squares;
+  finisher.finish(epsilon);
+}
+
+#else
+
+// With so few tokens, every thread block rounds them for itself. So that no lane idles, the instruction's 8 columns
+// are a round's 4 blocks of 2 tokens: each block's instruction sees its own two columns, and zeros in the others.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, int features, Output* out,
+               int out_stride, int tokens, float epsilon,
+               const Input* x, int x_stride, const Eight<float>* norm_weight) {
+  constexpr int PAIRS = TOKENS / 2;
+  const Place at;
+  const int own_block = at.group / 2, own_token = at.group % 2;
+  auto own_eight = [&](int first) { return 4 * min(first + own_block, BLOCKS - 1) + at.part; };
+  auto fetch = [&](int first) { return Weights<1>(weight_codes, weight_scales, features, first, first + at.part); };
+  auto fetch_norm = [&](int first) { return NORMALIZES ? norm_weight[own_eight(first)] : Eight<float>{}; };
+  release_next();
+  auto weights = fetch(DEPTH * at.warp);
+  auto norm = fetch_norm(DEPTH * at.warp);
+  await_previous();
+  Finisher finisher(out, out_stride, features, tokens, nullptr);
+
+  float sums[PAIRS][4] = {}, squares[PAIRS] = {};
+#pragma unroll 1
+  for (int round = 0, first = DEPTH * at.warp; round < ROUNDS; round++, first += DEPTH * WARPS) {
+    Eight<Input> values[PAIRS];
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+      const Input* row = x + (size_t)min(at.first_token + 2 * pair + own_token, tokens - 1) * x_stride;
+      values[pair] = reinterpret_cast<const Eight<Input>*>(row)[own_eight(first)];
+    }
+    const auto current = weights;
+    const auto current_norm = norm;
+    if (round + 1 < ROUNDS) weights = fetch(first + DEPTH * WARPS), norm = fetch_norm(first + DEPTH * WARPS);
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+      const Rounded rounded = round_block(values[pair], current_norm);
+      squares[pair] += first + own_block < BLOCKS ? rounded.squares : 0;
+      int dots[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
+#pragma unroll
+      for (int i = 0; i < DEPTH; i++) current.multiply(i, i == own_block ? rounded.codes : uint2{}, dots);
+      const float2 token_scales = {__shfl_sync(ALL_LANES, rounded.scale, 8 * at.part),
+                                   __shfl_sync(ALL_LANES, rounded.scale, 8 * at.part + 4)};
+      current.add_scaled(0, token_scales, dots, sums[pair]);
+    }
   }
-  __syncthreads();
-  if (threadIdx.x >= 128) return;
 
 #pragma unroll
-  for (int tile = 0; tile < TILES; tile++) {
-    float product = 0;
-    for (int other = 0; other < warps; other++) {
-      product += partials[other].sums[8 * tile + threadIdx.x / 16][threadIdx.x % 16];
-      if (NORMALIZES && !ROUNDED) token_squares[tile] += partials[other].squares[threadIdx.x / 16];
+  for (int pair = 0; pair < PAIRS; pair++) {
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      const float sum = add_lanes<0b00011>(sums[pair][j]);
+      if (at.part == j) partials[at.warp].sums[2 * pair + j % 2][at.group + j / 2 * 8] = sum;
     }
-    const float neighbour = __shfl_down_sync(ALL_LANES, product, 1);
-    const float factor = (NORMALIZES ? rsqrtf(token_squares[tile] / (32 * blocks) + epsilon) : 1) / Codec::SCALE;
-    if (finishes && first_token + 8 * tile < tokens) {
-      const float result = epilogue(product * factor, GATED ? neighbour * factor : residuals[tile]);
-      store(out + (size_t)8 * tile * out_stride, result);
+    if (NORMALIZES) {
+      const float sum = add_lanes<0b11011>(squares[pair]);
+      if (own_block == 0 && at.part == 0) partials[at.warp].squares[2 * pair + own_token] = sum;
     }
   }
+  finisher.finish(epsilon);
 }
+
+#endif

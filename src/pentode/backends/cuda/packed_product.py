@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -18,6 +17,7 @@ from pentode.formula.expression import PYTHON, Spelling
 
 SPELLING: Spelling = {**PYTHON, "constant": "{!r}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
 
+_SOURCE = "packed_product.cu"
 # As in the source.
 _DEPTH = 4
 _FEATURES = 16
@@ -27,52 +27,48 @@ _TILE = 8
 @dataclass(frozen=True)
 class Int8Product:
     most_rows: int
-    tiles: int  # of 8 rows, in a thread block
+    tokens: int  # in a thread block
     rounds_first: bool  # in a kernel of its own; otherwise every thread block rounds the activations for itself
+    most_outputs: int = 0  # admits more rows if there are few features, which make too few of Triton's tiles
 
     def suits(self, step: Linear) -> bool:
-        return len(step.x) <= self.most_rows
+        return len(step.x) <= self.most_rows or len(step.x) * max(step.weight.rows, 1024) <= self.most_outputs
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         rows, blocks = len(step.x), step.weight.columns // BLOCK
-        defines = self._defines(step)
+        warps = max(4, min(ceil_div(blocks, _DEPTH), 16))
+        defines, before = (*self._defines(step), ("BLOCKS", blocks), ("WARPS", warps)), []
         inputs = {"x": step.x, "x_stride": step.x.stride(0), "norm_weight": step.norm.weight if step.norm else None}
-        rounded: dict[str, Any] = dict.fromkeys(("codes", "scales", "squares"))
-        before = []
         if self.rounds_first:
             padded = round_up(rows, _TILE)
-            rounded["codes"] = scratch("codes", torch.int8, padded, blocks * BLOCK)
-            rounded["scales"] = scratch("scales", torch.float32, padded, blocks)
-            rounded["squares"] = scratch("squares", torch.float32, padded)
-            kernel = CudaKernel("packed_product.cu", "round_rows", defines)
-            before.append(
-                Launch(kernel, (rows,), {**inputs, "blocks": blocks, **rounded}, min(ceil_div(blocks, 8), 16))
-            )
+            rounded = {
+                "codes": scratch("codes", torch.int8, padded, blocks * BLOCK),
+                "scales": scratch("scales", torch.float32, padded, blocks),
+                "squares": scratch("squares", torch.float32, padded),
+            }
+            kernel = CudaKernel(_SOURCE, "round_rows", defines)
+            before.append(Launch(kernel, (rows,), inputs | rounded, warps=min(ceil_div(blocks, 8), 16)))
 
         weights = weight_arguments(step.weight)
         arguments = {
             "weight_codes": weights["weights"],
             "weight_scales": weights["scales"],
             "features": step.weight.rows,
-            "blocks": blocks,
-            **inputs,
-            "epsilon": step.norm.epsilon if step.norm else 0.0,
-            **rounded,
             "out": step.out,
             "out_stride": step.out.stride(0),
             "tokens": rows,
+            "epsilon": step.norm.epsilon if step.norm else 0.0,
+            **(rounded if self.rounds_first else inputs),
         }
-        grid = ceil_div(step.weight.rows, _FEATURES), ceil_div(rows, _TILE * self.tiles)
-        partial_bytes = 4 * (_TILE * self.tiles * 20 + _TILE)
-        kernel = CudaKernel("packed_product.cu", "packed_product", defines, shared_bytes_per_warp=partial_bytes)
-        return [*before, Launch(kernel, grid, arguments, warps=max(4, min(ceil_div(blocks, _DEPTH), 16)))]
+        grid = ceil_div(step.weight.rows, _FEATURES), ceil_div(rows, self.tokens)
+        return [*before, Launch(CudaKernel(_SOURCE, "packed_product", defines), grid, arguments, warps)]
 
     def _defines(self, step: Linear) -> tuple[tuple[str, object], ...]:
         return (
             ("Input", dtype_name(step.x.dtype)),
             ("Output", dtype_name(step.out.dtype)),
             ("Codec", format_name(step.weight.format)),
-            ("TILES", self.tiles),
+            ("TOKENS", self.tokens),
             ("ROUNDED", int(self.rounds_first)),
             ("NORMALIZES", int(step.norm is not None)),
             ("GATED", int(epilogues.is_gated(step.epilogue))),
@@ -81,7 +77,11 @@ class Int8Product:
         )
 
 
-INT8_ROUTES = (Int8Product(8, tiles=1, rounds_first=False), Int8Product(64, tiles=4, rounds_first=True))
+INT8_ROUTES = (
+    Int8Product(most_rows=2, tokens=2, rounds_first=False),
+    Int8Product(most_rows=8, tokens=8, rounds_first=False),
+    Int8Product(most_rows=64, tokens=16, rounds_first=True, most_outputs=256 * 1024),
+)
 
 
 def accepts(step: Linear) -> bool:

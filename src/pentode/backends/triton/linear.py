@@ -35,8 +35,9 @@ class Vectors:
         return len(step.x) <= self.most_rows
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
-        depth = max(32, min(next_power_of_two(step.weight.columns), 1024))
-        features = 16 if step.weight.is_packed else 8
+        # Within one warp, scales reach their codes without shared memory: 13 us for a Q8_0 head, against 20.
+        features, deepest, warps = (8, 256, 1) if step.weight.is_packed else (8, 1024, 4)
+        depth = max(32, min(next_power_of_two(step.weight.columns), deepest))
         arguments = dict(
             rows_of(x=step.x) | weight_arguments(step.weight) | _output_arguments(step),
             norm_weight=step.norm.weight if step.norm else None,
@@ -44,7 +45,7 @@ class Vectors:
             FEATURES=features,
             DEPTH=depth,
         )
-        return [Launch(vector_product, (len(step.x) * ceil_div(step.weight.rows, features),), arguments)]
+        return [Launch(vector_product, (len(step.x) * ceil_div(step.weight.rows, features),), arguments, warps)]
 
 
 @dataclass(frozen=True)

@@ -20,18 +20,18 @@ from pentode.formats import BLOCK, Q4_0, Q8_0, BlockFormat, Format
 
 @triton.jit
 def _q4_codes(packed: tl.tensor) -> tl.tensor:
-    return tl.interleave(_small_to_float(packed & 15), _small_to_float(packed >> 4)) - 8
+    return tl.interleave(_to_float(packed & 15, 8), _to_float(packed >> 4, 8))
 
 
 @triton.jit
 def _q8_codes(packed: tl.tensor) -> tl.tensor:
-    return packed.to(tl.int8, bitcast=True).to(tl.float32)
+    return _to_float(packed ^ 128, 128)
 
 
 @triton.jit
-def _small_to_float(x: tl.tensor) -> tl.tensor:
+def _to_float(x: tl.tensor, ZERO_POINT: tl.constexpr) -> tl.tensor:
     # Written into the mantissa of 2^23: the conversion instruction runs at a fraction of this rate.
-    return (x.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    return (x.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO_POINT)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def lay_out(canonical: Tensor, stored_as: Format) -> Matrix:
     if isinstance(stored_as, BlockFormat):
         scales, packed = stored_as.split(data)
         codes = CODECS[stored_as].pack(stored_as.unpack(packed))
-        data = torch.cat([codes.flatten(), scales.flatten().contiguous().view(torch.uint8)])
+        data = torch.cat([codes.flatten().view(torch.int16), scales.flatten().view(torch.int16)]).view(torch.uint8)
     return Matrix(len(canonical), columns_of(canonical, stored_as), stored_as, data)
 
 

@@ -1,0 +1,52 @@
+"""What each format costs: KL from transformers in float32, teacher-forced on its greedy answers."""
+
+import argparse
+
+import torch
+from prompts import PROMPTS
+from transformers import AutoTokenizer, T5ForConditionalGeneration
+from workloads import MODEL
+
+import pentode
+
+SETTINGS = {
+    "float32": {"dtype": "float32"},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "q8_0": {"quant": "q8_0"},
+    "q4_0": {"quant": "q4_0"},
+}
+
+
+@torch.inference_mode()
+def reference_answers(source):
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    model = T5ForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
+    batch = tokenizer(PROMPTS, return_tensors="pt", padding=True)
+    written = model.generate(**batch, max_new_tokens=48, return_dict_in_generate=True, output_logits=True)
+    pairs, logits = [], []
+    for prompt, ids, row in zip(PROMPTS, written.sequences[:, 1:].tolist(), torch.stack(written.logits, 1), strict=True):
+        length = ids.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in ids else len(ids)
+        pairs.append((tokenizer.encode(prompt), ids[:length]))
+        logits.append(row[:length])
+    return pairs, torch.cat(logits).double().log_softmax(-1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--device")
+    arguments = parser.parse_args()
+
+    pairs, exact = reference_answers(arguments.model)
+    print(f"{arguments.model}: {len(pairs)} prompts, {len(exact)} tokens")
+    for name, settings in SETTINGS.items():
+        model = pentode.load(arguments.model, device=arguments.device, **settings)
+        ours = torch.cat([model.logits(*pair).cpu() for pair in pairs]).double().log_softmax(-1)
+        kl = (exact.exp() * (exact - ours)).sum(-1).mean()
+        agreement = (exact.argmax(-1) == ours.argmax(-1)).double().mean()
+        print(f"  {name:<9} on {model.device}: mean KL {kl:.2g}, same top token {agreement:.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
