@@ -72,7 +72,10 @@ def ctranslate2_int8(folder, threads):
 
     if not (folder / "model.bin").exists():
         ctranslate2.converters.TransformersConverter(MODEL).convert(str(folder), quantization="int8", force=True)
-    translator, tokenizer = ctranslate2.Translator(str(folder), intra_threads=threads), AutoTokenizer.from_pretrained(MODEL)
+    translator, tokenizer = (
+        ctranslate2.Translator(str(folder), intra_threads=threads),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
 
     def runner(work):
         sources = [tokenizer.convert_ids_to_tokens(ids) for ids in work.sources]
@@ -99,4 +102,8 @@ def transformers_float32(folder, threads):
     return runner
 
 
-RIVALS = {"onnxruntime-int8": onnx_runtime_int8, "ctranslate2-int8": ctranslate2_int8, "transformers": transformers_float32}
+RIVALS = {
+    "onnxruntime-int8": onnx_runtime_int8,
+    "ctranslate2-int8": ctranslate2_int8,
+    "transformers": transformers_float32,
+}

@@ -25,7 +25,9 @@ def reference_answers(source):
     batch = tokenizer(PROMPTS, return_tensors="pt", padding=True)
     written = model.generate(**batch, max_new_tokens=48, return_dict_in_generate=True, output_logits=True)
     pairs, logits = [], []
-    for prompt, ids, row in zip(PROMPTS, written.sequences[:, 1:].tolist(), torch.stack(written.logits, 1), strict=True):
+    for prompt, ids, row in zip(
+        PROMPTS, written.sequences[:, 1:].tolist(), torch.stack(written.logits, 1), strict=True
+    ):
         length = ids.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in ids else len(ids)
         pairs.append((tokenizer.encode(prompt), ids[:length]))
         logits.append(row[:length])

@@ -187,6 +187,18 @@ def test_an_unreachable_hub(monkeypatch):
     assert "is not a folder, and the Hugging Face hub did not give" in refusal("pentode-tests/absent")
 
 
+def test_a_downloaded_model_needs_no_hub(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--pentode-tests--tiny", "0" * 40
+    snapshot = shutil.copytree(TINY, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert torch.equal(logits_of("pentode-tests/tiny"), logits_of(TINY))
+    (snapshot / "model.safetensors").unlink()
+    assert "the hub cannot be reached" in refusal("pentode-tests/tiny")
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [

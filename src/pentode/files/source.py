@@ -22,8 +22,11 @@ class Source(ABC):
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise ModelNotFoundError(f"{self.name} has no {filename}")
+            raise self.lacks(filename)
         return path
+
+    def lacks(self, what: str) -> ModelNotFoundError:
+        return ModelNotFoundError(f"{self.name} has no {what}")
 
 
 class Folder(Source):
@@ -40,6 +43,7 @@ class Hub(Source):
     def __init__(self, repository: str) -> None:
         self.name = repository
         self._commit: str | None = None
+        self._is_offline = False  # once the hub has failed to answer, the checkpoint is what was downloaded
 
     def find(self, filename: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
@@ -48,11 +52,16 @@ class Hub(Source):
             known = try_to_load_from_cache(self.name, filename, revision=self._commit)
         except (OSError, ValueError) as error:
             raise self._unreachable(filename, error) from None
-        found = self._download(filename) if known is None else known
+        found = self._download(filename) if known is None and not self._is_offline else known
         if not isinstance(found, str):  # the cache also remembers which files are absent
             return None
         self._commit = Path(found).parent.name
         return Path(found)
+
+    def lacks(self, what: str) -> ModelNotFoundError:
+        if self._is_offline:
+            return ModelNotFoundError(f"the hub cannot be reached, and the copy of {self.name} here has no {what}")
+        return super().lacks(what)
 
     def _download(self, filename: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
@@ -60,9 +69,10 @@ class Hub(Source):
         try:
             return hf_hub_download(self.name, filename, revision=self._commit)
         except errors.LocalEntryNotFoundError as error:
-            if self._commit is not None:
-                return None  # offline: the checkpoint is what was downloaded
-            raise self._unreachable(filename, error) from None
+            if self._commit is None:
+                raise self._unreachable(filename, error) from None
+            self._is_offline = True
+            return None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the hub client lets its HTTP library's own errors through

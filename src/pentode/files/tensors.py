@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pentode.core.errors import ModelError, ModelNotFoundError, first_line
+from pentode.core.errors import ModelError, first_line
 from pentode.files.source import Source, read_json
 
 Tensors = dict[str, Tensor]
@@ -22,7 +22,7 @@ def read_tensors(source: Source) -> Tensors:
             return read(whole)
         if index := source.find(f"{filename}.index.json"):
             return _read_shards(source, index, read)
-    raise ModelNotFoundError(f"{source.name} has no weights: expected model.safetensors, pytorch_model.bin or shards")
+    raise source.lacks("weights: expected model.safetensors, pytorch_model.bin or shards")
 
 
 def _read_shards(source: Source, index: Path, read: Callable[[Path], Tensors]) -> Tensors:

@@ -48,7 +48,9 @@ class BlockFormat:
         return blocks.view(torch.float16)[..., 0], blocks[..., SCALE_BYTES:]
 
     def join(self, scales: Tensor, packed: Tensor) -> Tensor:
-        return torch.cat([scales[..., None].view(torch.int16), packed.view(torch.int16)], -1).flatten(-2).view(torch.uint8)
+        return (
+            torch.cat([scales[..., None].view(torch.int16), packed.view(torch.int16)], -1).flatten(-2).view(torch.uint8)
+        )
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:

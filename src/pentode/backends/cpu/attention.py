@@ -31,8 +31,10 @@ from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_
 from pentode.backends.plan import Attend
 from pentode.core.sizes import ceil_div, round_up
 
-_QUERIES = 128  # in a chunk
+_QUERIES = 256  # in a chunk
 _KEYS = 96  # in a block; a multiple of every tile's height
+_UNROLL = 4
+_ROWS_AHEAD = 8  # to prefetch, since the hardware does not follow rows so far apart
 
 NO_SCORE = -1e30  # a finite start for the running maximum, so that hidden keys give exp(-inf) and not NaN
 NEGLIGIBLE = -40.0  # weights below its exponential are zero: their products could be subnormal, and slow
@@ -55,7 +57,7 @@ def attend_task(step: Attend) -> Task:
         key_mask=step.key_mask,
         heads=step.heads,
         chunks_per_head=chunks_per_head,
-        causal=int(step.causal),
+        causal=step.causal,
         head_size=head_size,
     )
 
@@ -82,14 +84,14 @@ def attend(
     key_mask: Pointer | None,
     heads: Value,
     chunks_per_head: Value,
-    causal: Value,
+    causal: bool,
     head_size: int,
 ) -> None:
     first_query = chunk.index % chunks_per_head * _QUERIES
     head, sequence = chunk.index // chunks_per_head % heads, chunk.index // chunks_per_head // heads
     query_row, key_row = query_spans.row(sequence)[0] + first_query, key_spans.row(sequence)[0].to(I64)
     query_count = minimum(query_spans.row(sequence)[1] - first_query, _QUERIES)
-    key_end = select(causal > 0, first_query + query_count, key_spans.row(sequence)[1])
+    key_end = first_query + query_count if causal else key_spans.row(sequence)[1]
     column = head * head_size
     state = _State(chunk.scratch.view(F32), head_size)
 
@@ -100,7 +102,7 @@ def attend(
             scores += (bias.row(head) + start).load(state.width)
         if key_mask is not None:
             scores += key_mask[key_row + key]
-        return select(vector(range(state.width)) < -distance * causal, -math.inf, scores)
+        return select(vector(range(state.width)) < -distance, -math.inf, scores) if causal else scores
 
     with when(query_count > 0):
         state.start(queries.row(query_row) + column, query_count)
@@ -129,17 +131,20 @@ class _State:
         for first in loop(0, count, self.width):
             (self._maxima + first).store(zeros + NO_SCORE)
             (self._totals + first).store(zeros)
-            for dimension in loop(0, self._head_size):
-                self._tile(self._queries, first).row(dimension).store(zeros)
-                self._tile(self._outputs, first).row(dimension).store(zeros)
+            for line in loop(0, self._head_size):
+                self._tile(self._queries, first).row(line).store(zeros)
+                self._tile(self._outputs, first).row(line).store(zeros)
         for query in loop(0, count):
             transposed, row = self._column(self._queries, query), queries.row(query)
+            row.row(_ROWS_AHEAD).prefetch(self._head_size * row.dtype.itemsize)
             for dimension in range(self._head_size):
                 transposed.row(dimension)[0] = row[dimension]
 
     def load_keys(self, keys: Pointer, values: Pointer, count: Value) -> None:
         """Gather a block as float32. In place its rows lie far apart, and crowd a few sets of the cache."""
         for key in loop(0, count):
+            for rows in (keys, values):
+                rows.row(key + _ROWS_AHEAD).prefetch(self._head_size * rows.dtype.itemsize)
             self._keys.row(key).store(keys.row(key).load(self._head_size))
             self._values.row(key).store(values.row(key).load(self._head_size))
         for key in loop(count, (count + self._height - 1) // self._height * self._height):
@@ -190,8 +195,11 @@ class _State:
     def _product(self, scalars: list[Pointer], step: Index, vectors: Pointer, depth: Index) -> list[Value]:
         """For each of `scalars`, the sum over k of scalars[k * step] * vectors.row(k)."""
         sums = zero_sums(len(scalars), self._panels.lanes)
-        for k in loop(0, depth):
-            rank_one_update(sums, (start[k * step] for start in scalars), self._panels.across(vectors.row(k)))
+        whole = depth - depth % _UNROLL
+        for start, stop, count in ((0, whole, _UNROLL), (whole, depth, 1)):
+            for first in loop(start, stop, count):
+                for k in (first + i for i in range(count)):
+                    rank_one_update(sums, (row[k * step] for row in scalars), self._panels.across(vectors.row(k)))
         return [low.value.shuffle(range(self.width), high.value) for low, high in sums]
 
     def _tile(self, tiles: Pointer, first: Value) -> Pointer:

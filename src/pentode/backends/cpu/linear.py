@@ -119,7 +119,8 @@ def multiply(
                 finish(panel + stream * spacing, products.row(stream * height))
     with when(height >= _MANY_ROWS):
         for panel in loop(first_panel, end_panel):
-            finish(panel, sweep.many_rows(weights.row(panel), weights.row(panel + 1), chunk.scratch))
+            destination = out.row(first_row) + panel * _output_width(tile.panels, epilogue)
+            finish(panel, sweep.many_rows(weights.row(panel), weights.row(panel + 1), destination, chunk.scratch))
 
 
 class _Sweep:
@@ -148,8 +149,8 @@ class _Sweep:
                     self._store(sums, products.row(row))
         return self._products
 
-    def many_rows(self, panel: Pointer, next_panel: Pointer, scratch: Pointer) -> Pointer:
-        """One panel, staged if the tile gains by it, while the next is fetched. Returns [row][panel's rows]."""
+    def many_rows(self, panel: Pointer, next_panel: Pointer, destination: Pointer, scratch: Pointer) -> Pointer:
+        """One panel, staged if the tile gains by it, while the next one and the output's lines are fetched."""
         tile, block_bytes = self._tile, self._tile.panels.block_bytes
         if tile.staged_bytes:
             for index in loop(0, self._blocks):
@@ -157,6 +158,8 @@ class _Sweep:
         portion = round_up(ceil_div(block_bytes, _TILES_TO_PREFETCH), CACHE_LINE)
         for row, height in self._tiles(tile.height):
             sums, turn = zero_sums(height, tile.isa.lanes), minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
+            for i in range(height):
+                destination.row(row + i).prefetch(tile.panels.rows * destination.dtype.itemsize)
             for index in loop(0, self._blocks):
                 (next_panel + (turn * self._blocks + index) * portion).prefetch(portion)
                 records = self._records_at(row, height, index)
@@ -184,11 +187,15 @@ class _Sweep:
             self._tile.panels.store_across(products.row(row), [total.value for total in row_sums])
 
 
+def _output_width(panels: Panels, epilogue: Formula) -> int:
+    return panels.rows // 2 if epilogues.is_gated(epilogue) else panels.rows
+
+
 def _finish(
     products: Pointer, height: Value, panels: Panels, index: Value, epilogue: Formula, out: Pointer, columns: Value
 ) -> None:
     """Apply the epilogue to one panel's products."""
-    width = panels.rows // 2 if epilogues.is_gated(epilogue) else panels.rows
+    width = _output_width(panels, epilogue)
     first = index * width
 
     def store_rows(mask: Value | None) -> None:

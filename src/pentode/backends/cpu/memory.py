@@ -46,7 +46,10 @@ class Arena(threading.local):
 
 def _map(nbytes: int) -> mmap.mmap:
     # Private, so that a forked child does not write into its parent's buffers.
-    mapping = mmap.mmap(-1, round_up(nbytes, _HUGE_PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = mmap.mmap(-1, round_up(nbytes, _HUGE_PAGE), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        raise MemoryError(f"cannot allocate {nbytes / 2**30:.1f} GiB") from None
     with suppress(OSError):  # the kernel was built without them
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping

@@ -62,7 +62,8 @@ class TritonKernel:
     def compile(self, architecture: int) -> Binary:
         def build() -> bytes:
             compiled = self._run_triton(architecture)
-            return json.dumps([compiled.metadata.name, compiled.metadata.shared]).encode() + b"\n" + compiled.kernel
+            header = json.dumps([compiled.metadata.name, compiled.metadata.shared])
+            return b"\n".join([header.encode(), compiled.kernel])
 
         with compiler_lock:
             described = [(name, kind, getattr(detail, "__name__", detail)) for name, kind, detail in self.signature]
@@ -135,7 +136,7 @@ def _run_nvrtc(source: str, name: str, architecture: int) -> bytes:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC could not compile {name}:\n{log.decode()}")
-        cubin = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        cubin: bytes = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return cubin
     finally:

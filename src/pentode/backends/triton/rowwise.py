@@ -85,7 +85,7 @@ def normalize(
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     x, out = x + row * x_stride + lanes, out + row * out_stride + lanes
     head = tl.load(x, mask=lanes < columns, other=0).to(tl.float32)
-    head_weights = tl.load(weight + lanes, mask=lanes < columns)
+    head_weights = tl.load(weight + lanes, mask=lanes < columns).to(tl.float32)
     squares = head * head
     for first in range(WIDTH, columns, WIDTH):
         values = tl.load(x + first, mask=first + lanes < columns, other=0).to(tl.float32)
@@ -95,4 +95,5 @@ def normalize(
     for first in range(WIDTH, columns, WIDTH):
         inside = first + lanes < columns
         values = tl.load(x + first, mask=inside).to(tl.float32)
-        store_rounded(out + first, values * factor * tl.load(weight + first + lanes, mask=inside), inside)
+        weights = tl.load(weight + first + lanes, mask=inside).to(tl.float32)
+        store_rounded(out + first, values * factor * weights, inside)

@@ -1,5 +1,7 @@
 """The twins of the arithmetic steps. All work in float32 and round once."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from pentode.backends.slots import Field
 from pentode.formats import BlockFormat
 from pentode.formula.expression import OPERATOR_RULES, Rules
 
-RULES: Rules[Tensor] = {**OPERATOR_RULES, "constant": float, "exp": torch.exp, "where": torch.where}
+RULES: Rules[Any] = {**OPERATOR_RULES, "constant": float, "exp": torch.exp, "where": torch.where}
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -79,4 +81,4 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, head
     q, k, v = (x.float().unflatten(-1, (heads, -1)).transpose(0, 1) for x in (queries, keys, values))
     scores = q @ k.mT + bias
     weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return (weights @ v).transpose(0, 1).flatten(1)
+    return torch.matmul(weights, v).transpose(0, 1).flatten(1)
