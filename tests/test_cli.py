@@ -62,6 +62,13 @@ def test_a_mistake_is_one_line_and_status_2(run, arguments, cause):
     assert cause in line
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_one_line():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([sys.executable, "-m", "pentode", "--version"], stdout=full, stderr=-1, text=True)
+    assert (done.returncode, done.stderr) == (2, "pentode: error: [Errno 28] No space left on device\n")
+
+
 def test_doctor(run):
     status, output, _ = run("doctor")
     assert status == 0

@@ -30,6 +30,13 @@ def test_architectures(tmp_path, device, fields):
     assert model.generate([SOURCES[1]], max_new_tokens=9, no_repeat_ngram_size=1)[0].ids == wanted_ids.tolist()
 
 
+@pytest.mark.parametrize("family", ["MT5", "UMT5"])
+def test_relatives_saved_by_the_installed_transformers(tmp_path, family):
+    reference = random_t5(tmp_path, family=family)
+    wanted = reference(torch.tensor([SOURCES[1]]), labels=torch.tensor([TARGET])).logits[0]
+    assert_close(pentode.load(tmp_path, device="cpu").logits(SOURCES[1], TARGET), wanted, 2e-5)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("t5")

@@ -60,11 +60,27 @@ def test_dataloader_workers(folder):
 
 
 @forks
-def test_a_plain_fork_keeps_its_thread_count(folder):
+def test_a_plain_fork(folder):
     model, context = pentode.load(folder, device="cpu"), multiprocessing.get_context("fork")
-    wanted, results = answer(model, SOURCES[2]), context.Queue()
-    context.Process(target=lambda: results.put(answer(model, SOURCES[2])), daemon=True).start()
+
+    def work():  # large enough for PyTorch's own operators to want threads
+        loaded = pentode.load(folder, device="cpu")
+        return (
+            answer(model, SOURCES[2]),
+            loaded.encode([[5] * 400]).tolist(),
+            model.score([[5]], [[6] * 99])[0].tolist(),
+        )
+
+    wanted, results = work(), context.Queue()
+    context.Process(target=lambda: results.put(work()), daemon=True).start()
     assert results.get(timeout=120) == wanted
+
+
+def test_python_threads_stand_in_for_openmp(folder, monkeypatch):
+    model = pentode.load(folder, device="cpu")
+    wanted = answer(model, SOURCES[3])
+    monkeypatch.setattr("pentode.backends.cpu.threads._on_openmp", lambda: None)
+    assert answer(model, SOURCES[3]) == wanted
 
 
 def test_new_sizes_compile_nothing(folder):

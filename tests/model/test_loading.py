@@ -74,10 +74,20 @@ def test_a_pickle_is_never_run(tmp_path):
         (None, lambda t: t.update({"shared.weight": t.pop("decoder.embed_tokens.weight")})),
         (None, lambda t: t.update({name: tensor.double() for name, tensor in t.items()})),
         ({"tie_word_embeddings": True, "scale_decoder_outputs": False}, None),
+        ({"tie_word_embeddings": True, "model_type": "umt5", "transformers_version": "5.17.0"}, None),
+        ({"pad_token_id": -1}, None),
         ({"feed_forward_proj": "gelu"}, None),
         ({"dense_act_fn": None, "model_type": None, "relative_attention_max_distance": None}, None),
     ],
-    ids=["embedding alias", "float64", "saved by transformers 5", "fields that disagree", "absent fields"],
+    ids=[
+        "embedding alias",
+        "float64",
+        "saved by transformers 5",
+        "its UMT5",
+        "no pad",
+        "fields that disagree",
+        "absent fields",
+    ],
 )
 def test_other_ways_to_say_the_same_model(tmp_path, config, edit):
     assert torch.equal(logits_of(copy_of_tiny(tmp_path, config, edit)), logits_of(TINY))
@@ -98,6 +108,20 @@ def test_the_generation_config_has_the_last_word_on_special_ids(tmp_path):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [first]}))
     (result,) = pentode.load(folder, device="cpu").generate([SOURCE])
     assert (result.ids, result.finish_reason) == ([first], "stop")
+
+
+def test_what_may_change_the_answer_is_said(tmp_path, caplog):
+    config = {"tie_word_embeddings": True, "scale_decoder_outputs": False}
+    folder = copy_of_tiny(tmp_path, config, edit=lambda tensors: tensors.pop("lm_head.weight"))
+    (folder / "generation_config.json").write_text(json.dumps({"forced_bos_token_id": 0, "num_beams": 1}))
+    pentode.load(folder, device="cpu")
+    assert "lm_head.weight is lost" in caplog.text
+    assert f"of {folder}: forced_bos_token_id\n" in caplog.text
+
+
+def test_stacks_with_different_embeddings_are_refused(tmp_path):
+    folder = copy_of_tiny(tmp_path, edit=lambda tensors: tensors.update({"shared.weight": tensors["lm_head.weight"]}))
+    assert "decoder.embed_tokens.weight differs" in refusal(folder)
 
 
 def test_an_encoder_alone(tmp_path):
@@ -225,3 +249,5 @@ def test_damaged_weights_are_an_error_and_not_an_answer(tmp_path, device, quant,
     model = pentode.load(copy_of_tiny(tmp_path, edit=poison), device=device, quant=quant)
     with pytest.raises(ValueError, match="produced NaN"):
         model.generate([SOURCE], max_new_tokens=4, num_beams=num_beams)
+    with pytest.raises(ValueError, match="produced NaN"):
+        model.score([SOURCE], [TARGET])

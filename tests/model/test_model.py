@@ -1,5 +1,6 @@
 """The Model's methods, as a user meets them."""
 
+import pickle
 import random
 
 import numpy as np
@@ -27,6 +28,13 @@ def test_every_form_of_input_gives_the_same_answer(model):
     assert wanted[0].text == model.detokenize(wanted[0].ids) != ""
     for inputs in (["w7 w8"], ("w7 w8",), [[7, 8, 2]], torch.tensor([[7, 8, 2]]), [np.array([7, 8, 2])]):
         assert model.generate(inputs, max_new_tokens=5) == wanted
+
+
+def test_a_tokenizers_padding_is_not_part_of_the_input(model):
+    padded, plain = torch.tensor([[7, 2, 1, 1], [7, 8, 1, 1]]), [[7, 2], [7, 8, 1, 1]]
+    assert model.generate(padded, max_new_tokens=5) == model.generate(plain, max_new_tokens=5)
+    assert torch.equal(*(torch.cat(model.score(inputs, ["w5"] * 2)) for inputs in (padded, plain)))
+    assert model.generate([[7, 8]], max_new_tokens=5) != model.generate(plain[1:], max_new_tokens=5)
 
 
 def test_no_inputs(model):
@@ -130,6 +138,7 @@ def test_torch_settings_change_nothing(model):
         (lambda m: m.encode([[5, 2]], [[1, 2]]), ValueError, "only 1"),
         (lambda m: m.stream("w5", num_beams=2), ValueError, "one beam"),
         (lambda m: m.stream("w5", beams=2), TypeError, "no option beams"),
+        (pickle.dumps, TypeError, "cannot be pickled"),
         (lambda m: m.stream([96]), ValueError, "outside the vocabulary"),
     ],
 )

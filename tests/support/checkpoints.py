@@ -11,14 +11,16 @@ GOLDEN = Path(__file__).parents[1] / "data" / "golden-t5"
 TINY = GOLDEN / "own-special-ids"
 
 
-def random_t5(folder, seed=0, **fields):
+def random_t5(folder, seed=0, family="T5", **fields):
     """Save a small model whose every weight matters, and return it as transformers runs it."""
-    from transformers import T5Config, T5ForConditionalGeneration
+    import transformers
 
     sizes = {"vocab_size": 70, "d_model": 64, "d_kv": 16, "num_heads": 2, "d_ff": 96, "num_layers": 2}
     torch.manual_seed(seed)
-    config = T5Config(**sizes | fields, decoder_start_token_id=0, attn_implementation="eager")
-    model = T5ForConditionalGeneration(config).eval().requires_grad_(False)
+    config = getattr(transformers, f"{family}Config")(
+        **sizes | fields, decoder_start_token_id=0, attn_implementation="eager"
+    )
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         if "layer_norm" in name:
             weight.uniform_(0.5, 1.5)

@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("PENTODE_CACHE"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     user_caches = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(user_caches or os.path.expanduser("~/.cache"), "pentode")
 

@@ -42,8 +42,11 @@ def main() -> NoReturn:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        _discard_output()
         sys.exit(1)
+    except OSError as error:
+        _discard_output()
+        _fail(str(error))
     except Exception as error:
         if hasattr(error, "format_message"):  # the parser's errors, whose base class is not public in every Typer
             _fail(f"{error.format_message()} (see --help)")
@@ -51,6 +54,11 @@ def main() -> NoReturn:
             _fail(f"out of memory: try --quant, fewer beams or shorter texts ({first_line(error)})")
         raise
     sys.exit(status or 0)
+
+
+def _discard_output() -> None:
+    """Or Python tries to write it again as it exits, and complains."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fail(message: str) -> NoReturn:

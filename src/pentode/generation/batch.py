@@ -104,6 +104,7 @@ class Batch:
         self._start([source], [search])
         for state, history, scores in self._decode([search], watching=[self._slots.history, self._slots.scores]):
             yield _answer(history[0], int(state[0, Field.POSITION]), float(scores[0])).ids
+        self._network.backend.look(self._slots.state)()  # steps may still be queued, and the next user may not wait
 
     def _start(self, sources: Sequence[Ids], searches: Sequence[Search]) -> None:
         shape, slots, beams = self.shape, self._slots, self.shape.rules.num_beams
@@ -156,7 +157,7 @@ class Batch:
             if finished
             else (slots.history, slots.state[:, Field.POSITION], slots.scores)
         )
-        _require_numbers(float(slots.scores.amax()))
+        require_number(float(slots.scores.amax()))
         answers = [_answer(*row) for row in zip(tokens.cpu(), lengths.tolist(), scores.tolist(), strict=True)]
         return [sorted(answers[i : i + beams], key=lambda a: -a.score) for i in range(0, len(answers), beams)]
 
@@ -166,10 +167,10 @@ def _upload(buffer: Tensor, values: np.ndarray) -> None:
 
 
 def _answer(history: Tensor, length: int, score: float) -> Answer:
-    _require_numbers(score)
+    require_number(score)
     return Answer(history[1 : length + 1].tolist(), score)
 
 
-def _require_numbers(score: float) -> None:
+def require_number(score: float) -> None:
     if math.isnan(score):
         raise ModelError("the model produced NaN: its weights are damaged, or need dtype bfloat16 or float32")

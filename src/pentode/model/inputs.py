@@ -22,7 +22,9 @@ class InputReader:
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise ModelError("this checkpoint has no tokenizer.json: work with token ids, or name a tokenizer to load")
+            raise ModelError(
+                "this checkpoint has no tokenizer.json: name one with --tokenizer, or in Python use tokenizer= or ids"
+            )
         return self.tokenizer
 
     def many(self, inputs: Inputs, what: str) -> list[list[int]]:
@@ -58,6 +60,14 @@ class InputReader:
             if not 0 <= extreme < self._vocabulary:
                 raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {self._vocabulary - 1}")
         return ids
+
+
+def without_padding(ids: list[int], end_token: int, pad_token: int) -> list[int]:
+    """Drop the pad ids that follow an end token, as a tokenizer leaves them in a batch."""
+    length = len(ids)
+    while length > 1 and ids[length - 1] == pad_token:
+        length -= 1
+    return ids[:length] if ids[length - 1] == end_token != pad_token else ids
 
 
 def read_mask(attention_mask: object, lengths: list[int]) -> list[list[bool]]:

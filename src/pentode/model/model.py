@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.files.tokenizer import Tokenizer
+from pentode.generation.batch import require_number
 from pentode.generation.generator import Generator
 from pentode.generation.options import Options
-from pentode.model.inputs import InputReader, Inputs, read_mask
+from pentode.model.inputs import InputReader, Inputs, read_mask, without_padding
 from pentode.t5 import passes
 from pentode.t5.network import Network
 
@@ -83,6 +84,7 @@ class Model:
             num_return_sequences=num_return_sequences,
             seed=seed,
         )
+        sources = [self._unpadded(ids) for ids in self._reader.many(inputs, "input")]
         tokenizer, end_token = self._reader.tokenizer, self._network.config.end_token
         return [
             Generation(
@@ -91,7 +93,7 @@ class Model:
                 score=answer.score,
                 finish_reason="stop" if answer.ids[-1:] == [end_token] else "length",
             )
-            for answer in self._generator.generate(self._reader.many(inputs, "input"), options)
+            for answer in self._generator.generate(sources, options)
         ]
 
     def stream(self, text: str | Sequence[int], **options: Any) -> Iterator[str]:
@@ -105,7 +107,7 @@ class Model:
         if checked.num_beams > 1 or checked.num_return_sequences > 1:
             raise ArgumentError("stream writes one sequence with one beam: use generate for more")
         self._network.require_decoder()
-        growing = self._generator.stream(self._reader.one(text, "input"), checked)
+        growing = self._generator.stream(self._unpadded(self._reader.one(text, "input")), checked)
         return _new_text(growing, self._reader.require_tokenizer())
 
     def encode(self, inputs: Inputs, attention_mask: Tensor | Sequence[Sequence[int]] | None = None) -> Tensor:
@@ -132,7 +134,8 @@ class Model:
 
     def score(self, inputs: Inputs, targets: Inputs) -> list[Tensor]:
         """For each pair, the log-probability of each target token: float32 [target length]."""
-        sources, answers = self._reader.many(inputs, "input"), self._reader.many(targets, "target")
+        sources = [self._unpadded(ids) for ids in self._reader.many(inputs, "input")]
+        answers = self._reader.many(targets, "target")
         if len(sources) != len(answers):
             raise ArgumentError(f"score needs one target for each input, but has {len(answers)} for {len(sources)}")
         shares = [max(len(s) / _SOURCE_ROWS, len(t) / _TARGET_ROWS) for s, t in zip(sources, answers, strict=True)]
@@ -140,7 +143,9 @@ class Model:
         for run in _runs(shares):
             logits = passes.teacher_force(self._network, sources[run], answers[run])
             ids = passes.packed_ids(answers[run]).to(self.device, torch.int64)
-            scores += logits.log_softmax(-1).gather(1, ids[:, None])[:, 0].split([len(t) for t in answers[run]])
+            chosen = logits.log_softmax(-1).gather(1, ids[:, None])[:, 0]
+            require_number(float(chosen.sum()))
+            scores += chosen.split([len(answer) for answer in answers[run]])
         return scores
 
     def tokenize(self, text: str) -> list[int]:
@@ -152,6 +157,12 @@ class Model:
     def detokenize(self, ids: Sequence[int] | Tensor) -> str:
         """The text of some ids, without special tokens."""
         return self._reader.require_tokenizer().decode(self._reader.ids(ids, "ids"))
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError("a Model cannot be pickled or copied: call pentode.load in each process")
+
+    def _unpadded(self, ids: list[int]) -> list[int]:
+        return without_padding(ids, self._network.config.end_token, self._network.config.pad_token)
 
 
 def _runs(shares: list[float]) -> Iterator[slice]:

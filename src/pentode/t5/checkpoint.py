@@ -49,6 +49,10 @@ def final_norm(stack: str) -> str:
     return f"{stack}.final_layer_norm.weight"
 
 
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a is b or torch.equal(a, b)
+
+
 class Checkpoint:
     """Tensors that fit their config. Construction names everything that does not, in one error."""
 
@@ -56,8 +60,8 @@ class Checkpoint:
         self.config = config
         self.tensors = {name: t for name, t in tensors.items() if name not in (*_EMBEDDING_ALIASES, _UNUSED)}
         for alias in _EMBEDDING_ALIASES:
-            if alias in tensors:
-                self.tensors.setdefault(EMBEDDING, tensors[alias])
+            if alias in tensors and not _same(self.tensors.setdefault(EMBEDDING, tensors[alias]), tensors[alias]):
+                raise ModelError(f"{where}: {alias} differs from the other embedding, and T5's stacks must share one")
         self.has_decoder = any(name.startswith("decoder.") for name in self.tensors)
         self.is_gated = any(".wi_0." in name or ".wi_1." in name for name in self.tensors)
         if not self.has_decoder:
@@ -74,7 +78,7 @@ class Checkpoint:
 
     @property
     def head_is_embedding(self) -> bool:
-        return HEAD not in self.tensors or torch.equal(self.tensors[HEAD], self.tensors[EMBEDDING])
+        return HEAD not in self.tensors or _same(self.tensors[HEAD], self.tensors[EMBEDDING])
 
     def _complaints(self) -> list[str]:
         wanted, held = dict(self._shapes()), self.tensors

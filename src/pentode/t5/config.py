@@ -1,5 +1,6 @@
 """What config.json says of a T5, checked."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from pentode.core.buckets import first_distances
 from pentode.core.errors import ArgumentError, ModelError
 from pentode.formula import Expr, functions
+
+log = logging.getLogger("pentode")
 
 ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {
     "relu": functions.relu,
@@ -25,6 +28,11 @@ _ARCHITECTURES = [
     for kind in ("ForConditionalGeneration", "WithLMHeadModel", "Model", "EncoderModel")
 ]
 _TOKEN_FIELDS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
+# With these in generation_config.json, transformers would answer differently by default.
+_UNUSED_DEFAULTS = (
+    *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
+    *("do_sample", "min_length", "min_new_tokens", "no_repeat_ngram_size", "num_beams", "repetition_penalty"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,11 @@ class Config:
     epsilon: float
     activation: str
     tied: bool  # the embedding may stand in for an absent head
-    scales_output: bool  # the head's input is multiplied by width ** -0.5
+    # Whether the head's input is multiplied by width ** -0.5. None: only if the head turns out to be the embedding.
+    scales_output: bool | None
     start_token: int
     end_token: int
+    pad_token: int
 
     @property
     def attention_width(self) -> int:
@@ -58,9 +68,13 @@ def parse_config(config: Mapping[str, Any], generation_config: Mapping[str, Any]
     overrides = {name: generation_config[name] for name in _TOKEN_FIELDS if generation_config.get(name) is not None}
     fields = _Fields({**config, **overrides}, where)
 
+    if unused := [name for name in _UNUSED_DEFAULTS if _is_set(name, generation_config.get(name))]:
+        log.warning("Not using these defaults from the generation_config.json of %s: %s", where, ", ".join(unused))
+
     vocabulary = fields.integer("vocab_size", 32128)
     encoder_layers = fields.integer("num_layers", 6, most=1024)
     tied = fields.flag("tie_word_embeddings", True)
+    pad_token = fields.integer("pad_token_id", 0, least=-100)
     projection = fields.text("feed_forward_proj", "relu")
     activation = fields.text("dense_act_fn", "gelu_new" if projection == "gated-gelu" else projection.split("-")[-1])
     if activation not in ACTIVATIONS:
@@ -86,11 +100,25 @@ def parse_config(config: Mapping[str, Any], generation_config: Mapping[str, Any]
         epsilon=fields.small_number("layer_norm_epsilon", 1e-6),
         activation=activation,
         tied=tied,
-        # transformers 5 writes the tie flag as true for every model, and says in this field what it used to mean.
-        scales_output=fields.flag("scale_decoder_outputs", tied),
-        start_token=fields.token("decoder_start_token_id", fields.token("pad_token_id", 0, vocabulary), vocabulary),
+        scales_output=_scales_output(config, fields, tied),
+        start_token=fields.token("decoder_start_token_id", pad_token, vocabulary),
+        pad_token=pad_token,
         end_token=fields.token("eos_token_id", 1, vocabulary),
     )
+
+
+def _is_set(name: str, value: object) -> bool:
+    if name.endswith("_id"):
+        return value is not None
+    return bool(value) and not (name in ("num_beams", "repetition_penalty") and value == 1)
+
+
+def _scales_output(config: Mapping[str, Any], fields: "_Fields", tied: bool) -> bool | None:
+    """Up to transformers 4 a tied head was a scaled one. Version 5 writes the tie flag as true for every model."""
+    major = str(config.get("transformers_version")).split(".")[0]
+    if "scale_decoder_outputs" in config or not (major.isdecimal() and int(major) >= 5):
+        return fields.flag("scale_decoder_outputs", tied)
+    return None if tied and config.get("model_type") != "mt5" else False
 
 
 def _require_t5(config: Mapping[str, Any], where: str) -> None:

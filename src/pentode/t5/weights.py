@@ -75,13 +75,17 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | 
     )
     if not checkpoint.has_decoder:
         return Weights(embedding, encoder, None)
+    is_tied = checkpoint.head_is_embedding
+    is_scaled = is_tied if config.scales_output is None else config.scales_output
+    if names.HEAD not in checkpoint.tensors and not is_scaled:
+        log.warning("Using the embedding as the head. If this is a Flan, v1.1 or mT5 model, its %s is lost", names.HEAD)
     decoder = Decoder(
         [
             (loader.self_attention("decoder", i), loader.cross_attention(i), loader.feed_forward("decoder", i))
             for i in range(config.decoder_layers)
         ],
-        loader.norm(names.final_norm("decoder"), scale=config.width**-0.5 if config.scales_output else 1),
-        embedding if checkpoint.head_is_embedding else loader.vocabulary_matrix(names.HEAD),
+        loader.norm(names.final_norm("decoder"), scale=config.width**-0.5 if is_scaled else 1),
+        embedding if is_tied else loader.vocabulary_matrix(names.HEAD),
     )
     return Weights(embedding, encoder, decoder)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from pentode.backends.choice_arguments import advance_arguments, advance_beams_arguments
 from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.pointer import Pointer
@@ -13,16 +14,7 @@ _LOWEST = -3e38  # stands in for minus infinity and NaN, so that every candidate
 
 
 def advance_task(step: Advance) -> Task:
-    return advance.task(
-        1,
-        tokens=step.nominees.tokens,
-        gains=step.nominees.scores,
-        state=step.slots.state,
-        scores=step.slots.scores,
-        history=step.slots.history,
-        slots=step.slots.count,
-        end_token=step.rules.end_token,
-    )
+    return advance.task(1, slots=step.slots.count, **advance_arguments(step))
 
 
 @kernel
@@ -47,25 +39,9 @@ def advance(
 
 
 def advance_beams_task(step: AdvanceBeams) -> Task:
-    slots, rules, finished = step.slots, step.rules, step.finished
+    groups, work_rows = step.slots.count // step.rules.num_beams, 7
     return advance_beams.task(
-        slots.count // rules.num_beams,
-        scratch_bytes=4 * 7 * rules.nominees,
-        tokens=step.nominees.tokens,
-        gains=step.nominees.scores,
-        ranks=step.nominees.ranks,
-        state=slots.state,
-        scores=slots.scores,
-        history=slots.history,
-        lineage=slots.lineage,
-        finished_tokens=finished.tokens,
-        finished_lengths=finished.lengths,
-        finished_scores=finished.scores,
-        divisors=finished.divisors,
-        beams=rules.num_beams,
-        end_token=rules.end_token,
-        stops_early=int(rules.early_stopping is True),
-        hopes_for_longest=int(rules.hopes_for_longest),
+        groups, scratch_bytes=4 * work_rows * step.rules.nominees, **advance_beams_arguments(step)
     )
 
 

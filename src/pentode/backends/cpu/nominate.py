@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from pentode.backends.choice_arguments import nominate_arguments
 from pentode.backends.cpu.ir import (
     BOOL,
     F32,
@@ -28,28 +29,8 @@ from pentode.backends.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field
 
 
 def nominate_task(step: Nominate) -> Task:
-    rules, vocabulary = step.rules, step.logits.shape[1]
-    return nominate.task(
-        step.slots.count,
-        scratch_bytes=4 * vocabulary,
-        logits=step.logits,
-        candidates=step.scratch,
-        state=step.slots.state,
-        history=step.slots.history,
-        tokens=step.nominees.tokens,
-        scores=step.nominees.scores,
-        ranks=step.nominees.ranks,
-        vocabulary=vocabulary,
-        nominees=rules.nominees,
-        end_token=rules.end_token,
-        repetition_penalty=rules.repetition_penalty,
-        ngram_size=rules.no_repeat_ngram_size,
-        temperature=rules.temperature,
-        top_k=rules.top_k,
-        top_p=rules.top_p,
-        fewest_kept=rules.fewest_kept,
-        samples=rules.do_sample,
-    )
+    arguments = dict(nominate_arguments(step), samples=step.rules.do_sample)
+    return nominate.task(step.slots.count, scratch_bytes=4 * step.logits.shape[1], **arguments)
 
 
 @kernel

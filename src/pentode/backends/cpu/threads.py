@@ -171,6 +171,8 @@ def pool_name() -> str:
 def _note_fork() -> None:
     global _forked
     _forked = True
+    if _on_openmp.cache_info().currsize:
+        torch.set_num_threads(1)  # our threads were PyTorch's too, and its own operators would wait for them
 
 
 if hasattr(os, "register_at_fork"):

@@ -16,6 +16,8 @@ from pentode.backends.triton.launch import Launch
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU has no memory left for a kernel or a graph")
     if result[0] != driver.CUresult.CUDA_SUCCESS:
         raise RuntimeError(f"the CUDA driver reported {result[0].name}")
     return result[-1]

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from pentode.backends.choice_arguments import advance_arguments, advance_beams_arguments
 from pentode.backends.plan import Advance, AdvanceBeams
 from pentode.backends.triton.common import INFINITY, take_turn
 from pentode.backends.triton.fields import DONE, FIELDS, MAX_TOKENS, POSITION, TOKEN
@@ -15,19 +16,8 @@ _LOWEST = tl.constexpr(-3e38)
 
 
 def advance_launch(step: Advance) -> Launch:
-    slots = step.slots
-    arguments = {
-        "tokens": step.nominees.tokens,
-        "gains": step.nominees.scores,
-        "state": slots.state,
-        "scores": slots.scores,
-        "history": slots.history,
-        "count": slots.count,
-        "capacity": slots.capacity,
-        "end_token": step.rules.end_token,
-        "SLOTS": _SLOTS,
-    }
-    return Launch(advance, (ceil_div(slots.count, _SLOTS),), arguments, warps=1)
+    arguments = dict(advance_arguments(step), count=step.slots.count, capacity=step.slots.capacity, SLOTS=_SLOTS)
+    return Launch(advance, (ceil_div(step.slots.count, _SLOTS),), arguments, warps=1)
 
 
 @triton.jit(do_not_specialize=["count", "capacity", "end_token"])
@@ -58,27 +48,9 @@ def advance(
 
 
 def advance_beams_launch(step: AdvanceBeams) -> Launch:
-    slots, rules, finished = step.slots, step.rules, step.finished
-    arguments = {
-        "tokens": step.nominees.tokens,
-        "gains": step.nominees.scores,
-        "ranks": step.nominees.ranks,
-        "state": slots.state,
-        "scores": slots.scores,
-        "history": slots.history,
-        "lineage": slots.lineage,
-        "finished_tokens": finished.tokens,
-        "finished_lengths": finished.lengths,
-        "finished_scores": finished.scores,
-        "divisors": finished.divisors,
-        "beams": rules.num_beams,
-        "capacity": slots.capacity,
-        "end_token": rules.end_token,
-        "stops_early": int(rules.early_stopping is True),
-        "hopes_for_longest": int(rules.hopes_for_longest),
-        "BEAMS": max(8, next_power_of_two(rules.num_beams)),
-    }
-    return Launch(advance_beams, (slots.count // rules.num_beams,), arguments, warps=1)
+    slots, beams = step.slots, step.rules.num_beams
+    arguments = dict(advance_beams_arguments(step), capacity=slots.capacity, BEAMS=max(8, next_power_of_two(beams)))
+    return Launch(advance_beams, (slots.count // beams,), arguments, warps=1)
 
 
 @triton.jit(do_not_specialize=["beams", "capacity", "end_token", "stops_early", "hopes_for_longest"])

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from pentode.backends.choice_arguments import nominate_arguments
 from pentode.backends.plan import Nominate
 from pentode.backends.slots import MIX_MULTIPLIERS, NOISE_STRIDE
 from pentode.backends.triton.common import INFINITY, take_turn
@@ -16,25 +17,10 @@ _PAST = tl.constexpr(512)  # tokens of history at a time
 
 
 def nominate_launch(step: Nominate) -> Launch:
-    rules, vocabulary = step.rules, step.logits.shape[1]
-    arguments = dict(
-        rows_of(logits=step.logits, candidates=step.scratch, history=step.slots.history),
-        state=step.slots.state,
-        tokens=step.nominees.tokens,
-        scores=step.nominees.scores,
-        ranks=step.nominees.ranks,
-        vocabulary=vocabulary,
-        nominees=rules.nominees,
-        end_token=rules.end_token,
-        repetition_penalty=rules.repetition_penalty,
-        ngram_size=rules.no_repeat_ngram_size,
-        temperature=rules.temperature,
-        top_k=rules.top_k,
-        top_p=rules.top_p,
-        fewest_kept=rules.fewest_kept,
-        SAMPLES=rules.do_sample,
-        BLOCK=min(next_power_of_two(vocabulary), 16384),
+    arguments = nominate_arguments(step) | rows_of(
+        logits=step.logits, candidates=step.scratch, history=step.slots.history
     )
+    arguments |= {"SAMPLES": step.rules.do_sample, "BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384)}
     return Launch(nominate, (step.slots.count,), arguments, warps=16)
 
 

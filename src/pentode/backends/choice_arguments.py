@@ -1,0 +1,52 @@
+"""The steps of token choice as kernel arguments, under the names that every backend's kernels use."""
+
+from typing import Any
+
+from pentode.backends.plan import Advance, AdvanceBeams, Nominate
+
+
+def nominate_arguments(step: Nominate) -> dict[str, Any]:
+    rules = step.rules
+    return {
+        "logits": step.logits,
+        "candidates": step.scratch,
+        "state": step.slots.state,
+        "history": step.slots.history,
+        "tokens": step.nominees.tokens,
+        "scores": step.nominees.scores,
+        "ranks": step.nominees.ranks,
+        "vocabulary": step.logits.shape[1],
+        "nominees": rules.nominees,
+        "end_token": rules.end_token,
+        "repetition_penalty": rules.repetition_penalty,
+        "ngram_size": rules.no_repeat_ngram_size,
+        "temperature": rules.temperature,
+        "top_k": rules.top_k,
+        "top_p": rules.top_p,
+        "fewest_kept": rules.fewest_kept,
+    }
+
+
+def advance_arguments(step: Advance | AdvanceBeams) -> dict[str, Any]:
+    return {
+        "tokens": step.nominees.tokens,
+        "gains": step.nominees.scores,
+        "state": step.slots.state,
+        "scores": step.slots.scores,
+        "history": step.slots.history,
+        "end_token": step.rules.end_token,
+    }
+
+
+def advance_beams_arguments(step: AdvanceBeams) -> dict[str, Any]:
+    return advance_arguments(step) | {
+        "ranks": step.nominees.ranks,
+        "lineage": step.slots.lineage,
+        "finished_tokens": step.finished.tokens,
+        "finished_lengths": step.finished.lengths,
+        "finished_scores": step.finished.scores,
+        "divisors": step.finished.divisors,
+        "beams": step.rules.num_beams,
+        "stops_early": int(step.rules.early_stopping is True),
+        "hopes_for_longest": int(step.rules.hopes_for_longest),
+    }
