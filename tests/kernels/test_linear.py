@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.rig import Rig, assert_close, rounding, with_twin
 
+from pentode.backends.cpu import isa
 from pentode.backends.plan import Linear, Norm
 from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formula import epilogues, functions
@@ -20,17 +21,18 @@ SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), 
 def whole_codes(rig, rows, depth):
     """Inputs that 8-bit blocks hold exactly, so that integer products can be held to float32's tolerance."""
     codes = rig.integers(-127, 128, rows, depth // 32, 32).float()
-    codes[..., 5] = -127
+    codes[..., 4:6] = torch.tensor([0, -127])
+    codes[..., 1::2] = -codes[..., 1::2].copysign(codes[..., ::2])  # no pair's sum needs a larger scale
     return (codes * 2.0 ** rig.integers(-9, -5, rows, depth // 32, 1)).flatten(1)
 
 
-def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, exact=False, float_input=False):
+def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, whole=False, float_input=False):
     (rows, features, depth), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
 
     def case(rig):
-        x = rig.rows(whole_codes(rig, rows, depth) if exact else rig.normal(rows, depth, scale=3), x_dtype)
+        x = rig.rows(whole_codes(rig, rows, depth) if whole else rig.normal(rows, depth, scale=3), x_dtype)
         weight = rig.matrix(rig.normal(features, depth, scale=depth**-0.5), stored_as)
-        norm_weight = rig.normal(depth).sign() * 2 if exact else rig.normal(depth)
+        norm_weight = rig.normal(depth // 2).sign().repeat_interleave(2) * 2 if whole else rig.normal(depth)
         norm = Norm(rig.place(norm_weight), 0.1) if normalizes else None
         width = features // 2 if epilogues.is_gated(epilogue) else features
         adds = epilogues.reads_residual(epilogue)
@@ -39,6 +41,11 @@ def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32
         return [out]
 
     return case
+
+
+def exactness(backend, stored_as):
+    """The tolerance for `whole_codes`. AVX2 drops three low bits from its sums of 8-bit products."""
+    return 1.5e-3 if stored_as == Q8_0 and getattr(backend, "isa", None) == isa.AVX2 else 1e-5
 
 
 def check(backend, case, tolerance, seed=0):
@@ -50,13 +57,19 @@ def check(backend, case, tolerance, seed=0):
 @pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
 def test_products_are_exact_to_float32(backend, stored_as, role):
     for size in SIZES:
-        check(backend, linear_case(size, stored_as, role, exact=True), 1e-5)
+        check(backend, linear_case(size, stored_as, role, whole=True), exactness(backend, stored_as))
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
 def test_rounding_the_input_costs_what_8_bits_should(backend, stored_as):
     for size in SIZES:
         check(backend, linear_case(size, stored_as, "project"), 0.015)
+
+
+def test_integer_sums_are_not_biased(backend):
+    """Over a long row, a bias in each block would show in the mean error."""
+    ((got, wanted),) = with_twin(backend, linear_case((9, 256, 2208), Q8_0, "project"))
+    assert abs((got - wanted).mean()) < 4 * (got - wanted).std() / got.numel() ** 0.5
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
@@ -76,7 +89,7 @@ def test_half_precision(backend, dtype, packed):
 
 @pytest.mark.parametrize("function", [functions.relu, functions.silu, functions.gelu], ids=lambda f: f.__name__)
 def test_activations(backend, function):
-    check(backend, linear_case((3, 70, 64), Q8_0, epilogues.activation(function, gated=False), exact=True), 1e-5)
+    check(backend, linear_case((3, 70, 64), Q4_0, epilogues.activation(function, gated=False), whole=True), 1e-5)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -85,7 +98,12 @@ def test_random_shapes(backend, seed):
     stored_as = draw.choice([F32, Q8_0, Q4_0])
     packed = isinstance(stored_as, BlockFormat)
     size = draw.randint(1, 70), 2 * draw.randint(1, 70), 32 * draw.randint(1, 9) if packed else draw.randint(1, 200)
-    check(backend, linear_case(size, stored_as, draw.choice(list(ROLES)), exact=packed), 1e-5, seed)
+    check(
+        backend,
+        linear_case(size, stored_as, draw.choice(list(ROLES)), whole=packed),
+        exactness(backend, stored_as),
+        seed,
+    )
 
 
 @pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
@@ -98,7 +116,7 @@ def test_every_gpu_route(backend, stored_as, monkeypatch):
     for route in backend.routes(Linear(rig.output(1, 32), rig.matrix(rig.normal(1, 32), stored_as), rig.output(1, 1))):
         monkeypatch.setattr(lowering, "choose_route", lambda step, routes, route=route: route)
         rows = 9 * route.rows + 5 if hasattr(route, "rows") else route.most_rows  # more than one band of tiles
-        check(backend, linear_case((rows, 134, 160), stored_as, "gate", exact=True), 1e-5)
+        check(backend, linear_case((rows, 134, 160), stored_as, "gate", whole=True), 1e-5)
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
@@ -107,13 +125,14 @@ def test_extreme_codes_do_not_saturate(backend, stored_as, rows):
     def case(rig):
         data = stored_as.encode(torch.ones(32, 64)).unflatten(1, (2, -1))
         data[::2, :, 2:], data[1::2, :, 2:] = (0x80, 0x7F) if stored_as.bits == 8 else (0x00, 0xFF)
-        x = torch.ones(rows, 64)
-        x[1] = -1
+        x = torch.tensor([64.0, 63]).repeat(rows, 32)
+        x[1], x[2, ::2] = -x[1], 127
+        x[:, 30::32], x[:, 31::32], x[2, 1::2] = 127, 0, 0
         out = rig.output(rows, 32)
         rig.run(Linear(rig.rows(x), rig.backend.lay_out(rig.place(data.flatten(1)), stored_as), out))
         return [out]
 
-    check(backend, case, 1e-5)
+    check(backend, case, exactness(backend, stored_as))
 
 
 @pytest.mark.parametrize("rows", [3, 20])

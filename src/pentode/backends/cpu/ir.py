@@ -116,6 +116,10 @@ class Value:
         lanes = self.lanes and self.lanes * self.dtype.itemsize // dtype.itemsize
         return Value(builder().bitcast(self.ref, llvm_type(dtype, lanes)), dtype)
 
+    def shift_signed(self, bits: int) -> "Value":
+        """Shift right, keeping the sign."""
+        return Value(builder().ashr(self.ref, constant(bits, self.dtype, self.lanes).ref), self.dtype)
+
     def spread(self, lanes: int | None) -> "Value":
         if lanes is None or self.lanes is not None:
             return self

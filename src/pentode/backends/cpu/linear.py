@@ -53,7 +53,7 @@ def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> lis
         ),
         multiply.task(
             ceil_div(rows, chunk_rows) * ceil_div(panels, chunk_panels),
-            scratch_bytes=blocks * tile.staged_bytes,
+            scratch_bytes=blocks * tile.staged.panels.block_bytes if tile.staged else 0,
             multiply_adds=rows * columns * step.weight.rows,
             records=records,
             weights=step.weight.data,
@@ -152,9 +152,12 @@ class _Sweep:
     def many_rows(self, panel: Pointer, next_panel: Pointer, destination: Pointer, scratch: Pointer) -> Pointer:
         """One panel, staged if the tile gains by it, while the next one and the output's lines are fetched."""
         tile, block_bytes = self._tile, self._tile.panels.block_bytes
-        if tile.staged_bytes:
+        if tile.staged:
             for index in loop(0, self._blocks):
-                tile.stage(panel + index * block_bytes, scratch + index * tile.staged_bytes)
+                expanded = scratch.view(F32, tile.panels.rows).row(index * BLOCK)
+                for column, weights in tile.panels.values(panel + index * block_bytes):
+                    tile.panels.store_across(expanded.row(column), weights)
+            tile, panel = tile.staged, scratch
         portion = round_up(ceil_div(block_bytes, _TILES_TO_PREFETCH), CACHE_LINE)
         for row, height in self._tiles(tile.height):
             sums, turn = zero_sums(height, tile.isa.lanes), minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
@@ -162,11 +165,7 @@ class _Sweep:
                 destination.row(row + i).prefetch(tile.panels.rows * destination.dtype.itemsize)
             for index in loop(0, self._blocks):
                 (next_panel + (turn * self._blocks + index) * portion).prefetch(portion)
-                records = self._records_at(row, height, index)
-                if tile.staged_bytes:
-                    tile.accumulate_staged(scratch + index * tile.staged_bytes, records, sums)
-                else:
-                    tile.accumulate(panel + index * block_bytes, records, sums)
+                tile.accumulate(panel + index * tile.panels.block_bytes, self._records_at(row, height, index), sums)
             self._store(sums, self._products.row(row))
         return self._products
 
