@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("page", "printed"), [("README.md", "Merci"), ("docs/models.md", "tensor(True")])
+@pytest.mark.parametrize(("page", "printed"), [("README.md", "La maison"), ("docs/models.md", "tensor(True")])
 def test_the_examples_run(page, printed, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     exec(example, {})

@@ -18,8 +18,9 @@ TARGET = [4, 60, 13, 13, 1]
         {"feed_forward_proj": "gelu", "d_model": 40, "d_ff": 50, "d_kv": 4, "num_heads": 19},
         {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "d_kv": 128},
         {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6, "layer_norm_epsilon": 0.1},
+        {"num_heads": 1, "num_layers": 1},
     ],
-    ids=["uneven depths", "odd sizes", "unscaled head", "few buckets"],
+    ids=["uneven depths", "odd sizes", "unscaled head", "few buckets", "one head"],
 )
 def test_architectures(tmp_path, device, fields):
     reference = random_t5(tmp_path, **fields)

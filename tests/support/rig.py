@@ -72,6 +72,7 @@ def with_twin(backend, case, seed=0):
 def assert_close(got, wanted, tolerance):
     """No element is off by more than `tolerance` times the largest wanted. Zeros would be off by 1."""
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    got, wanted = got.detach(), wanted.detach()
     scale = wanted.double().abs().max()
     assert scale > 0
     error = float((got.double() - wanted.double()).abs().max() / scale)

@@ -39,4 +39,5 @@ def bias_line(table: torch.Tensor, max_distance: int, bidirectional: bool) -> to
     reach = starts[-1] + LINE_MARGIN
     behind = [bisect_right(starts, distance) - 1 for distance in range(reach + 1)]
     ahead = [len(starts) + bucket if bidirectional else 0 for bucket in behind[:0:-1]]
-    return table[ahead + behind].T.float().contiguous()
+    # Kernels take the line's length from its stride, which `contiguous` would leave at 1 for a single head.
+    return table[ahead + behind].T.float().clone(memory_format=torch.contiguous_format)
