@@ -1,7 +1,7 @@
 """A T5's weights on a backend, with matrices that share an input joined into one."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -96,17 +96,20 @@ class _Loader:
     backend: Backend
     quant: BlockFormat | None
     dtype: torch.dtype
+    _bias_lines: dict[Sublayer, Tensor] = field(default_factory=dict)  # by the sublayer that holds the table
 
     def self_attention(self, stack: str, layer: int) -> SelfAttention:
         sublayer = Sublayer(stack, layer, names.SELF_ATTENTION)
         owner = sublayer if self.checkpoint.has_bias_in_every_layer(stack) else Sublayer(stack, 0, sublayer.kind)
-        table = self.checkpoint.tensors[owner.bias_table]
-        bias = bias_line(table, self.checkpoint.config.max_distance, bidirectional=stack == "encoder")
+        if owner not in self._bias_lines:
+            table = self.checkpoint.tensors[owner.bias_table]
+            line = bias_line(table, self.checkpoint.config.max_distance, bidirectional=stack == "encoder")
+            self._bias_lines[owner] = line.to(self.backend.device)
         return SelfAttention(
             self.norm(sublayer.norm),
             self._body_matrix(sublayer, "q", "k", "v"),
             self._body_matrix(sublayer, "o"),
-            bias.to(self.backend.device),
+            self._bias_lines[owner],
         )
 
     def cross_attention(self, layer: int) -> CrossAttention:

@@ -24,7 +24,7 @@ from pentode.backends.cpu.ir import (
     when,
 )
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import exp, fma
+from pentode.backends.cpu.maths import exp, fma, reciprocal_or_zero
 from pentode.backends.cpu.panels import VECTORS, Panels
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_sums
@@ -188,7 +188,7 @@ class _State:
     def finish(self, out: Pointer, count: Value) -> None:
         for query in loop(0, count):
             total, transposed, row = self._totals[query], self._column(self._outputs, query), out.row(query)
-            factor = select(total.equals(0.0), 0.0, 1.0 / total)
+            factor = reciprocal_or_zero(total)
             for dimension in range(self._head_size):
                 row[dimension] = transposed.row(dimension)[0] * factor
 

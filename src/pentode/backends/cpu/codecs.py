@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from pentode.backends.cpu.ir import F32, I8, I32, Value, maximum, minimum, select, vector
+from pentode.backends.cpu.maths import reciprocal_or_zero
 from pentode.formats import BLOCK, Q4_0, Q8_0, BlockFormat
 from pentode.formats.q8_0 import JUST_UNDER_HALF
 
@@ -54,7 +55,3 @@ CODECS: dict[BlockFormat, Codec] = {Q4_0: Q4Codec(), Q8_0: Q8Codec()}
 def largest_magnitude(values: Value) -> Value:
     """Compared as integers, so that a NaN wins and is not lost."""
     return abs(values).view(I32).fold(maximum).view(F32)
-
-
-def reciprocal_or_zero(scale: Value) -> Value:
-    return select(scale.equals(0.0), 0.0, 1.0 / scale)

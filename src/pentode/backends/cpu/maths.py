@@ -20,6 +20,10 @@ def sqrt(x: Value) -> Value:
     return overloaded("llvm.sqrt", x)
 
 
+def reciprocal_or_zero(x: Value) -> Value:
+    return select(x.equals(0.0), 0.0, 1.0 / x)
+
+
 def round_to_integer(x: Value) -> Value:
     """Ties go to even. For magnitudes under 2^22."""
     return (x + _ROUNDER).view(I32) - _ROUNDER_BITS

@@ -20,7 +20,7 @@ from pentode.backends.cpu.ir import (
     when,
 )
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import exp, fma
+from pentode.backends.cpu.maths import exp, fma, reciprocal_or_zero
 from pentode.backends.cpu.pointer import Pointer, local
 from pentode.backends.plan import AttendSlots
 from pentode.backends.slots import Field
@@ -111,7 +111,7 @@ def attend_slots(
 
     for head in share(group, chunk_heads, heads):
         total = totals[head - first_head]
-        context = outputs.row(head - first_head).load(head_size) * select(total.equals(0.0), 0.0, 1.0 / total)
+        context = outputs.row(head - first_head).load(head_size) * reciprocal_or_zero(total)
         (out.row(slot) + head * head_size).store(context)
 
 

@@ -98,14 +98,14 @@ class Schedule:
                 yield_cpu=_yield_address(),
             )
             words = (ctypes.c_int64 * len(worker.words))(*worker.words)
-            helpers = min(threads, max(task.chunks for task in region))
-            self._regions.append((address_of(worker.variant, isa), words, helpers, worker))
+            # All threads or one: asked for some of them, OpenMP stops the others and later starts them again.
+            team = threads if any(task.chunks > 1 for task in region) else 1
+            self._regions.append((address_of(worker.variant, isa), words, team, worker))
 
     def run(self) -> None:
-        for function, words, helpers, _ in self._regions:
+        for function, words, team, _ in self._regions:
             self._counters.fill(0)
-            # Asking OpenMP for fewer than its usual threads makes it stop the others and start them again.
-            _fork_join()(function, words, self.threads if helpers > 1 else 1)
+            _fork_join()(function, words, team)
 
 
 def _regions(tasks: list[Task]) -> Iterator[list[Task]]:

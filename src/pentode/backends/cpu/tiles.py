@@ -143,16 +143,13 @@ class _IntegerTile(Tile):
                 total.value = fma(dot.to(F32), scale * record_scale, total.value)
 
 
-class VnniTile(_IntegerTile):
-    """Unsigned codes times signed bytes, four to a lane, summed in 32 bits."""
+class _ByteTile(_IntegerTile):
+    """Unsigned codes times signed bytes, four to a lane."""
 
     record_bytes = BLOCK + 8
 
     def write_record(self, values: Value, record: Pointer) -> None:
         record.store(self._round(values, largest_magnitude(values), record).to(I8))
-
-    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
-        self._add_scaled(self._dots(self._terms(records), block, records), block, records, sums)
 
     def _dots(self, dots: list[list[Value]], block: Pointer, records: list[Pointer]) -> list[list[Value]]:
         for quad, codes in self.panels.quads(block):
@@ -161,12 +158,22 @@ class VnniTile(_IntegerTile):
                 dots[row] = [self._dot(dot, vector, inputs) for dot, vector in zip(dots[row], codes, strict=True)]
         return dots
 
+    @abstractmethod
+    def _dot(self, total: Value, unsigned: Value, signed: Value) -> Value: ...
+
+
+class VnniTile(_ByteTile):
+    """Bytes multiplied and summed in 32 bits, by one instruction."""
+
+    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
+        self._add_scaled(self._dots(self._terms(records), block, records), block, records, sums)
+
     def _dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
         return Value(call("llvm.x86.avx512.vpdpbusd.512", total.ref.type, total.ref, unsigned.ref, signed.ref), I32)
 
 
-class Avx2Tile(VnniTile):
-    """The same bytes, multiplied in pairs and summed in 16 bits. For 4-bit codes that is exact.
+class Avx2Tile(_ByteTile):
+    """Bytes multiplied in pairs and summed in 16 bits. For 4-bit codes that is exact.
 
     For 8-bit codes, two changes keep it from saturating. The activations' scale also covers the sum of each pair, so a
     pair of products is at most 255 * 128. And each pair is shifted right before the eight are added, with an error
