@@ -5,6 +5,8 @@ import statistics
 import time
 from dataclasses import dataclass
 
+import torch
+
 MODEL = "google/flan-t5-base"
 END_TOKEN = 1
 
@@ -40,6 +42,18 @@ def pentode_runner(model, work, **options):
     return run
 
 
+def repeated(function, arguments, calls, device):
+    """A runner that makes so many calls, then waits for the device."""
+
+    def run():
+        for _ in range(calls):
+            function(*arguments)
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return run
+
+
 def time_in_turns(runners, rounds, rest=0.0):
     """Seconds for each runner: (median, least, most). They take turns, so a drifting machine slows them alike."""
     times = {name: [] for name in runners}
@@ -55,5 +69,5 @@ def time_in_turns(runners, rounds, rest=0.0):
 def print_table(title, times, baseline):
     print(f"\n{title}")
     for name, (median, least, most) in times.items():
-        spread = f"({least * 1e3:.1f} to {most * 1e3:.1f})"
-        print(f"  {name:<28}{median * 1e3:9.1f} ms {spread:<22}{times[baseline][0] / median:6.2f}x", flush=True)
+        spread = f"({least * 1e3:.2f} to {most * 1e3:.2f})"
+        print(f"  {name:<28}{median * 1e3:9.2f} ms {spread:<22}{times[baseline][0] / median:6.2f}x", flush=True)

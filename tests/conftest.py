@@ -11,7 +11,9 @@ if "PENTODE_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="pentode-tests-")
     os.environ["PENTODE_CACHE"] = _cache.name
 
-from support.backends import BACKENDS, COMPILED, open_backend
+from support.backends import BACKENDS, COMPILED, TWIN, open_backend
+
+from pentode.kernels import call
 
 
 @pytest.fixture(params=BACKENDS)
@@ -24,6 +26,16 @@ def backend(request):
 def compiled_backend(request):
     """The backends that are quick enough for whole models."""
     return open_backend(request.param)
+
+
+@pytest.fixture(params=[*BACKENDS, "twin"])
+def formula_device(request, monkeypatch):
+    """A device whose formulas go to each backend in turn."""
+    chosen = TWIN if request.param == "twin" else open_backend(request.param)
+    monkeypatch.setattr(call, "backend_for", lambda device: chosen)
+    call.plans.clear()
+    yield chosen.device
+    call.plans.clear()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -1,27 +1,21 @@
 """Block formats and position buckets, against answers from GGML and transformers."""
 
-import json
-from pathlib import Path
-
-import numpy as np
 import pytest
 import torch
+from support.golden import arrays_of, cases_of
 
 from pentode.core.buckets import LINE_MARGIN, bias_line
 from pentode.formats import FORMATS, named_format
 
-GOLDEN = Path(__file__).parent / "data" / "golden"
-
 
 def cases(op):
-    every = json.loads((GOLDEN / "manifest.json").read_text())["cases"]
-    ours = [c for c in every if c["op"] == op and "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in FORMATS]
+    ours = [c for c in cases_of(op) if "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in FORMATS]
     return pytest.mark.parametrize("case", ours, ids=lambda case: case["key"])
 
 
 def arrays(case):
-    with np.load(GOLDEN / case["file"]) as file:
-        return [torch.from_numpy(file[f"{case['key']}/{name}"]) for name in (f"in/{case['inputs'][0]}", "out/out")]
+    inputs, outputs = arrays_of(case)
+    return inputs[case["inputs"][0]], outputs["out"]
 
 
 @cases("ggml_quantize")

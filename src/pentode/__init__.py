@@ -4,19 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pentode import ops
+    from pentode import math, nn, ops, optim
     from pentode.core.errors import PentodeError
+    from pentode.kernels import kernel
     from pentode.model.load import load
     from pentode.model.model import Generation, Model
 
 __version__ = "0.1.0"
-__all__ = ["Generation", "Model", "PentodeError", "load", "ops"]
+__all__ = ["Generation", "Model", "PentodeError", "kernel", "load", "math", "nn", "ops", "optim"]
 
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
 _HOMES = {
     "Generation": "pentode.model.model",
     "Model": "pentode.model.model",
     "PentodeError": "pentode.core.errors",
+    "kernel": "pentode.kernels",
     "load": "pentode.model.load",
 }
 

@@ -19,18 +19,29 @@ GPU_KERNELS = {
 }
 
 
+def report_of(script, *arguments):
+    pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
+    command = [sys.executable, Path(__file__).parents[1] / "support" / script, *arguments]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_formula_kernels_are_wide_and_exact():
+    report = report_of("cross_compile_formulas.py", "80")
+    for name in ("flat", "list", "sums"):
+        assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(report[name])
+    arithmetic = {instruction for instruction in report["flat"] if "global" not in instruction}
+    assert arithmetic == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
+
+
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(("quant", "dtype"), [("q4_0", "bfloat16"), ("q8_0", "float16"), ("none", "float32")])
 def test_gpu_kernels(tmp_path, architecture, quant, dtype):
-    pytest.importorskip("triton")
-    pytest.importorskip("cuda.bindings")
     shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
     random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)
-    script = Path(__file__).parents[1] / "support" / "cross_compile.py"
-    command = [sys.executable, script, tmp_path, str(architecture), quant, dtype]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    report = report_of("cross_compile.py", tmp_path, str(architecture), quant, dtype)
     assert set(report["kernels"]) == GPU_KERNELS - ({"packed_product", "round_rows"} if quant == "none" else set())
     assert report["new for other sizes"] == 0
     assert report["most shared bytes"] <= 99 * 1024

@@ -7,10 +7,10 @@ from support.rig import Rig, assert_close, rounding, with_twin
 from pentode.backends.cpu import isa
 from pentode.backends.plan import Linear, Norm
 from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
-from pentode.formula import epilogues, functions
+from pentode.formula import activations, epilogues
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-GATED_GELU = epilogues.activation(functions.gelu_tanh, gated=True)
+GATED_GELU = epilogues.activation(activations.gelu_tanh, gated=True)
 
 # The products of a T5 layer: whether there is a norm, and the epilogue.
 ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_residual), "gate": (True, GATED_GELU)}
@@ -87,7 +87,7 @@ def test_half_precision(backend, dtype, packed):
         check(backend, linear_case(size, stored_as, "residual", dtype, x_dtype=dtype), tolerance)
 
 
-@pytest.mark.parametrize("function", [functions.relu, functions.silu, functions.gelu], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("function", [activations.relu, activations.silu, activations.gelu], ids=lambda f: f.__name__)
 def test_activations(backend, function):
     check(backend, linear_case((3, 70, 64), Q4_0, epilogues.activation(function, gated=False), whole=True), 1e-5)
 

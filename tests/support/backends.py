@@ -40,7 +40,17 @@ def _open(name):
 
 
 def _interpreter():
+    from triton.runtime import interpreter
+
     from pentode.backends.triton.backend import TritonBackend
+
+    # It labels a comparison with its operands' type, and would spread a scalar's as a float.
+    splat = interpreter.InterpreterBuilder.create_splat
+    interpreter.InterpreterBuilder.create_splat = lambda self, kind, x: (
+        interpreter.TensorHandle(np.full(kind.shape, x.data[0]), interpreter.tl.int1)
+        if x.data.dtype == bool
+        else splat(self, kind, x)
+    )
 
     class Interpreter(TritonBackend):
         device = torch.device("cpu")
@@ -52,5 +62,17 @@ def _interpreter():
                         launch.kernel[launch.grid](**launch.arguments, OVERLAP=False)
 
             return run
+
+        def launcher(self, kernel):
+            def queue(programs, values):
+                types = kernel.parameters.values()
+                values = [float(x) if t == torch.float32 else x for x, t in zip(values, types, strict=True)]
+                with np.errstate(all="ignore"):
+                    kernel.function[(programs,)](*values)
+
+            return queue
+
+        def upload(self, words):
+            return torch.from_numpy(words)
 
     return Interpreter()

@@ -1,11 +1,13 @@
 """What a backend does for the layers above, which never ask what device they are on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from pentode.backends.loops import Job, Runner
 from pentode.backends.plan import Matrix, Plan
 from pentode.formats import BlockFormat, Format
 
@@ -22,6 +24,10 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, plan: Plan) -> Program: ...
+
+    @abstractmethod
+    def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
+        """For calls with so many numbers and tensors, laid out as the jobs say."""
 
     @abstractmethod
     def route(self, step: type) -> str:
@@ -65,6 +71,10 @@ class Backend(ABC):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """A buffer. Rows that a plan computes but never uses may keep whatever it starts with."""
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+        """Makes the results that a user is given."""
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
 
     def look(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Start to copy a tensor, as the work queued so far leaves it. Calling the result waits for the copy."""

@@ -25,6 +25,7 @@ def _sections() -> Iterator[tuple[str, list[tuple[str, str]]]]:
     from pentode.backends.cache import cache_folder
     from pentode.backends.plan import Step
     from pentode.backends.select import backend_for, devices, resolve_device
+    from pentode.formula import Formula
     from pentode.ops.operator import OPERATORS
 
     libraries = [("python", platform.python_version()), ("torch", torch.__version__)]
@@ -33,7 +34,7 @@ def _sections() -> Iterator[tuple[str, list[tuple[str, str]]]]:
         libraries + [(name, _version(name)) for name in ("llvmlite", "triton", "cuda-bindings")],
     )
 
-    kinds = {name: operator.step for name, operator in OPERATORS.items()}
+    kinds = {"formulas": Formula} | {name: operator.step for name, operator in OPERATORS.items()}
     kinds |= {f"T5 {step.__name__}": step for step in get_args(Step)}
     for device in devices():
         heading = f"device {device}" + (" (default)" if device == resolve_device(None) else "")

@@ -1,5 +1,6 @@
-"""Elementwise formulas: traced once from Python, then spoken by every backend."""
+"""Elementwise formulas: traced from Python, checked, differentiated, and spoken by every backend."""
 
-from pentode.formula.expression import Expr, Formula, formula
+from pentode.formula.expression import Expr
+from pentode.formula.formula import Formula, Result
 
-__all__ = ["Expr", "Formula", "formula"]
+__all__ = ["Expr", "Formula", "Result"]

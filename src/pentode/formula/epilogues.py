@@ -7,15 +7,23 @@ columns 2j and 2j + 1, which make output column j.
 from collections.abc import Callable
 from functools import cache
 
-from pentode.formula.expression import Expr, Formula, formula
+import torch
+
+from pentode.formula.expression import Expr
+from pentode.formula.formula import Formula
+from pentode.formula.tracing import TensorType, trace
 
 
-@formula
+def _epilogue(function: Callable[..., Expr]) -> Formula:
+    return trace(function, [TensorType(torch.float32)] * function.__code__.co_argcount).formula
+
+
+@_epilogue
 def plain(product: Expr) -> Expr:
     return product
 
 
-@formula
+@_epilogue
 def add_residual(product: Expr, residual: Expr) -> Expr:
     return residual + product
 
@@ -28,7 +36,7 @@ def activation(function: Callable[[Expr], Expr], gated: bool) -> Formula:
     def gated_activate(gate: Expr, up: Expr) -> Expr:
         return function(gate) * up
 
-    return formula(gated_activate if gated else activate)
+    return _epilogue(gated_activate if gated else activate)
 
 
 def is_gated(epilogue: Formula) -> bool:

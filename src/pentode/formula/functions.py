@@ -1,35 +1,183 @@
-"""Mathematics for formulas, said once in terms of the primitives."""
+"""What a formula may call. `pentode.math` is the public face of this module."""
 
 import math
 
-from pentode.formula.expression import Expr, apply
+import torch
+
+from pentode.core.errors import ArgumentTypeError
+from pentode.formula.expression import BOOL, FLOAT, INT, KINDS, Expr, Operand, apply, as_kind, kind_of, truth
 
 
-def exp(x: Expr) -> Expr:
-    return apply("exp", x)
-
-
-def where(condition: Expr, if_true: Expr | float, if_false: Expr | float) -> Expr:
+def where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
+    """The side not chosen has no effect, on the value or the gradient, even if it is NaN."""
     return apply("where", condition, if_true, if_false)
 
 
-def relu(x: Expr) -> Expr:
-    return where(x < 0, 0, x)  # this way round, NaN passes through
+def minimum(a: Operand, b: Operand) -> Expr:
+    """NaN if either is. A tie's gradient goes to `a`, and a NaN's to `b`."""
+    return apply("minimum", a, b)
 
 
-def silu(x: Expr) -> Expr:
-    return x / (1 + exp(-x))
+def maximum(a: Operand, b: Operand) -> Expr:
+    """NaN if either is. A tie's gradient goes to `a`, and a NaN's to `b`."""
+    return apply("maximum", a, b)
 
 
-def gelu_tanh(x: Expr) -> Expr:
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u: one exponential, and no cancellation for negative x.
-    scale = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + exp(x * (scale + scale * 0.044715 * (x * x))))
+def clamp(x: Operand, low: Operand, high: Operand) -> Expr:
+    return minimum(maximum(x, low), high)
 
 
-def gelu(x: Expr) -> Expr:
-    # The normal tail by Abramowitz and Stegun's 26.2.17, good to 7.5e-8.
-    t = 1 / (1 + 0.2316419 * abs(x))
-    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    tail = series * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
-    return x * where(x < 0, tail, 1 - tail)
+def sign(x: Operand) -> Expr:
+    """Zero and NaN are their own signs."""
+    return where(x > 0, 1, where(x < 0, -1, detach(x)))
+
+
+def isnan(x: Operand) -> Expr:
+    return ~apply("equal", x, x)
+
+
+def isfinite(x: Operand) -> Expr:
+    return apply("abs", x) < math.inf
+
+
+def floor(x: Operand) -> Expr:
+    return apply("floor", x) if kind_of(x) is FLOAT else as_kind(x, INT)
+
+
+def ceil(x: Operand) -> Expr:
+    return -floor(-x)
+
+
+def round(x: Operand) -> Expr:
+    """To the nearest integer, with ties to even."""
+    return apply("round", x) if kind_of(x) is FLOAT else as_kind(x, INT)
+
+
+def sqrt(x: Operand) -> Expr:
+    return apply("sqrt", x)
+
+
+def rsqrt(x: Operand) -> Expr:
+    return 1 / sqrt(x)
+
+
+def exp(x: Operand) -> Expr:
+    return apply("exp", x)
+
+
+def expm1(x: Operand) -> Expr:
+    return apply("expm1", x)
+
+
+def log(x: Operand) -> Expr:
+    return apply("log", x)
+
+
+def log1p(x: Operand) -> Expr:
+    return apply("log1p", x)
+
+
+def sigmoid(x: Operand) -> Expr:
+    return apply("sigmoid", x)
+
+
+def erf(x: Operand) -> Expr:
+    return apply("erf", x)
+
+
+def sin(x: Operand) -> Expr:
+    return apply("sin", x)
+
+
+def cos(x: Operand) -> Expr:
+    return apply("cos", x)
+
+
+def tan(x: Operand) -> Expr:
+    return sin(x) / cos(x)
+
+
+def asin(x: Operand) -> Expr:
+    return apply("asin", x)
+
+
+def acos(x: Operand) -> Expr:
+    return apply("acos", x)
+
+
+def atan(x: Operand) -> Expr:
+    return apply("atan", x)
+
+
+def atan2(y: Operand, x: Operand) -> Expr:
+    return apply("atan2", y, x)
+
+
+def sinh(x: Operand) -> Expr:
+    return apply("sinh", x)
+
+
+def cosh(x: Operand) -> Expr:
+    return apply("cosh", x)
+
+
+def tanh(x: Operand) -> Expr:
+    return apply("tanh", x)
+
+
+def asinh(x: Operand) -> Expr:
+    return apply("asinh", x)
+
+
+def acosh(x: Operand) -> Expr:
+    return apply("acosh", x)
+
+
+def atanh(x: Operand) -> Expr:
+    return apply("atanh", x)
+
+
+def cast(x: Operand, dtype: torch.dtype) -> Expr:
+    """The nearest value that `dtype` holds. A result that ends with a cast has that dtype.
+
+    Floats are truncated to int32, saturating, with NaN as 0; narrower integers then wrap.
+    """
+    if not isinstance(dtype, torch.dtype) or dtype not in KINDS:
+        raise ArgumentTypeError(f"cast takes one of {', '.join(map(str, KINDS))}, not {dtype!r}")
+    if KINDS[dtype] is BOOL:
+        value = truth(x)
+    elif KINDS[dtype] is INT:
+        whole = apply("truncate", x) if kind_of(x) is FLOAT else as_kind(x, INT)
+        value = {torch.int8: whole << 24 >> 24, torch.uint8: whole & 255}.get(dtype, whole)
+    else:
+        rounding = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}.get(dtype)
+        value = apply(rounding, x) if rounding else as_kind(x, max(kind_of(x), FLOAT))
+    return apply("cast", value, leaf=dtype)
+
+
+def with_gradient(value: Operand, like: Operand) -> Expr:
+    """`value`, differentiated as if it were `like`. `with_gradient(round(x), x)` is a straight-through estimator."""
+    return apply("with_gradient", value, like)
+
+
+def detach(x: Operand) -> Expr:
+    """`x`, with no gradient."""
+    return with_gradient(x, 0) if kind_of(x) is FLOAT else as_kind(x, kind_of(x))
+
+
+def sum(x: Operand, per: int | Expr | None = None) -> Expr:
+    """Over all elements; for each index of the axis `per`; or down to the shape of the argument `per`."""
+    return apply("sum", x, leaf=_kept(per))
+
+
+def mean(x: Operand, per: int | Expr | None = None) -> Expr:
+    """The sum, over the number of its terms."""
+    return apply("mean", as_kind(x, max(kind_of(x), FLOAT)), leaf=_kept(per))
+
+
+def _kept(per: object) -> int | str | None:
+    if isinstance(per, Expr) and per.primitive == "input":
+        return str(per.leaf)
+    if per is None or type(per) is int:
+        return per
+    raise ArgumentTypeError("`per` must be an axis, one of the kernel's tensors, or None")

@@ -12,6 +12,7 @@ from pentode.backends.plan import Plan
 from pentode.backends.select import backend_for
 from pentode.core.errors import DeviceError
 from pentode.core.facts import Cost, Fact
+from pentode.kernels.dispatch import library
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,6 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
-
-_library = torch.library.Library("pentode", "FRAGMENT")
 
 
 def register(operator: Operator) -> Any:
@@ -63,10 +62,10 @@ def register(operator: Operator) -> Any:
         return operator.cost(*_as_facts(arguments)).operations
 
     qualified = f"pentode::{operator.name}"
-    torch.library.define(qualified, operator.schema, lib=_library)
-    torch.library.impl(qualified, "default", run, lib=_library)
-    torch.library.register_fake(qualified, allocate, lib=_library)
-    torch.library.register_autograd(qualified, backward, setup_context=save, lib=_library)
+    torch.library.define(qualified, operator.schema, lib=library)
+    torch.library.impl(qualified, "default", run, lib=library)
+    torch.library.register_fake(qualified, allocate, lib=library)
+    torch.library.register_autograd(qualified, backward, setup_context=save, lib=library)
     overloads = getattr(torch.ops.pentode, operator.name)
     register_flop_formula(overloads, get_raw=True)(count_operations)
     OPERATORS[operator.name] = operator

@@ -7,18 +7,18 @@ from typing import Any
 
 from pentode.core.buckets import first_distances
 from pentode.core.errors import ArgumentError, ModelError
-from pentode.formula import Expr, functions
+from pentode.formula import Expr, activations
 
 log = logging.getLogger("pentode")
 
 ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {
-    "relu": functions.relu,
-    "gelu": functions.gelu,
-    "gelu_new": functions.gelu_tanh,
-    "gelu_fast": functions.gelu_tanh,
-    "gelu_pytorch_tanh": functions.gelu_tanh,
-    "silu": functions.silu,
-    "swish": functions.silu,
+    "relu": activations.relu,
+    "gelu": activations.gelu,
+    "gelu_new": activations.gelu_tanh,
+    "gelu_fast": activations.gelu_tanh,
+    "gelu_pytorch_tanh": activations.gelu_tanh,
+    "silu": activations.silu,
+    "swish": activations.silu,
 }
 
 _MODEL_TYPES = ("t5", "mt5", "umt5")

@@ -1,5 +1,6 @@
 """The CPU backend: vector kernels emitted as LLVM IR, with a whole plan run in one parallel region."""
 
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import assert_never
 
@@ -12,6 +13,7 @@ from pentode.backends.cpu import isa as instruction_sets
 from pentode.backends.cpu import memory
 from pentode.backends.cpu.advance import advance_beams_task, advance_task
 from pentode.backends.cpu.attention import attend_task
+from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.jit import Task
 from pentode.backends.cpu.linear import linear_tasks, records_shape
 from pentode.backends.cpu.nominate import nominate_task
@@ -20,6 +22,7 @@ from pentode.backends.cpu.panels import Panels, embed_task, encode_task, rearran
 from pentode.backends.cpu.slot_attention import attend_slots_task
 from pentode.backends.cpu.threads import Schedule, pool_name
 from pentode.backends.cpu.tiles import Tile, choose_tile
+from pentode.backends.loops import Job, Runner
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK, BlockFormat, Format
@@ -45,6 +48,9 @@ class CpuBackend(Backend):
             schedule.run()
 
         return run
+
+    def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
+        return compile_jobs(jobs, numbers, tensors, self.isa)
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
         # Steps run one after another, so all products share one buffer for their activations.
@@ -94,6 +100,9 @@ class CpuBackend(Backend):
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return memory.empty(shape, dtype)
+
+    def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+        return memory.on_huge_pages(super().allocator(shape, strides, dtype), prod(shape) * dtype.itemsize)
 
     def _tasks(self, step: steps.Step, records: Tensor, threads: int) -> list[Task]:
         match step:

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from pentode.backends.cpu.isa import Isa
 
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 BOOL, I8, I16, I32, I64 = torch.bool, torch.int8, torch.int16, torch.int32, torch.int64
 
 _emitting: ContextVar[tuple[Any, Isa]] = ContextVar("emitting")
@@ -42,7 +42,7 @@ def target() -> Isa:
 
 
 def llvm_type(dtype: torch.dtype, lanes: int | None = None) -> Any:
-    floats = {F32: ir.FloatType(), F16: ir.HalfType()}
+    floats = {F64: ir.DoubleType(), F32: ir.FloatType(), F16: ir.HalfType()}
     element = floats.get(dtype) or ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return element if lanes is None else ir.VectorType(element, lanes)
 
@@ -50,7 +50,7 @@ def llvm_type(dtype: torch.dtype, lanes: int | None = None) -> Any:
 def _arithmetic(integer: str, real: str = "", swapped: bool = False) -> Callable[["Value", "Operand"], "Value"]:
     def emit(first: "Value", second: "Operand") -> "Value":
         a, b = unify(second, first) if swapped else unify(first, second)
-        return Value(getattr(builder(), real if a.dtype == F32 else integer)(a.ref, b.ref), a.dtype)
+        return Value(getattr(builder(), real if a.dtype.is_floating_point else integer)(a.ref, b.ref), a.dtype)
 
     return emit
 
@@ -58,7 +58,7 @@ def _arithmetic(integer: str, real: str = "", swapped: bool = False) -> Callable
 def _comparison(symbol: str) -> Callable[["Value", "Operand"], "Value"]:
     def emit(first: "Value", second: "Operand") -> "Value":
         a, b = unify(first, second)
-        compare = builder().fcmp_ordered if a.dtype == F32 else builder().icmp_signed
+        compare = builder().fcmp_ordered if a.dtype.is_floating_point else builder().icmp_signed
         return Value(compare(symbol, a.ref, b.ref), BOOL)
 
     return emit
@@ -77,6 +77,7 @@ class Value:
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # of sizes, which are never negative
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")  # zeros come in from the left
+    shift_signed = _arithmetic("ashr")  # to the right, keeping the sign
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals = _comparison("==")
 
@@ -84,10 +85,10 @@ class Value:
         return Value(builder().not_(self.ref), self.dtype)
 
     def __neg__(self) -> "Value":
-        return Value(builder().fneg(self.ref), F32) if self.dtype == F32 else 0 - self
+        return Value(builder().fneg(self.ref), self.dtype) if self.dtype.is_floating_point else 0 - self
 
     def __abs__(self) -> "Value":
-        return overloaded("llvm.fabs", self)
+        return overloaded("llvm.fabs", self) if self.dtype.is_floating_point else select(self < 0, -self, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is only known at run time: branch on it with `when` or `select`")
@@ -104,7 +105,7 @@ class Value:
         if dtype == self.dtype:
             return self
         if dtype.is_floating_point and self.dtype.is_floating_point:
-            instruction = "fpext" if dtype == F32 else "fptrunc"
+            instruction = "fpext" if dtype.itemsize > self.dtype.itemsize else "fptrunc"
         elif dtype.is_floating_point or self.dtype.is_floating_point:
             instruction = "sitofp" if dtype.is_floating_point else "fptosi"
         else:
@@ -115,10 +116,6 @@ class Value:
         """Reinterpret the bits."""
         lanes = self.lanes and self.lanes * self.dtype.itemsize // dtype.itemsize
         return Value(builder().bitcast(self.ref, llvm_type(dtype, lanes)), dtype)
-
-    def shift_signed(self, bits: int) -> "Value":
-        """Shift right, keeping the sign."""
-        return Value(builder().ashr(self.ref, constant(bits, self.dtype, self.lanes).ref), self.dtype)
 
     def spread(self, lanes: int | None) -> "Value":
         if lanes is None or self.lanes is not None:
@@ -147,7 +144,7 @@ Index = Value | int
 
 
 def constant(number: float, dtype: torch.dtype, lanes: int | None = None) -> Value:
-    element = float(number) if dtype == F32 else int(number)
+    element = float(number) if dtype.is_floating_point else int(number)
     return Value(ir.Constant(llvm_type(dtype, lanes), element if lanes is None else [element] * lanes), dtype)
 
 

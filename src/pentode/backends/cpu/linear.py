@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pentode.backends.cpu.ir import F32, Value, Variable, as_value, constant, loop, minimum, share, vector, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import RULES
+from pentode.backends.cpu.maths import EPILOGUE_RULES
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import Panels
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, local
@@ -206,7 +206,8 @@ def _finish(
                 "up": sums.shuffle(range(1, panels.rows, 2)),
                 "residual": destination.load(width, mask),
             }
-            destination.store(epilogue.evaluate(RULES, *(inputs[name] for name in epilogue.inputs)), mask)
+            (result,) = epilogue.evaluate(EPILOGUE_RULES, *(inputs[name] for name in epilogue.inputs))
+            destination.store(result, mask)
 
     with when(first + width <= columns):
         store_rows(None)

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from pentode.backends.cpu.ir import F32, I32, Operand, Value, as_value, overloaded, select
-from pentode.formula.expression import OPERATOR_RULES, Rules
+from pentode.backends.cpu.ir import BF16, F16, F32, F64, I32, Operand, Value, as_value, constant, overloaded, select
+from pentode.backends.cpu.pointer import narrow, widen
+from pentode.formula.expression import OPERATOR_RULES, WIDE, Rules, kind_of
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _ROUNDER_BITS = 0x4B400000
 _LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10  # in units of 2^-176
+_SINE = (-0.1666666, 0.008333069, -0.00019809778, 2.606103e-06)  # (sin x - x) / x^3 in x^2, up to a right angle
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -49,6 +52,19 @@ def log(x: Value) -> Value:
     return select(x.equals(x), result, x)
 
 
+def sin(x: Value, lead: float = 0.0) -> Value:
+    """Of x and `lead` turns, for any x. Whole turns go exactly: a float32 times 29 bits fits a float64."""
+    wide, turns = x.to(F64), constant(lead, F64, x.lanes)
+    for end in (29, 58, 87, 116):
+        part = wide * math.ldexp(_TURNS_PER_RADIAN >> (176 - end) & (2**29 - 1), -end)
+        turns += part - overloaded("llvm.nearbyint", part)
+    halves = 2 * fma(wide, math.ldexp(_TURNS_PER_RADIAN & (2**60 - 1), -176), turns)
+    whole = overloaded("llvm.nearbyint", halves)
+    angle, parity = ((halves - whole) * math.pi).to(F32), round_to_integer(whole.to(F32)) << 31
+    result = (fma(angle * angle * angle, _polynomial(angle * angle, _SINE), angle).view(I32) ^ parity).view(F32)
+    return result if lead else select(x.equals(0.0), x, result)
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = as_value(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -56,4 +72,23 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-RULES: Rules[Value] = {**OPERATOR_RULES, "constant": as_value, "exp": exp, "where": select}
+RULES: Rules[Value] = {
+    **OPERATOR_RULES,
+    "constant": lambda number: constant(number, WIDE[kind_of(number)]),
+    "sqrt": sqrt,
+    "rough_sqrt": sqrt,
+    "floor": lambda x: overloaded("llvm.floor", x),
+    "sin": sin,
+    "cos": lambda x: sin(x, lead=0.25),
+    "equal": Value.equals,
+    "shift_right": Value.shift_signed,
+    "where": select,
+    "fma": fma,
+    "to_float": lambda x: x.to(F32),
+    "to_int": lambda x: x.to(I32),
+    "to_bits": lambda x: x.view(I32),
+    "from_bits": lambda x: x.view(F32),
+    "round_to_float16": lambda x: widen(narrow(x, F16), F16),
+    "round_to_bfloat16": lambda x: widen(narrow(x, BF16), BF16),
+}
+EPILOGUE_RULES: Rules[Value] = {**RULES, "exp": exp}

@@ -1,8 +1,10 @@
 """Buffers on huge pages, where Linux offers them: fewer faults to fill them, and fewer TLB misses to stream them."""
 
+import ctypes
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from math import prod
 
@@ -23,6 +25,22 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if nbytes < _HUGE_PAGE or not _HAS_HUGE_PAGES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(_map(nbytes), dtype=dtype, count=prod(shape)).view(shape)
+
+
+def on_huge_pages(allocate: Callable[[], Tensor], nbytes: int) -> Callable[[], Tensor]:
+    """For tensors from PyTorch's own allocator. Small pages' faults would take longer than filling them does."""
+    if nbytes < 2 * _HUGE_PAGE or not _HAS_HUGE_PAGES:
+        return allocate
+    advise = ctypes.CDLL(None).madvise
+    advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+    def allocate_and_advise() -> Tensor:
+        tensor = allocate()
+        start = round_up(tensor.data_ptr(), _HUGE_PAGE)
+        advise(start, (tensor.data_ptr() + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return allocate_and_advise
 
 
 class Arena(threading.local):

@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from pentode.backends.cpu.ir import (
     BF16,
+    BOOL,
     F16,
     F32,
     I8,
@@ -61,23 +62,29 @@ class Pointer:
     def __setitem__(self, index: Index, value: Operand) -> None:
         (self + index).store(value)
 
-    def load(self, lanes: int | None, mask: Value | None = None) -> Value:
-        """Lanes outside the mask are not read, and are zero."""
+    def load(self, lanes: int | None, mask: Value | None = None, gap: Index | None = None) -> Value:
+        """Lanes outside the mask are not read, and are zero. With a gap, lanes are so many elements apart."""
         zeros = constant(0, self._raw_dtype, lanes)
         address = builder().bitcast(self.address, zeros.ref.type.as_pointer())
-        if mask is None:
+        if gap is not None:
+            name = f"llvm.masked.gather.{type_suffix(zeros)}.v{lanes}p0"
+            raw = call(name, zeros.ref.type, *self._apart(zeros, mask, gap), zeros.ref)
+        elif mask is None:
             raw = builder().load(address, align=1)
         else:
             name = f"llvm.masked.load.{type_suffix(zeros)}.p0"
             raw = call(name, zeros.ref.type, address, constant(1, I32).ref, mask.ref, zeros.ref)
         bits = Value(raw, zeros.dtype)
-        return _widen(bits, self.dtype) if self.dtype in (F16, BF16) else bits
+        return widen(bits, self.dtype) if self.dtype in (F16, BF16) else bits
 
-    def store(self, operand: Operand, mask: Value | None = None) -> None:
+    def store(self, operand: Operand, mask: Value | None = None, gap: Index | None = None) -> None:
         value = as_value(operand)
-        raw = _narrow(value.to(F32), self.dtype) if self.dtype in (F16, BF16) else value.to(self._raw_dtype)
+        raw = narrow(value.to(F32), self.dtype) if self.dtype in (F16, BF16) else value.to(self._raw_dtype)
         address = builder().bitcast(self.address, raw.ref.type.as_pointer())
-        if mask is None:
+        if gap is not None:
+            name = f"llvm.masked.scatter.{type_suffix(raw)}.v{raw.lanes}p0"
+            call(name, ir.VoidType(), raw.ref, *self._apart(raw, mask, gap))
+        elif mask is None:
             builder().store(raw.ref, address, align=1)
         else:
             name = f"llvm.masked.store.{type_suffix(raw)}.p0"
@@ -87,6 +94,13 @@ class Pointer:
         read, keep, data = (constant(flag, I32).ref for flag in (0, 3, 1))
         for offset in range(0, nbytes, CACHE_LINE):
             call("llvm.prefetch.p0", ir.VoidType(), (self.view(I8) + offset).address, read, keep, data)
+
+    def _apart(self, like: Value, mask: Value | None, gap: Index) -> list[ir.Value]:
+        """The addresses, alignment and mask of a gather or a scatter."""
+        lanes, first = like.lanes or 1, Value(builder().ptrtoint(self.address, llvm_type(I64)), I64)
+        addresses = vector(range(lanes)).to(I64) * (gap * self.dtype.itemsize) + first
+        pointers = builder().inttoptr(addresses.ref, ir.VectorType(llvm_type(like.dtype).as_pointer(), lanes))
+        return [pointers, constant(1, I32).ref, (constant(True, BOOL, lanes) if mask is None else mask).ref]
 
     @property
     def _raw_dtype(self) -> torch.dtype:
@@ -107,7 +121,7 @@ def sweep(count: Index, lanes: int) -> Iterator[tuple[Value, Value | None]]:
         yield whole, vector(range(lanes)) < count - whole
 
 
-def _widen(bits: Value, dtype: torch.dtype) -> Value:
+def widen(bits: Value, dtype: torch.dtype) -> Value:
     if dtype == BF16:
         return (bits.to(I32) << 16).view(F32)
     if not target().is_portable:
@@ -118,7 +132,7 @@ def _widen(bits: Value, dtype: torch.dtype) -> Value:
     return (select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (bits.to(I32) >> 15) << 31).view(F32)
 
 
-def _narrow(x: Value, dtype: torch.dtype) -> Value:
+def narrow(x: Value, dtype: torch.dtype) -> Value:
     """The bits of the nearest half-precision float, with ties to even."""
     bits = x.view(I32)
     if dtype == BF16:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from pentode.backends.cpu.ir import I8, I64, Value, Variable, builder, call, constant, repeat_while, target, when
+from pentode.backends.cpu.ir import I8, I64, Value, Variable, builder, call, constant, repeat_while, share, target, when
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import ENTRY_TYPE, Chunk, Task, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
@@ -25,6 +25,7 @@ from pentode.core.sizes import round_up
 # Python sees Ctrl-C only between regions, so a region ends after about this much work.
 _REGION_MULTIPLY_ADDS = 2**35
 _SPINS_BEFORE_YIELDING = 2000
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)  # a null pointer is index 0
 
 
 class _Column(IntEnum):
@@ -58,6 +59,17 @@ def work(chunk: Chunk, table: Pointer, tickets: Value, counters: Pointer, scratc
         builder().call(function, [(row + _Column.WORDS).address, index.ref, own_scratch.address])
         _increment(counters + _Counter.DONE)
         ticket.value = _increment(counters + _Counter.TICKETS)
+
+
+@kernel
+def deal(chunk: Chunk, function: Value, words: Value, scratch: Value, count: Value, run: Value, ticket: Value) -> None:
+    """Share out one task's chunks, in runs. The last argument's own word is the counter."""
+    entry, counter = builder().inttoptr(function.ref, ENTRY_TYPE.as_pointer()), chunk.words + 5
+    taken = Variable(_increment(counter))
+    with repeat_while(lambda: taken.value * run < count):
+        for index in share(taken.value, run, count):
+            builder().call(entry, [Pointer.at(words, I8).address, index.ref, Pointer.at(scratch, I8).address])
+        taken.value = _increment(counter)
 
 
 def _increment(counter: Pointer) -> Value:
@@ -106,6 +118,29 @@ class Schedule:
         for function, words, team, _ in self._regions:
             self._counters.fill(0)
             _fork_join()(function, words, team)
+
+
+class Standalone:
+    """A task that only reads its scratch, which each caller brings. It is quick to call, and from any thread."""
+
+    def __init__(self, task: Task, isa: Isa) -> None:
+        self._task, self._address = task, address_of(task.variant, isa)
+        self._entry, self._words = _ENTRY(self._address), (ctypes.c_int64 * len(task.words))(*task.words)
+        self._dealer = _dealer(isa) if task.chunks > 1 else 0
+
+    def run(self, scratch: bytes) -> None:
+        if not self._dealer:
+            self._entry(self._words, None, scratch)
+            return
+        threads, count = torch.get_num_threads(), self._task.chunks
+        run = max(1, min(count // (8 * threads), 64))  # long ones keep two threads out of one new huge page
+        words, shared = ctypes.addressof(self._words), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch))
+        _fork_join()(self._dealer, (ctypes.c_int64 * 6)(self._address, words, shared, count, run, 0), threads)
+
+
+@cache
+def _dealer(isa: Isa) -> int:
+    return address_of(deal.task(0, function=0, words=0, scratch=0, count=0, run=0, ticket=0).variant, isa)
 
 
 def _regions(tasks: list[Task]) -> Iterator[list[Task]]:

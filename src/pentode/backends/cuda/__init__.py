@@ -1,18 +1,20 @@
 """The NVIDIA backend: Triton's kernels, NVRTC's where they measure faster, and plans replayed as CUDA graphs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
 from pentode.backends.cuda import packed_product
 from pentode.backends.cuda.compilers import specialize
-from pentode.backends.cuda.driver import Gpu, Replay
+from pentode.backends.cuda.driver import Gpu, Launcher, Replay
 from pentode.backends.plan import Linear, Plan
 from pentode.backends.triton.backend import TritonBackend
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
+from pentode.backends.triton.loops import LoopKernel
 
 
 class CudaBackend(TritonBackend):
@@ -29,6 +31,12 @@ class CudaBackend(TritonBackend):
 
     def bind(self, launches: list[Launch]) -> Program:
         return Replay(self._gpu, launches)
+
+    def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
+        return Launcher(self._gpu, kernel)
+
+    def upload(self, words: np.ndarray) -> Tensor:
+        return self._gpu.upload(words)
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
         if not packed_product.accepts(step):

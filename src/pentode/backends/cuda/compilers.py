@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pentode.backends.cache import cached, compiler_lock
 from pentode.backends.triton.launch import Launch
+from pentode.backends.triton.loops import LoopKernel
 
 _POINTERS = {
     torch.float32: "*fp32",
@@ -23,6 +24,7 @@ _POINTERS = {
     torch.int32: "*i32",
     torch.uint8: "*u8",
 }
+_NUMBERS = {torch.int64: "i64", torch.int32: "i32", torch.float32: "fp32"}
 
 
 @dataclass(frozen=True)
@@ -58,35 +60,39 @@ class TritonKernel:
     signature: tuple[tuple[str, str, Hashable], ...]  # name, type, and the constant or whether 16 divides the value
     warps: int
     stages: int
+    is_exact: bool = False  # no operations are fused, and no subnormal is flushed to zero
 
     def compile(self, architecture: int) -> Binary:
         def build() -> bytes:
-            compiled = self._run_triton(architecture)
+            compiled = self.run_triton(architecture)
             header = json.dumps([compiled.metadata.name, compiled.metadata.shared])
             return b"\n".join([header.encode(), compiled.kernel])
 
         with compiler_lock:
             described = [(name, kind, getattr(detail, "__name__", detail)) for name, kind, detail in self.signature]
-            key = repr((described, self.warps, self.stages, architecture, triton.__version__))
+            key = repr((described, self.warps, self.stages, self.is_exact, architecture, triton.__version__))
             header, _, cubin = cached(f"triton-{self.function.__name__}", key, build).partition(b"\n")
             return Binary(cubin, *json.loads(header))
 
-    def _run_triton(self, architecture: int) -> Any:
+    def run_triton(self, architecture: int) -> Any:
         from triton.backends.compiler import GPUTarget
         from triton.compiler import ASTSource
 
         constants = {name: detail for name, kind, detail in self.signature if kind == "constexpr"}
+        if "OVERLAP" in constants:
+            constants["OVERLAP"] = overlaps(architecture)
         source = ASTSource(
             self.function,
             signature={name: kind for name, kind, _ in self.signature},
-            constexprs=constants | {"OVERLAP": overlaps(architecture)},
+            constexprs=constants,
             attrs={
                 (index,): [["tt.divisibility", 16]]
                 for index, (_, kind, aligned) in enumerate(self.signature)
                 if kind != "constexpr" and aligned
             },
         )
-        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options |= {"enable_fp_fusion": not self.is_exact, "enable_reflect_ftz": not self.is_exact}
         # Triton's own cache trusts its files, so it gets a folder that is thrown away.
         with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
             triton.knobs.cache.dir = folder
@@ -120,6 +126,11 @@ def specialize(launch: Launch) -> tuple[Kernel, list[Any]]:
         values.append(value)
     # Triton adds two scratch pointers, which these kernels do not use.
     return TritonKernel(launch.kernel, tuple(signature), launch.warps, launch.stages), [*values, None, None]
+
+
+def specialize_loop(kernel: LoopKernel) -> TritonKernel:
+    signature = tuple((name, _NUMBERS[dtype], False) for name, dtype in kernel.parameters.items())
+    return TritonKernel(kernel.function, signature, kernel.warps, stages=1, is_exact=True)
 
 
 @cache

@@ -1,8 +1,10 @@
 """Load, launch and capture kernels through the CUDA driver. Triton's and NVRTC's kernels take the same path."""
 
+import ctypes
 import struct
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,8 +13,13 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import Kernel, overlaps, specialize
+from pentode.backends.cuda.compilers import Kernel, overlaps, specialize, specialize_loop
 from pentode.backends.triton.launch import Launch
+from pentode.backends.triton.loops import LoopKernel
+
+_C_TYPES = {torch.int64: ctypes.c_int64, torch.int32: ctypes.c_int32, torch.float32: ctypes.c_float}
+_NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+_QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory without waiting for the device
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -33,6 +40,7 @@ class Gpu:
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._functions: dict[Kernel, tuple[Any, int]] = {}
+        self._captured: list[np.ndarray] = []
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -54,6 +62,42 @@ class Gpu:
                     _checked(driver.cuFuncSetAttribute(function, limit, binary.shared_bytes))
             self._functions[kernel] = function, binary.shared_bytes
         return self._functions[kernel]
+
+    def stream(self) -> int:
+        """PyTorch's current one."""
+        return int(torch._C._cuda_getCurrentRawStream(self.device.index))
+
+    def upload(self, words: np.ndarray) -> Tensor:
+        """Queue a copy, without waiting for the stream. It may be captured in a user's CUDA graph."""
+        table, stream = torch.empty(words.shape, dtype=torch.int64, device=self.device), self.stream()
+        with self.current():
+            if _checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING:
+                self._captured.append(words)  # each replay reads it again, and nothing tells us of the last
+            for start in range(0, words.nbytes, _QUEUED_COPY_BYTES):
+                nbytes = min(_QUEUED_COPY_BYTES, words.nbytes - start)
+                _checked(driver.cuMemcpyHtoDAsync(table.data_ptr() + start, words.ctypes.data + start, nbytes, stream))
+        return table
+
+
+class Launcher:
+    """Queues a formula's kernel on PyTorch's current stream, with new arguments each time."""
+
+    def __init__(self, gpu: Gpu, kernel: LoopKernel) -> None:
+        self._gpu, self._threads = gpu, 32 * kernel.warps
+        self._function, self._shared_bytes = gpu.load(specialize_loop(kernel))
+        fields = [(name, _C_TYPES[dtype]) for name, dtype in kernel.parameters.items()]
+        fields += [("scratch", ctypes.c_int64), ("profile", ctypes.c_int64)]  # Triton's own, unused
+        layout = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+        self._arguments, self._lock = layout(), threading.Lock()
+        addresses = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name, _ in fields]
+        self._addresses = (ctypes.c_void_p * len(fields))(*addresses)
+
+    def __call__(self, programs: int, values: Sequence[float]) -> None:
+        shape = programs, 1, 1, self._threads, 1, 1, self._shared_bytes
+        with self._lock, self._gpu.current():
+            self._arguments.__init__(*values)
+            addresses = ctypes.addressof(self._addresses)
+            _checked(driver.cuLaunchKernel(self._function, *shape, self._gpu.stream(), addresses, 0))
 
 
 class _BoundLaunch:
@@ -89,7 +133,7 @@ class Replay:
         self._graph: Any = None
 
     def __call__(self) -> None:
-        stream = driver.CUstream(torch.cuda.current_stream(self._gpu.device).cuda_stream)
+        stream = driver.CUstream(self._gpu.stream())
         with self._gpu.current():
             if self._has_run:
                 self._graph = self._graph or self._capture()

@@ -13,7 +13,7 @@ from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK, format_name
 from pentode.formula import Formula, epilogues
-from pentode.formula.expression import PYTHON, Spelling
+from pentode.formula.formula import PYTHON, Spelling
 
 SPELLING: Spelling = {**PYTHON, "constant": "{!r}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
 
@@ -91,6 +91,6 @@ def accepts(step: Linear) -> bool:
 
 @cache
 def _function_body(epilogue: Formula) -> str:
-    lines, result = epilogue.spell(SPELLING)
+    lines, (result,) = epilogue.spell(SPELLING, epilogue.inputs)
     inputs = [f"{name} = {parameter}" for name, parameter in zip(epilogue.inputs, ("first", "second"), strict=False)]
     return "".join(f"const auto {line}; " for line in inputs + lines) + f"return {result};"

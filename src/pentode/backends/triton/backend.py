@@ -1,14 +1,17 @@
 """A backend made of launches. Subclasses say how a list of them is run."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import assert_never
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program
-from pentode.backends.triton import planes
+from pentode.backends.loops import Job, Runner
+from pentode.backends.triton import loops, planes
 from pentode.backends.triton.advance import advance_beams_launch, advance_launch
 from pentode.backends.triton.attention import attend_launch
 from pentode.backends.triton.launch import Launch, Scratch
@@ -28,6 +31,15 @@ class TritonBackend(Backend):
 
     @abstractmethod
     def bind(self, launches: list[Launch]) -> Program: ...
+
+    @abstractmethod
+    def launcher(self, kernel: loops.LoopKernel) -> Callable[[int, Sequence[float]], None]: ...
+
+    @abstractmethod
+    def upload(self, words: np.ndarray) -> Tensor: ...
+
+    def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
+        return loops.compile_jobs(jobs, self)
 
     def compile(self, plan: steps.Plan) -> Program:
         scratch = Scratch(self.device)

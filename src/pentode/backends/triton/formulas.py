@@ -1,25 +1,67 @@
-"""A formula as a Triton device function."""
+"""Formulas as Triton source."""
 
 import hashlib
 import linecache
-from dataclasses import replace
+import math
+import struct
 from functools import cache
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from pentode.formula.expression import PYTHON, Formula, Spelling
+from pentode.backends.triton.common import rounded
+from pentode.formula import Formula
+from pentode.formula.formula import PYTHON, Spelling
 
-SPELLING: Spelling = {**PYTHON, "abs": "tl.abs({})", "exp": "tl.exp({})", "where": "tl.where({}, {}, {})"}
+SPELLING: Spelling = {
+    **PYTHON,
+    "constant": "{}",  # once it is assigned to a name, a number is a tensor of its kind
+    "divide": "tl.div_rn({}, {})",
+    "rough_divide": "{} / {}",
+    "sqrt": "tl.sqrt_rn({})",
+    "rough_sqrt": "tl.sqrt({})",
+    **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "sin", "cos")},
+    **{name: f"tl.{name}({{}}, {{}}, {{}})" for name in ("where", "fma")},
+    "to_float": "{}.to(tl.float32)",
+    "to_int": "{}.to(tl.int32)",
+    "to_bits": "{}.to(tl.int32, bitcast=True)",
+    "from_bits": "{}.to(tl.float32, bitcast=True)",
+    "round_to_float16": "rounded({}, tl.float16).to(tl.float32)",
+    "round_to_bfloat16": "rounded({}, tl.bfloat16).to(tl.float32)",
+}
+# Beside a product's own error, the hardware's quick forms lose nothing.
+_EPILOGUE_SPELLING: Spelling = {**SPELLING, "divide": "{} / {}", "exp": "tl.exp({})"}
+
+
+def function_source(formula: Formula, name: str, spelling: Spelling = SPELLING) -> str:
+    """A device function of the inputs that are read, widened, which returns the results' terms."""
+    # Renamed, since a user's own names could hide ours.
+    parameters = [f"{name}_value" for name in formula.inputs]
+    lines, results = formula.spell(spelling, parameters, _literal)
+    header = f"def {name}({', '.join(f'{name}_value' for name in formula.inputs if name in formula.reads)}):"
+    return "\n    ".join([f"@triton.jit\n{header}", *lines, f"return {', '.join(results)}\n"])
 
 
 @cache
-def device_function(formula: Formula) -> Any:
-    # Compiled kernels are cached by the names of the functions they are given.
-    name = f"{formula.name}_{hashlib.sha256(repr(formula).encode()).hexdigest()[:16]}"
-    source, filename = replace(formula, name=name).python(SPELLING), f"<formula {name}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # Triton reads source
-    scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
-    exec(compile(source, filename, "exec"), scope)
-    return triton.jit(scope[name])
+def epilogue_function(formula: Formula) -> Any:
+    return define(function_source(formula, formula.name, _EPILOGUE_SPELLING), formula.name)
+
+
+@cache
+def define(source: str, name: str) -> Any:
+    """The function that `source` defines as `name`. Its new name ends with a digest, which keys the kernel cache."""
+    unique = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    text, filename = source.replace(f"def {name}(", f"def {unique}("), f"<formula {unique}>"
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # Triton reads source
+    scope: dict[str, Any] = {"triton": triton, "tl": tl, "rounded": rounded, "__name__": __name__}
+    exec(compile(text, filename, "exec"), scope)
+    return scope[unique]
+
+
+def _literal(number: float) -> str:
+    # Triton would take the smallest and largest floats for float64, and drop the sign of a zero.
+    if isinstance(number, float) and not (1e-37 < abs(number) < 1e38 or (number == 0 and math.copysign(1, number) > 0)):
+        (bits,) = struct.unpack("i", struct.pack("f", number))
+        return f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)  # {number}"
+    return repr(number)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from pentode.backends.plan import Linear, Matrix, Normalize
-from pentode.backends.triton.formulas import device_function
+from pentode.backends.triton.formulas import epilogue_function
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.planes import weight_arguments
 from pentode.backends.triton.products import matrix_product, vector_product
@@ -106,6 +106,6 @@ def _output_arguments(step: Linear) -> dict[str, Any]:
         rows_of(out=step.out),
         count=len(step.x),
         features=step.weight.rows,
-        EPILOGUE=device_function(epilogue),
+        EPILOGUE=epilogue_function(epilogue),
         READS=reads,
     )

@@ -1,6 +1,7 @@
 """Every step in plain PyTorch: the specification, the tests' oracle, and the path for devices with no kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program, columns_of
+from pentode.backends.loops import Job, Runner
 from pentode.backends.twin import choice, layers
+from pentode.backends.twin.formulas import run_jobs
 from pentode.formats import Format
 
 _TWINS: dict[type, Callable[[Any], None]] = {
@@ -33,6 +36,9 @@ class TwinBackend(Backend):
                 _TWINS[type(step)](step)
 
         return run
+
+    def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
+        return partial(run_jobs, jobs)
 
     def route(self, step: type) -> str:
         return "plain PyTorch"

@@ -1,16 +1,12 @@
 """The twins of the arithmetic steps. All work in float32 and round once."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from pentode.backends.plan import Attend, AttendSlots, Embed, Linear, Matrix, Norm, Normalize
 from pentode.backends.slots import Field
+from pentode.backends.twin.formulas import rules_on
 from pentode.formats import BlockFormat
-from pentode.formula.expression import OPERATOR_RULES, Rules
-
-RULES: Rules[Any] = {**OPERATOR_RULES, "constant": float, "exp": torch.exp, "where": torch.where}
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -30,7 +26,7 @@ def linear(step: Linear) -> None:
     x = rms_norm(step.x, step.norm) if step.norm else step.x.float()
     product = x @ _values(step.weight, step.weight.data).T
     inputs = {"product": product, "gate": product[:, ::2], "up": product[:, 1::2], "residual": step.out.float()}
-    step.out.copy_(step.epilogue.evaluate(RULES, *(inputs[name] for name in step.epilogue.inputs)))
+    step.out.copy_(step.epilogue.evaluate(rules_on(x.device), *(inputs[name] for name in step.epilogue.inputs))[0])
 
 
 def attend(step: Attend) -> None:

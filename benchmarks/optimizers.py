@@ -1,0 +1,88 @@
+"""One optimizer step over flan-t5-base's tensors, host time included, beside torch.optim and a copy.
+
+    python benchmarks/optimizers.py [--device cuda] [--only PATTERN] [--no-compile]
+
+Every step starts on an idle device and is waited for. Ours gets new gradient tensors each time, as in training.
+"""
+
+import argparse
+import re
+from functools import partial
+
+import torch
+import transformers
+from torch import optim as theirs
+from workloads import repeated, time_in_turns
+
+from pentode import optim as ours
+
+_ATTENTION, _FEED_FORWARD = [(768, 768)] * 4 + [(768,)], [(2048, 768), (2048, 768), (768, 2048), (768,)]
+SHAPES = [(32128, 768), (32, 12), (768,)] * 2 + (3 * _ATTENTION + 2 * _FEED_FORWARD) * 12
+
+# Ours, the float32 values that it moves for each weight, and the rival if there is one.
+OPTIMIZERS = {
+    "Adagrad": (ours.Adagrad, 5, partial(theirs.Adagrad, foreach=True, initial_accumulator_value=0.1)),
+    "Adadelta": (ours.Adadelta, 7, partial(theirs.Adadelta, foreach=True)),
+    "Adamax": (ours.Adamax, 7, partial(theirs.Adamax, foreach=True)),
+    "RMSProp centered": (
+        partial(ours.RMSProp, centered=True, eps=1e-12),
+        7,
+        partial(theirs.RMSprop, lr=1e-3, alpha=0.9, centered=True, foreach=True),
+    ),
+    "GradientDescent": (ours.GradientDescent, 3, partial(theirs.SGD, foreach=True)),
+    "ProximalGradientDescent": (partial(ours.ProximalGradientDescent, l1=0.01, l2=0.01), 3, None),
+    "ProximalAdagrad": (partial(ours.ProximalAdagrad, l1=0.01, l2=0.01), 5, None),
+    "AdagradDA": (partial(ours.AdagradDA, l1=0.01, l2=0.01), 8, None),
+    "Ftrl": (partial(ours.Ftrl, l1=0.01, l2=0.01), 7, None),
+    "AddSign": (ours.AddSign, 5, None),
+    "PowerSign": (ours.PowerSign, 5, None),
+    "Adafactor": (ours.Adafactor, 6, transformers.Adafactor),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", default="")
+    parser.add_argument("--no-compile", action="store_true")
+    options = parser.parse_args()
+    device = options.device
+
+    weights, grads = ([torch.randn(shape, device=device) for shape in SHAPES] for _ in range(2))
+    source, target = torch.rand(2, 2**27, device=device)
+    count = sum(weight.numel() for weight in weights)
+    print(f"{count / 1e6:.0f}M weights in {len(weights)} tensors: ms, GB/s, the share of a copy's, then each rival")
+
+    def stepper(kind):
+        params = [torch.nn.Parameter(weight.clone()) for weight in weights]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        return kind(params).step, params
+
+    for name, (kind, values, rival) in OPTIMIZERS.items():
+        if not re.search(options.only, name):
+            continue
+        step, params = stepper(kind)
+        steps = {"pentode": step}
+        if rival:
+            steps["rival"], wanted = stepper(rival)
+            step(), steps["rival"]()
+            assert (params[0] - wanted[0]).norm() <= 1e-2 * (weights[0] - wanted[0]).norm(), name
+            if not options.no_compile and name != "Adafactor":
+                steps["compiled"] = torch.compile(steps["rival"])
+        runners = {key: repeated(function, [], 1, device) for key, function in steps.items()}
+        runners["copy"] = repeated(target.copy_, [source], 1, device)
+        runners["new gradients"] = lambda params=params: [setattr(p, "grad", p.grad.detach()) for p in params]
+        times = {key: median for key, (median, _, _) in time_in_turns(runners, 30 if device == "cuda" else 5).items()}
+        speed, copy = 4 * values * count / times["pentode"], 2 * source.nbytes / times["copy"]
+        rivals = (f"  {key} {times[key] * 1e3:.2f} ({times[key] / times['pentode']:.2f}x)" for key in list(steps)[1:])
+        print(
+            f"  {name:<26}{times['pentode'] * 1e3:8.2f}{speed / 1e9:8.1f}{speed / copy:7.0%}{''.join(rivals)}",
+            flush=True,
+        )
+        del step, steps, runners, params
+        torch.compiler.reset()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,229 @@
+"""A formula's loop as a vector kernel. A chunk is one tile, and its scratch holds the call's numbers and addresses."""
+
+import struct
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from pentode.backends.cpu import ir
+from pentode.backends.cpu.ir import BOOL, F32, F64, I8, I32, I64, Value, Variable, constant, minimum, select
+from pentode.backends.cpu.isa import Isa
+from pentode.backends.cpu.jit import Chunk, Task, assembly, kernel
+from pentode.backends.cpu.maths import RULES
+from pentode.backends.cpu.pointer import Pointer, local, sweep
+from pentode.backends.cpu.threads import Standalone
+from pentode.backends.loops import SCRATCH, Access, Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.formula import Expr
+from pentode.formula.expression import FLOAT, KINDS, WIDE, evaluate, variable, walk
+
+_TILE_ELEMENTS = 2**15
+_BUFFERED_COLUMNS = 2**12  # the most in a tile that keeps something for each
+
+
+@kernel
+def formula(chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile_columns: Value, loop: Loop) -> None:
+    tile = _TileView(chunk, table, entries, tile_rows, tile_columns, loop)
+    lanes, roots = ir.target().lanes, loop.formula.expanded.values
+
+    known = {
+        variable(name, KINDS[loop.formula.inputs[name]]): chunk.scratch.view(F64)[place].to(loop.formula.inputs[name])
+        for name, place in loop.numbers
+    }
+    known |= tile.load(lambda access: not (access.by_row or access.by_column))
+    # LLVM hoists what is the same along a row. What is the same down a column, we compute once and keep.
+    kept = {x: local(WIDE[x.kind], _BUFFERED_COLUMNS) for x in _column_invariants(loop)}
+    if kept:
+        for column, mask in sweep(tile.width, lanes):
+            inputs = known | tile.load(lambda access: access.by_column and not access.by_row, 0, column, mask)
+            for buffer, value in zip(kept.values(), evaluate(kept, RULES, inputs), strict=True):
+                _store(buffer + column, value.spread(lanes))
+
+    outputs = [(_Sum if any(access.summed) else _Output)(tile, access) for access in loop.outputs]
+    for row in ir.loop(0, tile.height):
+        along_row = known | tile.load(lambda access: access.by_row and not access.by_column, row)
+        for column, mask in sweep(tile.width, lanes):
+            inputs = along_row | tile.load(lambda access: access.by_column, row, column, mask)
+            inputs |= {x: _load(buffer + column, lanes) for x, buffer in kept.items()}
+            for output, value in zip(outputs, evaluate(roots, RULES, inputs), strict=True):
+                output.take(value.spread(lanes), row, column, mask)
+        for output in outputs:
+            output.end_row(row)
+    for output in outputs:
+        output.end_tile()
+
+
+class _TileView:
+    """Finds a chunk's entry in the table, and its tile in that entry's tensors."""
+
+    def __init__(self, chunk: Chunk, table: Pointer, entries: Value, rows: Value, columns: Value, loop: Loop) -> None:
+        low, high = Variable(0), Variable(entries)
+        with ir.repeat_while(lambda: high.value - low.value > 1):
+            middle = (low.value + high.value) >> 1
+            has_begun = table.row(middle)[0] <= chunk.index
+            low.value, high.value = select(has_begun, middle, low.value), select(has_begun, high.value, middle)
+        entry = table.row(low.value)
+        self._loop, self.words = loop, {name: entry[1 + index] for index, name in enumerate(loop.words)}
+
+        rest, numbers, starts, extents = chunk.index - entry[0], list[Value](), list[Value](), list[Value]()
+        for axis in reversed(range(loop.rank)):
+            size, span = self.words[f"size{axis}"], {loop.rank - 1: columns, loop.rank - 2: rows}.get(axis, 1)
+            count = (size + span - 1) // span
+            numbers.insert(0, rest % count if axis else rest)
+            starts.insert(0, numbers[0] * span)
+            extents.insert(0, minimum(size - starts[0], span))
+            rest = rest // count
+        self.height, self.width = [ir.as_value(1), *extents][-2:]
+
+        self._corners, places = {}, entry + 1 + len(loop.words)
+        for index, access in enumerate(loop.tensors):
+            corner = Pointer.at(chunk.scratch.view(I64)[places[2 * index]] + places[2 * index + 1], access.dtype)
+            for axis, is_summed in enumerate(access.summed):
+                corner += (numbers if is_summed else starts)[axis] * self._stride(access, axis)
+            self._corners[access] = corner
+
+    def load(
+        self, wanted: Callable[[Access], bool], row: ir.Index = 0, column: ir.Index = 0, mask: Value | None = None
+    ) -> dict[Expr, Value]:
+        """The wanted inputs: vectors of those that differ between columns, and scalars of the rest."""
+        return {
+            variable(access.name, KINDS[access.dtype]): _load(
+                self._at(access, row, column), ir.target().lanes if access.by_column else None, mask, self._gap(access)
+            )
+            for access in self._loop.inputs
+            if wanted(access)
+        }
+
+    def store(self, access: Access, value: Value, row: ir.Index, column: ir.Index, mask: Value | None = None) -> None:
+        if access.divides:
+            value = value / self.words[f"{access.name}_divisor"].to(value.dtype)
+        _store(self._at(access, row, column), value, mask, self._gap(access))
+
+    def _at(self, access: Access, row: ir.Index, column: ir.Index) -> Pointer:
+        rank, pointer = self._loop.rank, self._corners[access]
+        pointer += row * self._stride(access, rank - 2) if access.by_row else 0
+        return pointer + (column * self._stride(access, rank - 1) if access.by_column else 0)
+
+    def _stride(self, access: Access, axis: int) -> ir.Index:
+        known = access.strides[axis]
+        return self.words[f"{access.name}_stride{axis}"] if known is None else known
+
+    def _gap(self, access: Access) -> ir.Index | None:
+        """Between a vector's lanes, if they are not adjacent."""
+        return self._stride(access, self._loop.rank - 1) if access.by_column and access.strides[-1] is None else None
+
+
+class _Output:
+    def __init__(self, tile: _TileView, access: Access) -> None:
+        self._tile, self._access = tile, access
+
+    def take(self, value: Value, row: Value, column: Value, mask: Value | None) -> None:
+        self._tile.store(self._access, value, row, column, mask)
+
+    def end_row(self, row: Value) -> None:
+        pass
+
+    def end_tile(self) -> None:
+        pass
+
+
+class _Sum(_Output):
+    """Floats add up in float64, so that a long run of equal terms does not drift."""
+
+    def __init__(self, tile: _TileView, access: Access) -> None:
+        super().__init__(tile, access)
+        self._zeros = constant(0, F64 if KINDS[access.dtype] is FLOAT else I32, ir.target().lanes)
+        self._lanes = Variable(self._zeros)
+        if access.by_column:
+            self._columns = local(self._zeros.dtype, _BUFFERED_COLUMNS)
+            for column in ir.loop(0, tile.width, ir.target().lanes):
+                self._columns[column] = self._zeros
+
+    def take(self, value: Value, row: Value, column: Value, mask: Value | None) -> None:
+        terms = (value if mask is None else select(mask, value, 0)).to(self._zeros.dtype)
+        if self._access.by_column:
+            self._columns[column] = (self._columns + column).load(terms.lanes) + terms
+        else:
+            self._lanes.value += terms
+
+    def end_row(self, row: Value) -> None:
+        if self._access.by_row:
+            self._tile.store(self._access, self._lanes.value.sum(), row, 0)
+            self._lanes.value = self._zeros
+
+    def end_tile(self) -> None:
+        if self._access.by_column:
+            for column, mask in sweep(self._tile.width, lanes := ir.target().lanes):
+                self._tile.store(self._access, (self._columns + column).load(lanes), 0, column, mask)
+        elif not self._access.by_row:
+            self._tile.store(self._access, self._lanes.value.sum(), 0, 0)
+
+
+def _load(pointer: Pointer, lanes: int | None, mask: Value | None = None, gap: ir.Index | None = None) -> Value:
+    """Widened to float32, int32 or bool."""
+    source = pointer.view(I8) if pointer.dtype == BOOL else pointer
+    raw = source.load(lanes, mask if lanes else None, gap)
+    if pointer.dtype == BOOL:
+        return ~raw.equals(0)
+    return raw.to(I32) & 255 if pointer.dtype == torch.uint8 else raw.to(F32 if raw.dtype == F32 else I32)
+
+
+def _store(pointer: Pointer, value: Value, mask: Value | None = None, gap: ir.Index | None = None) -> None:
+    (pointer.view(I8) if pointer.dtype == BOOL else pointer).store(value, mask, gap)
+
+
+def _column_invariants(loop: Loop) -> list[Expr]:
+    """The last values to be computed that differ between columns but not between rows."""
+    accesses = {access.name: access for access in loop.inputs}
+    by_row: set[Expr] = set()
+    by_column: set[Expr] = set()
+    nodes = walk(loop.formula.expanded.values)
+    for x in nodes:
+        access = accesses.get(x.leaf) if x.primitive == "input" else None
+        if (access and access.by_row) or not by_row.isdisjoint(x.operands):
+            by_row.add(x)
+        if (access and access.by_column) or not by_column.isdisjoint(x.operands):
+            by_column.add(x)
+    feeding = (y for x in nodes if x in by_row for y in x.operands)
+    return list(dict.fromkeys(y for y in feeding if y.operands and y in by_column and y not in by_row))
+
+
+def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
+    if any(access.is_transposed for access in loop.tensors):
+        return Tile(256, 64)  # the lines that one row touches stay in L1 for the next
+    if any(access.by_column and any(access.summed) for access in loop.outputs) or _column_invariants(loop):
+        columns = min(sizes[-1], _BUFFERED_COLUMNS)
+        return Tile(max(32, _TILE_ELEMENTS // columns), columns)
+    columns = min(sizes[-1], _TILE_ELEMENTS) if loop.rank > 1 else _TILE_ELEMENTS
+    return Tile(max(2, _TILE_ELEMENTS // columns), columns)
+
+
+def _task(one: Pass, numbers: int, tensors: int) -> Task:
+    def place(slot: int) -> int:
+        return numbers + (tensors if slot == SCRATCH else slot)
+
+    rows = [
+        [end - entry.tiles, *entry.words, *(word for view in entry.views for word in (place(view.slot), view.offset))]
+        for end, entry in zip(one.ends, one.entries, strict=True)
+    ]
+    table = torch.tensor(rows, dtype=I64, device="cpu")
+    tile = {"tile_rows": one.tile.rows, "tile_columns": one.tile.columns}
+    return formula.task(one.ends[-1], table=table, entries=len(rows), **tile, loop=one.loop)
+
+
+def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> Runner:
+    passes, scratch_bytes = plan_passes(jobs, _tiling)
+    launches = [Standalone(_task(one, numbers, tensors), isa).run for one in passes]
+    pack = struct.Struct(f"{numbers}d{tensors + 1}q").pack
+
+    def run(_: Sequence[Tensor], addresses: Sequence[int], values: Sequence[float]) -> None:
+        scratch = torch.empty(scratch_bytes, dtype=I8, device="cpu") if scratch_bytes else None
+        arguments = pack(*values, *addresses, 0 if scratch is None else scratch.data_ptr())
+        for launch in launches:
+            launch(arguments)
+
+    return run
+
+
+def source_of(jobs: Sequence[Job], isa: Isa) -> str:
+    return "\n".join(assembly(_task(one, 0, 0).variant, isa) for one in plan_passes(jobs, _tiling)[0])

@@ -1,0 +1,234 @@
+"""Lay a formula's work out as tiled loops, for any backend that compiles.
+
+Axes are sorted by stride and merged where every tensor allows, so most work ends with one axis or two. A tile covers
+the last two: its rows and columns. A sum that spans tiles leaves one partial for each, which a later pass adds up, so
+there are no atomics and the result does not depend on timing.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pentode.core.sizes import ceil_div, round_up
+from pentode.formula import Formula, Result
+from pentode.formula.expression import KINDS, WIDE, variable
+from pentode.formula.formula import unused_name
+
+# Does a call's work, or queues it, given its tensors, their addresses and its numbers.
+Runner = Callable[[Sequence[Tensor], Sequence[int], Sequence[float]], None]
+
+SCRATCH = -1  # the slot of the partials' buffer, whose address comes last
+
+
+class View(NamedTuple):
+    slot: int  # among the call's tensors
+    strides: tuple[int, ...]  # for each axis of the job; 0 where an input is broadcast or an output is summed
+    offset: int = 0  # in bytes
+    divisor: int = 1  # of a mean
+
+
+@dataclass(frozen=True)
+class Job:
+    """One formula over one space, which is not empty and has at least one axis."""
+
+    formula: Formula
+    sizes: tuple[int, ...]
+    inputs: Mapping[str, View]  # the tensors that it reads
+    numbers: Mapping[str, int]  # and the numbers, by their places among the call's
+    outputs: tuple[View, ...]
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a kernel knows of a tensor when it is compiled."""
+
+    name: str
+    dtype: torch.dtype
+    strides: tuple[int | None, ...]  # None comes at run time
+    summed: tuple[bool, ...]  # along such an axis, a tile has one element
+    divides: bool
+
+    @property
+    def by_row(self) -> bool:
+        return len(self.strides) > 1 and self.strides[-2] != 0 and not self.summed[-2]
+
+    @property
+    def by_column(self) -> bool:
+        return self.strides[-1] != 0 and not self.summed[-1]
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.by_row and self.by_column and self.strides[-2:] == (1, None)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Everything that a kernel is compiled for. No size is part of it."""
+
+    formula: Formula
+    numbers: tuple[tuple[str, int], ...]
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]  # one that overwrites an input is that input's
+
+    @property
+    def rank(self) -> int:
+        return len(self.outputs[0].strides)
+
+    @property
+    def tensors(self) -> list[Access]:
+        return list(dict.fromkeys(self.inputs + self.outputs))
+
+    @property
+    def words(self) -> list[str]:
+        """The names of the integers that describe an entry."""
+        names = [f"size{axis}" for axis in range(self.rank)]
+        for access in self.tensors:
+            names += [f"{access.name}_stride{axis}" for axis, stride in enumerate(access.strides) if stride is None]
+            names += [f"{access.name}_divisor"] * access.divides
+        return names
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+    def counts(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """How many tiles lie along each axis."""
+        return (*sizes[:-2], *map(ceil_div, sizes[-2:], self[-len(sizes[-2:]) :]))
+
+
+class Entry(NamedTuple):
+    tiles: int
+    words: list[int]  # as `Loop.words` names them
+    views: list[View]  # of `Loop.tensors`
+
+
+@dataclass
+class Pass:
+    """One launch."""
+
+    loop: Loop
+    tile: Tile
+    entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def ends(self) -> list[int]:
+        """For each entry, the number of tiles up to its end."""
+        return list(accumulate(entry.tiles for entry in self.entries))
+
+
+Tiling = Callable[[Loop, tuple[int, ...]], Tile]  # at least 2 along any axis that is summed
+
+
+def plan_passes(jobs: Sequence[Job], tiling: Tiling) -> tuple[list[Pass], int]:
+    """The passes, in order, and the bytes of scratch that they need. Jobs that can share a pass do."""
+    passes: list[Pass] = []
+    scratch_bytes = 0
+    while jobs:
+        level: dict[tuple[Loop, Tile], Pass] = {}
+        unfinished = []
+        for job in map(_simplified, jobs):
+            summed = [_summed_in_tile(job.sizes, view) for view in job.outputs]
+            tile = tiling(_loop(job, summed, [False] * len(summed)), job.sizes)
+            counts, outputs, is_partial = tile.counts(job.sizes), [], []
+            for result, view, axes in zip(job.formula.results, job.outputs, summed, strict=True):
+                sizes = tuple(
+                    n if is_summed else size for n, size, is_summed in zip(counts, job.sizes, axes, strict=True)
+                )
+                is_partial.append(
+                    any(size > 1 and not stride for size, stride in zip(sizes, view.strides, strict=True))
+                )
+                if is_partial[-1]:
+                    partials = View(SCRATCH, dense_strides(sizes), scratch_bytes)
+                    unfinished.append(Job(_total(result.dtype), sizes, {"partials": partials}, {}, (view,)))
+                    scratch_bytes += round_up(4 * prod(sizes), 64)
+                    view = partials
+                outputs.append(view)
+            loop = _loop(job := replace(job, outputs=tuple(outputs)), summed, is_partial)
+            level.setdefault((loop, tile), Pass(loop, tile)).entries.append(_entry(job, loop, prod(counts)))
+        passes += level.values()
+        jobs = unfinished
+    return passes, scratch_bytes
+
+
+def dense_strides(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """With the axes in `order` from the outermost in."""
+    strides, step = [0] * len(sizes), 1
+    for axis in reversed(range(len(sizes)) if order is None else order):
+        strides[axis], step = step, step * torch.sym_max(sizes[axis], 1)
+    return tuple(strides)
+
+
+def _simplified(job: Job) -> Job:
+    views = [*job.outputs, *job.inputs.values()]
+    axes = [axis for axis, size in enumerate(job.sizes) if size > 1] or [len(job.sizes) - 1]
+    if leader := next((view for view in views if all(view.strides[axis] for axis in axes)), None):
+        axes.sort(key=lambda axis: -leader.strides[axis])
+
+    merged: list[tuple[int, list[int]]] = []  # a size, and each view's stride
+    for axis in axes:
+        size, strides = job.sizes[axis], [view.strides[axis] for view in views]
+        if merged and merged[-1][1] == [stride * size for stride in strides]:
+            size *= merged.pop()[0]
+        merged.append((size, strides))
+
+    # Any outer axis may be the rows. Take one that a sum needs, or else one along which a tensor is dense.
+    summed = [axis for axis, (_, strides) in enumerate(merged) if 0 in strides[: len(job.outputs)]]
+    dense = [axis for axis, (_, strides) in enumerate(merged[:-1]) if any(map(_is_across, strides, merged[-1][1]))]
+    if (wanted := summed or dense) and wanted[-1] < len(merged) - 2:
+        merged.insert(-1, merged.pop(wanted[-1]))
+
+    new = [view._replace(strides=tuple(strides[index] for _, strides in merged)) for index, view in enumerate(views)]
+    inputs = dict(zip(job.inputs, new[len(job.outputs) :], strict=True))
+    return replace(job, sizes=tuple(size for size, _ in merged), inputs=inputs, outputs=tuple(new[: len(job.outputs)]))
+
+
+def _is_across(outer_stride: int, column_stride: int) -> bool:
+    return outer_stride == 1 and column_stride > 1
+
+
+def _summed_in_tile(sizes: tuple[int, ...], view: View) -> tuple[bool, ...]:
+    return tuple(axis >= len(sizes) - 2 and stride == 0 for axis, stride in enumerate(view.strides))
+
+
+def _loop(job: Job, summed: list[tuple[bool, ...]], is_partial: list[bool]) -> Loop:
+    def access(name: str, dtype: torch.dtype, view: View, axes: tuple[bool, ...], divides: bool = False) -> Access:
+        in_tile = range(len(axes))[-2:]
+        known = (s if axis in in_tile and s <= 1 and not axes[axis] else None for axis, s in enumerate(view.strides))
+        return Access(name, dtype, tuple(known), axes, divides)
+
+    formula, nowhere = job.formula, (False,) * len(job.sizes)
+    inputs = {name: access(name, formula.inputs[name], view, nowhere) for name, view in job.inputs.items()}
+    outputs = []
+    for index, (result, view) in enumerate(zip(formula.results, job.outputs, strict=True)):
+        if result.into in inputs and not result.reduction:
+            outputs.append(inputs[result.into])
+        else:
+            dtype = WIDE[KINDS[result.dtype]] if is_partial[index] else result.dtype
+            name = unused_name(f"out{index}", formula.inputs)
+            outputs.append(access(name, dtype, view, summed[index], result.reduction == "mean"))
+    return Loop(formula, tuple(job.numbers.items()), tuple(inputs.values()), tuple(outputs))
+
+
+def _entry(job: Job, loop: Loop, tiles: int) -> Entry:
+    views = dict(zip(loop.inputs + loop.outputs, (*job.inputs.values(), *job.outputs), strict=True))
+
+    def words() -> Iterator[int]:
+        yield from job.sizes
+        for access, view in views.items():
+            yield from (stride for stride, known in zip(view.strides, access.strides, strict=True) if known is None)
+            yield from [view.divisor] * access.divides
+
+    return Entry(tiles, list(words()), list(views.values()))
+
+
+@cache
+def _total(dtype: torch.dtype) -> Formula:
+    kind, reduction = KINDS[dtype], "mean" if dtype.is_floating_point else "sum"  # a sum's divisor is 1
+    return Formula("total", {"partials": WIDE[kind]}, (Result(variable("partials", kind), dtype, reduction),))

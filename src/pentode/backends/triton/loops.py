@@ -1,0 +1,252 @@
+"""A formula's loop as a Triton kernel, with one program to a tile.
+
+Tensors come as plain addresses, and a tile finds out for itself whether it may use 16-byte accesses. So no size or
+alignment needs a kernel of its own, and one odd tensor does not slow the others of its list.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentode.backends.loops import Access, Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.backends.triton.formulas import define, function_source
+from pentode.core.facts import dtype_name
+from pentode.core.sizes import next_power_of_two
+from pentode.formula.expression import FLOAT, KINDS
+
+_ACCESS_BYTES = 16
+_WARPS = 4
+_ACCESSES = 2
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    loop: Loop
+    tile: Tile
+    is_tabled: bool  # it looks its entry up in a table; otherwise its one entry is in its parameters
+    warps: int = _WARPS
+
+    @property
+    def parameters(self) -> dict[str, torch.dtype]:
+        integers = ["table", "entries"] if self.is_tabled else _entry_words(self.loop)
+        numbers = {f"{name}_value": self.loop.formula.inputs[name] for name, _ in self.loop.numbers}
+        return dict.fromkeys(integers, torch.int64) | numbers
+
+    @property
+    def function(self) -> Any:
+        return define(_source(self), f"{self.loop.formula.name}_kernel")
+
+
+class Device(Protocol):
+    device: torch.device
+
+    def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
+        """A function that queues so many programs, given the values of the kernel's parameters."""
+
+    def upload(self, words: np.ndarray) -> Tensor:
+        """Queue a copy to the device."""
+
+
+def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
+    passes, scratch_bytes = plan_passes(jobs, _tiling)
+    launches = [launch for one in passes for launch in _launches(one, len(jobs) > 1, device)]
+
+    def run(_: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        if scratch_bytes:
+            scratch = torch.empty(scratch_bytes, dtype=torch.int8, device=device.device)
+            addresses = [*addresses, scratch.data_ptr()]
+        for launch in launches:
+            launch(addresses, numbers)
+
+    return run
+
+
+def kernels_of(jobs: Sequence[Job]) -> list[LoopKernel]:
+    return list(dict.fromkeys(LoopKernel(one.loop, one.tile, len(jobs) > 1) for one in plan_passes(jobs, _tiling)[0]))
+
+
+def source_of(jobs: Sequence[Job]) -> str:
+    return "\n\n".join(map(_source, kernels_of(jobs)))
+
+
+def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[Sequence[int], Sequence[float]], None]]:
+    queue, places = device.launcher(LoopKernel(one.loop, one.tile, is_tabled)), [i for _, i in one.loop.numbers]
+    if not is_tabled:
+        for entry in one.entries:
+
+            def launch(addresses: Sequence[int], numbers: Sequence[float], entry: Any = entry) -> None:
+                own = [addresses[view.slot] + view.offset for view in entry.views]
+                queue(entry.tiles, entry.words + own + [numbers[place] for place in places])
+
+            yield launch
+        return
+
+    ends = one.ends
+    rows = [
+        [end - e.tiles, *e.words, *(view.offset for view in e.views)] for end, e in zip(ends, one.entries, strict=True)
+    ]
+    blank, slots = np.array(rows, np.int64), np.array([[view.slot for view in entry.views] for entry in one.entries])
+
+    def launch_all(addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        words = blank.copy()
+        words[:, -slots.shape[1] :] += np.array(addresses, np.int64)[slots]
+        table = device.upload(words)
+        queue(ends[-1], [table.data_ptr(), len(words), *(numbers[place] for place in places)])
+
+    yield launch_all
+
+
+def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
+    elements = 32 * _WARPS * max(_vector(loop), min(_ACCESSES * _vector(loop), 16))
+    if any(any(access.summed) for access in loop.outputs):
+        elements = max(elements, 4096)  # fewer partials, and fewer exchanges between warps
+    if loop.rank == 1:
+        return Tile(1, elements)
+    if any(access.is_transposed for access in loop.tensors):
+        return Tile(64, 64)
+    widest = elements // 2
+    if any(access.by_column and not access.by_row for access in loop.tensors):
+        elements = max(elements, 4096)
+        widest = 16 if loop.formula.name == "total" else 32 * _vector(loop)
+    elif sizes[-1] % widest:
+        widest //= 4  # less of the last tile in each row is idle
+    columns = min(max(next_power_of_two(sizes[-1]), 2), widest)
+    # Few rows make a tile wider, in steps of 4 so that there are few shapes to compile.
+    while elements // columns >= max(4 * sizes[-2], 8) and columns < sizes[-1]:
+        columns *= 4
+    return Tile(elements // columns, columns)
+
+
+def _vector(loop: Loop) -> int:
+    """The elements in one access of the narrowest tensor."""
+    return _ACCESS_BYTES // min((a.dtype.itemsize for a in loop.tensors if _is_dense(a)), default=4)
+
+
+def _is_dense(access: Access) -> bool:
+    return access.strides[-1] == 1
+
+
+def _entry_words(loop: Loop) -> list[str]:
+    return [*loop.words, *(f"{access.name}_address" for access in loop.tensors)]
+
+
+@cache
+def _source(kernel: LoopKernel) -> str:
+    loop, name = kernel.loop, kernel.loop.formula.name
+    dense = [access for access in loop.tensors if _is_dense(access)]
+    body = [*_find_entry(loop, kernel.is_tabled), *_find_tile(loop, kernel.tile)]
+    if dense:
+        row_strides = (f"{_stride(a, loop.rank - 2)} * {a.dtype.itemsize}" for a in dense if a.by_row)
+        spans = " | ".join([*(f"{access.name}_corner" for access in dense), *row_strides])
+        body += [f"if (({spans}) % {_ACCESS_BYTES} == 0) & (width % {_vector(loop)} == 0):"]
+        body += [*_indented(_compute(loop, aligned=True)), "else:", *_indented(_compute(loop, aligned=False))]
+    else:
+        body += _compute(loop, aligned=False)
+    lines = ["@triton.jit", f"def {name}_kernel({', '.join(kernel.parameters)}):", *_indented(body), ""]
+    return function_source(loop.formula.expanded, f"{name}_formula") + "\n\n" + "\n".join(lines)
+
+
+def _find_entry(loop: Loop, is_tabled: bool) -> Iterator[str]:
+    yield "tile = tl.program_id(0)"
+    words = _entry_words(loop)
+    if not is_tabled:
+        return
+    yield "first = tl.cast(table, tl.int64).to(tl.pointer_type(tl.int64))"
+    yield "low, high = tl.full((), 0, tl.int32), tl.cast(entries, tl.int32)"
+    yield "while high - low > 1:"
+    yield "    middle = (low + high) >> 1"
+    yield f"    has_begun = tl.load(first + middle * {1 + len(words)}) <= tile"
+    yield "    low, high = tl.where(has_begun, middle, low), tl.where(has_begun, high, middle)"
+    yield f"entry = first + low * {1 + len(words)}"
+    yield "tile -= tl.load(entry).to(tl.int32)"
+    yield from (f"{word} = tl.load(entry + {index})" for index, word in enumerate(words, 1))
+
+
+def _find_tile(loop: Loop, tile: Tile) -> Iterator[str]:
+    for axis, span in zip(reversed(range(loop.rank)), [tile.columns, tile.rows, *[1] * loop.rank], strict=False):
+        if axis:
+            yield f"count{axis} = tl.cast((size{axis} + {span - 1}) >> {span.bit_length() - 1}, tl.int32)"
+            yield f"number{axis}, tile = (tile % count{axis}).to(tl.int64), tile // count{axis}"
+        else:
+            yield "number0 = tile.to(tl.int64)"
+        yield f"start{axis} = number{axis} * {span}"
+    yield f"width = tl.minimum(size{loop.rank - 1} - start{loop.rank - 1}, {tile.columns}).to(tl.int32)"
+    yield f"column = tl.arange(0, {tile.columns})" + "[None, :]" * (loop.rank > 1)
+    if loop.rank > 1:
+        yield f"row = tl.arange(0, {tile.rows})[:, None]"
+        yield f"in_rows = row < tl.minimum(size{loop.rank - 2} - start{loop.rank - 2}, {tile.rows}).to(tl.int32)"
+    for access in loop.tensors:
+        steps = [
+            _times(f"{'number' if is_summed else 'start'}{axis}", _stride(access, axis))
+            for axis, is_summed in enumerate(access.summed)
+            if access.strides[axis] != 0
+        ]
+        offset = f" + ({' + '.join(steps)}) * {access.dtype.itemsize}" if steps else ""
+        yield f"{access.name}_corner = tl.cast({access.name}_address, tl.int64){offset}"
+
+
+def _compute(loop: Loop, aligned: bool) -> Iterator[str]:
+    def multiple(text: str, unit: int) -> str:
+        return f"({text} // {unit} * {unit})" if aligned else text  # which Triton can then see that it is
+
+    def located(access: Access) -> tuple[str, str]:
+        """The pointers, and the mask as a last argument."""
+        pointers = f"{access.name}_corner.to(tl.pointer_type({_stored_type(access)}))"
+        row_stride = _stride(access, loop.rank - 2)
+        if aligned and _is_dense(access):
+            pointers = f"tl.multiple_of({pointers}, {_ACCESS_BYTES})"
+            row_stride = multiple(row_stride, _ACCESS_BYTES // access.dtype.itemsize)
+        pointers += f" + {_times('row', row_stride)}" * access.by_row
+        pointers += f" + {_times('column', _stride(access, loop.rank - 1))}" * access.by_column
+        mask = " & ".join(["in_rows"] * access.by_row + ["in_columns"] * access.by_column)
+        return pointers, mask and f", {mask}"
+
+    formula, inside = loop.formula, "in_rows & in_columns" if loop.rank > 1 else "in_columns"
+    yield f"in_columns = column < {multiple('width', _vector(loop))}"
+    for access in loop.inputs:
+        widened = " != 0" if access.dtype == torch.bool else f".to(tl.{'float32' if _is_float(access) else 'int32'})"
+        yield f"{access.name}_value = tl.load({''.join(located(access))}){widened}"
+    results = [f"result{index}" for index in range(len(loop.outputs))]
+    numbers = {name: f"tl.cast({name}_value, tl.{dtype_name(formula.inputs[name])})" for name, _ in loop.numbers}
+    arguments = (numbers.get(name, f"{name}_value") for name in formula.inputs if name in formula.reads)
+    yield f"{', '.join(results)} = {formula.name}_formula({', '.join(arguments)})"
+    if (
+        formula.overwrites
+        and len({(access.dtype.itemsize, access.strides) for access in loop.tensors if access.by_column}) > 1
+    ):
+        yield "tl.debug_barrier()  # another warp may read the element that this one overwrites"
+
+    for result, access in zip(results, loop.outputs, strict=True):
+        if any(access.summed):
+            axis = f", {int(access.by_row)}, keep_dims=True" if access.by_row or access.by_column else ""
+            result = f"tl.sum(tl.where({inside}, {result}, 0){axis})"
+        if access.divides:
+            result = f"tl.div_rn({result}, tl.cast({access.name}_divisor, tl.float32))"
+        pointers, mask = located(access)
+        yield f"tl.store({pointers}, rounded({result}, {_stored_type(access)}){mask})"
+
+
+def _stride(access: Access, axis: int) -> str:
+    known = access.strides[axis]
+    return f"tl.cast({access.name}_stride{axis}, tl.int64)" if known is None else str(known)
+
+
+def _times(index: str, stride: str) -> str:
+    return index if stride == "1" else f"{index} * {stride}"
+
+
+def _is_float(access: Access) -> bool:
+    return KINDS[access.dtype] is FLOAT
+
+
+def _stored_type(access: Access) -> str:
+    return "tl.uint8" if access.dtype == torch.bool else f"tl.{dtype_name(access.dtype)}"
+
+
+def _indented(lines: Iterator[str] | list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

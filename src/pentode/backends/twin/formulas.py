@@ -1,0 +1,60 @@
+"""Formulas in plain PyTorch, one operator at a time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentode.backends.loops import Job
+from pentode.formula.expression import KINDS, OPERATOR_RULES, WIDE, Rules, kind_of
+
+_SAME_NAME = (
+    *("sqrt", "floor", "round", "where", "minimum", "maximum", "pow", "exp", "expm1", "log", "log1p", "sigmoid", "erf"),
+    *("sin", "cos", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+
+
+def _truncate(x: Tensor) -> Tensor:
+    whole = torch.where(x.abs() < 2**31, x, 0).to(torch.int32)
+    return torch.where(x >= 2**31, 2**31 - 1, torch.where(x <= -(2**31), -(2**31), whole))
+
+
+def rules_on(device: torch.device) -> Rules[Any]:
+    return {
+        **OPERATOR_RULES,
+        **{name: getattr(torch, name) for name in _SAME_NAME},
+        "constant": lambda number: torch.full((), number, dtype=WIDE[kind_of(number)], device=device),
+        "equal": torch.eq,
+        "shift_right": torch.bitwise_right_shift,
+        "fma": lambda a, b, c: a * b + c,
+        "rough_sqrt": torch.sqrt,
+        "truncate": _truncate,
+        "to_float": Tensor.float,
+        "to_int": Tensor.int,
+        "to_bits": partial(Tensor.view, dtype=torch.int32),
+        "from_bits": partial(Tensor.view, dtype=torch.float32),
+        "round_to_float16": lambda x: x.half().float(),
+        "round_to_bfloat16": lambda x: x.bfloat16().float(),
+    }
+
+
+def run_jobs(jobs: Sequence[Job], tensors: Sequence[Tensor], _: Sequence[int], numbers: Sequence[float]) -> None:
+    device = tensors[0].device
+    for job in jobs:
+        formula = job.formula
+        # Copies, since a result may be an input that another result overwrites.
+        inputs = {
+            name: tensors[view.slot]
+            .as_strided(job.sizes, view.strides)
+            .to(WIDE[KINDS[formula.inputs[name]]], copy=True)
+            for name, view in job.inputs.items()
+        }
+        for name, place in job.numbers.items():
+            inputs[name] = torch.tensor(numbers[place], dtype=formula.inputs[name], device=device)
+        values = formula.evaluate(rules_on(device), *(inputs.get(name, tensors[0]) for name in formula.inputs))
+        for view, terms in zip(job.outputs, values, strict=True):
+            kept = [size if stride else 1 for size, stride in zip(job.sizes, view.strides, strict=True)]
+            total = terms.expand(job.sizes).sum_to_size(kept)
+            tensors[view.slot].as_strided(kept, view.strides).copy_(total / view.divisor if view.divisor > 1 else total)

@@ -1,0 +1,118 @@
+"""Reverse-mode differentiation. The derivative of a formula is another formula."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from pentode.formula.expression import FLOAT, Expr, Rules, apply, constant, variable, walk
+from pentode.formula.formula import Formula, Result, unused_name
+from pentode.formula.functions import cos, cosh, exp, log, sign, sin, sinh, sqrt, where
+
+# From the gradient g of a result y, and the operands, to each operand's gradient.
+PULLBACKS: Rules[Sequence[Expr | None]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "subtract": lambda g, y, a, b: (g, -g),
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "divide": lambda g, y, a, b: (g / b, -(g / b) * y),
+    "pow": lambda g, y, a, b: (
+        where(b == 0, 0, g * b * apply("pow", a, b - 1)),
+        where((a == 0) & (b >= 0), 0, g * y * log(a)),
+    ),
+    "abs": lambda g, y, x: (g * sign(x),),
+    "sqrt": lambda g, y, x: (g / (2 * y),),
+    "exp": lambda g, y, x: (g * y,),
+    "expm1": lambda g, y, x: (g * exp(x),),
+    "log": lambda g, y, x: (g / x,),
+    "log1p": lambda g, y, x: (g / (1 + x),),
+    "sigmoid": lambda g, y, x: (g * y * (1 - y),),
+    "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * exp(-x * x),),
+    "sin": lambda g, y, x: (g * cos(x),),
+    "cos": lambda g, y, x: (-g * sin(x),),
+    "asin": lambda g, y, x: (g / sqrt((1 - x) * (1 + x)),),  # 1 - x^2 loses digits near 1
+    "acos": lambda g, y, x: (-g / sqrt((1 - x) * (1 + x)),),
+    "atan": lambda g, y, x: (g / (1 + x * x),),
+    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "sinh": lambda g, y, x: (g * cosh(x),),
+    "cosh": lambda g, y, x: (g * sinh(x),),
+    "tanh": lambda g, y, x: (g * (1 - y * y),),
+    "asinh": lambda g, y, x: (g / where(abs(x) > 2**24, abs(x), sqrt(x * x + 1)),),
+    "acosh": lambda g, y, x: (g / (sqrt(x - 1) * sqrt(x + 1)),),  # x^2 would overflow
+    "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
+    "with_gradient": lambda g, y, value, like: (None, g),
+    **dict.fromkeys(("cast", "round_to_float16", "round_to_bfloat16"), lambda g, y, x: (g,)),
+}
+# From the operands of a primitive that returns one of the last two, to whether it is the first of those.
+CHOICES: Rules[Expr] = {
+    "where": lambda condition, a, b: condition,
+    "minimum": lambda a, b: a <= b,
+    "maximum": lambda a, b: a >= b,
+}
+
+
+class _Gradient(NamedTuple):
+    """A value, and where it counts. Multiplying by a mask instead would let NaN in from a side that was not chosen."""
+
+    value: Expr
+    guard: Expr | None = None
+
+    def masked(self) -> Expr:
+        return self.value if self.guard is None else where(self.guard, self.value, 0)
+
+    def only_where(self, condition: Expr) -> "_Gradient":
+        return _Gradient(self.value, condition if self.guard is None else self.guard & condition)
+
+    def plus(self, other: "_Gradient") -> "_Gradient":
+        if self.guard is other.guard:
+            return _Gradient(self.value + other.value, self.guard)
+        either = None if self.guard is None or other.guard is None else self.guard | other.guard
+        return _Gradient(self.masked() + other.masked(), either)
+
+
+def pull_back(seeds: Iterable[tuple[Expr, Expr]], inputs: Iterable[Expr]) -> list[Expr]:
+    """The inputs' gradients, from pairs of a value and its gradient."""
+    gradients: dict[Expr, _Gradient] = {}
+
+    def add(x: Expr, gradient: _Gradient) -> None:
+        gradients[x] = gradients[x].plus(gradient) if x in gradients else gradient
+
+    for value, seed in seeds:
+        add(value, _Gradient(seed))
+    for y in reversed(walk(list(gradients), values_only=False)):
+        if (gradient := gradients.get(y)) is None:
+            continue
+        if y.primitive in CHOICES:
+            takes_first = CHOICES[y.primitive](*y.operands)
+            add(y.operands[-2], gradient.only_where(takes_first))
+            add(y.operands[-1], gradient.only_where(~takes_first))
+        elif y.primitive in PULLBACKS:  # the rest are flat
+            for x, share in zip(y.operands, PULLBACKS[y.primitive](gradient.value, y, *y.operands), strict=True):
+                if share is not None:
+                    add(x, _Gradient(share, gradient.guard))
+    return [gradients[x].masked() if x in gradients else constant(0, x.kind) for x in inputs]
+
+
+def gradients_of(function: Callable[..., Expr], seed: Expr, *inputs: Expr) -> list[Expr]:
+    """The gradients of `function(*inputs)`, when that of its result is `seed`. Inputs must be distinct."""
+    return pull_back([(function(*inputs), seed)], inputs)
+
+
+@cache
+def backward(formula: Formula, seeds: tuple[torch.dtype | None, ...], wanted: tuple[bool, ...]) -> Formula:
+    """From the inputs, then the gradient of each result that has a dtype in `seeds`, to the wanted inputs' gradients.
+
+    A mean's gradient must come divided by the number of its terms.
+    """
+    inputs, pairs = dict(formula.inputs), []
+    for index, (result, dtype) in enumerate(zip(formula.results, seeds, strict=True)):
+        if dtype is not None:
+            inputs[name := unused_name(f"gradient{index}", inputs)] = dtype
+            pairs.append((result.value, variable(name, FLOAT)))
+    chosen = [x for x, is_wanted in zip(formula.variables, wanted, strict=True) if is_wanted]
+    results = (
+        Result(gradient, inputs[x.leaf], "sum", per=x.leaf)  # an input that was broadcast gathers its gradient
+        for x, gradient in zip(chosen, pull_back(pairs, chosen), strict=True)
+    )
+    return Formula(f"{formula.name}_backward", inputs, tuple(results))

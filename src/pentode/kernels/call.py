@@ -1,0 +1,96 @@
+"""Run a formula on real tensors. All that follows from their layout is worked out once, and kept."""
+
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from pentode.backends.select import backend_for
+from pentode.core.errors import ArgumentError
+from pentode.formula import Formula
+from pentode.formula.expression import checked_int32
+from pentode.kernels.layout import Layout, Operand
+from pentode.kernels.overlap import Overlaps
+
+OPTION_TYPES = (bool, str, type(None), torch.dtype)  # arguments that are compiled in
+
+_MOST_PLANS = 4096
+_address = Tensor.data_ptr
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+
+plans: dict[Hashable, Any] = {}
+
+
+def remember(key: Hashable, plan: Any) -> None:
+    if len(plans) >= _MOST_PLANS:
+        plans.clear()  # compiled code is kept elsewhere, so a plan is quick to make again
+    plans[key] = plan
+
+
+def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Tensor], list[float]] | None:
+    """The key of a call's plan, its tensors and its numbers. None unless all are plain, and nothing is listening."""
+    if _count_modes() or _is_tracing() or forward_ad._current_level >= 0:
+        return None
+    key: list[Any] = [owner, torch.is_grad_enabled()]
+    tensors, numbers = [], []
+    for x in arguments:
+        kind = type(x)
+        if kind is Tensor or kind is Parameter:
+            key += x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_neg()
+            tensors.append(x)
+        elif kind is float or kind is int:
+            key.append(kind)
+            numbers.append(x)
+        elif kind in OPTION_TYPES:
+            key.append(x)
+        else:
+            return None
+    return tuple(key), tensors, numbers
+
+
+class Call:
+    """A formula, ready for any operands that are laid out as these are."""
+
+    def __init__(self, formula: Formula, operands: Sequence[Operand]) -> None:
+        layout, self._title = Layout(formula, operands), formula.name
+        backend, self._count = backend_for(layout.device), len(layout.numbers)
+        self._allocators = [backend.allocator(*blank) for blank in layout.blanks]
+        self._results, self._fills, self._fetched = layout.results, layout.fills, list(layout.fetched.values())
+        self._integers = [i for i, name in enumerate(layout.numbers) if formula.inputs[name] == torch.int32]
+        self._written = [slot for slot in layout.results if slot < layout.operand_slots]
+        names = [name for name in formula.inputs if name not in layout.numbers]
+        self._overlaps = Overlaps(formula, names, [x for x in operands if isinstance(x, Tensor)])
+        slots = layout.operand_slots + len(layout.blanks)
+        self._run = backend.compile_formula(layout.jobs, self._count + len(self._fetched), slots)
+
+    def __call__(self, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
+        addresses = list(map(_address, tensors))
+        if self._written and self._overlaps.are_possible(addresses):
+            tensors = self._overlaps.separated(tensors)
+            addresses = list(map(_address, tensors))
+        return self.run_apart(tensors, addresses, numbers[: self._count])
+
+    def require_apart(self, tensors: list[Tensor]) -> None:
+        may_overlap = self._overlaps.are_possible(list(map(_address, tensors)))
+        if may_overlap and any(map(operator.is_not, self._overlaps.separated(tensors), tensors)):
+            raise ArgumentError(f"{self._title}: a tensor that is overwritten shares memory with one that is read")
+
+    def run_apart(self, tensors: list[Tensor], addresses: list[int], numbers: list[float]) -> list[Tensor]:
+        """For a caller who knows that nothing overlaps."""
+        for place in self._integers:
+            checked_int32(int(numbers[place]))
+        if self._fetched:
+            numbers = numbers + [tensors[slot].item() for slot in self._fetched]
+        if self._allocators:
+            new = [allocate() for allocate in self._allocators]
+            tensors, addresses = tensors + new, addresses + list(map(_address, new))
+        self._run(tensors, addresses, numbers)
+        for slot, value in self._fills:
+            tensors[slot].fill_(value)
+        if self._written:
+            torch._C._increment_version([tensors[slot] for slot in self._written])  # so that autograd notices
+        return [tensors[slot] for slot in self._results]

@@ -1,0 +1,192 @@
+"""`@pentode.kernel`: a Python formula, called like any function of tensors."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.formula import Expr
+from pentode.formula.tracing import TensorType, Trace, call_flat, names_of, trace
+from pentode.kernels.call import OPTION_TYPES, Call, plans, remember, split
+from pentode.kernels.dispatch import (
+    constant_when_compiled,
+    dispatch,
+    execute,
+    execute_rows,
+    is_in_memory,
+    wants_gradient,
+)
+from pentode.kernels.layout import Operand, device_of
+from pentode.kernels.lowered import Lowered
+
+Arguments = Sequence[Any]  # one for each parameter, in order
+
+_kernels: weakref.WeakValueDictionary[int, "Kernel"] = weakref.WeakValueDictionary()
+
+
+class Kernel:
+    """A function that is traced once for each combination of dtypes and options, and runs as one fused kernel."""
+
+    def __init__(self, function: Callable[..., Any], inplace: str | Sequence[str] = ()) -> None:
+        if not inspect.isfunction(function):
+            raise ArgumentTypeError(f"kernel takes a function written with def or lambda, not {function!r}")
+        self._function, self._inplace = function, (inplace,) if isinstance(inplace, str) else tuple(inplace)
+        self._title, self._id = function.__name__, id(self)
+        parameters = inspect.signature(function).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            raise ArgumentTypeError(f"{self._title}: a kernel's parameters need names, so it cannot take **keywords")
+        if len(set(self._inplace) & set(parameters)) < len(self._inplace):
+            raise ArgumentError(f"{self._title}: inplace must name parameters, each once, but is {self._inplace}")
+        self._traces: dict[tuple[object, ...], Trace] = {}
+        self._flatten = forwarder(function, lambda arguments: arguments)
+        functools.update_wrapper(self, function, updated=())
+        _kernels[self._id] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._flatten(*args, **kwargs))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        """The formula, facts, cost and generated source for these arguments. Nothing is run."""
+        rows = self._rows(self._checked(self._flatten(*args, **kwargs)))
+        formulas = {self._trace(_types(row)).formula for row in rows}
+        if len(formulas) > 1:
+            raise ArgumentError(f"{self._title}: lists of mixed dtypes take a kernel for each: lower one at a time")
+        return Lowered(formulas.pop(), [x for row in rows for x in _operands(row)])
+
+    def __reduce__(self) -> str:
+        return self._function.__qualname__  # by name, as a function is
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._title}>"
+
+    def _call(self, arguments: Arguments) -> Any:
+        if is_dynamo_compiling():
+            return self._call_in_graph(arguments)
+        try:
+            found = split(self, arguments)
+        except RuntimeError:  # a tensor with no strides, which the checks will name
+            found = None
+        if found is None:
+            return self._call_unplanned(arguments)
+        key, tensors, numbers = found
+        if (plan := plans.get(key)) is None:
+            remember(key, plan := self._plan(arguments))
+        (formula, returns_tuple), call = plan
+        self._check_values(arguments)
+        results = execute(formula, _operands(arguments)) if call is None else call(tensors, numbers)
+        return tuple(results) if returns_tuple else results[0]
+
+    def _plan(self, arguments: Arguments) -> tuple[Trace, Call | None]:
+        arguments = self._checked(arguments)
+        traced, operands = self._trace(_types(arguments)), _operands(arguments)
+        is_direct = is_in_memory(operands) and not wants_gradient(operands)
+        return traced, Call(traced.formula, operands) if is_direct else None
+
+    def _call_unplanned(self, arguments: Arguments) -> Any:
+        if any(isinstance(x, Expr) for x in arguments):
+            return call_flat(self._function, arguments)  # inside another formula, which takes this one in
+        rows = self._rows(arguments := self._checked(arguments))
+        traces = [self._trace(_types(row)) for row in rows]
+        results = execute_rows([(t.formula, _operands(row)) for t, row in zip(traces, rows, strict=True)], execute)
+        return _packed(results, arguments, traces[0].returns_tuple)
+
+    def _call_in_graph(self, arguments: Arguments) -> Any:
+        rows = self._rows(arguments)
+        traces = [_traced_text(self._id, _types(row)) for row in rows]
+        results = execute_rows([(t[0], _operands(row)) for t, row in zip(traces, rows, strict=True)], dispatch)
+        return _packed(results, arguments, traces[0][1])
+
+    def _checked(self, arguments: Arguments) -> Arguments:
+        """Checks all that is not in a number's value. NumPy's scalars become Python's."""
+        arguments = [x.item() if isinstance(x, np.generic) else x for x in arguments]
+        for name, argument in zip(names_of(self._function, len(arguments)), arguments, strict=True):
+            if not isinstance(argument, (Tensor, int, float, list, tuple, *OPTION_TYPES)):
+                kinds = "a tensor, a list of tensors, a number, a bool, a string, a dtype or None"
+                raise ArgumentTypeError(f"{self._title}: {name} must be {kinds}, not {type(argument).__name__}")
+            for x in argument if isinstance(argument, list | tuple) else [argument]:
+                if not isinstance(x, Tensor) and x is not argument:
+                    raise ArgumentTypeError(f"{self._title}: the list {name} holds {type(x).__name__}, not tensors")
+                if isinstance(x, Tensor) and (x.layout != torch.strided or x.is_nested):
+                    raise ArgumentTypeError(f"{self._title}: {name} must be a dense tensor")
+        return arguments
+
+    def _check_values(self, arguments: Arguments) -> None:
+        """Checks what a plan cannot answer for."""
+
+    def _rows(self, arguments: Arguments) -> list[Arguments]:
+        """The arguments for each element of the lists."""
+        lists = [x for x in arguments if isinstance(x, list | tuple)]
+        if not lists:
+            return [arguments]
+        if not lists[0] or any(len(tensors) != len(lists[0]) for tensors in lists):
+            raise ArgumentError(f"{self._title}: lists need one length above 0, not {[len(x) for x in lists]}")
+        listed = [tensor for tensors in lists for tensor in tensors]
+        device = device_of(self._title, [*listed, *arguments])
+        if any(tensor.device != device for tensor in listed):
+            raise ArgumentError(f"{self._title}: every tensor of a list must be on {device}")
+        return [[x[index] if isinstance(x, list | tuple) else x for x in arguments] for index in range(len(lists[0]))]
+
+    def _trace(self, types: tuple[object, ...]) -> Trace:
+        if types not in self._traces:
+            self._traces[types] = trace(self._function, types, self._inplace)
+        return self._traces[types]
+
+
+@overload
+def kernel(function: Callable[..., Any], /, *, inplace: str | Sequence[str] = ()) -> Kernel: ...
+@overload
+def kernel(*, inplace: str | Sequence[str] = ()) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(function: Callable[..., Any] | None = None, /, *, inplace: str | Sequence[str] = ()) -> Any:
+    """Make an elementwise formula into one fused, differentiable kernel, for the CPU and the GPU.
+
+    The formula may use Python's operators and `pentode.math`. Its first results overwrite the arguments that `inplace`
+    names. Given lists of tensors, it maps over them.
+    """
+    return functools.partial(Kernel, inplace=inplace) if function is None else Kernel(function, inplace)
+
+
+def forwarder(function: Any, target: Callable[[tuple[Any, ...]], Any]) -> Any:
+    """A function with the same parameters, which hands `target` their values. Python binds them quicker than we can."""
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty, default=p.empty) for p in signature.parameters.values()]
+    values = "".join(f"{'*' * (p.kind is p.VAR_POSITIONAL)}{p.name}, " for p in bare)
+    scope: dict[str, Any] = {}
+    exec(f"make = lambda _target_: lambda {str(inspect.Signature(bare))[1:-1]}: _target_(({values}))", scope)
+    forward = scope["make"](target)
+    forward.__code__ = forward.__code__.replace(co_name=function.__name__, co_qualname=function.__name__)
+    forward.__defaults__, forward.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
+        setattr(forward, attribute, getattr(function, attribute))
+    return forward
+
+
+@constant_when_compiled
+def _traced_text(kernel_id: int, types: tuple[object, ...]) -> tuple[str, bool]:
+    formula, returns_tuple = _kernels[kernel_id]._trace(types)
+    return formula.text, returns_tuple
+
+
+def _types(arguments: Arguments) -> tuple[object, ...]:
+    def type_of(x: object) -> object:
+        if isinstance(x, Tensor):
+            return TensorType(x.dtype, x.dim() > 0)
+        return x if isinstance(x, OPTION_TYPES) else int if isinstance(x, int) else float
+
+    return tuple(map(type_of, arguments))
+
+
+def _operands(arguments: Arguments) -> list[Operand]:
+    return [x for x in arguments if not isinstance(x, OPTION_TYPES)]
+
+
+def _packed(rows: list[list[Tensor]], arguments: Arguments, returns_tuple: bool) -> Any:
+    is_listed = any(isinstance(x, list | tuple) for x in arguments)
+    results = [[row[index] for row in rows] if is_listed else rows[0][index] for index in range(len(rows[0]))]
+    return tuple(results) if returns_tuple else results[0]

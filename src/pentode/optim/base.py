@@ -1,0 +1,232 @@
+"""What makes a few formulas into a torch.optim.Optimizer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim.optimizer import ParamsT, StateDict
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.core.facts import require_float
+from pentode.optim import settings as group_settings
+from pentode.optim import stored
+from pentode.optim.batch import Batch, Operands, Settings
+from pentode.optim.stages import Stage
+
+Group = dict[str, Any]
+State = dict[str, Tensor]
+
+_MOST_PLANS = 16  # for each group: one for each set of parameters that have gradients
+
+
+def filled(param: Tensor, value: float = 0.0) -> Tensor:
+    return torch.full_like(param, value, dtype=torch.float32, requires_grad=False)
+
+
+def counter(param: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
+    """On the device, so that it advances inside a CUDA graph."""
+    return torch.zeros((), dtype=dtype, device=param.device)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    _stages: ClassVar[Sequence[Stage]]
+    _takes_sparse: ClassVar[bool] = False
+    _pairs: ClassVar[Sequence[str]] = ()  # settings that hold two numbers
+    _optional: ClassVar[Sequence[str]] = ()  # and those that may be None
+    _step_supports_amp_scaling = True  # GradScaler then leaves the unscaling and the skipping to our kernel
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        self._plans: dict[int, dict[tuple[int, ...], _GroupPlan]] = {}
+        super().__init__(params, defaults | stored.label(self._title()))
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._settings(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. A closure computes those first, and returns the loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            is_probe = not self.state and self._is_probe()
+            # All is checked and planned before anything changes.
+            updates = [update for index in range(len(self.param_groups)) for update in self._prepare(index)]
+            for update in [] if is_probe else updates:
+                update()
+        return loss
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """PyTorch's own would round the state to each parameter's dtype, so it is given none."""
+        restored: dict[Tensor, State] = {}
+
+        def take(_: object, given: StateDict) -> StateDict:
+            groups = [self._adopted(group) for group in given["param_groups"]]
+            for group in groups:
+                stored.check_label(self._title(), group)
+                self._settings(group)
+            restored.update(stored.restore(self._title(), given["state"], groups, self.param_groups, self._start))
+            return {"state": {}, "param_groups": groups}
+
+        def give(_: object) -> None:
+            self.state.update(restored)
+
+        with self.register_load_state_dict_pre_hook(take), self.register_load_state_dict_post_hook(give, prepend=True):
+            super().load_state_dict(state_dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._plans = {}
+
+    def _start(self, param: Tensor, group: Group) -> State:
+        """A parameter's state before its first step."""
+        return {}
+
+    def _operands(self, param: Tensor, state: State) -> Operands:
+        """What the stages see of the state."""
+        return state
+
+    def _options(self, settings: Settings) -> dict[str, bool]:
+        """What the stages may branch on, beyond the settings that are bools."""
+        return {}
+
+    def _adopted(self, group: Group) -> Group:
+        """A stored group, labelled as ours if it is from another library's optimizer with the same state."""
+        return group
+
+    @classmethod
+    def _title(cls) -> str:
+        return next(kind.__name__ for kind in cls.__mro__ if kind.__module__.startswith("pentode."))
+
+    def _settings(self, group: Group) -> dict[str, Any]:
+        kinds = {
+            name: tuple if name in self._pairs else None if name in self._optional else float
+            for name in self.defaults
+            if name not in stored.NOT_SETTINGS
+        }
+        settings = group_settings.read(self._title(), group, kinds)
+        return settings | {"decays": is_set(settings["weight_decay"])} | self._options(settings)
+
+    def _is_probe(self) -> bool:
+        """torch.distributed.checkpoint has the state made by a step at lr 0 with zero gradients. It must not count."""
+        grads = (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+        is_still = not any(is_set(self._settings(group)["lr"]) for group in self.param_groups)
+        return is_still and not any(grad.layout != torch.strided or grad.any() for grad in grads)
+
+    def _prepare(self, index: int) -> Iterable[Callable[[], None]]:
+        group = self.param_groups[index]
+        settings = self._settings(group)
+        for name in ("grad_scale", "found_inf"):  # from GradScaler
+            if (value := getattr(self, name, None)) is not None:
+                settings[name] = float(value) if not isinstance(value, Tensor) or value.is_cpu else value
+
+        params, grads = [], []
+        for param in group["params"]:
+            if (grad := param.grad) is not None:
+                if grad.layout is torch.strided:
+                    params.append(param)
+                    grads.append(grad)
+                else:
+                    yield self._prepare_sparse(param, grad, group, settings)
+        if params:
+            plans, key = self._plans.setdefault(index, {}), tuple(map(id, params))
+            if key not in plans or not plans[key].fits(grads, self.state, settings):
+                if len(plans) >= _MOST_PLANS:
+                    del plans[next(iter(plans))]
+                members = [self._member(param, grad, group) for param, grad in zip(params, grads, strict=True)]
+                plans[key] = _GroupPlan(self._title(), self._stages, members, self.state, settings)
+            yield partial(plans[key].run, grads, settings)
+
+    def _prepare_sparse(self, param: Tensor, grad: Tensor, group: Group, settings: Settings) -> Callable[[], None]:
+        if not (self._takes_sparse and grad.is_sparse):
+            raise ArgumentTypeError(f"{self._title()} needs dense gradients: Adagrad and Ftrl take sparse COO ones")
+        whole = {name: tensor for name, tensor in self._member(param, grad, group).items() if name != "grad"}
+        grad = grad.coalesce()  # a row that occurs twice has one gradient, their sum
+        index = tuple(grad.indices())
+        rows = {name: tensor[index] for name, tensor in whole.items()}
+        batch = Batch(self._title(), self._stages, [rows | {"grad": grad.values()}], settings)
+
+        def update() -> None:
+            batch.run([grad.values()], settings)
+            for name, tensor in whole.items():
+                tensor[index] = rows[name]
+
+        return update
+
+    def _member(self, param: Tensor, grad: Tensor, group: Group) -> Operands:
+        title = self._title()
+        for what, tensor in (("a parameter", param), ("a gradient", grad)):
+            require_float(f"{title}: {what}", tensor.dtype)
+            if type(tensor) not in (Tensor, Parameter) or tensor.is_meta or param.layout != torch.strided:
+                raise ArgumentTypeError(
+                    f"{title}: {what} must be a plain tensor in memory, not {type(tensor).__name__}"
+                )
+        if grad.shape != param.shape or grad.device != param.device:
+            raise ArgumentError(
+                f"{title}: a parameter of shape {list(param.shape)} has a gradient of another, or elsewhere"
+            )
+
+        def start(like: Tensor) -> State:
+            return self._start(like, group) | ({} if like.dtype == torch.float32 else {"remainder": filled(like)})
+
+        state = self.state[param]
+        is_incomplete = not start(torch.empty_like(param, device="meta")).keys() <= state.keys()
+        if is_incomplete or any(tensor.device != param.device for tensor in state.values()):
+            if param.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise ArgumentError(f"{title}: take a step before capturing one, or each replay would reset the state")
+            kept = {name: tensor.to(param.device) for name, tensor in state.items()}
+            state.update((start(param.detach()) if is_incomplete else {}) | kept)
+        return {"var": param, "grad": grad, **self._operands(param, state)}
+
+
+def is_set(setting: object) -> bool:
+    """Whether it may be other than 0."""
+    return isinstance(setting, Tensor) or bool(setting)
+
+
+class _GroupPlan:
+    """The batches of the parameters that have gradients, for as long as nothing moves."""
+
+    def __init__(
+        self, title: str, stages: Sequence[Stage], members: list[Operands], state: Any, settings: Settings
+    ) -> None:
+        self._params = [member["var"] for member in members]
+        self._held = self._params + list(self._state_tensors(state))
+        self._outline = self._outline_of([member["grad"] for member in members], state, settings)
+        kinds: dict[object, list[int]] = {}
+        for index, member in enumerate(members):
+            if member["var"].numel():
+                kind = member["var"].device, *((name, tensor.dtype) for name, tensor in member.items())
+                kinds.setdefault(kind, []).append(index)
+        self._batches = [
+            (indices, Batch(title, stages, [members[index] for index in indices], settings))
+            for indices in kinds.values()
+        ]
+
+    def fits(self, grads: list[Tensor], state: Any, settings: Settings) -> bool:
+        return self._outline == self._outline_of(grads, state, settings)
+
+    def run(self, grads: list[Tensor], settings: Settings) -> None:
+        for indices, batch in self._batches:
+            batch.run(grads if len(indices) == len(grads) else [grads[index] for index in indices], settings)
+
+    def _state_tensors(self, state: Any) -> Iterable[Tensor]:
+        return chain.from_iterable(map(dict.values, map(state.__getitem__, self._params)))
+
+    def _outline_of(self, grads: list[Tensor], state: Any, settings: Settings) -> list[list[Any]]:
+        """This is most of a step's time on the host, so its loops are all in C."""
+        return [
+            [(name, type(x) if isinstance(x, Tensor | float) else x) for name, x in settings.items()],
+            list(map(id, self._state_tensors(state))),
+            list(map(Tensor.data_ptr, self._held)),
+            list(map(attrgetter("dtype", "shape", "is_cpu"), grads)),
+            list(map(Tensor.stride, grads)),
+        ]

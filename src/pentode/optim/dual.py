@@ -1,0 +1,108 @@
+"""Optimizers that solve for the weights from their accumulators.
+
+From empty accumulators that wipes a pretrained model. A warm start centres the problem on the weights instead.
+"""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from pentode import ops
+from pentode.formula.functions import clamp, minimum, sign, sqrt, where
+from pentode.optim.base import FusedOptimizer, Group, State, counter, filled
+from pentode.optim.batch import Settings
+from pentode.optim.incremental import accumulator
+from pentode.optim.settings import Number
+from pentode.optim.stages import Values, decayed, squarable
+
+
+class Ftrl(FusedOptimizer):
+    """FTRL-Proximal. It takes sparse gradients. With `warm_start=False` it is `apply_ftrl_v2`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-2,
+        *,
+        lr_power: Number = -0.5,
+        l1: Number = 0.0,
+        l2: Number = 0.0,
+        l2_shrinkage: Number = 0.0,
+        initial_accumulator_value: float = 0.1,
+        warm_start: bool = True,
+        weight_decay: Number = 0.0,
+    ) -> None:
+        penalties = {"l1": l1, "l2": l2, "l2_shrinkage": l2_shrinkage, "weight_decay": weight_decay}
+        start = {"initial_accumulator_value": initial_accumulator_value, "warm_start": warm_start}
+        super().__init__(params, lr=lr, lr_power=lr_power, **penalties, **start)
+
+    def _start(self, param: Tensor, group: Group) -> State:
+        second = (
+            {"slack": param.sign().float() * float(group["l1"])} if group["warm_start"] else {"linear": filled(param)}
+        )
+        return {"accum": accumulator(param, group), **second}
+
+    def _options(self, settings: Settings) -> dict[str, bool]:
+        return {"takes_root": not isinstance(settings["lr_power"], Tensor) and settings["lr_power"] == -0.5}
+
+    @staticmethod
+    def _update(x: Values) -> None:
+        grad, lr_power = squarable(decayed(x)), -0.5 if x.takes_root else x.lr_power
+        if not x.warm_start:
+            var, x.accum, linear = ops.apply_ftrl_v2(
+                x.var, x.accum, x.linear, grad, x.lr, x.l1, x.l2, x.l2_shrinkage, lr_power
+            )
+            x.var, x.linear = where(x.lr == 0, x.var, var), where(x.lr == 0, x.linear, linear)
+            return
+        # The operator keeps linear = -(var / rate + slack), with the slack between -l1 and l1. Keeping the slack makes
+        # each step start from the weights as they are, so a new lr changes the steps to come and not those taken.
+        x.accum += grad * grad
+        rate = minimum(x.lr / (x.accum**-lr_power + 2 * x.l2 * x.lr), 1e30)
+        pull = grad + 2 * x.l2_shrinkage * x.var
+        point = x.var + rate * (x.slack - pull)
+        is_zero = abs(point) <= rate * x.l1
+        at_zero = clamp(where(x.var == 0, 0, x.var / rate) + (x.slack - pull), -x.l1, x.l1)
+        slack = where(is_zero, at_zero, sign(point) * x.l1)
+        x.var, x.slack = where(is_zero, 0, x.var + rate * ((x.slack - slack) - pull)), slack
+
+    _stages, _takes_sparse = (_update,), True
+
+
+class AdagradDA(FusedOptimizer):
+    """Adagrad by dual averaging. With `warm_start=False` and a constant lr it is `apply_adagrad_da`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = 1e-2,
+        *,
+        l1: Number = 0.0,
+        l2: Number = 0.0,
+        initial_accumulator_value: float = 0.1,
+        warm_start: bool = True,
+        weight_decay: Number = 0.0,
+    ) -> None:
+        start = {"initial_accumulator_value": initial_accumulator_value, "warm_start": warm_start}
+        super().__init__(params, lr=lr, l1=l1, l2=l2, weight_decay=weight_decay, **start)
+
+    def _start(self, param: Tensor, group: Group) -> State:
+        counters = {"step": counter(param), "mean_lr": counter(param, torch.float32)}
+        centre = {"centre": filled(param).copy_(param)} if group["warm_start"] else {}
+        return {**counters, "travel": filled(param), "accum": accumulator(param, group), **centre}
+
+    @staticmethod
+    def _count(x: Values) -> None:
+        x.step += 1
+        x.mean_lr += (x.lr - x.mean_lr) / x.step  # a float32 sum of the rates would drift
+
+    @staticmethod
+    def _update(x: Values) -> None:
+        # Each gradient is weighted by its own lr. Scaling their sum would undo the training as a schedule ends.
+        grad, centre, time = squarable(decayed(x)), x.centre if x.warm_start else 0, x.step * x.mean_lr
+        x.travel += x.lr * grad
+        x.accum += grad * grad
+        pull = sqrt(x.accum) * centre - x.travel
+        moved = centre - (x.travel + time * (sign(pull) * x.l1 + x.l2 * centre)) / (x.l2 * time + sqrt(x.accum))
+        x.var = where(time == 0, x.var, where(abs(pull) <= x.l1 * time, 0, moved))
+
+    _stages = (_count, _update)

@@ -1,0 +1,54 @@
+"""The golden cases, on every backend."""
+
+import builtins
+
+import pytest
+import torch
+from support.golden import arguments_of, arrays_of, cases_of
+
+import pentode
+from pentode import ops
+
+CASES = cases_of(*ops.__all__)
+
+
+def every(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["id"])
+
+
+def test_every_operator_has_cases():
+    assert {case["op"] for case in CASES} == set(ops.__all__) - {"rms_norm"}
+
+
+@every([case for case in CASES if "outputs" in case])
+def test_answers(formula_device, case):
+    given, wanted = arrays_of(case, formula_device)
+    inputs = {name: tensor.clone() for name, tensor in given.items()}
+    for step in range(case.get("steps", 1)):
+        inputs |= {name: given[name][step].clone() for name in case.get("stepped", [])}
+        before = {name: tensor.clone() for name, tensor in inputs.items()}
+        results = getattr(ops, case["op"])(**arguments_of(case, inputs))
+        results = dict(zip(case["outputs"], results if len(case["outputs"]) > 1 else [results], strict=True))
+        for name, got in results.items():
+            answer = wanted[name][step] if "steps" in case else wanted[name]
+            assert got.dtype == answer.dtype
+            tolerances = {"rtol": case["rtol"], "atol": case["atol"], "equal_nan": True}
+            torch.testing.assert_close(got.double(), answer.double(), **tolerances)
+            got.copy_(answer)
+        for name, result in zip(case.get("inplace", []), results.values(), strict=False):
+            assert result is inputs[name]
+        assert_unchanged(inputs, before, but=case.get("inplace", []))
+
+
+@every([case for case in CASES if "raises" in case])
+def test_refusals(device, case):
+    inputs, before = arrays_of(case, device)[0], arrays_of(case, device)[0]
+    with pytest.raises(getattr(builtins, case["raises"]), match=case["op"]) as caught:
+        getattr(ops, case["op"])(**arguments_of(case, inputs))
+    assert isinstance(caught.value, pentode.PentodeError)
+    assert_unchanged(inputs, before)
+
+
+def assert_unchanged(inputs, before, but=()):
+    for name in inputs.keys() - set(but):
+        torch.testing.assert_close(inputs[name], before[name], rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,56 @@
+"""Compile formula kernels of every shape of loop, for a card that need not be present, and report on their PTX.
+
+Run as a script: Triton cannot compile in a process that has used its interpreter.
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+import pentode
+from pentode import math as pm
+from pentode.backends.cuda.compilers import specialize_loop
+from pentode.backends.triton.loops import kernels_of
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pentode.kernel
+def every_function(x, n, flag):
+    unary = [name for name in pm.__all__ if getattr(pm, name).__code__.co_varnames[:2] == ("x",)]
+    total = sum(getattr(pm, name)(x) for name in unary) + pm.atan2(x, n) + x**x
+    return pm.where(flag, total, pm.cast(x, torch.float16)), pm.cast(x, torch.int8) << n, ~flag
+
+
+@pentode.kernel(inplace="x")
+def update(x, y, rate):
+    return x * rate + y / pm.sqrt(y) + pm.floor(y)
+
+
+@pentode.kernel
+def sums(x, w):
+    return x * w, pm.sum(x, per=0), pm.mean(x, per=-1), pm.sum(x > w)
+
+
+def main(architecture):
+    half = meta(999, 77, dtype=torch.bfloat16)
+    cases = {
+        "functions": every_function.lower(half, meta(dtype=torch.uint8), meta(77, dtype=torch.bool)),
+        "flat": update.lower(meta(999), meta(999), 0.5),
+        "list": update.lower([meta(9), meta(99)], [meta(9), meta(99)], meta()),
+        "transposed": update.lower(half, meta(77, 999).T, 2),
+        "sums": sums.lower(meta(5, 999, 777), meta(777)),
+    }
+    report = {}
+    for name, lowered in cases.items():
+        ptx = "".join(specialize_loop(k).run_triton(architecture).asm["ptx"] for k in kernels_of(lowered._layout.jobs))
+        report[name] = sorted(set(re.findall(r"\b(?:ld|st)\.global\S*|\b(?:div|sqrt|fma|cvt\.rmi)\.\S*f32", ptx)))
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
