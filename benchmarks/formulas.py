@@ -42,7 +42,8 @@ def checked_bytes(name, plain, arguments):
     wide = tree_map_only(torch.Tensor, lambda x: x.float().clone() if x.is_floating_point() else x.clone(), arguments)
     results, answers = tensors_in(getattr(ops, name)(*arguments)), plain(*wide)
     for got, wanted in zip(results, tensors_in(wide if results[0] is arguments[0] else answers), strict=False):
-        assert (got.float() - wanted.float()).norm() <= 3e-3 * wanted.float().norm(), name
+        tolerance = 2**-7 if got.itemsize == 2 else 1e-3  # a few fake-quantised ties may fall the other way
+        assert (got.float() - wanted.float()).norm() <= tolerance * wanted.float().norm(), name
     read = tensors_in(arguments)[name == "apply_adagrad_da" :]
     return sum(x.nbytes for x in read + results)
 

@@ -19,7 +19,7 @@ from pentode.kernels.overlap import Overlaps
 OPTION_TYPES = (bool, str, type(None), torch.dtype)  # arguments that are compiled in
 
 _MOST_PLANS = 4096
-_address = Tensor.data_ptr
+_address, _traits = Tensor.data_ptr, operator.attrgetter("dtype", "shape", "device", "requires_grad")
 _count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 plans: dict[Hashable, Any] = {}
@@ -40,7 +40,7 @@ def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Ten
     for x in arguments:
         kind = type(x)
         if kind is Tensor or kind is Parameter:
-            key += x.dtype, x.shape, x.stride(), x.device, x.requires_grad, x.is_neg()
+            key += _traits(x), x.stride(), x.is_neg()
             tensors.append(x)
         elif kind is float or kind is int:
             key.append(kind)
@@ -64,14 +64,18 @@ class Call:
         self._written = [slot for slot in layout.results if slot < layout.operand_slots]
         names = [name for name in formula.inputs if name not in layout.numbers]
         self._overlaps = Overlaps(formula, names, [x for x in operands if isinstance(x, Tensor)])
+        self._apart: list[int] = []  # the last addresses that were found not to overlap
         slots = layout.operand_slots + len(layout.blanks)
         self._run = backend.compile_formula(layout.jobs, self._count + len(self._fetched), slots)
 
     def __call__(self, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
         addresses = list(map(_address, tensors))
-        if self._written and self._overlaps.are_possible(addresses):
-            tensors = self._overlaps.separated(tensors)
-            addresses = list(map(_address, tensors))
+        if self._written and addresses != self._apart:
+            if self._overlaps.are_possible(addresses):
+                tensors = self._overlaps.separated(tensors)
+                addresses = list(map(_address, tensors))
+            else:
+                self._apart = addresses
         return self.run_apart(tensors, addresses, numbers[: self._count])
 
     def require_apart(self, tensors: list[Tensor]) -> None:

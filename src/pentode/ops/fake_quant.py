@@ -26,7 +26,8 @@ def fake_quantize(
     zero = floor(exact_zero) + (exact_zero - floor(exact_zero) >= 0.5)  # adding a half first could round up
     bottom, top = (first - zero) * scale, (last - zero) * scale
 
-    height = clamp(x, bottom, top) - bottom
+    raised = where(x < bottom, bottom, x)  # cheaper than clamp, which must look for NaN in its bounds
+    height = where(raised > top, top, raised) - bottom
     y = floor(((height / scale if divides else height * inverse) - (zero - first)) + 0.5) * scale
     is_unset = (low == 0) & (high == 0)
     passes = ((bottom <= x) & (x <= top)) | is_unset

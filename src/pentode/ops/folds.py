@@ -12,7 +12,7 @@ from pentode.core.facts import FLOATS
 from pentode.formula import Expr
 from pentode.formula.expression import KINDS, WIDE
 from pentode.formula.functions import cast, maximum
-from pentode.kernels import kernel
+from pentode.kernels.kernel import Arguments, Kernel
 from pentode.ops.declare import ANY, register_composite, require_device, require_tensor, require_type, unless_compiling
 
 _MODES = ("product", "sum", "maximum")
@@ -38,35 +38,48 @@ def eltwise(data: Sequence[Tensor], mode: int = 1, coeff: Sequence[float] = ()) 
     require_type("eltwise: mode", mode, int)
     require_type("eltwise: coeff", coeff, list, tuple)
     for weight in coeff:
-        require_type("eltwise: each of coeff", weight, float, int)
+        if type(weight) not in (float, int):
+            require_type("eltwise: each of coeff", weight, float, int)
     return unless_compiling(_registered_eltwise, _eltwise, list(data), mode, [float(weight) for weight in coeff])
 
 
-@kernel
-def fold(*operands: Expr, mode: str, is_weighted: bool, dtype: torch.dtype) -> Expr:
+def fold(*operands: Expr, mode: str, is_weighted: bool, dtype: torch.dtype, checked_as: str | None) -> Expr:
     """Any weights follow the tensors."""
     half = len(operands) // 2
     terms = map(operator.mul, operands[:half], operands[half:]) if is_weighted else operands
     return cast(reduce({"product": operator.mul, "sum": operator.add, "maximum": maximum}[mode], terms), dtype)
 
 
-def _fold(
-    title: str, dtypes: Sequence[torch.dtype], data: list[Tensor], mode: str = "sum", weights: Sequence[float] = ()
-) -> Tensor:
+class _FoldKernel(Kernel):
+    """Checks its tensors as it plans, and so only once for each layout."""
+
+    def _checked(self, arguments: Arguments) -> Arguments:
+        if title := arguments[-1]:
+            _require_alike(title, [x for x in arguments if isinstance(x, Tensor)])
+        return arguments
+
+
+_kernel = _FoldKernel(fold)
+
+
+def _fold(title: str, data: list[Tensor], mode: str = "sum", weights: Sequence[float] = ()) -> Tensor:
     if not data:
         raise ArgumentError(f"{title}: data needs at least one tensor")
-    first = data[0]
-    dtype, shape, device = first.dtype, first.shape, first.device
-    for index, tensor in enumerate(data):
-        if tensor.dtype != dtype or tensor.shape != shape or tensor.device != device or dtype not in dtypes:
-            require_tensor(f"{title}: data[{index}]", tensor, [dtype] if index else dtypes, shape)
-            require_device(f"{title}: data[{index}]", tensor, first)
-    options = {"mode": mode, "is_weighted": bool(weights)}
+    dtype, is_weighted, is_long = data[0].dtype, bool(weights), len(data) > _AT_ONCE
+    if is_long:
+        _require_alike(title, data)
     while len(data) > _AT_ONCE:
-        carried = fold(*data[:_AT_ONCE], *weights[:_AT_ONCE], **options, dtype=WIDE[KINDS[dtype]])
+        carried = _kernel._call((*data[:_AT_ONCE], *weights[:_AT_ONCE], mode, is_weighted, WIDE[KINDS[dtype]], None))
         data, weights = [carried, *data[_AT_ONCE:]], [1.0, *weights[_AT_ONCE:]] if weights else ()
-    total: Tensor = fold(*data, *weights, **options, dtype=dtype)
+    total: Tensor = _kernel._call((*data, *weights, mode, is_weighted, dtype, None if is_long else title))
     return total
+
+
+def _require_alike(title: str, data: list[Tensor]) -> None:
+    require_tensor(f"{title}: data[0]", data[0], ANY if title == "accumulate_nv2" else FLOATS)
+    for index, tensor in enumerate(data):
+        require_tensor(f"{title}: data[{index}]", tensor, [data[0].dtype], data[0].shape)
+        require_device(f"{title}: data[{index}]", tensor, data[0])
 
 
 def _eltwise(data: list[Tensor], mode: int = 1, coeff: Sequence[float] = ()) -> Tensor:
@@ -76,17 +89,18 @@ def _eltwise(data: list[Tensor], mode: int = 1, coeff: Sequence[float] = ()) -> 
         raise ArgumentError(f"eltwise: mode must be 0 (product), 1 (sum) or 2 (maximum), not {mode}")
     if coeff and len(coeff) != len(data):
         raise ArgumentError(f"eltwise: coeff has {len(coeff)} numbers for {len(data)} tensors")
-    return _fold("eltwise", FLOATS, data, _MODES[mode], coeff if _MODES[mode] == "sum" else ())
+    return _fold("eltwise", data, _MODES[mode], coeff if _MODES[mode] == "sum" else ())
 
 
 def _require_list(title: str, data: Sequence[Tensor]) -> None:
-    require_type(f"{title}: data", data, list, tuple)
+    if not isinstance(data, list | tuple):
+        require_type(f"{title}: data", data, list, tuple)
     for tensor in data:
         if not isinstance(tensor, Tensor):
             require_type(f"{title}: each of data", tensor, Tensor)
 
 
-_addn, _accumulate = partial(_fold, "addn", FLOATS), partial(_fold, "accumulate_nv2", ANY)
+_addn, _accumulate = partial(_fold, "addn"), partial(_fold, "accumulate_nv2")
 _registered_addn = register_composite("addn", "(Tensor[] data) -> Tensor", _addn)
 _registered_accumulate = register_composite("accumulate_nv2", "(Tensor[] data) -> Tensor", _accumulate)
 _registered_eltwise = register_composite("eltwise", "(Tensor[] data, int mode=1, float[] coeff=[]) -> Tensor", _eltwise)

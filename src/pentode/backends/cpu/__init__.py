@@ -1,6 +1,7 @@
 """The CPU backend: vector kernels emitted as LLVM IR, with a whole plan run in one parallel region."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import assert_never
 
@@ -102,7 +103,9 @@ class CpuBackend(Backend):
         return memory.empty(shape, dtype)
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-        return memory.on_huge_pages(super().allocator(shape, strides, dtype), prod(shape) * dtype.itemsize)
+        if memory.is_worth_recycling(prod(shape) * dtype.itemsize):
+            return partial(memory.recycled, shape, strides, dtype)
+        return super().allocator(shape, strides, dtype)
 
     def _tasks(self, step: steps.Step, records: Tensor, threads: int) -> list[Task]:
         match step:

@@ -1,7 +1,8 @@
 """A formula's loop as a vector kernel. A chunk is one tile, and its scratch holds the call's numbers and addresses."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -19,12 +20,15 @@ from pentode.formula.expression import FLOAT, KINDS, WIDE, evaluate, variable, w
 
 _TILE_ELEMENTS = 2**15
 _BUFFERED_COLUMNS = 2**12  # the most in a tile that keeps something for each
+_ROWS_TOGETHER = 4
+_LONG_OPERATIONS = 22
+_PREFETCH_BYTES = 1024
 
 
 @kernel
 def formula(chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile_columns: Value, loop: Loop) -> None:
     tile = _TileView(chunk, table, entries, tile_rows, tile_columns, loop)
-    lanes, roots = ir.target().lanes, loop.formula.expanded.values
+    lanes, roots = tile.lanes, loop.formula.expanded.values
 
     known = {
         variable(name, KINDS[loop.formula.inputs[name]]): chunk.scratch.view(F64)[place].to(loop.formula.inputs[name])
@@ -40,23 +44,37 @@ def formula(chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile
                 _store(buffer + column, value.spread(lanes))
 
     outputs = [(_Sum if any(access.summed) else _Output)(tile, access) for access in loop.outputs]
-    for row in ir.loop(0, tile.height):
-        along_row = known | tile.load(lambda access: access.by_row and not access.by_column, row)
+    # Rows go several at a time where that saves fetching what is kept for their columns.
+    together = _ROWS_TOGETHER if kept and not any(any(a.summed) and a.by_row for a in loop.outputs) else 1
+    for rows in _row_groups(tile.height, together):
+        along_rows = [known | tile.load(lambda access: access.by_row and not access.by_column, row) for row in rows]
         for column, mask in sweep(tile.width, lanes):
-            inputs = along_row | tile.load(lambda access: access.by_column, row, column, mask)
-            inputs |= {x: _load(buffer + column, lanes) for x, buffer in kept.items()}
-            for output, value in zip(outputs, evaluate(roots, RULES, inputs), strict=True):
-                output.take(value.spread(lanes), row, column, mask)
+            down_column = {x: _load(buffer + column, lanes) for x, buffer in kept.items()}
+            for row, along_row in zip(rows, along_rows, strict=True):
+                if mask is None and (kept or _is_long(loop)):
+                    tile.prefetch(row, column)
+                inputs = along_row | down_column | tile.load(lambda access: access.by_column, row, column, mask)
+                for output, value in zip(outputs, evaluate(roots, RULES, inputs), strict=True):
+                    output.take(value.spread(lanes), row, column, mask)
         for output in outputs:
-            output.end_row(row)
+            output.end_row(rows[0])
     for output in outputs:
         output.end_tile()
+
+
+def _row_groups(height: Value, together: int) -> Iterator[list[Value]]:
+    whole = height // together * together
+    for first in ir.loop(0, whole, together):
+        yield [first + step for step in range(together)]
+    if together > 1:
+        yield from ([row] for row in ir.loop(whole, height))
 
 
 class _TileView:
     """Finds a chunk's entry in the table, and its tile in that entry's tensors."""
 
     def __init__(self, chunk: Chunk, table: Pointer, entries: Value, rows: Value, columns: Value, loop: Loop) -> None:
+        self.lanes = ir.target().lanes * (1 + _is_long(loop))  # two chains of dependent operations hide each other
         low, high = Variable(0), Variable(entries)
         with ir.repeat_while(lambda: high.value - low.value > 1):
             middle = (low.value + high.value) >> 1
@@ -88,7 +106,7 @@ class _TileView:
         """The wanted inputs: vectors of those that differ between columns, and scalars of the rest."""
         return {
             variable(access.name, KINDS[access.dtype]): _load(
-                self._at(access, row, column), ir.target().lanes if access.by_column else None, mask, self._gap(access)
+                self._at(access, row, column), self.lanes if access.by_column else None, mask, self._gap(access)
             )
             for access in self._loop.inputs
             if wanted(access)
@@ -98,6 +116,12 @@ class _TileView:
         if access.divides:
             value = value / self.words[f"{access.name}_divisor"].to(value.dtype)
         _store(self._at(access, row, column), value, mask, self._gap(access))
+
+    def prefetch(self, row: Value, column: Value) -> None:
+        for access in self._loop.inputs:
+            if access.strides[-1] == 1 and (access.by_row or self._loop.rank == 1):
+                ahead = self._at(access, row, column).view(I8) + _PREFETCH_BYTES
+                ahead.prefetch(self.lanes * access.dtype.itemsize)
 
     def _at(self, access: Access, row: ir.Index, column: ir.Index) -> Pointer:
         rank, pointer = self._loop.rank, self._corners[access]
@@ -128,15 +152,16 @@ class _Output:
 
 
 class _Sum(_Output):
-    """Floats add up in float64, so that a long run of equal terms does not drift."""
+    """Along a row, floats add up in float64, so that a long run of equal terms does not drift. Columns are short."""
 
     def __init__(self, tile: _TileView, access: Access) -> None:
         super().__init__(tile, access)
-        self._zeros = constant(0, F64 if KINDS[access.dtype] is FLOAT else I32, ir.target().lanes)
+        real = F32 if access.by_column else F64
+        self._zeros = constant(0, real if KINDS[access.dtype] is FLOAT else I32, tile.lanes)
         self._lanes = Variable(self._zeros)
         if access.by_column:
             self._columns = local(self._zeros.dtype, _BUFFERED_COLUMNS)
-            for column in ir.loop(0, tile.width, ir.target().lanes):
+            for column in ir.loop(0, tile.width, tile.lanes):
                 self._columns[column] = self._zeros
 
     def take(self, value: Value, row: Value, column: Value, mask: Value | None) -> None:
@@ -153,7 +178,7 @@ class _Sum(_Output):
 
     def end_tile(self) -> None:
         if self._access.by_column:
-            for column, mask in sweep(self._tile.width, lanes := ir.target().lanes):
+            for column, mask in sweep(self._tile.width, lanes := self._tile.lanes):
                 self._tile.store(self._access, (self._columns + column).load(lanes), 0, column, mask)
         elif not self._access.by_row:
             self._tile.store(self._access, self._lanes.value.sum(), 0, 0)
@@ -172,6 +197,18 @@ def _store(pointer: Pointer, value: Value, mask: Value | None = None, gap: ir.In
     (pointer.view(I8) if pointer.dtype == BOOL else pointer).store(value, mask, gap)
 
 
+@cache
+def _is_long(loop: Loop) -> bool:
+    """Whether too few iterations fit in the processor's window for it to keep memory busy. Prefetches slow the rest."""
+    streamed = (access for access in loop.inputs if access.by_column and (access.by_row or loop.rank == 1))
+    varying = {variable(access.name, KINDS[access.dtype]) for access in streamed}
+    for x in walk(loop.formula.expanded.values):
+        if not varying.isdisjoint(x.operands):
+            varying.add(x)
+    return len(varying) + 4 * sum(access.dtype == torch.bfloat16 for access in loop.outputs) > _LONG_OPERATIONS
+
+
+@cache
 def _column_invariants(loop: Loop) -> list[Expr]:
     """The last values to be computed that differ between columns but not between rows."""
     accesses = {access.name: access for access in loop.inputs}
@@ -192,8 +229,7 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     if any(access.is_transposed for access in loop.tensors):
         return Tile(256, 64)  # the lines that one row touches stay in L1 for the next
     if any(access.by_column and any(access.summed) for access in loop.outputs) or _column_invariants(loop):
-        columns = min(sizes[-1], _BUFFERED_COLUMNS)
-        return Tile(max(32, _TILE_ELEMENTS // columns), columns)
+        return Tile(64, min(sizes[-1], _BUFFERED_COLUMNS))
     columns = min(sizes[-1], _TILE_ELEMENTS) if loop.rank > 1 else _TILE_ELEMENTS
     return Tile(max(2, _TILE_ELEMENTS // columns), columns)
 

@@ -1,10 +1,9 @@
 """Buffers on huge pages, where Linux offers them: fewer faults to fill them, and fewer TLB misses to stream them."""
 
-import ctypes
 import mmap
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
 from math import prod
 
@@ -17,7 +16,12 @@ from pentode.core.sizes import round_up
 _HUGE_PAGE = 2**21
 _ARENA = 2**25
 _SMALL = 2**16  # not worth a place on a huge page
+_RECYCLED = 2**24  # smaller blocks are reused by malloc
+_MOST_SPARE = 2**30
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
+
+# Oldest first. A finaliser may run at any point of any thread, so it has no lock: whoever pops a mapping owns it.
+_spare: dict[mmap.mmap, bool] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -27,20 +31,30 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(_map(nbytes), dtype=dtype, count=prod(shape)).view(shape)
 
 
-def on_huge_pages(allocate: Callable[[], Tensor], nbytes: int) -> Callable[[], Tensor]:
-    """For tensors from PyTorch's own allocator. Small pages' faults would take longer than filling them does."""
-    if nbytes < 2 * _HUGE_PAGE or not _HAS_HUGE_PAGES:
-        return allocate
-    advise = ctypes.CDLL(None).madvise
-    advise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+def is_worth_recycling(nbytes: int) -> bool:
+    return nbytes >= _RECYCLED and _HAS_HUGE_PAGES and hasattr(mmap, "MADV_FREE")
 
-    def allocate_and_advise() -> Tensor:
-        tensor = allocate()
-        start = round_up(tensor.data_ptr(), _HUGE_PAGE)
-        advise(start, (tensor.data_ptr() + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)
-        return tensor
 
-    return allocate_and_advise
+def recycled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A dense tensor in the memory of a dead one, if there is one of its size. Its storage cannot be resized.
+
+    PyTorch gives a large tensor new small pages, whose faults take five times as long as filling them.
+    """
+    nbytes = prod(shape) * dtype.itemsize
+    fitting = (mapping for mapping in list(_spare) if len(mapping) == round_up(nbytes, _HUGE_PAGE))
+    mapping = next((mapping for mapping in fitting if _spare.pop(mapping, False)), None) or _map(nbytes)
+    lease = memoryview(mapping)
+    weakref.finalize(lease, _keep, mapping).atexit = False
+    storage = torch.frombuffer(lease, dtype=torch.uint8, count=nbytes).untyped_storage()
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+
+
+def _keep(mapping: mmap.mmap) -> None:
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_FREE)  # the system may take the pages back whenever it is short of them
+        _spare[mapping] = True
+    while sum(map(len, held := list(_spare))) > _MOST_SPARE:
+        _spare.pop(held[0], False)
 
 
 class Arena(threading.local):

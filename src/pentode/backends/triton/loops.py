@@ -75,7 +75,7 @@ def source_of(jobs: Sequence[Job]) -> str:
 
 
 def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[Sequence[int], Sequence[float]], None]]:
-    queue, places = device.launcher(LoopKernel(one.loop, one.tile, is_tabled)), [i for _, i in one.loop.numbers]
+    queue, places = device.launcher(LoopKernel(one.loop, one.tile, is_tabled, _WARPS)), [i for _, i in one.loop.numbers]
     if not is_tabled:
         for entry in one.entries:
 
