@@ -78,6 +78,28 @@ def test_a_refused_call_changes_nothing(change, error, words):
     assert arguments["x"].tolist() == [1, 1, 1]
 
 
+def test_a_scalar_condition_is_a_branch_around_a_costly_side(formula_device):
+    @pentode.kernel
+    def power(x, w, exponent):
+        y = pm.where(exponent == 0.5, pm.sqrt(x), x**exponent) * pm.exp(w)
+        return y, pm.sum(y, per=-1)
+
+    x, w = torch.rand(70, 40, device=formula_device), torch.rand(40, device=formula_device)
+    assert "if power_condition(" in power.lower(x, w, 0.5).source("cuda")
+    for exponent in (0.5, 1.5, torch.tensor(0.5, device=formula_device), torch.tensor(2.0, device=formula_device)):
+        assert_close(power(x, w, exponent), (y := x**exponent * w.exp(), y.sum(0)))
+
+
+def test_a_planned_backward_pass_follows_new_values_and_layouts(device):
+    formula = pentode.kernel(lambda x, bias, scale: (x * x * scale + bias, pm.sum(x * scale, per=0), x > 0))
+    for scale in range(1, 7):
+        x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 4), (4,)))
+        pulls = torch.randn(4, 4, device=device), torch.randn(8, device=device)[::2]
+        pulls = (pulls[0].T if scale > 2 else pulls[0], pulls[1])[: 1 + (scale < 5)]
+        results = formula(x, bias, scale), (x * x * scale + bias, (x * scale).sum(1))
+        assert_close(*(torch.autograd.grad(y[: len(pulls)], (x, bias), pulls) for y in results))
+
+
 def test_an_integer_that_does_not_fit_is_refused():
     add = pentode.kernel(lambda x, n: x + n)
     assert add(torch.ones(1).int(), 2**31 - 2).item() == 2**31 - 1

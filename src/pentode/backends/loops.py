@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formula import Formula, Result
+from pentode.formula.branches import branches
 from pentode.formula.expression import KINDS, WIDE, variable
 from pentode.formula.formula import unused_name
 
@@ -85,6 +86,10 @@ class Loop:
         return list(dict.fromkeys(self.inputs + self.outputs))
 
     @property
+    def branches(self) -> tuple[Formula, Formula, Formula] | None:
+        return _branches(self.formula, tuple(a.name for a in self.inputs if a.by_row or a.by_column))
+
+    @property
     def words(self) -> list[str]:
         """The names of the integers that describe an entry."""
         names = [f"size{axis}" for axis in range(self.rank)]
@@ -126,34 +131,38 @@ class Pass:
 Tiling = Callable[[Loop, tuple[int, ...]], Tile]  # at least 2 along any axis that is summed
 
 
+class _Unfinished(NamedTuple):
+    dtype: torch.dtype
+    partials: View
+    output: View
+
+
 def plan_passes(jobs: Sequence[Job], tiling: Tiling) -> tuple[list[Pass], int]:
     """The passes, in order, and the bytes of scratch that they need. Jobs that can share a pass do."""
     passes: list[Pass] = []
     scratch_bytes = 0
     while jobs:
         level: dict[tuple[Loop, Tile], Pass] = {}
-        unfinished = []
+        next_jobs: list[Job] = []
         for job in map(_simplified, jobs):
-            summed = [_summed_in_tile(job.sizes, view) for view in job.outputs]
-            tile = tiling(_loop(job, summed, [False] * len(summed)), job.sizes)
-            counts, outputs, is_partial = tile.counts(job.sizes), [], []
-            for result, view, axes in zip(job.formula.results, job.outputs, summed, strict=True):
+            summed = [_summed_in_tile(view) for view in job.outputs]
+            tile = tiling(_loop(job, summed), job.sizes)
+            counts, outputs = tile.counts(job.sizes), list(job.outputs)
+            unfinished: dict[tuple[tuple[int, ...], ...], list[_Unfinished]] = {}
+            for index, (result, view) in enumerate(zip(job.formula.results, job.outputs, strict=True)):
                 sizes = tuple(
-                    n if is_summed else size for n, size, is_summed in zip(counts, job.sizes, axes, strict=True)
+                    (counts if is_summed else job.sizes)[axis] for axis, is_summed in enumerate(summed[index])
                 )
-                is_partial.append(
-                    any(size > 1 and not stride for size, stride in zip(sizes, view.strides, strict=True))
-                )
-                if is_partial[-1]:
-                    partials = View(SCRATCH, dense_strides(sizes), scratch_bytes)
-                    unfinished.append(Job(_total(result.dtype), sizes, {"partials": partials}, {}, (view,)))
+                if any(size > 1 and not stride for size, stride in zip(sizes, view.strides, strict=True)):
+                    outputs[index] = View(SCRATCH, dense_strides(sizes), scratch_bytes)
                     scratch_bytes += round_up(4 * prod(sizes), 64)
-                    view = partials
-                outputs.append(view)
-            loop = _loop(job := replace(job, outputs=tuple(outputs)), summed, is_partial)
+                    alike = unfinished.setdefault((sizes, view.strides), [])
+                    alike.append(_Unfinished(result.dtype, outputs[index], view))
+            next_jobs += [_totalling(sizes, alike) for (sizes, _), alike in unfinished.items()]
+            loop = _loop(job := replace(job, outputs=tuple(outputs)), summed)
             level.setdefault((loop, tile), Pass(loop, tile)).entries.append(_entry(job, loop, prod(counts)))
         passes += level.values()
-        jobs = unfinished
+        jobs = next_jobs
     return passes, scratch_bytes
 
 
@@ -193,11 +202,11 @@ def _is_across(outer_stride: int, column_stride: int) -> bool:
     return outer_stride == 1 and column_stride > 1
 
 
-def _summed_in_tile(sizes: tuple[int, ...], view: View) -> tuple[bool, ...]:
-    return tuple(axis >= len(sizes) - 2 and stride == 0 for axis, stride in enumerate(view.strides))
+def _summed_in_tile(view: View) -> tuple[bool, ...]:
+    return tuple(axis >= len(view.strides) - 2 and stride == 0 for axis, stride in enumerate(view.strides))
 
 
-def _loop(job: Job, summed: list[tuple[bool, ...]], is_partial: list[bool]) -> Loop:
+def _loop(job: Job, summed: list[tuple[bool, ...]]) -> Loop:
     def access(name: str, dtype: torch.dtype, view: View, axes: tuple[bool, ...], divides: bool = False) -> Access:
         in_tile = range(len(axes))[-2:]
         known = (s if axis in in_tile and s <= 1 and not axes[axis] else None for axis, s in enumerate(view.strides))
@@ -210,7 +219,7 @@ def _loop(job: Job, summed: list[tuple[bool, ...]], is_partial: list[bool]) -> L
         if result.into in inputs and not result.reduction:
             outputs.append(inputs[result.into])
         else:
-            dtype = WIDE[KINDS[result.dtype]] if is_partial[index] else result.dtype
+            dtype = WIDE[KINDS[result.dtype]] if view.slot == SCRATCH else result.dtype
             name = unused_name(f"out{index}", formula.inputs)
             outputs.append(access(name, dtype, view, summed[index], result.reduction == "mean"))
     return Loop(formula, tuple(job.numbers.items()), tuple(inputs.values()), tuple(outputs))
@@ -229,6 +238,20 @@ def _entry(job: Job, loop: Loop, tiles: int) -> Entry:
 
 
 @cache
-def _total(dtype: torch.dtype) -> Formula:
-    kind, reduction = KINDS[dtype], "mean" if dtype.is_floating_point else "sum"  # a sum's divisor is 1
-    return Formula("total", {"partials": WIDE[kind]}, (Result(variable("partials", kind), dtype, reduction),))
+def _branches(formula: Formula, per_element: tuple[str, ...]) -> tuple[Formula, Formula, Formula] | None:
+    return branches(formula.expanded, per_element)
+
+
+def _totalling(sizes: tuple[int, ...], sums: list[_Unfinished]) -> Job:
+    partials = {f"partials{index}": unfinished.partials for index, unfinished in enumerate(sums)}
+    return Job(_totals(tuple(x.dtype for x in sums)), sizes, partials, {}, tuple(x.output for x in sums))
+
+
+@cache
+def _totals(dtypes: tuple[torch.dtype, ...]) -> Formula:
+    inputs = {f"partials{index}": WIDE[KINDS[dtype]] for index, dtype in enumerate(dtypes)}
+    results = (
+        Result(variable(name, KINDS[dtype]), dtype, "mean" if dtype.is_floating_point else "sum")  # a sum divides by 1
+        for name, dtype in zip(inputs, dtypes, strict=True)
+    )
+    return Formula("totals", inputs, tuple(results))

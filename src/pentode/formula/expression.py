@@ -237,6 +237,8 @@ def apply(primitive: str, *operands: Operand, leaf: Any = None) -> Expr:
     if kind is FLOAT and primitive in _BITWISE:
         raise ArgumentTypeError("&, |, ^, ~, << and >> take integers and booleans: write (x > 0) & (y > 0)")
     values = tuple(as_kind(x, kind) for x in operands[len(conditions) :])
+    if conditions and conditions[0].primitive == "constant":
+        return values[0 if conditions[0].leaf else 1]
     if primitive == "multiply":
         for factor, other in (values, values[::-1]):
             if factor.primitive == "constant" and factor.leaf == 1:

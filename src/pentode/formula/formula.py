@@ -68,7 +68,9 @@ class Formula:
     @cached_property
     def expanded(self) -> "Formula":
         """In basic primitives only."""
-        values = self.evaluate(EXPANSIONS, *self.variables)
+        return self.with_values(self.evaluate(EXPANSIONS, *self.variables))
+
+    def with_values(self, values: Iterable[Expr]) -> "Formula":
         return replace(self, results=tuple(replace(r, value=v) for r, v in zip(self.results, values, strict=True)))
 
     def evaluate(self, rules: Rules[T], *inputs: T) -> list[T]:

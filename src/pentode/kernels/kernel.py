@@ -14,15 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.formula import Expr
 from pentode.formula.tracing import TensorType, Trace, call_flat, names_of, trace
-from pentode.kernels.call import OPTION_TYPES, Call, plans, remember, split
-from pentode.kernels.dispatch import (
-    constant_when_compiled,
-    dispatch,
-    execute,
-    execute_rows,
-    is_in_memory,
-    wants_gradient,
-)
+from pentode.kernels.autograd import Plan, execute, execute_rows, make_plan
+from pentode.kernels.call import OPTION_TYPES, plans, remember, split
+from pentode.kernels.dispatch import constant_when_compiled, dispatch
 from pentode.kernels.layout import Operand, device_of
 from pentode.kernels.lowered import Lowered
 
@@ -76,18 +70,15 @@ class Kernel:
         if found is None:
             return self._call_unplanned(arguments)
         key, tensors, numbers = found
-        if (plan := plans.get(key)) is None:
-            remember(key, plan := self._plan(arguments))
-        (formula, returns_tuple), call = plan
+        if (planned := plans.get(key)) is None:
+            remember(key, planned := self._plan(arguments))
+        plan, returns_tuple = planned
         self._check_values(arguments)
-        results = execute(formula, _operands(arguments)) if call is None else call(tensors, numbers)
-        return tuple(results) if returns_tuple else results[0]
+        return tuple(plan(tensors, numbers)) if returns_tuple else plan(tensors, numbers)[0]
 
-    def _plan(self, arguments: Arguments) -> tuple[Trace, Call | None]:
-        arguments = self._checked(arguments)
-        traced, operands = self._trace(_types(arguments)), _operands(arguments)
-        is_direct = is_in_memory(operands) and not wants_gradient(operands)
-        return traced, Call(traced.formula, operands) if is_direct else None
+    def _plan(self, arguments: Arguments) -> tuple[Plan, bool]:
+        formula, returns_tuple = self._trace(_types(arguments := self._checked(arguments)))
+        return make_plan(formula, _operands(arguments)), returns_tuple
 
     def _call_unplanned(self, arguments: Arguments) -> Any:
         if any(isinstance(x, Expr) for x in arguments):

@@ -10,6 +10,7 @@ from torch import Tensor
 from pentode.backends.loops import Job, View, dense_strides
 from pentode.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from pentode.formula import Formula
+from pentode.formula.expression import T
 from pentode.formula.shapes import Shape, Shapes
 
 Operand = Tensor | float
@@ -23,7 +24,7 @@ class Blank(NamedTuple):
     dtype: torch.dtype
 
 
-def rows_of(formula: Formula, operands: Sequence[Operand]) -> list[Sequence[Operand]]:
+def rows_of(formula: Formula, operands: Sequence[T]) -> list[Sequence[T]]:
     """A call on lists has one run of operands for each element. Its numbers are the same in every run."""
     width = len(formula.inputs)
     return [operands[start : start + width] for start in range(0, len(operands), width)]

@@ -186,6 +186,10 @@ def proximal(point: Expr, rate: Expr, l1: Expr, l2: Expr) -> Expr:
     return where(l1 > 0, _shrink(point, rate * l1), point) / (1 + rate * l2)
 
 
+def ftrl_curvature(accum: Expr, lr_power: Expr) -> Expr:
+    return where(lr_power == -0.5, sqrt(accum), accum**-lr_power)  # the usual case is a branch, with no logarithm
+
+
 def _shrink(x: Expr, threshold: Expr) -> Expr:
     return sign(x) * maximum(abs(x) - threshold, 0)
 
@@ -194,6 +198,6 @@ def _ftrl(
     var: Expr, accum: Expr, linear: Expr, grad: Expr, pull: Expr, lr: Expr, l1: Expr, l2: Expr, lr_power: Expr
 ) -> tuple[Expr, Expr, Expr]:
     new_accum = accum + grad * grad
-    curvature = new_accum**-lr_power
-    linear = linear + pull - (curvature - accum**-lr_power) / lr * var
+    curvature = ftrl_curvature(new_accum, lr_power)
+    linear = linear + pull - (curvature - ftrl_curvature(accum, lr_power)) / lr * var
     return where(abs(linear) <= l1, 0, (sign(linear) * l1 - linear) / (curvature / lr + 2 * l2)), new_accum, linear

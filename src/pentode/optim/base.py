@@ -1,8 +1,7 @@
 """What makes a few formulas into a torch.optim.Optimizer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -16,6 +15,7 @@ from pentode.core.facts import require_float
 from pentode.optim import settings as group_settings
 from pentode.optim import stored
 from pentode.optim.batch import Batch, Operands, Settings
+from pentode.optim.group import GroupPlan
 from pentode.optim.stages import Stage
 
 Group = dict[str, Any]
@@ -41,7 +41,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # GradScaler then leaves the unscaling and the skipping to our kernel
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
-        self._plans: dict[int, dict[tuple[int, ...], _GroupPlan]] = {}
+        self._plans: dict[int, list[GroupPlan]] = {}
+        self._kinds = self._kinds_of(defaults)
         super().__init__(params, defaults | stored.label(self._title()))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -84,7 +85,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._plans = {}
+        self._plans, self._kinds = {}, self._kinds_of(self.defaults)
 
     def _start(self, param: Tensor, group: Group) -> State:
         """A parameter's state before its first step."""
@@ -106,13 +107,12 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _title(cls) -> str:
         return next(kind.__name__ for kind in cls.__mro__ if kind.__module__.startswith("pentode."))
 
+    def _kinds_of(self, defaults: Group) -> dict[str, object]:
+        names = (name for name in defaults if name not in stored.NOT_SETTINGS)
+        return {name: tuple if name in self._pairs else None if name in self._optional else float for name in names}
+
     def _settings(self, group: Group) -> dict[str, Any]:
-        kinds = {
-            name: tuple if name in self._pairs else None if name in self._optional else float
-            for name in self.defaults
-            if name not in stored.NOT_SETTINGS
-        }
-        settings = group_settings.read(self._title(), group, kinds)
+        settings = group_settings.read(self._title(), group, self._kinds)
         return settings | {"decays": is_set(settings["weight_decay"])} | self._options(settings)
 
     def _is_probe(self) -> bool:
@@ -121,29 +121,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         is_still = not any(is_set(self._settings(group)["lr"]) for group in self.param_groups)
         return is_still and not any(grad.layout != torch.strided or grad.any() for grad in grads)
 
-    def _prepare(self, index: int) -> Iterable[Callable[[], None]]:
+    def _prepare(self, index: int) -> list[Callable[[], None]]:
         group = self.param_groups[index]
         settings = self._settings(group)
         for name in ("grad_scale", "found_inf"):  # from GradScaler
             if (value := getattr(self, name, None)) is not None:
                 settings[name] = float(value) if not isinstance(value, Tensor) or value.is_cpu else value
 
-        params, grads = [], []
-        for param in group["params"]:
-            if (grad := param.grad) is not None:
-                if grad.layout is torch.strided:
-                    params.append(param)
-                    grads.append(grad)
-                else:
-                    yield self._prepare_sparse(param, grad, group, settings)
-        if params:
-            plans, key = self._plans.setdefault(index, {}), tuple(map(id, params))
-            if key not in plans or not plans[key].fits(grads, self.state, settings):
-                if len(plans) >= _MOST_PLANS:
-                    del plans[next(iter(plans))]
-                members = [self._member(param, grad, group) for param, grad in zip(params, grads, strict=True)]
-                plans[key] = _GroupPlan(self._title(), self._stages, members, self.state, settings)
-            yield partial(plans[key].run, grads, settings)
+        params, plans = group["params"], self._plans.get(index, [])
+        grads = list(map(attrgetter("grad"), params))
+        plan = next((plan for plan in plans if plan.fits(params, grads, self.state, settings)), None)
+        if plan is None:
+            members = {
+                place: self._member(params[place], grad, group)
+                for place, grad in enumerate(grads)
+                if grad is not None and grad.layout == torch.strided
+            }
+            plan = GroupPlan(self._title(), self._stages, params, members, self.state, settings)
+            # Others are for other sets of gradients. Stale ones would keep old state alive.
+            others = [other for other in plans if other.is_current(params, self.state) and other.dense != plan.dense]
+            self._plans[index] = [plan, *others][:_MOST_PLANS]
+        sparse = (place for place in plan.left_out if grads[place] is not None)
+        updates = [self._prepare_sparse(params[place], grads[place], group, settings) for place in sparse]
+        return [partial(plan.run, grads, settings), *updates]
 
     def _prepare_sparse(self, param: Tensor, grad: Tensor, group: Group, settings: Settings) -> Callable[[], None]:
         if not (self._takes_sparse and grad.is_sparse):
@@ -178,7 +178,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             return self._start(like, group) | ({} if like.dtype == torch.float32 else {"remainder": filled(like)})
 
         state = self.state[param]
-        is_incomplete = not start(torch.empty_like(param, device="meta")).keys() <= state.keys()
+        is_incomplete = (
+            not start(torch.empty([0] * param.dim(), dtype=param.dtype, device="cpu")).keys() <= state.keys()
+        )
         if is_incomplete or any(tensor.device != param.device for tensor in state.values()):
             if param.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise ArgumentError(f"{title}: take a step before capturing one, or each replay would reset the state")
@@ -190,43 +192,3 @@ class FusedOptimizer(torch.optim.Optimizer):
 def is_set(setting: object) -> bool:
     """Whether it may be other than 0."""
     return isinstance(setting, Tensor) or bool(setting)
-
-
-class _GroupPlan:
-    """The batches of the parameters that have gradients, for as long as nothing moves."""
-
-    def __init__(
-        self, title: str, stages: Sequence[Stage], members: list[Operands], state: Any, settings: Settings
-    ) -> None:
-        self._params = [member["var"] for member in members]
-        self._held = self._params + list(self._state_tensors(state))
-        self._outline = self._outline_of([member["grad"] for member in members], state, settings)
-        kinds: dict[object, list[int]] = {}
-        for index, member in enumerate(members):
-            if member["var"].numel():
-                kind = member["var"].device, *((name, tensor.dtype) for name, tensor in member.items())
-                kinds.setdefault(kind, []).append(index)
-        self._batches = [
-            (indices, Batch(title, stages, [members[index] for index in indices], settings))
-            for indices in kinds.values()
-        ]
-
-    def fits(self, grads: list[Tensor], state: Any, settings: Settings) -> bool:
-        return self._outline == self._outline_of(grads, state, settings)
-
-    def run(self, grads: list[Tensor], settings: Settings) -> None:
-        for indices, batch in self._batches:
-            batch.run(grads if len(indices) == len(grads) else [grads[index] for index in indices], settings)
-
-    def _state_tensors(self, state: Any) -> Iterable[Tensor]:
-        return chain.from_iterable(map(dict.values, map(state.__getitem__, self._params)))
-
-    def _outline_of(self, grads: list[Tensor], state: Any, settings: Settings) -> list[list[Any]]:
-        """This is most of a step's time on the host, so its loops are all in C."""
-        return [
-            [(name, type(x) if isinstance(x, Tensor | float) else x) for name, x in settings.items()],
-            list(map(id, self._state_tensors(state))),
-            list(map(Tensor.data_ptr, self._held)),
-            list(map(attrgetter("dtype", "shape", "is_cpu"), grads)),
-            list(map(Tensor.stride, grads)),
-        ]

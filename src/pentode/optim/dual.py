@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pentode import ops
+from pentode.formula import Expr
 from pentode.formula.functions import clamp, minimum, sign, sqrt, where
+from pentode.ops.optimizer_steps import ftrl_curvature
 from pentode.optim.base import FusedOptimizer, Group, State, counter, filled
-from pentode.optim.batch import Settings
 from pentode.optim.incremental import accumulator
 from pentode.optim.settings import Number
 from pentode.optim.stages import Values, decayed, squarable
@@ -42,22 +43,19 @@ class Ftrl(FusedOptimizer):
         )
         return {"accum": accumulator(param, group), **second}
 
-    def _options(self, settings: Settings) -> dict[str, bool]:
-        return {"takes_root": not isinstance(settings["lr_power"], Tensor) and settings["lr_power"] == -0.5}
-
     @staticmethod
     def _update(x: Values) -> None:
-        grad, lr_power = squarable(decayed(x)), -0.5 if x.takes_root else x.lr_power
+        grad = squarable(decayed(x))
         if not x.warm_start:
             var, x.accum, linear = ops.apply_ftrl_v2(
-                x.var, x.accum, x.linear, grad, x.lr, x.l1, x.l2, x.l2_shrinkage, lr_power
+                x.var, x.accum, x.linear, grad, x.lr, x.l1, x.l2, x.l2_shrinkage, x.lr_power
             )
             x.var, x.linear = where(x.lr == 0, x.var, var), where(x.lr == 0, x.linear, linear)
             return
         # The operator keeps linear = -(var / rate + slack), with the slack between -l1 and l1. Keeping the slack makes
         # each step start from the weights as they are, so a new lr changes the steps to come and not those taken.
         x.accum += grad * grad
-        rate = minimum(x.lr / (x.accum**-lr_power + 2 * x.l2 * x.lr), 1e30)
+        rate = minimum(x.lr / (ftrl_curvature(x.accum, x.lr_power) + 2 * x.l2 * x.lr), 1e30)
         pull = grad + 2 * x.l2_shrinkage * x.var
         point = x.var + rate * (x.slack - pull)
         is_zero = abs(point) <= rate * x.l1
@@ -92,17 +90,21 @@ class AdagradDA(FusedOptimizer):
 
     @staticmethod
     def _count(x: Values) -> None:
-        x.step += 1
-        x.mean_lr += (x.lr - x.mean_lr) / x.step  # a float32 sum of the rates would drift
+        x.step, x.mean_lr = _counted(x)
 
     @staticmethod
     def _update(x: Values) -> None:
         # Each gradient is weighted by its own lr. Scaling their sum would undo the training as a schedule ends.
-        grad, centre, time = squarable(decayed(x)), x.centre if x.warm_start else 0, x.step * x.mean_lr
+        step, mean_lr = _counted(x)
+        grad, centre, time = squarable(decayed(x)), x.centre if x.warm_start else 0, step * mean_lr
         x.travel += x.lr * grad
         x.accum += grad * grad
         pull = sqrt(x.accum) * centre - x.travel
         moved = centre - (x.travel + time * (sign(pull) * x.l1 + x.l2 * centre)) / (x.l2 * time + sqrt(x.accum))
         x.var = where(time == 0, x.var, where(abs(pull) <= x.l1 * time, 0, moved))
 
-    _stages = (_count, _update)
+    _stages = (_update, _count)
+
+
+def _counted(x: Values) -> tuple[Expr, Expr]:
+    return x.step + 1, x.mean_lr + (x.lr - x.mean_lr) / (x.step + 1)  # a float32 sum of the rates would drift

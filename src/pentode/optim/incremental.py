@@ -127,10 +127,10 @@ class Adamax(FusedOptimizer):
 
     @staticmethod
     def _update(x: Values) -> None:
-        grad, power = squarable(decayed(x)), x.beta1**x.step
+        grad, power = squarable(decayed(x)), x.beta1 ** (x.step + 1)
         x.var, x.m, x.v = ops.apply_ada_max(x.var, x.m, x.v, grad, x.lr, x.beta1, power, x.beta2, x.eps)
 
-    _stages, _pairs = (count_step, _update), ("betas",)
+    _stages, _pairs = (_update, count_step), ("betas",)  # the host queues the count while the update runs
 
 
 class RMSProp(FusedOptimizer):

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -16,6 +17,7 @@ from pentode.backends.cpu.pointer import Pointer, local, sweep
 from pentode.backends.cpu.threads import Standalone
 from pentode.backends.loops import SCRATCH, Access, Job, Loop, Pass, Runner, Tile, plan_passes
 from pentode.formula import Expr
+from pentode.formula.branches import varying
 from pentode.formula.expression import FLOAT, KINDS, WIDE, evaluate, variable, walk
 
 _TILE_ELEMENTS = 2**15
@@ -28,13 +30,23 @@ _PREFETCH_BYTES = 1024
 @kernel
 def formula(chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile_columns: Value, loop: Loop) -> None:
     tile = _TileView(chunk, table, entries, tile_rows, tile_columns, loop)
-    lanes, roots = tile.lanes, loop.formula.expanded.values
-
     known = {
         variable(name, KINDS[loop.formula.inputs[name]]): chunk.scratch.view(F64)[place].to(loop.formula.inputs[name])
         for name, place in loop.numbers
     }
     known |= tile.load(lambda access: not (access.by_row or access.by_column))
+    if loop.branches is None:
+        _sweep_tile(tile, loop, known)
+        return
+    condition, *sides = loop.branches
+    (holds,) = evaluate(condition.values, RULES, known)
+    for is_taken, side in zip((holds, ~holds), sides, strict=True):
+        with ir.when(is_taken):
+            _sweep_tile(tile, replace(loop, formula=side), known)
+
+
+def _sweep_tile(tile: "_TileView", loop: Loop, known: dict[Expr, Value]) -> None:
+    lanes, roots = tile.lanes, loop.formula.expanded.values
     # LLVM hoists what is the same along a row. What is the same down a column, we compute once and keep.
     kept = {x: local(WIDE[x.kind], _BUFFERED_COLUMNS) for x in _column_invariants(loop)}
     if kept:
@@ -200,35 +212,25 @@ def _store(pointer: Pointer, value: Value, mask: Value | None = None, gap: ir.In
 @cache
 def _is_long(loop: Loop) -> bool:
     """Whether too few iterations fit in the processor's window for it to keep memory busy. Prefetches slow the rest."""
-    streamed = (access for access in loop.inputs if access.by_column and (access.by_row or loop.rank == 1))
-    varying = {variable(access.name, KINDS[access.dtype]) for access in streamed}
-    for x in walk(loop.formula.expanded.values):
-        if not varying.isdisjoint(x.operands):
-            varying.add(x)
-    return len(varying) + 4 * sum(access.dtype == torch.bfloat16 for access in loop.outputs) > _LONG_OPERATIONS
+    streamed = [access.name for access in loop.inputs if access.by_column and (access.by_row or loop.rank == 1)]
+    rounding = 4 * sum(access.dtype == torch.bfloat16 for access in loop.outputs)
+    return len(varying(loop.formula.expanded, streamed)) + rounding > _LONG_OPERATIONS
 
 
 @cache
 def _column_invariants(loop: Loop) -> list[Expr]:
     """The last values to be computed that differ between columns but not between rows."""
-    accesses = {access.name: access for access in loop.inputs}
-    by_row: set[Expr] = set()
-    by_column: set[Expr] = set()
-    nodes = walk(loop.formula.expanded.values)
-    for x in nodes:
-        access = accesses.get(x.leaf) if x.primitive == "input" else None
-        if (access and access.by_row) or not by_row.isdisjoint(x.operands):
-            by_row.add(x)
-        if (access and access.by_column) or not by_column.isdisjoint(x.operands):
-            by_column.add(x)
-    feeding = (y for x in nodes if x in by_row for y in x.operands)
+    by_row = varying(loop.formula.expanded, [access.name for access in loop.inputs if access.by_row])
+    by_column = varying(loop.formula.expanded, [access.name for access in loop.inputs if access.by_column])
+    feeding = (y for x in walk(loop.formula.expanded.values) if x in by_row for y in x.operands)
     return list(dict.fromkeys(y for y in feeding if y.operands and y in by_column and y not in by_row))
 
 
 def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     if any(access.is_transposed for access in loop.tensors):
         return Tile(256, 64)  # the lines that one row touches stay in L1 for the next
-    if any(access.by_column and any(access.summed) for access in loop.outputs) or _column_invariants(loop):
+    sides = [replace(loop, formula=side) for side in loop.branches[1:]] if loop.branches else [loop]
+    if any(access.by_column and any(access.summed) for access in loop.outputs) or any(map(_column_invariants, sides)):
         return Tile(64, min(sizes[-1], _BUFFERED_COLUMNS))
     columns = min(sizes[-1], _TILE_ELEMENTS) if loop.rank > 1 else _TILE_ELEMENTS
     return Tile(max(2, _TILE_ELEMENTS // columns), columns)

@@ -4,8 +4,7 @@ import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,15 +22,15 @@ _QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
+    if not result[0]:
+        return result[-1]
     if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU has no memory left for a kernel or a graph")
-    if result[0] != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the CUDA driver reported {result[0].name}")
-    return result[-1]
+    raise RuntimeError(f"the CUDA driver reported {result[0].name}")
 
 
 class Gpu:
-    """One card's context, shared with PyTorch, and the kernels loaded into it."""
+    """One card's context, shared with PyTorch, and the kernels loaded into it. `with` makes it current."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -42,19 +41,17 @@ class Gpu:
         self._functions: dict[Kernel, tuple[Any, int]] = {}
         self._captured: list[np.ndarray] = []
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         _checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
 
     def load(self, kernel: Kernel) -> tuple[Any, int]:
         """The kernel's handle, and the shared memory that its compiler asked for."""
         if kernel not in self._functions:
             binary = kernel.compile(self.architecture)
-            with self.current():
+            with self:
                 module = _checked(driver.cuModuleLoadData(binary.cubin))
                 function = _checked(driver.cuModuleGetFunction(module, binary.entry.encode()))
                 if binary.shared_bytes:
@@ -70,7 +67,7 @@ class Gpu:
     def upload(self, words: np.ndarray) -> Tensor:
         """Queue a copy, without waiting for the stream. It may be captured in a user's CUDA graph."""
         table, stream = torch.empty(words.shape, dtype=torch.int64, device=self.device), self.stream()
-        with self.current():
+        with self:
             if _checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING:
                 self._captured.append(words)  # each replay reads it again, and nothing tells us of the last
             for start in range(0, words.nbytes, _QUEUED_COPY_BYTES):
@@ -94,7 +91,7 @@ class Launcher:
 
     def __call__(self, programs: int, values: Sequence[float]) -> None:
         shape = programs, 1, 1, self._threads, 1, 1, self._shared_bytes
-        with self._lock, self._gpu.current():
+        with self._lock, self._gpu:
             self._arguments.__init__(*values)
             addresses = ctypes.addressof(self._addresses)
             _checked(driver.cuLaunchKernel(self._function, *shape, self._gpu.stream(), addresses, 0))
@@ -134,7 +131,7 @@ class Replay:
 
     def __call__(self) -> None:
         stream = driver.CUstream(self._gpu.stream())
-        with self._gpu.current():
+        with self._gpu:
             if self._has_run:
                 self._graph = self._graph or self._capture()
                 _checked(driver.cuGraphLaunch(self._graph, stream))

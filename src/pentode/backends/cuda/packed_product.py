@@ -15,7 +15,7 @@ from pentode.formats import BLOCK, format_name
 from pentode.formula import Formula, epilogues
 from pentode.formula.formula import PYTHON, Spelling
 
-SPELLING: Spelling = {**PYTHON, "constant": "{!r}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
+SPELLING: Spelling = {**PYTHON, "constant": "{}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
 
 _SOURCE = "packed_product.cu"
 # As in the source.

@@ -4,9 +4,10 @@ Tensors come as plain addresses, and a tile finds out for itself whether it may 
 alignment needs a kernel of its own, and one odd tensor does not slow the others of its list.
 """
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,11 +18,12 @@ from pentode.backends.loops import Access, Job, Loop, Pass, Runner, Tile, plan_p
 from pentode.backends.triton.formulas import define, function_source
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import next_power_of_two
-from pentode.formula.expression import FLOAT, KINDS
+from pentode.formula import Formula
+from pentode.formula.expression import KINDS, WIDE, walk
 
 _ACCESS_BYTES = 16
 _WARPS = 4
-_ACCESSES = 2
+K = dict(listed=4, sums=4096, wide=32, totals=8192, tw=16)
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Device(Protocol):
 
 
 def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
-    passes, scratch_bytes = plan_passes(jobs, _tiling)
+    passes, scratch_bytes = plan_passes(jobs, partial(_tiling, len(jobs) > 1))
     launches = [launch for one in passes for launch in _launches(one, len(jobs) > 1, device)]
 
     def run(_: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
@@ -67,7 +69,8 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
 
 
 def kernels_of(jobs: Sequence[Job]) -> list[LoopKernel]:
-    return list(dict.fromkeys(LoopKernel(one.loop, one.tile, len(jobs) > 1) for one in plan_passes(jobs, _tiling)[0]))
+    passes, _ = plan_passes(jobs, partial(_tiling, len(jobs) > 1))
+    return list(dict.fromkeys(LoopKernel(one.loop, one.tile, len(jobs) > 1) for one in passes))
 
 
 def source_of(jobs: Sequence[Job]) -> str:
@@ -94,25 +97,32 @@ def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[
 
     def launch_all(addresses: Sequence[int], numbers: Sequence[float]) -> None:
         words = blank.copy()
-        words[:, -slots.shape[1] :] += np.array(addresses, np.int64)[slots]
+        words[:, -slots.shape[1] :] += np.frombuffer(struct.pack(f"{len(addresses)}q", *addresses), np.int64)[slots]
         table = device.upload(words)
         queue(ends[-1], [table.data_ptr(), len(words), *(numbers[place] for place in places)])
 
     yield launch_all
 
 
-def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
-    elements = 32 * _WARPS * max(_vector(loop), min(_ACCESSES * _vector(loop), 16))
+def _tiling(is_tabled: bool, loop: Loop, sizes: tuple[int, ...]) -> Tile:
+    # One access of each tensor for each thread measures best. Searching a table needs more work to pay for it.
+    elements = 32 * _WARPS * max(_vector(loop), 4 * K["listed"] * is_tabled)
+    is_all_sums = all(any(access.summed) for access in loop.outputs)
     if any(any(access.summed) for access in loop.outputs):
-        elements = max(elements, 4096)  # fewer partials, and fewer exchanges between warps
+        elements = (
+            K["totals"] if is_all_sums and len(walk(loop.formula.values)) <= 2 else K["sums"]
+        )  # fewer partials, and fewer exchanges between warps
     if loop.rank == 1:
         return Tile(1, elements)
     if any(access.is_transposed for access in loop.tensors):
         return Tile(64, 64)
+    if any(access.by_row != access.by_column for access in loop.tensors):
+        elements = max(
+            elements, K["sums"]
+        )  # each thread shares what it computes for a row or a column among more elements
     widest = elements // 2
     if any(access.by_column and not access.by_row for access in loop.tensors):
-        elements = max(elements, 4096)
-        widest = 16 if loop.formula.name == "total" else 32 * _vector(loop)
+        widest = K["tw"] if elements == K["totals"] and is_all_sums else K["wide"] * _vector(loop)
     elif sizes[-1] % widest:
         widest //= 4  # less of the last tile in each row is idle
     columns = min(max(next_power_of_two(sizes[-1]), 2), widest)
@@ -148,7 +158,12 @@ def _source(kernel: LoopKernel) -> str:
     else:
         body += _compute(loop, aligned=False)
     lines = ["@triton.jit", f"def {name}_kernel({', '.join(kernel.parameters)}):", *_indented(body), ""]
-    return function_source(loop.formula.expanded, f"{name}_formula") + "\n\n" + "\n".join(lines)
+    return "\n\n".join([*(function_source(part, title) for title, part in _functions(loop).items()), "\n".join(lines)])
+
+
+def _functions(loop: Loop) -> dict[str, Formula]:
+    names = (f"{loop.formula.name}_{part}" for part in (("condition", "if", "else") if loop.branches else ("formula",)))
+    return dict(zip(names, loop.branches or [loop.formula.expanded], strict=True))
 
 
 def _find_entry(loop: Loop, is_tabled: bool) -> Iterator[str]:
@@ -206,29 +221,36 @@ def _compute(loop: Loop, aligned: bool) -> Iterator[str]:
         mask = " & ".join(["in_rows"] * access.by_row + ["in_columns"] * access.by_column)
         return pointers, mask and f", {mask}"
 
-    formula, inside = loop.formula, "in_rows & in_columns" if loop.rank > 1 else "in_columns"
+    def called(title: str) -> str:
+        numbers = {name: f"tl.cast({name}_value, tl.{dtype_name(dtypes[name])})" for name, _ in loop.numbers}
+        arguments = (numbers.get(name, f"{name}_value") for name in dtypes if name in functions[title].reads)
+        return f"{title}({', '.join(arguments)})"
+
+    def stored(title: str) -> Iterator[str]:
+        results = [f"{title}_{index}" for index in range(len(loop.outputs))]
+        yield f"{', '.join(results)} = {called(title)}"
+        for result, access in zip(results, loop.outputs, strict=True):
+            if any(access.summed):
+                axis = f", {int(access.by_row)}, keep_dims=True" if access.by_row or access.by_column else ""
+                result = f"tl.sum(tl.where({'in_rows & ' * (loop.rank > 1)}in_columns, {result}, 0){axis})"
+            if access.divides:
+                result = f"tl.div_rn({result}, tl.cast({access.name}_divisor, tl.float32))"
+            pointers, mask = located(access)
+            yield f"tl.store({pointers}, rounded({result}, {_stored_type(access)}){mask})"
+
+    dtypes, functions = loop.formula.inputs, _functions(loop)
     yield f"in_columns = column < {multiple('width', _vector(loop))}"
     for access in loop.inputs:
-        widened = " != 0" if access.dtype == torch.bool else f".to(tl.{'float32' if _is_float(access) else 'int32'})"
+        widened = " != 0" if access.dtype == torch.bool else f".to(tl.{dtype_name(WIDE[KINDS[access.dtype]])})"
         yield f"{access.name}_value = tl.load({''.join(located(access))}){widened}"
-    results = [f"result{index}" for index in range(len(loop.outputs))]
-    numbers = {name: f"tl.cast({name}_value, tl.{dtype_name(formula.inputs[name])})" for name, _ in loop.numbers}
-    arguments = (numbers.get(name, f"{name}_value") for name in formula.inputs if name in formula.reads)
-    yield f"{', '.join(results)} = {formula.name}_formula({', '.join(arguments)})"
-    if (
-        formula.overwrites
-        and len({(access.dtype.itemsize, access.strides) for access in loop.tensors if access.by_column}) > 1
-    ):
+    layouts = {(access.dtype.itemsize, access.strides) for access in loop.tensors if access.by_row or access.by_column}
+    if loop.formula.overwrites and len(layouts) > 1:
         yield "tl.debug_barrier()  # another warp may read the element that this one overwrites"
-
-    for result, access in zip(results, loop.outputs, strict=True):
-        if any(access.summed):
-            axis = f", {int(access.by_row)}, keep_dims=True" if access.by_row or access.by_column else ""
-            result = f"tl.sum(tl.where({inside}, {result}, 0){axis})"
-        if access.divides:
-            result = f"tl.div_rn({result}, tl.cast({access.name}_divisor, tl.float32))"
-        pointers, mask = located(access)
-        yield f"tl.store({pointers}, rounded({result}, {_stored_type(access)}){mask})"
+    first, *sides = functions
+    if sides:
+        yield from (f"if {called(first)}:", *_indented(stored(sides[0])), "else:", *_indented(stored(sides[1])))
+    else:
+        yield from stored(first)
 
 
 def _stride(access: Access, axis: int) -> str:
@@ -238,10 +260,6 @@ def _stride(access: Access, axis: int) -> str:
 
 def _times(index: str, stride: str) -> str:
     return index if stride == "1" else f"{index} * {stride}"
-
-
-def _is_float(access: Access) -> bool:
-    return KINDS[access.dtype] is FLOAT
 
 
 def _stored_type(access: Access) -> str:

@@ -1,0 +1,180 @@
+"""Run a formula with its gradient recorded, if one is wanted. The backward pass is a formula, run the same way."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from pentode.core.errors import ArgumentError
+from pentode.formula import Formula
+from pentode.formula.derivatives import backward
+from pentode.formula.expression import walk
+from pentode.formula.formula import parse
+from pentode.kernels.call import Call, plans, remember, split
+from pentode.kernels.dispatch import dispatch, library
+from pentode.kernels.layout import Operand, rows_of, shapes_of
+
+Key = TypeVar("Key", bound=Hashable)
+Plan = Callable[[list[Tensor], list[float]], Sequence[Tensor]]  # of a call's tensors and its numbers
+
+
+def execute(formula: Formula, operands: Sequence[Operand]) -> list[Tensor]:
+    """The results of each run of operands, one run after another."""
+    if (found := split(formula, operands)) is None:
+        tensors, numbers = _parted(operands)
+        return list(make_plan(formula, operands, is_watched=True)(tensors, numbers))
+    key, tensors, numbers = found
+    if (plan := plans.get(key)) is None:
+        remember(key, plan := make_plan(formula, operands))
+    return list(plan(tensors, numbers))
+
+
+def execute_rows(
+    rows: Sequence[tuple[Key, Sequence[Operand]]], run: Callable[[Key, list[Operand]], list[Tensor]]
+) -> list[list[Tensor]]:
+    """Each row's results, with one call for all the rows of one formula."""
+    groups: dict[Key, list[int]] = {}
+    for index, (formula, _) in enumerate(rows):
+        groups.setdefault(formula, []).append(index)
+    results: list[list[Tensor]] = [[] for _ in rows]
+    for formula, indices in groups.items():
+        flat = run(formula, [x for index in indices for x in rows[index][1]])
+        width = len(flat) // len(indices)
+        for place, index in enumerate(indices):
+            results[index] = flat[place * width : (place + 1) * width]
+    return results
+
+
+def make_plan(formula: Formula, operands: Sequence[Operand], is_watched: bool = False) -> Plan:
+    """For operands like these. A call that something is watching goes through the dispatcher."""
+    wants_gradient = _wants_gradient(operands)
+    if wants_gradient and formula.overwrites:
+        raise ArgumentError(f"{formula.name} overwrites its arguments and has no gradient: call it in torch.no_grad()")
+    is_tensor = [isinstance(x, Tensor) for x in operands]
+
+    def dispatched(tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
+        if not wants_gradient:
+            return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
+        with torch._C._AutoDispatchBelowAutograd():
+            return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
+
+    plan = dispatched if is_watched or not _is_in_memory(operands) else Call(formula, operands)
+    return _Recorded(formula, operands, plan) if wants_gradient else plan
+
+
+class _Unread(NamedTuple):
+    """An operand whose shape is all that the backward pass needs."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class _Recorded:
+    """A plan under autograd."""
+
+    def __init__(self, formula: Formula, operands: Sequence[Operand], plan: Plan) -> None:
+        self.forward, self._formula = plan, formula
+        self._is_tensor = [isinstance(x, Tensor) for x in operands]
+        self._wanted = rows_of(formula, [isinstance(x, Tensor) and x.requires_grad for x in operands])
+        is_read = [flag for wanted in self._wanted for flag in _read_by_backward(formula, tuple(wanted))]
+        tensors = [(x, flag) for x, flag in zip(operands, is_read, strict=True) if isinstance(x, Tensor)]
+        self.saved = [slot for slot, (_, flag) in enumerate(tensors) if flag]
+        self._unread = [None if flag else _Unread(x.shape, x.dtype) for x, flag in tensors]
+        self._needs = [x.requires_grad for x, _ in tensors]
+        self._is_simple = len(self._wanted) == 1 and all(result.reduction != "mean" for result in formula.results)
+
+    def __call__(self, tensors: list[Tensor], numbers: list[float]) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = _Function.apply(self, numbers, *tensors)  # type: ignore[no-untyped-call]
+        return results
+
+    def backward(self, saved: Sequence[Tensor], numbers: list[float], seeds: Sequence[Tensor | None]) -> list[Any]:
+        """One for each tensor."""
+        given = [seed for seed in seeds if seed is not None]
+        if not given:
+            return [None] * len(self._needs)
+        found = split(self, (*saved, *seeds)) if self._is_simple and not torch.is_grad_enabled() else None
+        if found and (call := plans.get(found[0])):
+            rest = iter(saved)  # any tensor may stand for one that is not read
+            gradients = iter(call([given[0] if x else next(rest) for x in self._unread] + given, numbers))
+            return [next(gradients) if needs else None for needs in self._needs]
+
+        rest, formula = iter(saved), self._formula
+        tensors = [given[0].new_empty((), dtype=x.dtype).expand(x.shape) if x else next(rest) for x in self._unread]
+        rows, places, width = [], [], len(formula.results)
+        for index, row in enumerate(rows_of(formula, _joined(self._is_tensor, tensors, numbers))):
+            own, wanted = seeds[index * width : (index + 1) * width], tuple(self._wanted[index])
+            if any(wanted) and any(seed is not None for seed in own):
+                rows.append(_backward_row(formula, row, own, wanted))
+                places += [index * len(row) + place for place, is_wanted in enumerate(wanted) if is_wanted]
+        if found and _is_in_memory(rows[0][1]):
+            remember(found[0], Call(*rows[0]))
+        by_place = dict(zip(places, (x for row in execute_rows(rows, execute) for x in row), strict=True))
+        return [by_place.get(place) for place, is_tensor in enumerate(self._is_tensor) if is_tensor]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recorded: _Recorded, numbers: list[float], *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = recorded.forward(list(tensors), numbers)
+        ctx.recorded, ctx.numbers = recorded, numbers
+        ctx.save_for_backward(*[tensors[slot] for slot in recorded.saved])
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.recorded.backward(ctx.saved_tensors, ctx.numbers, seeds)
+
+
+@cache
+def _read_by_backward(formula: Formula, wanted: tuple[bool, ...]) -> list[bool]:
+    seeds = tuple(result.dtype if result.dtype.is_floating_point else None for result in formula.results)
+    nodes = set(walk(backward(formula, seeds, wanted).values, values_only=False))
+    return [x in nodes for x in formula.variables]
+
+
+def _backward_row(
+    formula: Formula, row: Sequence[Operand], gradients: Sequence[Tensor | None], wanted: tuple[bool, ...]
+) -> tuple[Formula, list[Operand]]:
+    seeds, shapes = list(gradients), None
+    for index, (result, seed) in enumerate(zip(formula.results, gradients, strict=True)):
+        if seed is not None and (result.reduction == "mean" or isinstance(result.per, int)):
+            shapes = shapes or shapes_of(formula, row)
+            seed = seed.view(shapes.aligned(index))
+            seeds[index] = seed.float() / shapes.terms(index) if result.reduction == "mean" else seed
+    dtypes = tuple(None if seed is None else seed.dtype for seed in seeds)
+    return backward(formula, dtypes, wanted), [*row, *(seed for seed in seeds if seed is not None)]
+
+
+def _wants_gradient(operands: Sequence[Operand]) -> bool:
+    tensors, _ = _parted(operands)
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        return True  # which autograd then refuses, rather than lose the tangent
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _is_in_memory(operands: Sequence[Operand]) -> bool:
+    """Whether the tensors' values are just what lies at their addresses."""
+    return not any(isinstance(x, Tensor) and (x.is_meta or x.is_neg()) for x in operands)
+
+
+def _parted(operands: Sequence[Operand]) -> tuple[list[Tensor], list[float]]:
+    return [x for x in operands if isinstance(x, Tensor)], [x for x in operands if not isinstance(x, Tensor)]
+
+
+def _joined(is_tensor: Sequence[bool], tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[Operand]:
+    next_tensor, next_number = iter(tensors), iter(numbers)
+    return [next(next_tensor) if flag else next(next_number) for flag in is_tensor]
+
+
+def _record_gradient(text: str, operands: list[Tensor]) -> list[Tensor]:
+    if _wants_gradient(operands):
+        return list(make_plan(parse(text), operands, is_watched=True)(operands, []))
+    with torch._C._AutoDispatchBelowAutograd():
+        return list(torch.ops.pentode.formula(text, operands))
+
+
+library.impl("formula", _record_gradient, "Autograd")
