@@ -5,8 +5,10 @@ python benchmarks/formulas.py [--device cuda] [--dtypes float32,float16] [--only
 
 import argparse
 import ast
+import itertools
 import re
 import timeit
+from functools import partial
 
 import torch
 from plain_operators import OPERATORS
@@ -79,23 +81,32 @@ def tiny(names):
 
 
 def learnt_ranges(device):
-    """Per-channel fake quantisation of a T5-XXL matrix, forward and backward, waiting for the device each time."""
-    x, pull = torch.randn(10240, 4096, device=device, requires_grad=True), torch.randn(10240, 4096, device=device)
-    for axis in (0, 1):
-        module = pentode.nn.FakeQuant(range="learnt", min=-2, max=2, channels=x.shape[axis], axis=axis, device=device)
-        scale, zero = (torch.full_like(module.min, value, requires_grad=True) for value in (4 / 255, 128))
+    """Per-channel fake quantisation of a T5-XXL matrix, forward and backward: alone, and as ten layers of one model."""
+    pull = torch.randn(10240, 4096, device=device)
+    for axis, layers in itertools.product((0, 1), (1, 10) if device == "cuda" else (1,)):
+        xs = [torch.randn_like(pull, requires_grad=True) for _ in range(layers)]
+        settings = {
+            "range": "learnt",
+            "min": -2,
+            "max": 2,
+            "channels": pull.shape[axis],
+            "axis": axis,
+            "device": device,
+        }
+        modules = [pentode.nn.FakeQuant(**settings) for _ in xs]
+        grids = [[torch.full_like(modules[0].min, value, requires_grad=True) for value in (4 / 255, 128)] for _ in xs]
+        learnable = partial(torch._fake_quantize_learnable_per_channel_affine, axis=axis, quant_min=0, quant_max=255)
+        sides = {
+            "pentode": ([partial(m, x) for m, x in zip(modules, xs, strict=True)], [[m.min, m.max] for m in modules]),
+            "torch": ([partial(learnable, x, *grid) for x, grid in zip(xs, grids, strict=True)], grids),
+        }
 
-        def ours(module=module):
-            torch.autograd.grad(module(x), (x, module.min, module.max), pull)
+        def step(forwards, inputs):
+            torch.autograd.grad([forward() for forward in forwards], inputs, [pull] * len(forwards))
 
-        def theirs(axis=axis, scale=scale, zero=zero):
-            y = torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, axis, 0, 255, 1.0)
-            torch.autograd.grad(y, (x, scale, zero), pull)
-
-        for calls in (1, 10) if device == "cuda" else (1,):
-            runners = {name: repeated(f, [], calls, device) for name, f in (("pentode", ours), ("torch", theirs))}
-            times = time_in_turns(runners, rounds=30 if device == "cuda" else 3)
-            print_table(f"Learnt ranges along axis {axis}, {calls} at a time", times, baseline="torch")
+        runners = {name: repeated(step, [f, xs + tensors_in(ends)], 1, device) for name, (f, ends) in sides.items()}
+        times = time_in_turns(runners, rounds=30 if device == "cuda" else 3)
+        print_table(f"Learnt ranges along axis {axis}, layers: {layers}", times, baseline="torch")
 
 
 def main():

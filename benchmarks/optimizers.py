@@ -2,7 +2,8 @@
 
     python benchmarks/optimizers.py [--device cuda] [--only PATTERN] [--no-compile]
 
-Every step starts on an idle device and is waited for. Ours gets new gradient tensors each time, as in training.
+On a GPU, steps are timed one at a time, each from an idle device to its end; and ten in a row, where the host prepares
+one while the device runs another, as it does behind a backward pass.
 """
 
 import argparse
@@ -51,7 +52,9 @@ def main():
     weights, grads = ([torch.randn(shape, device=device) for shape in SHAPES] for _ in range(2))
     source, target = torch.rand(2, 2**27, device=device)
     count = sum(weight.numel() for weight in weights)
-    print(f"{count / 1e6:.0f}M weights in {len(weights)} tensors: ms, GB/s, the share of a copy's, then each rival")
+    print(
+        f"{count / 1e6:.0f}M weights in {len(weights)} tensors: steps in a row, ms, GB/s, the share of a copy's, then each rival"
+    )
 
     def stepper(kind):
         params = [torch.nn.Parameter(weight.clone()) for weight in weights]
@@ -70,16 +73,19 @@ def main():
             assert (params[0] - wanted[0]).norm() <= 1e-2 * (weights[0] - wanted[0]).norm(), name
             if not options.no_compile and name != "Adafactor":
                 steps["compiled"] = torch.compile(steps["rival"])
-        runners = {key: repeated(function, [], 1, device) for key, function in steps.items()}
-        runners["copy"] = repeated(target.copy_, [source], 1, device)
-        runners["new gradients"] = lambda params=params: [setattr(p, "grad", p.grad.detach()) for p in params]
-        times = {key: median for key, (median, _, _) in time_in_turns(runners, 30 if device == "cuda" else 5).items()}
-        speed, copy = 4 * values * count / times["pentode"], 2 * source.nbytes / times["copy"]
-        rivals = (f"  {key} {times[key] * 1e3:.2f} ({times[key] / times['pentode']:.2f}x)" for key in list(steps)[1:])
-        print(
-            f"  {name:<26}{times['pentode'] * 1e3:8.2f}{speed / 1e9:8.1f}{speed / copy:7.0%}{''.join(rivals)}",
-            flush=True,
-        )
+        for calls in (1, 10) if device == "cuda" else (1,):
+            runners = {key: repeated(function, [], calls, device) for key, function in steps.items()}
+            runners["copy"] = repeated(target.copy_, [source], calls, device)
+            rounds = 30 // calls + 2 if device == "cuda" else 5
+            times = {key: median / calls for key, (median, _, _) in time_in_turns(runners, rounds).items()}
+            ours_time, copy = times["pentode"], 2 * source.nbytes / times["copy"]
+            speed = 4 * values * count / ours_time
+            rivals = "".join(
+                f"  {key} {times[key] * 1e3:.2f} ({times[key] / ours_time:.2f}x)" for key in list(steps)[1:]
+            )
+            print(
+                f"  {name:<26}{calls:3}{ours_time * 1e3:8.2f}{speed / 1e9:8.1f}{speed / copy:7.0%}{rivals}", flush=True
+            )
         del step, steps, runners, params
         torch.compiler.reset()
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pentode.backends.cache import cached, compiler_lock
 from pentode.backends.triton.launch import Launch
-from pentode.backends.triton.loops import LoopKernel
+from pentode.backends.triton.loops import WARPS, LoopKernel
 
 _POINTERS = {
     torch.float32: "*fp32",
@@ -130,7 +130,7 @@ def specialize(launch: Launch) -> tuple[Kernel, list[Any]]:
 
 def specialize_loop(kernel: LoopKernel) -> TritonKernel:
     signature = tuple((name, _NUMBERS[dtype], False) for name, dtype in kernel.parameters.items())
-    return TritonKernel(kernel.function, signature, kernel.warps, stages=1, is_exact=True)
+    return TritonKernel(kernel.function, signature, WARPS, stages=1, is_exact=True)
 
 
 @cache

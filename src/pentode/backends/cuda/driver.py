@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pentode.backends.cuda.compilers import Kernel, overlaps, specialize, specialize_loop
 from pentode.backends.triton.launch import Launch
-from pentode.backends.triton.loops import LoopKernel
+from pentode.backends.triton.loops import WARPS, LoopKernel
 
 _C_TYPES = {torch.int64: ctypes.c_int64, torch.int32: ctypes.c_int32, torch.float32: ctypes.c_float}
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
@@ -80,7 +80,7 @@ class Launcher:
     """Queues a formula's kernel on PyTorch's current stream, with new arguments each time."""
 
     def __init__(self, gpu: Gpu, kernel: LoopKernel) -> None:
-        self._gpu, self._threads = gpu, 32 * kernel.warps
+        self._gpu, self._threads = gpu, 32 * WARPS
         self._function, self._shared_bytes = gpu.load(specialize_loop(kernel))
         fields = [(name, _C_TYPES[dtype]) for name, dtype in kernel.parameters.items()]
         fields += [("scratch", ctypes.c_int64), ("profile", ctypes.c_int64)]  # Triton's own, unused

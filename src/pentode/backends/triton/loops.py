@@ -7,7 +7,7 @@ alignment needs a kernel of its own, and one odd tensor does not slow the others
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,11 +19,10 @@ from pentode.backends.triton.formulas import define, function_source
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import next_power_of_two
 from pentode.formula import Formula
-from pentode.formula.expression import KINDS, WIDE, walk
+from pentode.formula.expression import KINDS, WIDE
 
 _ACCESS_BYTES = 16
-_WARPS = 4
-K = dict(listed=4, sums=4096, wide=32, totals=8192, tw=16)
+WARPS = 4
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,6 @@ class LoopKernel:
     loop: Loop
     tile: Tile
     is_tabled: bool  # it looks its entry up in a table; otherwise its one entry is in its parameters
-    warps: int = _WARPS
 
     @property
     def parameters(self) -> dict[str, torch.dtype]:
@@ -55,7 +53,7 @@ class Device(Protocol):
 
 
 def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
-    passes, scratch_bytes = plan_passes(jobs, partial(_tiling, len(jobs) > 1))
+    passes, scratch_bytes = plan_passes(jobs, _tiling)
     launches = [launch for one in passes for launch in _launches(one, len(jobs) > 1, device)]
 
     def run(_: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
@@ -69,7 +67,7 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
 
 
 def kernels_of(jobs: Sequence[Job]) -> list[LoopKernel]:
-    passes, _ = plan_passes(jobs, partial(_tiling, len(jobs) > 1))
+    passes, _ = plan_passes(jobs, _tiling)
     return list(dict.fromkeys(LoopKernel(one.loop, one.tile, len(jobs) > 1) for one in passes))
 
 
@@ -78,7 +76,7 @@ def source_of(jobs: Sequence[Job]) -> str:
 
 
 def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[Sequence[int], Sequence[float]], None]]:
-    queue, places = device.launcher(LoopKernel(one.loop, one.tile, is_tabled, _WARPS)), [i for _, i in one.loop.numbers]
+    queue, places = device.launcher(LoopKernel(one.loop, one.tile, is_tabled)), [i for _, i in one.loop.numbers]
     if not is_tabled:
         for entry in one.entries:
 
@@ -104,27 +102,22 @@ def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[
     yield launch_all
 
 
-def _tiling(is_tabled: bool, loop: Loop, sizes: tuple[int, ...]) -> Tile:
-    # One access of each tensor for each thread measures best. Searching a table needs more work to pay for it.
-    elements = 32 * _WARPS * max(_vector(loop), 4 * K["listed"] * is_tabled)
-    is_all_sums = all(any(access.summed) for access in loop.outputs)
-    if any(any(access.summed) for access in loop.outputs):
-        elements = (
-            K["totals"] if is_all_sums and len(walk(loop.formula.values)) <= 2 else K["sums"]
-        )  # fewer partials, and fewer exchanges between warps
+def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
+    """As measured on an H100. Plain work is quickest with one access of each tensor for each thread."""
+    sums = [access for access in loop.outputs if any(access.summed)]
+    elements, widest = 32 * WARPS * _vector(loop), 32 * _vector(loop)
+    if len(sums) == len(loop.outputs) and not any(x.operands for x in loop.formula.values):
+        elements, widest = 8192, 16 if sums[0].by_column else 4096  # partials: one pass finishes most
+    elif any(access.by_column for access in sums):
+        elements, widest = 4096, widest // 2  # tall, for fewer partials
+    elif any(access.by_column and not access.by_row for access in loop.inputs) and loop.rank > 1:
+        elements = 4096  # what is computed for a column serves many rows
+    elif sums or any(access.by_row and not access.by_column for access in loop.inputs):
+        elements, widest = (2048, 256 if sizes[-1] % 1024 else 1024) if loop.rank > 1 else (4096, 4096)
     if loop.rank == 1:
         return Tile(1, elements)
     if any(access.is_transposed for access in loop.tensors):
         return Tile(64, 64)
-    if any(access.by_row != access.by_column for access in loop.tensors):
-        elements = max(
-            elements, K["sums"]
-        )  # each thread shares what it computes for a row or a column among more elements
-    widest = elements // 2
-    if any(access.by_column and not access.by_row for access in loop.tensors):
-        widest = K["tw"] if elements == K["totals"] and is_all_sums else K["wide"] * _vector(loop)
-    elif sizes[-1] % widest:
-        widest //= 4  # less of the last tile in each row is idle
     columns = min(max(next_power_of_two(sizes[-1]), 2), widest)
     # Few rows make a tile wider, in steps of 4 so that there are few shapes to compile.
     while elements // columns >= max(4 * sizes[-2], 8) and columns < sizes[-1]:
