@@ -52,9 +52,7 @@ def main():
     weights, grads = ([torch.randn(shape, device=device) for shape in SHAPES] for _ in range(2))
     source, target = torch.rand(2, 2**27, device=device)
     count = sum(weight.numel() for weight in weights)
-    print(
-        f"{count / 1e6:.0f}M weights in {len(weights)} tensors: steps in a row, ms, GB/s, the share of a copy's, then each rival"
-    )
+    print(f"{count / 1e6:.0f}M weights in {len(weights)} tensors: steps, ms, GB/s, share of a copy's, rivals")
 
     def stepper(kind):
         params = [torch.nn.Parameter(weight.clone()) for weight in weights]

@@ -14,6 +14,7 @@ if "PENTODE_CACHE" not in os.environ:
 from support.backends import BACKENDS, COMPILED, TWIN, open_backend
 
 from pentode.kernels import call
+from pentode.ops import attention, position
 
 
 @pytest.fixture(params=BACKENDS)
@@ -29,10 +30,11 @@ def compiled_backend(request):
 
 
 @pytest.fixture(params=[*BACKENDS, "twin"])
-def formula_device(request, monkeypatch):
-    """A device whose formulas go to each backend in turn."""
+def routed_device(request, monkeypatch):
+    """A device whose formulas and operators go to each backend in turn."""
     chosen = TWIN if request.param == "twin" else open_backend(request.param)
-    monkeypatch.setattr(call, "backend_for", lambda device: chosen)
+    for module in (call, attention, position):
+        monkeypatch.setattr(module, "backend_for", lambda device: chosen)
     call.plans.clear()
     yield chosen.device
     call.plans.clear()

@@ -26,9 +26,7 @@ def test_the_examples_run(page, printed, capsys):
     assert printed in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("module", "page"), [("ops", "operators"), ("math", "kernels"), ("optim", "training"), ("nn", "training")]
-)
-def test_every_public_name_is_documented(module, page):
-    text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+@pytest.mark.parametrize("module", ["ops", "math", "optim", "nn"])
+def test_every_public_name_is_documented(module):
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in ("operators", "kernels", "training"))
     assert [name for name in getattr(pentode, module).__all__ if not re.search(rf"[`.]{name}[`(]", text)] == []

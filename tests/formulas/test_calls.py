@@ -78,15 +78,15 @@ def test_a_refused_call_changes_nothing(change, error, words):
     assert arguments["x"].tolist() == [1, 1, 1]
 
 
-def test_a_scalar_condition_is_a_branch_around_a_costly_side(formula_device):
+def test_a_scalar_condition_is_a_branch_around_a_costly_side(routed_device):
     @pentode.kernel
     def power(x, w, exponent):
         y = pm.where(exponent == 0.5, pm.sqrt(x), x**exponent) * pm.exp(w)
         return y, pm.sum(y, per=-1)
 
-    x, w = torch.rand(70, 40, device=formula_device), torch.rand(40, device=formula_device)
+    x, w = torch.rand(70, 40, device=routed_device), torch.rand(40, device=routed_device)
     assert "if power_condition(" in power.lower(x, w, 0.5).source("cuda")
-    for exponent in (0.5, 1.5, torch.tensor(0.5, device=formula_device), torch.tensor(2.0, device=formula_device)):
+    for exponent in (0.5, 1.5, torch.tensor(0.5, device=routed_device), torch.tensor(2.0, device=routed_device)):
         assert_close(power(x, w, exponent), (y := x**exponent * w.exp(), y.sum(0)))
 
 

@@ -41,10 +41,10 @@ def ulps_off(got, exact):
 
 
 @pytest.mark.parametrize("name", ULPS)
-@pytest.mark.parametrize("formula_device", BACKENDS, indirect=True)  # the twin has PyTorch's own
-def test_accuracy(formula_device, name):
+@pytest.mark.parametrize("routed_device", BACKENDS, indirect=True)  # the twin has PyTorch's own
+def test_accuracy(routed_device, name):
     x = samples(3000, seed=0)
-    got = pentode.kernel(lambda x: getattr(pm, name)(x))(x.to(formula_device))
+    got = pentode.kernel(lambda x: getattr(pm, name)(x))(x.to(routed_device))
     exact = getattr(torch, name)(x.double())
     if name == "sign":
         exact = torch.where(x.isnan() | (x == 0), x, exact)  # PyTorch's is 0 for NaN
@@ -58,16 +58,16 @@ def pairs():
     return torch.cat([every[0], samples(2000, 1)]), torch.cat([every[1], samples(2000, 2).flip(0)])
 
 
-def test_atan2(formula_device):
+def test_atan2(routed_device):
     y, x = pairs()
-    got = pentode.kernel(pm.atan2)(y.to(formula_device), x.to(formula_device))
+    got = pentode.kernel(pm.atan2)(y.to(routed_device), x.to(routed_device))
     assert ulps_off(got, torch.atan2(y.double(), x.double())).max() <= 4
 
 
-def test_pow(formula_device):
+def test_pow(routed_device):
     x, y = pairs()
     x, y = torch.cat([x, samples(2000, 3).abs()]), torch.cat([y, samples(2000, 4).clamp(-3, 3)])
-    got = pentode.kernel(lambda x, y: x**y)(x.to(formula_device), y.to(formula_device))
+    got = pentode.kernel(lambda x, y: x**y)(x.to(routed_device), y.to(routed_device))
     exact = x.double() ** y.double()
     # The error grows with the part of the exponent that the base's mantissa gives.
     allowed = 3 + 2.5 * torch.minimum(y.abs() / 2, exact.abs().log2().abs()).nan_to_num(0, 0, 0)
@@ -81,36 +81,34 @@ def test_constant_powers(exponent):
     torch.testing.assert_close(got, (x.double() ** exponent).float(), rtol=1e-6, atol=0, equal_nan=True)
 
 
-def test_arithmetic_is_correctly_rounded_and_never_fused(formula_device):
+def test_arithmetic_is_correctly_rounded_and_never_fused(routed_device):
     a, b = pairs()
 
     def formula(a, b):
         return a * b + a, a / b, -a, abs(a), pm.minimum(a, b), pm.maximum(a, b), a != b, a <= b, a * 1e-45 + 3e38
 
     wanted = a * b + a, a / b, -a, abs(a), a.minimum(b), a.maximum(b), a != b, a <= b, a * 1e-45 + 3e38
-    got = pentode.kernel(formula)(a.to(formula_device), b.to(formula_device))
+    got = pentode.kernel(formula)(a.to(routed_device), b.to(routed_device))
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int8, torch.uint8])
-def test_integers_wrap(formula_device, dtype):
+def test_integers_wrap(routed_device, dtype):
     random, limits = torch.Generator().manual_seed(0), torch.iinfo(dtype)
     a, b = torch.randint(limits.min, limits.max + 1, (2, 300), generator=random, dtype=dtype)
 
     def formula(a, b, minimum):
         return a * b - a, ~a ^ (b | 5), abs(a), a**3, minimum(a, b), a >> (b & 7), a << 3, a >= b, a / 4
 
-    got = pentode.kernel(lambda a, b: formula(a, b, pm.minimum))(a.to(formula_device), b.to(formula_device))
+    got = pentode.kernel(lambda a, b: formula(a, b, pm.minimum))(a.to(routed_device), b.to(routed_device))
     torch.testing.assert_close(got, formula(a, b, torch.minimum), rtol=0, atol=0, check_device=False)
 
 
-def test_casts(formula_device):
+def test_casts(routed_device):
     x = samples(500, 0)
     x = x[~(x.abs() < 2**-126)]  # Triton's interpreter widens subnormal bfloat16 wrongly
     dtypes = torch.float16, torch.bfloat16, torch.bool, torch.int32, torch.int8, torch.uint8
-    got = pentode.kernel(lambda x: [pm.cast(pm.cast(x, dtype), torch.float32) for dtype in dtypes])(
-        x.to(formula_device)
-    )
+    got = pentode.kernel(lambda x: [pm.cast(pm.cast(x, dtype), torch.float32) for dtype in dtypes])(x.to(routed_device))
     whole = x.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()
     wanted = [x.to(dtype).float() for dtype in dtypes[:3]] + [whole.to(dtype).float() for dtype in dtypes[3:]]
     torch.testing.assert_close(list(got), wanted, rtol=0, atol=0, equal_nan=True, check_device=False)

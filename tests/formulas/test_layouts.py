@@ -27,14 +27,14 @@ def swap_and_mix(a, b, c, flag):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_strides_and_nothing_written_outside(formula_device, seed):
+def test_any_strides_and_nothing_written_outside(routed_device, seed):
     draw, dtype = random.Random(seed), DTYPES[seed % len(DTYPES)]
     torch.manual_seed(seed)
     space = [draw.choice([1, 2, 7, 16, 67, 130]) for _ in range(draw.randint(0, 2))] + [3, 2][: seed % 3]
     draw.shuffle(space)
     lesser = [[size if draw.random() < 0.6 else 1 for size in space] for _ in range(2)]
     values = [small(*shape, dtype=dtype) for shape in (space, space, lesser[0])] + [small(*lesser[1]) > 2]
-    a, b, c, flag = (scrambled(x.to(formula_device), draw) for x in values)
+    a, b, c, flag = (scrambled(x.to(routed_device), draw) for x in values)
     frame = a._base.clone()
     frame.as_strided(a.shape, a.stride(), a.storage_offset()).copy_(b)
 
@@ -46,10 +46,10 @@ def test_any_strides_and_nothing_written_outside(formula_device, seed):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
-def test_every_length_and_alignment_of_a_flat_tensor(formula_device, dtype):
+def test_every_length_and_alignment_of_a_flat_tensor(routed_device, dtype):
     double = pentode.kernel(lambda x: x + x, inplace="x")
     for start, length in itertools.product([0, 1], [1, 15, 16, 17, 1024, 2049, 2**15 + 3]):
-        frame = small(start + length + 40, dtype=dtype, device=formula_device)
+        frame = small(start + length + 40, dtype=dtype, device=routed_device)
         wanted = frame.clone()
         wanted[start : start + length] *= 2
         double(frame[start : start + length])
@@ -57,47 +57,47 @@ def test_every_length_and_alignment_of_a_flat_tensor(formula_device, dtype):
 
 
 @pytest.mark.parametrize("shape", [(70000,), (300, 130), (3, 9000), (9000, 3), (5, 40, 37), (4, 3, 2, 70)], ids=str)
-def test_sums_that_span_tiles(formula_device, shape):
+def test_sums_that_span_tiles(routed_device, shape):
     @pentode.kernel
     def sums(x, w):
         y = x * (w + 1)
         return y, pm.sum(y), pm.mean(y), pm.sum(y > 3), *(pm.sum(y, per=axis) for axis in range(len(shape)))
 
-    x, w = small(*shape, device=formula_device), small(shape[-1], device=formula_device)
+    x, w = small(*shape, device=routed_device), small(shape[-1], device=routed_device)
     y = (x * (w + 1)).cpu()
     per_axis = (y.movedim(axis, 0).reshape(size, -1).sum(1) for axis, size in enumerate(shape))
     assert_same(sums(x, w), (y, y.sum(), y.double().mean().float(), (y > 3).sum().int(), *per_axis))
 
 
-def test_sums_to_the_shapes_of_arguments(formula_device):
+def test_sums_to_the_shapes_of_arguments(routed_device):
     shapes = [(4, 1, 1, 1), (1, 5, 1, 33), (4, 1, 6, 1), (4, 5, 6, 33), ()]
-    x, targets = small(4, 5, 6, 33, device=formula_device), [small(*s, device=formula_device) for s in shapes]
+    x, targets = small(4, 5, 6, 33, device=routed_device), [small(*s, device=routed_device) for s in shapes]
     got = pentode.kernel(lambda x, *targets: [pm.sum(x, per=target) for target in targets])(x, *targets)
     assert_same(got, tuple(x.sum_to_size(shape) for shape in shapes))
 
 
-def test_a_long_sum_does_not_drift(formula_device):
-    x = torch.full([300_000], 0.1, device=formula_device)
+def test_a_long_sum_does_not_drift(routed_device):
+    x = torch.full([300_000], 0.1, device=routed_device)
     torch.testing.assert_close(pentode.kernel(lambda x: pm.mean(x))(x).cpu(), torch.tensor(0.1), rtol=3e-7, atol=0)
 
 
-def test_lists_of_any_sizes_and_dtypes(formula_device):
+def test_lists_of_any_sizes_and_dtypes(routed_device):
     @pentode.kernel(inplace="x")
     def update(x, y, shared, number):
         return x + y * shared, pm.sum(pm.cast(y * number, torch.float32))
 
     shapes = [(5,), (), (0, 3), (40, 130), (2049,), (3, 4), (1,), (70, 9)]
-    xs, ys = ([small(*shape, device=formula_device) for shape in shapes] for _ in range(2))
+    xs, ys = ([small(*shape, device=routed_device) for shape in shapes] for _ in range(2))
     xs[5], ys[5], ys[7] = xs[5].half(), ys[5].half(), ys[7].T.contiguous().T
     wanted = [x + 2 * y for x, y in zip(xs, ys, strict=True)], [3 * y.float().sum() for y in ys]
-    got = update(xs, tuple(ys), torch.tensor(2.0, device=formula_device), 3)
+    got = update(xs, tuple(ys), torch.tensor(2.0, device=routed_device), 3)
     assert_same(got, wanted)
     assert all(result is x for result, x in zip(got[0], xs, strict=True))
 
 
-def test_empty_spaces(formula_device):
+def test_empty_spaces(routed_device):
     formula = pentode.kernel(lambda x, w: (x * w, pm.sum(x), pm.mean(x), pm.sum(x, per=1), pm.sum(x, per=0)))
-    got = formula(torch.ones(0, 3, device=formula_device), torch.ones(3, device=formula_device))
+    got = formula(torch.ones(0, 3, device=routed_device), torch.ones(3, device=routed_device))
     assert_same(got, (torch.ones(0, 3), torch.tensor(0.0), torch.tensor(torch.nan), torch.zeros(3), torch.ones(0)))
 
 

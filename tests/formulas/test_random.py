@@ -69,12 +69,12 @@ def derivatives(results, inputs, seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_values_and_two_derivatives(formula_device, seed, request):
+def test_values_and_two_derivatives(routed_device, seed, request):
     # Each backend has seeds of its own: compiling is most of the time.
-    seed += 100 * sum(request.node.callspec.params["formula_device"].encode())
+    seed += 100 * sum(request.node.callspec.params["routed_device"].encode())
     formula, shapes, draw = random_case(seed)
     torch.manual_seed(seed)
-    inputs = [scrambled(torch.randn(shape).to(formula_device), draw).requires_grad_() for shape in shapes]
+    inputs = [scrambled(torch.randn(shape).to(routed_device), draw).requires_grad_() for shape in shapes]
     exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
     fused = pentode.kernel(lambda x, y, z, number: formula(pentode.math, x, y, z, number))
     ours, wanted = (

@@ -28,6 +28,12 @@ def report_of(script, *arguments):
     return json.loads(done.stdout)
 
 
+def test_attention_kernels_fit_the_smallest_card():
+    names, shared_bytes = zip(*report_of("cross_compile_attention.py", "80"), strict=True)
+    assert set(names) == {"attend_batch", "query_gradients", "key_gradients", "dense_bias"}
+    assert max(shared_bytes) <= 99 * 1024
+
+
 def test_formula_kernels_are_wide_and_exact():
     report = report_of("cross_compile_formulas.py", "80")
     for name in ("flat", "list", "sums"):

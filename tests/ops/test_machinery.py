@@ -12,7 +12,9 @@ from torch.testing import assert_close
 from pentode import ops
 from pentode.ops.declare import COMPOSITES
 
-every_operator = pytest.mark.parametrize("name", COMPOSITES)
+# The others have files of their own.
+ELEMENTWISE = [name for name in COMPOSITES if not name.endswith(("bucket", "quantize", "grouped", "bmm"))]
+every_operator = pytest.mark.parametrize("name", ELEMENTWISE)
 
 
 def arguments(name, device, key="float32"):
@@ -32,7 +34,7 @@ def assert_same(got, wanted):
 
 
 def test_every_operator_is_registered():
-    assert set(COMPOSITES) == set(ops.__all__) - {"rms_norm"}
+    assert [name for name in ops.__all__ if not hasattr(torch.ops.pentode, name)] == []
 
 
 @every_operator
@@ -81,7 +83,7 @@ def test_strides_and_bfloat16(device, name):
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0)], ids=str)
-@pytest.mark.parametrize("name", [name for name in COMPOSITES if "per_channel" not in name and "diag" not in name])
+@pytest.mark.parametrize("name", [name for name in ELEMENTWISE if "per_channel" not in name and "diag" not in name])
 def test_empty_and_0d_tensors(name, shape):
     given = mapped(lambda x: x if x.shape == (1,) else x.new_ones(shape), arguments(name, "cpu"))
     results = getattr(ops, name)(**given)

@@ -72,6 +72,13 @@ def _interpreter():
 
             return queue
 
+        def relauncher(self, launch, changing):
+            def queue(tensors):
+                with np.errstate(all="ignore"):
+                    launch.kernel[launch.grid](**launch.arguments | dict(zip(changing, tensors, strict=True)))
+
+            return queue
+
         def upload(self, words):
             return torch.from_numpy(words)
 

@@ -28,4 +28,5 @@ def arrays_of(case, device="cpu"):
 def arguments_of(case, inputs):
     """By keyword. The inputs `data.0`, `data.1` and so on make the list `data`."""
     listed = [tensor for name, tensor in inputs.items() if name.startswith("data.")]
-    return ({"data": listed} if listed else inputs) | case["attrs"]
+    attributes = {name: getattr(torch, x) if name == "dtype" else x for name, x in case["attrs"].items()}
+    return ({"data": listed} if listed else inputs) | attributes

@@ -56,9 +56,9 @@ def test_every_class_has_a_case():
 
 
 @pytest.mark.parametrize("case", optimizers.CASES)
-def test_the_rule(formula_device, case):
+def test_the_rule(routed_device, case):
     _, settings, rule = CASES[case]
-    params, optimizer = start(case, formula_device, weight_decay=0.05)
+    params, optimizer = start(case, routed_device, weight_decay=0.05)
     weights, states = drawn(0, dtype=torch.float64), [{} for _ in params]
     for step in range(1, 6):
         for index, grad in enumerate(drawn(step, dtype=torch.float64)):
@@ -101,11 +101,11 @@ def test_pytorchs_namesakes_agree_under_a_schedule(device, name, settings, their
     ],
     ids=["defaults", "warmup", "T5"],
 )
-def test_adafactor_is_transformers(formula_device, settings):
+def test_adafactor_is_transformers(routed_device, settings):
     from transformers.optimization import Adafactor
 
     shapes = [(70, 300), (5,), (), (2, 3, 17), (1, 9), (9, 1)]
-    before = drawn(0, formula_device, shapes=shapes)
+    before = drawn(0, routed_device, shapes=shapes)
     theirs, ours = (kind([Parameter(x.clone()) for x in before], **settings) for kind in (Adafactor, optim.Adafactor))
     assert_close(train(ours, [1, 2, 3]), train(theirs, [1, 2, 3]), rtol=1e-6, atol=1e-7)
     ours.load_state_dict(theirs.state_dict())

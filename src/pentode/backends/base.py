@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
 from pentode.backends.plan import Matrix, Plan
+from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients
 from pentode.formats import BlockFormat, Format
 
 Program = Callable[[], None]  # runs a plan, or queues it on the device; it keeps the plan's buffers alive
@@ -28,6 +29,15 @@ class Backend(ABC):
     @abstractmethod
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         """For calls with so many numbers and tensors, laid out as the jobs say."""
+
+    @abstractmethod
+    def attend(self, work: Attention) -> None: ...
+
+    @abstractmethod
+    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None: ...
+
+    @abstractmethod
+    def fill_bias(self, work: DenseBias) -> None: ...
 
     @abstractmethod
     def route(self, step: type) -> str:

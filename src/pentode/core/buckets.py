@@ -30,14 +30,19 @@ def first_distances(buckets: int, max_distance: int, bidirectional: bool) -> tup
     return (*range(exact), *starts)
 
 
+def line_buckets(buckets: int, max_distance: int, bidirectional: bool, reach: int) -> list[int]:
+    """For each query's position less a key's, from -reach to reach."""
+    starts = first_distances(buckets, max_distance, bidirectional)
+    behind = [bisect_right(starts, distance) - 1 for distance in range(reach + 1)]
+    return [len(starts) + bucket if bidirectional else 0 for bucket in behind[:0:-1]] + behind
+
+
 def bias_line(table: torch.Tensor, max_distance: int, bidirectional: bool) -> torch.Tensor:
     """Spread a [buckets, heads] table into float32 [heads, 2 * reach + 1].
 
     The bias of a query and a key is `line[head, reach + clamp(query - key, -reach, reach)]`.
     """
-    starts = first_distances(len(table), max_distance, bidirectional)
-    reach = starts[-1] + LINE_MARGIN
-    behind = [bisect_right(starts, distance) - 1 for distance in range(reach + 1)]
-    ahead = [len(starts) + bucket if bidirectional else 0 for bucket in behind[:0:-1]]
+    reach = first_distances(len(table), max_distance, bidirectional)[-1] + LINE_MARGIN
+    buckets = line_buckets(len(table), max_distance, bidirectional, reach)
     # Kernels take the line's length from its stride, which `contiguous` would leave at 1 for a single head.
-    return table[ahead + behind].T.float().clone(memory_format=torch.contiguous_format)
+    return table[buckets].T.float().clone(memory_format=torch.contiguous_format)

@@ -31,9 +31,18 @@ def remember(key: Hashable, plan: Any) -> None:
     plans[key] = plan
 
 
+def is_watched(tensors: Iterable[Tensor]) -> bool:
+    """Whether PyTorch must see a call on these tensors."""
+    return _is_listening() or any(type(x) not in (Tensor, Parameter) or x.is_meta or x.is_neg() for x in tensors)
+
+
+def _is_listening() -> bool:
+    return bool(_count_modes()) or _is_tracing() or forward_ad._current_level >= 0
+
+
 def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Tensor], list[float]] | None:
     """The key of a call's plan, its tensors and its numbers. None unless all are plain, and nothing is listening."""
-    if _count_modes() or _is_tracing() or forward_ad._current_level >= 0:
+    if _is_listening():
         return None
     key: list[Any] = [owner, torch.is_grad_enabled()]
     tensors, numbers = [], []

@@ -1,5 +1,6 @@
 """Modules over the operators."""
 
 from pentode.nn.fake_quant import FakeQuant
+from pentode.nn.position import RelativePositionBias
 
-__all__ = ["FakeQuant"]
+__all__ = ["FakeQuant", "RelativePositionBias"]

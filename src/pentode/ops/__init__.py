@@ -1,5 +1,7 @@
 """The public operators."""
 
+from pentode.ops.attention import relative_attention
+from pentode.ops.batched import bmm, gemm_strided_batched
 from pentode.ops.diagonals import matrix_diag_part, matrix_set_diag
 from pentode.ops.elementwise import (
     acosh,
@@ -27,6 +29,7 @@ from pentode.ops.fake_quant import (
     fake_quant_with_min_max_vars_per_channel_gradient,
 )
 from pentode.ops.folds import accumulate_nv2, addn, eltwise
+from pentode.ops.grouped import dequantize, quantize_grouped
 from pentode.ops.norm import rms_norm
 from pentode.ops.optimizer_steps import (
     apply_ada_max,
@@ -43,6 +46,7 @@ from pentode.ops.optimizer_steps import (
     apply_proximal_gradient_descent,
     apply_rms_prop,
 )
+from pentode.ops.position import relative_position_bias, relative_position_bucket
 
 __all__ = [
     "accumulate_nv2",
@@ -68,6 +72,8 @@ __all__ = [
     "atan",
     "atan2",
     "atan_grad",
+    "bmm",
+    "dequantize",
     "eltwise",
     "fake_quant_with_min_max_args",
     "fake_quant_with_min_max_args_gradient",
@@ -75,6 +81,7 @@ __all__ = [
     "fake_quant_with_min_max_vars_gradient",
     "fake_quant_with_min_max_vars_per_channel",
     "fake_quant_with_min_max_vars_per_channel_gradient",
+    "gemm_strided_batched",
     "inv",
     "inv_grad",
     "l1_loss",
@@ -83,6 +90,10 @@ __all__ = [
     "matrix_set_diag",
     "minimum",
     "minimum_ad",
+    "quantize_grouped",
+    "relative_attention",
+    "relative_position_bias",
+    "relative_position_bucket",
     "rms_norm",
     "select",
 ]

@@ -13,7 +13,8 @@ from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.cpu import isa as instruction_sets
 from pentode.backends.cpu import memory
 from pentode.backends.cpu.advance import advance_beams_task, advance_task
-from pentode.backends.cpu.attention import attend_task
+from pentode.backends.cpu.attention import attend_batch_task, attend_task
+from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.jit import Task
 from pentode.backends.cpu.linear import linear_tasks, records_shape
@@ -24,6 +25,8 @@ from pentode.backends.cpu.slot_attention import attend_slots_task
 from pentode.backends.cpu.threads import Schedule, pool_name
 from pentode.backends.cpu.tiles import Tile, choose_tile
 from pentode.backends.loops import Job, Runner
+from pentode.backends.twin.attention import differentiate
+from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK, BlockFormat, Format
@@ -52,6 +55,15 @@ class CpuBackend(Backend):
 
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         return compile_jobs(jobs, numbers, tensors, self.isa)
+
+    def attend(self, work: Attention) -> None:
+        self._run(attend_batch_task(work))
+
+    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
+        return differentiate(work, gradients)
+
+    def fill_bias(self, work: DenseBias) -> None:
+        self._run(dense_bias_task(work))
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
         # Steps run one after another, so all products share one buffer for their activations.

@@ -5,12 +5,15 @@ needs no horizontal step, and the bias of a key and a vector of queries is one l
 """
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
 
 from pentode.backends.cpu.ir import (
     F32,
     I64,
     Index,
+    Operand,
     Value,
     Variable,
     as_value,
@@ -24,11 +27,12 @@ from pentode.backends.cpu.ir import (
     when,
 )
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import exp, fma, reciprocal_or_zero
+from pentode.backends.cpu.maths import exp, fma, log, reciprocal_or_zero
 from pentode.backends.cpu.panels import VECTORS, Panels
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_sums
 from pentode.backends.plan import Attend
+from pentode.backends.work import MIXERS, Attention
 from pentode.core.sizes import ceil_div, round_up
 
 _QUERIES = 256  # in a chunk
@@ -91,27 +95,106 @@ def attend(
     head, sequence = chunk.index // chunks_per_head % heads, chunk.index // chunks_per_head // heads
     query_row, key_row = query_spans.row(sequence)[0] + first_query, key_spans.row(sequence)[0].to(I64)
     query_count = minimum(query_spans.row(sequence)[1] - first_query, _QUERIES)
-    key_end = first_query + query_count if causal else key_spans.row(sequence)[1]
-    column = head * head_size
-    state = _State(chunk.scratch.view(F32), head_size)
-
-    def add_bias(query: Value, key: Value, scores: Value) -> Value:
-        distance = first_query + query - key
-        if bias is not None:
-            start = minimum(maximum(as_value(bias.stride) // 2 + distance, 0), bias.stride - state.width)
-            scores += (bias.row(head) + start).load(state.width)
-        if key_mask is not None:
-            scores += key_mask[key_row + key]
-        return select(vector(range(state.width)) < -distance, -math.inf, scores) if causal else scores
-
+    column, state = head * head_size, _State(chunk.scratch.view(F32), head_size)
+    scoring = _Scoring(first_query, None if bias is None else bias.row(head), key_mask and key_mask + key_row, causal)
     with when(query_count > 0):
         state.start(queries.row(query_row) + column, query_count)
-        for first_key in loop(0, key_end, _KEYS):
-            key_count, row = minimum(key_end - first_key, _KEYS), key_row + first_key
-            state.load_keys(keys.row(row) + column, values.row(row) + column, key_count)
-            for first in loop(0, query_count, state.width):
-                state.update(first, first_key, key_count, add_bias)
+        key_count = key_spans.row(sequence)[1]
+        state.sweep(query_count, keys.row(key_row) + column, values.row(key_row) + column, key_count, scoring)
         state.finish(out.row(query_row) + column, query_count)
+
+
+def attend_batch_task(work: Attention) -> Task:
+    (batch, heads, queries, head_size), keys = work.queries.shape, work.keys.shape[2]
+    tensors = {
+        name: getattr(work, name)
+        for name in ("queries", "keys", "values", "out", "log_totals", "line", "key_mask", "noise")
+    }
+    return attend_batch.task(
+        batch * heads * ceil_div(queries, _QUERIES),
+        scratch_bytes=4 * sum(_scratch_floats(head_size)),
+        **tensors,
+        strides=torch.tensor([x.stride()[1:3] for x in work[:4]], device="cpu"),
+        heads=heads,
+        query_count=queries,
+        key_count=keys,
+        offset=work.query_offset,
+        threshold=work.threshold,
+        scale=work.scale,
+        boost=work.boost,
+        causal=work.causal,
+        head_size=head_size,
+    )
+
+
+@kernel
+def attend_batch(
+    chunk: Chunk,
+    queries: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    out: Pointer,
+    log_totals: Pointer,
+    line: Pointer | None,
+    key_mask: Pointer | None,
+    noise: Pointer | None,
+    strides: Pointer,  # between heads and between rows, for each of the first four
+    heads: Value,
+    query_count: Value,
+    key_count: Value,
+    offset: Value,
+    threshold: Value,
+    scale: Value,
+    boost: Value,
+    causal: bool,
+    head_size: int,
+) -> None:
+    chunks_per_head = (query_count + _QUERIES - 1) // _QUERIES
+    first, pair = chunk.index % chunks_per_head * _QUERIES, chunk.index // chunks_per_head
+    sequence, head, count = pair // heads, pair % heads, minimum(query_count - first, _QUERIES)
+    queries, keys, values, out = (
+        (x.row(sequence) + head * strides.row(i)[0]).view(x.dtype, strides.row(i)[1])
+        for i, x in enumerate((queries, keys, values, out))
+    )
+    noise = noise and noise + pair * (query_count + key_count)
+    dropout = None if noise is None else _Dropout(noise + first, count, noise + query_count, threshold)
+    state = _State(chunk.scratch.view(F32), head_size)
+    state.start(queries.row(first), count, scale)
+    scoring = _Scoring(first + offset, line and line.row(head), key_mask and key_mask.row(sequence), causal, dropout)
+    state.sweep(count, keys, values, key_count, scoring)
+    state.finish(out.row(first), count, boost)
+    state.store_log_totals(log_totals + pair * query_count + first, count)
+
+
+@dataclass(frozen=True)
+class _Dropout:
+    query_noise: Pointer
+    queries: Value
+    key_noise: Pointer
+    threshold: Value
+
+    def applied(self, query: Value, key: Value, weights: Value) -> Value:
+        is_query = vector(range(weights.lanes or 1)) < self.queries - query
+        mixed = ((self.query_noise + query).load(weights.lanes, is_query) ^ self.key_noise[key]) * MIXERS[0]
+        return select((mixed ^ mixed.shift_signed(15)) * MIXERS[1] >= self.threshold, weights, 0.0)
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    position: Value  # of the chunk's first query
+    line: Pointer | None  # its stride is its length
+    key_mask: Pointer | None
+    causal: bool
+    dropout: _Dropout | None = None
+
+    def biased(self, query: Value, key: Value, scores: Value) -> Value:
+        distance, width = self.position + query - key, scores.lanes or 1
+        if self.line is not None:
+            start = minimum(maximum(as_value(self.line.stride) // 2 + distance, 0), self.line.stride - width)
+            scores += (self.line + start).load(width)
+        if self.key_mask is not None:
+            scores += self.key_mask[key]
+        return select(vector(range(width)) < -distance, -math.inf, scores) if self.causal else scores
 
 
 class _State:
@@ -126,7 +209,7 @@ class _State:
         self._queries, self._outputs, self._maxima, self._totals, keys, values, self._scores = parts
         self._keys, self._values = (part.view(F32, _key_stride(head_size)) for part in (keys, values))
 
-    def start(self, queries: Pointer, count: Value) -> None:
+    def start(self, queries: Pointer, count: Value, scale: Operand = 1.0) -> None:
         zeros = constant(0, F32, self.width)
         for first in loop(0, count, self.width):
             (self._maxima + first).store(zeros + NO_SCORE)
@@ -138,9 +221,17 @@ class _State:
             transposed, row = self._column(self._queries, query), queries.row(query)
             row.row(_ROWS_AHEAD).prefetch(self._head_size * row.dtype.itemsize)
             for dimension in range(self._head_size):
-                transposed.row(dimension)[0] = row[dimension]
+                transposed.row(dimension)[0] = row[dimension] * scale
 
-    def load_keys(self, keys: Pointer, values: Pointer, count: Value) -> None:
+    def sweep(self, query_count: Value, keys: Pointer, values: Pointer, key_count: Value, scoring: _Scoring) -> None:
+        end = minimum(key_count.to(I64), scoring.position + query_count) if scoring.causal else key_count
+        for first_key in loop(0, end, _KEYS):
+            count = minimum(end - first_key, _KEYS)
+            self._load_keys(keys.row(first_key), values.row(first_key), count)
+            for first in loop(0, query_count, self.width):
+                self._update(first, first_key, count, scoring)
+
+    def _load_keys(self, keys: Pointer, values: Pointer, count: Value) -> None:
         """Gather a block as float32. In place its rows lie far apart, and crowd a few sets of the cache."""
         for key in loop(0, count):
             for rows in (keys, values):
@@ -150,7 +241,7 @@ class _State:
         for key in loop(count, (count + self._height - 1) // self._height * self._height):
             self._keys.row(key).store(constant(0, F32, self._head_size))
 
-    def update(self, first: Value, first_key: Value, key_count: Value, add_bias: Callable[..., Value]) -> None:
+    def _update(self, first: Value, first_key: Value, key_count: Value, scoring: _Scoring) -> None:
         """Fold the block of keys into one tile of queries."""
         for key in loop(0, key_count, self._height):
             rows = [self._keys.row(key + i) for i in range(self._height)]
@@ -161,15 +252,16 @@ class _State:
         old_maximum = (self._maxima + first).load(self.width)
         new_maximum = Variable(old_maximum)
         for key in loop(0, key_count):
-            scores = add_bias(first, first_key + key, self._scores.row(key).load(self.width))
+            scores = scoring.biased(first, first_key + key, self._scores.row(key).load(self.width))
             self._scores.row(key).store(scores)
             new_maximum.value = maximum(scores, new_maximum.value)
         decay = exp(old_maximum - new_maximum.value, NEGLIGIBLE)
         total = Variable((self._totals + first).load(self.width) * decay)
         for key in loop(0, key_count):
             weights = exp(self._scores.row(key).load(self.width) - new_maximum.value, NEGLIGIBLE)
-            self._scores.row(key).store(weights)
             total.value += weights
+            kept = scoring.dropout.applied(first, first_key + key, weights) if scoring.dropout else weights
+            self._scores.row(key).store(kept)
         (self._maxima + first).store(new_maximum.value)
         (self._totals + first).store(total.value)
 
@@ -185,12 +277,17 @@ class _State:
         if spare:
             weigh_values(self._head_size - spare, spare)
 
-    def finish(self, out: Pointer, count: Value) -> None:
+    def finish(self, out: Pointer, count: Value, boost: Operand = 1.0) -> None:
         for query in loop(0, count):
             total, transposed, row = self._totals[query], self._column(self._outputs, query), out.row(query)
-            factor = reciprocal_or_zero(total)
+            factor = reciprocal_or_zero(total) * boost
             for dimension in range(self._head_size):
                 row[dimension] = transposed.row(dimension)[0] * factor
+
+    def store_log_totals(self, out: Pointer, count: Value) -> None:
+        for query in loop(0, count):
+            total = self._totals[query]
+            out[query] = select(total.equals(0.0), math.inf, self._maxima[query] + log(total))
 
     def _product(self, scalars: list[Pointer], step: Index, vectors: Pointer, depth: Index) -> list[Value]:
         """For each of `scalars`, the sum over k of scalars[k * step] * vectors.row(k)."""

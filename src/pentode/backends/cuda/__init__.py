@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pentode.backends.base import Program
 from pentode.backends.cuda import packed_product
-from pentode.backends.cuda.compilers import specialize
+from pentode.backends.cuda.compilers import TritonKernel, specialize, specialize_loop
 from pentode.backends.cuda.driver import Gpu, Launcher, Replay
 from pentode.backends.plan import Linear, Plan
 from pentode.backends.triton.backend import TritonBackend
@@ -33,7 +33,22 @@ class CudaBackend(TritonBackend):
         return Replay(self._gpu, launches)
 
     def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
-        return Launcher(self._gpu, kernel)
+        return Launcher(self._gpu, specialize_loop(kernel))
+
+    def relauncher(self, launch: Launch, changing: Sequence[str]) -> Callable[[Sequence[Tensor]], None]:
+        kernel, arguments = specialize(launch)
+        assert isinstance(kernel, TritonKernel)
+        launcher, (programs,) = Launcher(self._gpu, kernel), launch.grid
+        blank = [x if isinstance(x, int | float) else 0 for x in arguments]
+        places = [launcher.names.index(name) for name in changing]
+
+        def queue(tensors: Sequence[Tensor]) -> None:
+            values = blank.copy()
+            for place, tensor in zip(places, tensors, strict=True):
+                values[place] = tensor.data_ptr()
+            launcher(programs, values)
+
+        return queue
 
     def upload(self, words: np.ndarray) -> Tensor:
         return self._gpu.upload(words)

@@ -122,7 +122,8 @@ def specialize(launch: Launch) -> tuple[Kernel, list[Any]]:
             signature.append((name, _POINTERS[value.dtype], value.data_ptr() % 16 == 0))
         else:
             is_integer = isinstance(value, int)
-            signature.append((name, "i32" if is_integer else "fp32", is_integer and not varies and value % 16 == 0))
+            kind = "fp32" if not is_integer else "i32" if -(2**31) <= value < 2**31 else "i64"
+            signature.append((name, kind, is_integer and not varies and value % 16 == 0))
         values.append(value)
     # Triton adds two scratch pointers, which these kernels do not use.
     return TritonKernel(launch.kernel, tuple(signature), launch.warps, launch.stages), [*values, None, None]

@@ -12,11 +12,10 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import Kernel, overlaps, specialize, specialize_loop
+from pentode.backends.cuda.compilers import Kernel, TritonKernel, overlaps, specialize
 from pentode.backends.triton.launch import Launch
-from pentode.backends.triton.loops import WARPS, LoopKernel
 
-_C_TYPES = {torch.int64: ctypes.c_int64, torch.int32: ctypes.c_int32, torch.float32: ctypes.c_float}
+_C_TYPES = {"i32": ctypes.c_int32, "fp32": ctypes.c_float}  # the others have 64 bits
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory without waiting for the device
 
@@ -77,16 +76,19 @@ class Gpu:
 
 
 class Launcher:
-    """Queues a formula's kernel on PyTorch's current stream, with new arguments each time."""
+    """Queues a Triton kernel on PyTorch's current stream, with new arguments each time."""
 
-    def __init__(self, gpu: Gpu, kernel: LoopKernel) -> None:
-        self._gpu, self._threads = gpu, 32 * WARPS
-        self._function, self._shared_bytes = gpu.load(specialize_loop(kernel))
-        fields = [(name, _C_TYPES[dtype]) for name, dtype in kernel.parameters.items()]
+    def __init__(self, gpu: Gpu, kernel: TritonKernel) -> None:
+        self._gpu, self._threads = gpu, 32 * kernel.warps
+        self._function, self._shared_bytes = gpu.load(kernel)
+        fields = [
+            (name, _C_TYPES.get(kind, ctypes.c_int64)) for name, kind, _ in kernel.signature if kind != "constexpr"
+        ]
         fields += [("scratch", ctypes.c_int64), ("profile", ctypes.c_int64)]  # Triton's own, unused
+        self.names = [name for name, _ in fields]
         layout = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
         self._arguments, self._lock = layout(), threading.Lock()
-        addresses = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name, _ in fields]
+        addresses = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name in self.names]
         self._addresses = (ctypes.c_void_p * len(fields))(*addresses)
 
     def __call__(self, programs: int, values: Sequence[float]) -> None:

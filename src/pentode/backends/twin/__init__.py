@@ -10,8 +10,9 @@ from torch import Tensor
 from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.loops import Job, Runner
-from pentode.backends.twin import choice, layers
+from pentode.backends.twin import attention, choice, layers
 from pentode.backends.twin.formulas import run_jobs
+from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients
 from pentode.formats import Format
 
 _TWINS: dict[type, Callable[[Any], None]] = {
@@ -39,6 +40,15 @@ class TwinBackend(Backend):
 
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         return partial(run_jobs, jobs)
+
+    def attend(self, work: Attention) -> None:
+        attention.attend(work)
+
+    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
+        return attention.differentiate(work, gradients)
+
+    def fill_bias(self, work: DenseBias) -> None:
+        work.out.copy_(work.spread().unfold(1, work.out.shape[2], 1).flip(1))
 
     def route(self, step: type) -> str:
         return "plain PyTorch"

@@ -1,0 +1,305 @@
+"""`relative_attention`: its forward kernel, and one backward kernel for the queries and one for the keys.
+
+The two each compute the weights again. That costs two more products than adding to the queries' gradient by atomics
+would, and gives the same bits from run to run.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pentode.backends.triton.common import INFINITY, dot, rounded
+from pentode.backends.triton.launch import Launch
+from pentode.backends.triton.softmax import (
+    AFTER,
+    BEFORE,
+    LOG2E,
+    NEAR,
+    far_bias,
+    is_kept,
+    load_rows,
+    part_of,
+    products,
+    store_rows,
+    sweep_keys,
+    tile_at,
+    tile_for,
+    with_near_bias,
+)
+from pentode.backends.work import Attention, Gradients
+from pentode.core.buckets import LINE_MARGIN
+from pentode.core.sizes import ceil_div
+
+K: dict[str, Any] = {"f": (1, 1, 4, 3), "q": (4, 3), "k": (1, 1, 4, 3)}
+
+_SIZES = ["heads", "query_count", "key_count", "offset", "reach", "threshold", "lead", "slots"]
+
+
+def forward_launches(work: Attention) -> list[Launch]:
+    arguments = _shared(work) | _strided(out=work.out)
+    side, (a, b, warps, stages) = arguments["TILE"], K["f"]
+    arguments |= {"QUERIES": int(side * a), "TILE": int(side * b)}
+    return [Launch(attend_batch, _grid(work.queries, int(side * a)), arguments, warps, stages=_stages(work, stages))]
+
+
+def backward_launches(
+    work: Attention, gradients: Gradients, mean_pulls: Tensor, partials: Tensor | None
+) -> list[Launch]:
+    """`mean_pulls` is like `log_totals`, and `partials` is zeros in the shape that `Slots` gives."""
+    shared, slots = dict(_shared(work) | _strided(pull=gradients.out), mean_pulls=mean_pulls), Slots(work)
+    for_queries = _strided(out=work.out, along_queries=gradients.queries)
+    for_queries |= {"partials": partials, "lead": slots.lead, "slots": slots.count}
+    side, (a, b, warps, stages) = shared["TILE"], K["k"]
+    for_keys = _strided(along_keys=gradients.keys, along_values=gradients.values)
+    for_keys |= {"KEYS": int(side * a), "TILE": int(side * b)}
+    return [
+        Launch(query_gradients, _grid(work.queries, side), shared | for_queries, K["q"][0], _stages(work, K["q"][1])),
+        Launch(key_gradients, _grid(work.keys, int(side * a)), shared | for_keys, warps, _stages(work, stages)),
+    ]
+
+
+class Slots:
+    """Where a tile of queries leaves the bias's gradient.
+
+    Each tile of the band has a slot, with a sum for each of its diagonals. One more on each side takes a partial last
+    tile that lies outside it, and the last holds the sums of all the whole tiles before and after the band.
+    """
+
+    def __init__(self, work: Attention) -> None:
+        side, band = _tile(work)[1], max(_reach(work) - LINE_MARGIN, 0)
+        self.lead = (work.query_offset - band) // side * side - side  # the first slot's key, less the tile's query
+        self.count = ceil_div(work.query_offset + side + band - self.lead, side) + 2
+        self.shape = *work.queries.shape[:2], ceil_div(work.queries.shape[2], side), self.count * 2 * side
+        centres = (work.query_offset - self.lead - slot * side for slot in range(self.count - 1))
+        far = range(band + side, band, -1), range(-band - side, -band)
+        self.distances = *(range(centre - side, centre + side) for centre in centres), *far
+
+
+def _tile(work: Attention) -> tuple[int, int]:
+    return tile_for(work.queries.shape[3], work.queries.itemsize)
+
+
+def _stages(work: Attention, most: int) -> int:
+    return most if _tile(work)[0] * work.queries.itemsize <= 128 else 2 if work.queries.itemsize == 2 else 1
+
+
+def _reach(work: Attention) -> int:
+    return 0 if work.line is None else work.line.shape[1] // 2
+
+
+def _grid(tensor: Tensor, tile: int) -> tuple[int]:
+    return (tensor.shape[0] * tensor.shape[1] * ceil_div(tensor.shape[2], tile),)
+
+
+def _strided(**tensors: Tensor) -> dict[str, Any]:
+    axes = ("batch", "head", "row")
+    return tensors | {f"{name}_{axis}": x.stride(i) for name, x in tensors.items() for i, axis in enumerate(axes)}
+
+
+def _shared(work: Attention) -> dict[str, Any]:
+    (_, heads, queries, head_size), (padded, side) = work.queries.shape, _tile(work)
+    return dict(
+        _strided(queries=work.queries, keys=work.keys, values=work.values),
+        log_totals=work.log_totals,
+        line=work.line,
+        key_mask=work.key_mask,
+        noise=work.noise,
+        heads=heads,
+        query_count=queries,
+        key_count=work.keys.shape[2],
+        offset=work.query_offset,
+        reach=_reach(work),
+        threshold=work.threshold,
+        scale=work.scale,
+        boost=work.boost,
+        CAUSAL=work.causal,
+        HEAD_SIZE=head_size,
+        PADDED=padded,
+        TILE=side,
+    )
+
+
+@triton.jit
+def _place(length: tl.tensor, heads: tl.tensor, TILE: tl.constexpr, LAST_FIRST: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's first position, its sequence, its head, and the index of that pair."""
+    tiles = tl.cdiv(length, TILE)
+    tile, pair = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    first = (tiles - 1 - tile if LAST_FIRST else tile) * TILE  # under a causal mask, the longest work starts first
+    return first, (pair // heads).to(tl.int64), (pair % heads).to(tl.int64), pair.to(tl.int64)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def attend_batch(
+    queries: tl.tensor, queries_batch: tl.tensor, queries_head: tl.tensor, queries_row: tl.tensor,
+    keys: tl.tensor, keys_batch: tl.tensor, keys_head: tl.tensor, keys_row: tl.tensor,
+    values: tl.tensor, values_batch: tl.tensor, values_head: tl.tensor, values_row: tl.tensor,
+    out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
+    log_totals: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
+    heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
+    threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    first, sequence, head, pair = _place(query_count, heads, QUERIES, CAUSAL)
+    queries += sequence * queries_batch + head * queries_head
+    keys += sequence * keys_batch + head * keys_head
+    values += sequence * values_batch + head * values_head
+    rows, query_noise, key_noise = first + tl.arange(0, QUERIES), 0, noise
+    if line is not None:
+        line += head * (2 * reach + 1)
+    if key_mask is not None:
+        key_mask += sequence * key_count
+    if noise is not None:
+        noise += pair * (query_count + key_count)
+        query_noise, key_noise = tl.load(noise + rows, mask=rows < query_count), noise + query_count
+
+    q = load_rows(queries, queries_row, first, query_count, QUERIES, HEAD_SIZE, PADDED, True)
+    context, logs = sweep_keys(
+        q, first + offset, keys, keys_row, values, values_row, key_count, line, reach, key_mask, scale,
+        query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE, TILE,
+    )  # fmt: skip
+    store_rows(out + sequence * out_batch + head * out_head, out_row, first, query_count, context * boost, HEAD_SIZE)
+    tl.store(log_totals + pair * query_count + rows, logs, mask=rows < query_count)
+
+
+@triton.jit
+def _store_diagonals(slot: tl.tensor, tile: tl.tensor) -> None:
+    """slot[side + d] is the sum of the elements whose row less column is d."""
+    SIDE: tl.constexpr = tile.shape[0]
+    rows, places = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)
+    rolled = tl.gather(tile, (rows - places[None, :]) & (SIDE - 1), 1)
+    tl.store(slot + places, tl.sum(tl.where(rows < places[None, :], rolled, 0.0), 0))
+    tl.store(slot + SIDE + places, tl.sum(tl.where(rows >= places[None, :], rolled, 0.0), 0))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def query_gradients(
+    queries: tl.tensor, queries_batch: tl.tensor, queries_head: tl.tensor, queries_row: tl.tensor,
+    keys: tl.tensor, keys_batch: tl.tensor, keys_head: tl.tensor, keys_row: tl.tensor,
+    values: tl.tensor, values_batch: tl.tensor, values_head: tl.tensor, values_row: tl.tensor,
+    out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
+    pull: tl.tensor, pull_batch: tl.tensor, pull_head: tl.tensor, pull_row: tl.tensor,
+    along_queries: tl.tensor, along_queries_batch: tl.tensor, along_queries_head: tl.tensor,
+    along_queries_row: tl.tensor,
+    log_totals: tl.tensor, mean_pulls: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
+    partials: tl.tensor, lead: tl.tensor, slots: tl.tensor,
+    heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
+    threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also the bias's partials, and for the next kernel the mean gradient of each query's weights."""
+    first, sequence, head, pair = _place(query_count, heads, TILE, CAUSAL)
+    queries += sequence * queries_batch + head * queries_head
+    keys += sequence * keys_batch + head * keys_head
+    values += sequence * values_batch + head * values_head
+    out += sequence * out_batch + head * out_head
+    pull += sequence * pull_batch + head * pull_head
+    rows, position = first + tl.arange(0, TILE), first + offset
+    if line is not None:
+        line += head * (2 * reach + 1)
+    if noise is not None:
+        noise += pair * (query_count + key_count)
+        query_noise = tl.load(noise + rows, mask=rows < query_count)
+    if partials is not None:
+        partials += (pair * tl.cdiv(query_count, TILE) + first // TILE) * slots * 2 * TILE
+
+    q = load_rows(queries, queries_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
+    g = load_rows(pull, pull_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
+    y = load_rows(out, out_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
+    means = tl.sum(g.to(tl.float32) * y.to(tl.float32), 1)
+    tl.store(mean_pulls + pair * query_count + rows, means, mask=rows < query_count)
+    logs = tl.load(log_totals + pair * query_count + rows, mask=rows < query_count, other=INFINITY) * LOG2E
+
+    end = tl.minimum(key_count, position + TILE) if CAUSAL else key_count
+    total = tl.zeros((TILE, PADDED), tl.float32)
+    for part in tl.static_range(2 if CAUSAL else 3):
+        start, stop, band_end = part_of(part, position, TILE, end, TILE, reach)
+        shifts = logs if part == NEAR else logs - far_bias(line, 2 * reach if part == BEFORE else 0)
+        far_sums = tl.zeros((TILE,), tl.float32)
+        for step in range(start, stop, TILE):
+            at = tile_at(part, step, band_end, end, TILE)
+            indices = at + tl.arange(0, TILE)
+            k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == NEAR)
+            scores = products(q, k) * (scale * LOG2E)
+            if key_mask is not None:
+                scores += tl.load(key_mask + sequence * key_count + indices, mask=indices < end, other=0)[None, :]
+            if part == NEAR:
+                scores = with_near_bias(scores, (rows + offset)[:, None] - indices[None, :], line, reach, CAUSAL)
+                scores = tl.where(indices[None, :] < end, scores, -INFINITY)
+            along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == NEAR))
+            if noise is not None:
+                key_noise = tl.load(noise + query_count + indices, mask=indices < end)
+                along = tl.where(is_kept(query_noise, key_noise, threshold), along * boost, 0.0)
+            along = tl.exp2(scores - shifts[:, None]) * (along - means[:, None])
+            total = dot(rounded(along, k.dtype), k, total, "tf32x3")
+            if partials is not None:
+                if part == NEAR:
+                    slot = tl.minimum(tl.maximum(at - first - lead, 0) // TILE, slots - 2)
+                    _store_diagonals(partials + slot * 2 * TILE, along)
+                else:
+                    far_sums += tl.sum(along, 1)
+        if partials is not None and part != NEAR:
+            tl.store(partials + (2 * slots - 2 + (part == AFTER)) * TILE + tl.arange(0, TILE), far_sums)
+    along_queries += sequence * along_queries_batch + head * along_queries_head
+    store_rows(along_queries, along_queries_row, first, query_count, total * scale, HEAD_SIZE)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def key_gradients(
+    queries: tl.tensor, queries_batch: tl.tensor, queries_head: tl.tensor, queries_row: tl.tensor,
+    keys: tl.tensor, keys_batch: tl.tensor, keys_head: tl.tensor, keys_row: tl.tensor,
+    values: tl.tensor, values_batch: tl.tensor, values_head: tl.tensor, values_row: tl.tensor,
+    pull: tl.tensor, pull_batch: tl.tensor, pull_head: tl.tensor, pull_row: tl.tensor,
+    along_keys: tl.tensor, along_keys_batch: tl.tensor, along_keys_head: tl.tensor, along_keys_row: tl.tensor,
+    along_values: tl.tensor, along_values_batch: tl.tensor, along_values_head: tl.tensor, along_values_row: tl.tensor,
+    log_totals: tl.tensor, mean_pulls: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
+    heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
+    threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Scores are held transposed: a row is a key."""
+    first, sequence, head, pair = _place(key_count, heads, KEYS, False)
+    queries += sequence * queries_batch + head * queries_head
+    keys += sequence * keys_batch + head * keys_head
+    values += sequence * values_batch + head * values_head
+    pull += sequence * pull_batch + head * pull_head
+    rows = first + tl.arange(0, KEYS)
+    if line is not None:
+        line += head * (2 * reach + 1)
+    if key_mask is not None:
+        hidden = tl.load(key_mask + sequence * key_count + rows, mask=rows < key_count, other=0)
+    if noise is not None:
+        noise += pair * (query_count + key_count)
+        key_noise = tl.load(noise + query_count + rows, mask=rows < key_count)
+
+    k = load_rows(keys, keys_row, first, key_count, KEYS, HEAD_SIZE, PADDED, True)
+    v = load_rows(values, values_row, first, key_count, KEYS, HEAD_SIZE, PADDED, True)
+    key_total, value_total = tl.zeros((KEYS, PADDED), tl.float32), tl.zeros((KEYS, PADDED), tl.float32)
+    for part in tl.static_range(1 if CAUSAL else 0, 3):
+        start, stop, band_end = part_of(part, first - offset, KEYS, query_count, TILE, reach)
+        bias = 0.0 if part == NEAR else far_bias(line, 0 if part == BEFORE else 2 * reach)
+        for step in range(start, stop, TILE):
+            at = tile_at(part, step, band_end, query_count, TILE)
+            indices = at + tl.arange(0, TILE)
+            is_query = indices < query_count
+            q = load_rows(queries, queries_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == NEAR)
+            logs = tl.load(log_totals + pair * query_count + indices, mask=is_query, other=INFINITY)
+            scores = products(k, q) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
+            if key_mask is not None:
+                scores += hidden[:, None]
+            if part == NEAR:
+                scores = with_near_bias(scores, (indices + offset)[None, :] - rows[:, None], line, reach, CAUSAL)
+            g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == NEAR)
+            weights, along = tl.exp2(scores), products(v, g)
+            dropped = weights
+            if noise is not None:
+                kept = is_kept(key_noise, tl.load(noise + indices, mask=is_query), threshold)
+                dropped, along = tl.where(kept, weights, 0.0), tl.where(kept, along * boost, 0.0)
+            value_total = dot(rounded(dropped, g.dtype), g, value_total, "tf32x3")
+            means = tl.load(mean_pulls + pair * query_count + indices, mask=is_query, other=0)
+            key_total = dot(rounded(weights * (along - means[None, :]), q.dtype), q, key_total, "tf32x3")
+    along_keys += sequence * along_keys_batch + head * along_keys_head
+    along_values += sequence * along_values_batch + head * along_values_head
+    store_rows(along_keys, along_keys_row, first, key_count, key_total * scale, HEAD_SIZE)
+    store_rows(along_values, along_values_row, first, key_count, value_total * boost, HEAD_SIZE)

@@ -1,0 +1,75 @@
+"""What an operator asks of a backend when it is not a formula. Unlike a plan's steps, each comes with new tensors.
+
+A distance is a query's position less a key's. Every tensor's last axis is dense.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Dropout keeps a weight if a hash of its query's and its key's random words reaches a threshold. So the mask takes
+# linear memory, and every backend and both passes agree on it. The multipliers: the golden ratio and MurmurHash3's.
+MIXERS = 0x9E3779B1 - 2**32, 0x85EBCA6B - 2**32
+
+
+class Attention(NamedTuple):
+    """out = dropout(softmax(scale * queries @ keys.T + bias)) @ values. With no key to see, it is zero."""
+
+    queries: Tensor  # [batch, heads, length, head size], as are keys, values and out
+    keys: Tensor
+    values: Tensor
+    out: Tensor
+    log_totals: Tensor  # float32 [batch, heads, queries]: of each softmax's denominator, or infinity if that is 0
+    line: Tensor | None  # [heads, 2 * reach + 1], as `bias_line` makes it but of any float dtype
+    key_mask: Tensor | None  # float32 [batch, keys]: 0, or minus infinity to hide the key
+    noise: Tensor | None  # int32 [batch, heads, queries + keys]
+    causal: bool
+    query_offset: int
+    scale: float
+    dropout: float
+
+    @property
+    def threshold(self) -> int:
+        return min(round(self.dropout * 2**32) - 2**31, 2**31 - 1)
+
+    @property
+    def boost(self) -> float:
+        """For the weights that dropout keeps."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+
+class Gradients(NamedTuple):
+    """Of an `Attention`'s tensors: that of `out` is given, and the others are written."""
+
+    out: Tensor
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    wants_bias: bool
+
+
+class BiasGradient(NamedTuple):
+    sums: Tensor  # float32 [heads, n]
+    distances: tuple[range, ...]  # of those n sums, run after run. A distance may recur.
+
+
+class DenseBias(NamedTuple):
+    """out[head, i, j] = table[buckets[reach + clamp(i + query_offset - j, -reach, reach)], head]"""
+
+    table: Tensor  # with any strides
+    buckets: Tensor  # int32 [2 * reach + 1]
+    out: Tensor
+    query_offset: int
+
+    def spread(self) -> Tensor:
+        """[heads, queries + keys - 1], in which row i of `out` starts at queries - 1 - i."""
+        _, queries, keys = self.out.shape
+        return along_keys(self.table.T[:, self.buckets], queries, keys, self.query_offset)
+
+
+def along_keys(line: Tensor, queries: int, keys: int, query_offset: int) -> Tensor:
+    """A line's value at each distance that occurs, from the largest down."""
+    reach = line.shape[1] // 2
+    distances = torch.arange(query_offset + queries - 1, query_offset - keys, -1, device=line.device)
+    return line.index_select(1, reach + distances.clamp(-reach, reach))

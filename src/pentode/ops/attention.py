@@ -1,0 +1,184 @@
+"""Attention with T5's learnt relative bias, in memory linear in the lengths."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils.flop_counter import register_flop_formula
+
+from pentode.backends.select import backend_for
+from pentode.backends.work import Attention, Gradients
+from pentode.core.errors import ArgumentError
+from pentode.core.facts import FLOATS
+from pentode.ops.declare import require_device, require_tensor, require_type
+from pentode.ops.opaque import Opaque
+from pentode.ops.position import buckets_within, check_positions, check_table, table_gradient
+
+_TITLE = "relative_attention"
+_MOST_HEAD_SIZE = 128
+
+
+def relative_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias_table: Tensor | None,
+    *,
+    causal: bool = False,
+    is_bidirectional: bool | None = None,
+    max_distance: int = 128,
+    key_mask: Tensor | None = None,
+    query_offset: int = 0,
+    scale: float = 1.0,
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """dropout(softmax(scale * q @ k.T + bias)) @ v, on [batch, heads, length, head size].
+
+    The bias is `relative_position_bias`'s, and is bidirectional unless causal. `key_mask` is [batch, keys], with 0 to
+    hide a key. Query i is at position `query_offset + i`. One that can see no key gives zeros.
+    """
+    require_type(f"{_TITLE}: causal", causal, bool)
+    is_bidirectional = not causal if is_bidirectional is None else is_bidirectional
+    _check_tensors(q, k, v, key_mask)
+    check_positions(_TITLE, q.shape[2], k.shape[2], query_offset)
+    if bias_table is not None:
+        check_table(_TITLE, bias_table, max_distance, is_bidirectional)
+        require_device(f"{_TITLE}: bias_table", bias_table, q)
+        if bias_table.shape[1] != q.shape[1]:
+            raise ArgumentError(f"{_TITLE}: bias_table has {bias_table.shape[1]} heads, but q has {q.shape[1]}")
+    require_type(f"{_TITLE}: scale", scale, float, int)
+    require_type(f"{_TITLE}: dropout_p", dropout_p, float, int)
+    if not (0 < scale < math.inf and 0 <= dropout_p <= 1):
+        raise ArgumentError(f"{_TITLE}: scale must be above 0 and dropout_p from 0 to 1, not {scale} and {dropout_p}")
+
+    hidden = None if key_mask is None else torch.where(key_mask.bool(), q.new_zeros((), dtype=torch.float32), -math.inf)
+    noise = None
+    if dropout_p:
+        shape = *q.shape[:2], q.shape[2] + k.shape[2]
+        noise = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
+    settings = causal, is_bidirectional, max_distance, query_offset, float(scale), float(dropout_p)
+    out: Tensor = _forward(q, k, v, bias_table, hidden, noise, *settings)[0]
+    return out
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
+    require_tensor(f"{_TITLE}: q", q, FLOATS)
+    require_tensor(f"{_TITLE}: k", k, [q.dtype])
+    if q.dim() != 4 or k.dim() != 4 or q.shape[:2] != k.shape[:2] or q.shape[3] != k.shape[3]:
+        shapes = f"{list(q.shape)} and {list(k.shape)}"
+        raise ArgumentError(
+            f"{_TITLE}: q and k must be [batch, heads, length, head size], alike but for length: {shapes}"
+        )
+    if not 0 < q.shape[3] <= _MOST_HEAD_SIZE:
+        raise ArgumentError(f"{_TITLE}: the head size must be from 1 to {_MOST_HEAD_SIZE}, not {q.shape[3]}")
+    require_tensor(f"{_TITLE}: v", v, [q.dtype], k.shape)
+    require_device(f"{_TITLE}: k", k, q)
+    require_device(f"{_TITLE}: v", v, q)
+    if key_mask is not None:
+        dtypes = torch.bool, torch.int64, torch.int32, torch.int8, torch.uint8
+        require_tensor(f"{_TITLE}: key_mask", key_mask, dtypes, (k.shape[0], k.shape[2]))
+        require_device(f"{_TITLE}: key_mask", key_mask, q)
+
+
+def _like(x: Tensor) -> Tensor:
+    """With the heads inside the positions if x has them so, which makes joining them free."""
+    _, heads, length, size = x.shape
+    strides = (size, heads * size) if x.stride(1) < x.stride(2) else (length * size, size)
+    return x.new_empty_strided(x.shape, (heads * length * size, *strides, 1))
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _work(out: Tensor, log_totals: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
+    table, hidden, noise, causal, bidirectional, max_distance, offset, scale, dropout = rest
+    line = None
+    if table is not None:
+        buckets = buckets_within(table, max_distance, bidirectional, max(q.shape[2] + offset, k.shape[2]))
+        line = table.T.index_select(1, buckets)
+    hidden, noise = (None if x is None else x.contiguous() for x in (hidden, noise))
+    tensors = _dense_rows(q), _dense_rows(k), _dense_rows(v), out, log_totals, line, hidden, noise
+    return Attention(*tensors, causal, offset, scale, dropout)
+
+
+def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _run(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, log_totals = _allocate(q)
+    if not (q.numel() and k.numel()):
+        return out.zero_(), log_totals.fill_(math.inf)
+    backend_for(q.device).attend(_work(out, log_totals, q, k, *rest))
+    return out, log_totals
+
+
+def _allocate_gradients(
+    pull: Tensor,
+    out: Tensor,
+    log_totals: Tensor,
+    wants_table: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Any,
+    *_: object,
+) -> tuple[Tensor, ...]:
+    return _like(q), _like(k), _like(v), table.new_empty(table.shape) if wants_table else q.new_empty(0)
+
+
+def _run_backward(pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *given: Any) -> tuple[Tensor, ...]:
+    along_q, along_k, along_v, along_table = _allocate_gradients(pull, out, log_totals, wants_table, *given)
+    if not (along_q.numel() and along_k.numel()):
+        return along_q.zero_(), along_k.zero_(), along_v.zero_(), along_table.zero_()
+    work = _work(_dense_rows(out), log_totals.contiguous(), *given)
+    gradients = Gradients(_dense_rows(pull), along_q, along_k, along_v, wants_table)
+    if (by_distance := backend_for(out.device).attention_gradients(work, gradients)) is not None:
+        _, _, _, table, _, _, _, bidirectional, max_distance, *_ = given
+        along_table = table_gradient(table, max_distance, bidirectional, by_distance)
+    return along_q, along_k, along_v, along_table
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.settings = inputs[6:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, pull: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if pull is None:
+        return (None,) * 12
+    (out, log_totals, *inputs), wants_table = ctx.saved_tensors, ctx.needs_input_grad[3]
+    *gradients, along_table = _backward(pull, out, log_totals, wants_table, *inputs, *ctx.settings)
+    return *gradients, along_table if wants_table else None, *[None] * 8
+
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
+    "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
+)
+_forward = Opaque(
+    _TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _run, _save, once_differentiable(_differentiate)
+)
+_backward = Opaque(
+    f"{_TITLE}_backward",
+    f"(Tensor gradient, Tensor out, Tensor log_totals, bool wants_table, {_ARGUMENTS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+    _run_backward,
+)
+
+
+@register_flop_formula(torch.ops.pentode.relative_attention)
+def _count_forward(q: torch.Size, k: torch.Size, *_: object, **__: object) -> int:
+    """Two products. As PyTorch counts its own attention, hidden scores count too."""
+    return 2 * 2 * math.prod(q) * k[2]
+
+
+@register_flop_formula(torch.ops.pentode.relative_attention_backward)
+def _count_backward(*shapes: Any, **_: object) -> int:
+    return 5 * 2 * math.prod(shapes[4]) * int(shapes[5][2])

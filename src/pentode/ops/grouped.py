@@ -1,0 +1,141 @@
+"""DeepSpeed's grouped int8 weights.
+
+The rows form 2^merge_count stacked matrices. Each is cut into `groups` equal runs in column-major order, and the scales
+are laid out as [groups, 2^merge_count].
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.core.facts import FLOATS
+from pentode.formula import Expr
+from pentode.formula.functions import cast, clamp, round, where
+from pentode.kernels import kernel
+from pentode.ops.declare import register_composite, require_device, require_tensor, require_type, unless_compiling
+
+
+def dequantize(
+    input: Tensor,
+    qscale: Tensor,
+    output_size: int,
+    hidden_dim: int,
+    groups: int,
+    merge_count: int,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """int8 [hidden_dim, output_size], times the scale of each element's group."""
+    arguments = input, qscale, output_size, hidden_dim, groups, merge_count, dtype
+    return unless_compiling(_registered_dequantize, _dequantize, *arguments)
+
+
+def quantize_grouped(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
+    """The int8 codes and float32 scales that `dequantize` takes. Each group's largest magnitude gets the code 127."""
+    results: tuple[Tensor, Tensor] = (_registered_quantize if is_dynamo_compiling() else _quantize)(
+        weight, groups, merge_count
+    )
+    return results
+
+
+def _expand(code: Expr, scale: Expr, dtype: torch.dtype) -> Expr:
+    return cast(code * scale, dtype)
+
+
+def _round(value: Expr, scale: Expr, dtype: torch.dtype) -> Expr:
+    return cast(where(scale == 0, 0, clamp(round(value / scale), -127, 127)), dtype)
+
+
+def _kernels(function: Callable[[Expr, Expr, torch.dtype], Expr]) -> tuple[Any, Any]:
+    """For blocks of rows in which each column has one scale, and for those in which it may pass to the next."""
+
+    def across_runs(x: Expr, scale: Expr, next_scale: Expr, row: Expr, left: Expr, dtype: torch.dtype) -> Expr:
+        return function(x, where(row < left, scale, next_scale), dtype)
+
+    return kernel(function), kernel(across_runs)
+
+
+_EXPAND, _ROUND = _kernels(_expand), _kernels(_round)
+
+
+def _scaled(kernels: tuple[Any, Any], x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scales` is [matrices, groups]."""
+    (matrices, groups), (hidden, columns) = scales.shape, x.shape
+    rows = hidden // matrices
+    run, x = rows * columns // groups, x.unflatten(0, (matrices, rows))
+    if run % rows == 0:
+        per_column = scales[:, :, None].expand(-1, -1, run // rows).reshape(matrices, 1, columns)
+        result = kernels[0](x, per_column, dtype)
+    elif rows % run == 0:
+        per_block = scales.unflatten(1, (columns, 1, rows // run)).transpose(1, 3).contiguous()
+        result = kernels[0](x.unflatten(1, (-1, run)), per_block, dtype)
+    else:
+        # In a block no taller than a run, a column meets at most two groups. The last block is padded.
+        height = min(run, rows)
+        tops = torch.arange(0, rows, height, device=x.device)[:, None, None]
+        starts = tops + torch.arange(columns, device=x.device) * rows
+        first, row = starts // run, torch.arange(height, dtype=torch.int32, device=x.device)[:, None]
+        left, padding = (run - starts % run).clamp(max=height).int(), -rows % height
+        blocks = (torch.nn.functional.pad(x, (0, 0, 0, padding)) if padding else x).unflatten(1, (-1, height))
+        both = scales[:, first], scales[:, (first + 1).clamp(max=groups - 1)]
+        result = kernels[1](blocks, *both, row, left, dtype).flatten(1, 2)[:, :rows]
+    matrix: Tensor = result.reshape(hidden, columns).contiguous()
+    return matrix
+
+
+def _check_groups(title: str, hidden_dim: int, output_size: int, groups: int, merge_count: int) -> None:
+    require_type(f"{title}: groups", groups, int)
+    require_type(f"{title}: merge_count", merge_count, int)
+    if min(hidden_dim, output_size, groups) < 1 or not 0 <= merge_count < 63:
+        raise ArgumentError(f"{title}: the sizes and groups must be at least 1, and merge_count from 0 to 62")
+    if hidden_dim % (1 << merge_count):
+        raise ArgumentError(f"{title}: {hidden_dim} rows do not make 2^{merge_count} equal matrices")
+    if (count := hidden_dim // (1 << merge_count) * output_size) % groups:
+        raise ArgumentError(f"{title}: a matrix of {count} elements does not make {groups} equal groups")
+
+
+def _dequantize(
+    codes: Tensor,
+    qscale: Tensor,
+    output_size: int,
+    hidden_dim: int,
+    groups: int,
+    merge_count: int,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    require_type("dequantize: output_size", output_size, int)
+    require_type("dequantize: hidden_dim", hidden_dim, int)
+    require_tensor("dequantize: input", codes, [torch.int8], (hidden_dim, output_size))
+    require_tensor("dequantize: qscale", qscale, [torch.float32])
+    require_device("dequantize: qscale", qscale, codes)
+    if dtype is not None and dtype not in FLOATS:
+        raise ArgumentTypeError(f"dequantize: dtype must be float32, float16 or bfloat16, not {dtype!r}")
+    _check_groups("dequantize", hidden_dim, output_size, groups, merge_count)
+    if qscale.numel() != groups << merge_count:
+        raise ArgumentError(f"dequantize: qscale must have {groups << merge_count} scales, not {qscale.numel()}")
+    return _scaled(_EXPAND, codes, qscale.reshape(groups, -1).T, dtype or torch.float32)
+
+
+def _quantize(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
+    require_tensor("quantize_grouped: weight", weight, FLOATS)
+    if weight.dim() != 2:
+        raise ArgumentError(f"quantize_grouped: weight must be [hidden_dim, output_size], not {list(weight.shape)}")
+    _check_groups("quantize_grouped", weight.shape[0], weight.shape[1], groups, merge_count)
+    runs = weight.detach().unflatten(0, (1 << merge_count, -1)).mT.reshape(1 << merge_count, groups, -1)
+    largest = torch.linalg.vector_norm(runs, torch.inf, -1).float()
+    scales = largest / largest.new_full((), 127)  # given a number, CUDA would multiply by its rounded inverse
+    return _scaled(_ROUND, weight.detach(), scales, torch.int8), scales.T.flatten()
+
+
+_registered_dequantize = register_composite(
+    "dequantize",
+    "(Tensor input, Tensor qscale, int output_size, int hidden_dim, int groups, int merge_count, "
+    "ScalarType? dtype=None) -> Tensor",
+    _dequantize,
+)
+_registered_quantize = register_composite(
+    "quantize_grouped", "(Tensor weight, int groups, int merge_count=0) -> (Tensor, Tensor)", _quantize
+)

@@ -1,0 +1,49 @@
+"""Operators with kernels of their own, which torch.compile treats as a whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from pentode.kernels.call import is_watched
+from pentode.kernels.dispatch import library
+
+
+class Opaque:
+    """`torch.ops.pentode.<name>`, and a way around the dispatcher for plain eager calls, where it would cost the most.
+
+    `allocate` makes the results and `run` returns them filled. `save` and `backward` are an autograd.Function's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        allocate: Callable[..., Any],
+        run: Callable[..., Any],
+        save: Callable[..., None] | None = None,
+        backward: Callable[..., Any] | None = None,
+    ) -> None:
+        library.define(name + schema)
+        library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"pentode::{name}", allocate, lib=library)
+        self.registered, self._run = getattr(torch.ops.pentode, name).default, run
+        self._recorded: Callable[..., Any] = self.registered
+        if save and backward:
+            torch.library.register_autograd(f"pentode::{name}", backward, setup_context=save, lib=library)
+
+            def forward(ctx: Any, *arguments: Any) -> Any:
+                save(ctx, arguments, results := run(*arguments))
+                return results
+
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            function: Any = type(name, (torch.autograd.Function,), methods)
+            self._recorded = function.apply
+
+    def __call__(self, *arguments: Any) -> Any:
+        if is_dynamo_compiling() or is_watched(tensors := [x for x in arguments if isinstance(x, Tensor)]):
+            return self.registered(*arguments)
+        wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return (self._recorded if wants_gradient else self._run)(*arguments)
