@@ -36,7 +36,8 @@ def attention(batch, length, device):
     def learnt():
         if device == "cpu":
             return with_dense_bias(ops.relative_position_bias(table, length, is_bidirectional=True))
-        return compiled_flex(q, k, v, lambda score, _, h, i, j: score + table[buckets[j - i + length], h], scale=1.0)
+        line = table[buckets].T.contiguous()
+        return compiled_flex(q, k, v, lambda score, _, head, i, j: score + line[head, j - i + length], scale=1.0)
 
     ours = partial(ops.relative_attention, q, k, v, table)
     torch.testing.assert_close(ours(), with_dense_bias(dense), rtol=0.02, atol=0.005)

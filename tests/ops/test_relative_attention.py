@@ -44,7 +44,7 @@ def compare(got, inputs, **settings):
     ours = got, *torch.autograd.grad(got, [x for x in inputs if x is not None], pull)
     answers = wanted, *torch.autograd.grad(wanted, [x for x in exact if x is not None], pull.double())
     for result, answer in zip(ours, answers, strict=True):
-        assert_close(result, answer.to(result.dtype), 2 * rounding(got.dtype))
+        assert_close(result, answer.to(result.dtype), 3 * rounding(got.dtype))  # of the weights, the result and its own
 
 
 CASES = {

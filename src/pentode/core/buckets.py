@@ -7,8 +7,8 @@ import torch
 
 from pentode.core.errors import ArgumentError
 
-# A line is constant over this many values at each end, so a kernel may clamp the start of a whole vector load.
-LINE_MARGIN = 32
+# A line is constant over this many values at each end, so a kernel may clamp the start of a vector or a tile.
+LINE_MARGIN = 128
 
 
 @cache

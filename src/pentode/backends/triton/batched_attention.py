@@ -20,13 +20,15 @@ from pentode.backends.triton.softmax import (
     far_bias,
     is_kept,
     load_rows,
+    load_run,
+    masked,
+    near_bias,
     part_of,
     products,
     store_rows,
     sweep_keys,
     tile_at,
     tile_for,
-    with_near_bias,
 )
 from pentode.backends.work import Attention, Gradients
 from pentode.core.buckets import LINE_MARGIN
@@ -34,7 +36,7 @@ from pentode.core.sizes import ceil_div
 
 K: dict[str, Any] = {"f": (1, 1, 4, 3), "q": (4, 3), "k": (1, 1, 4, 3)}
 
-_SIZES = ["heads", "query_count", "key_count", "offset", "reach", "threshold", "lead", "slots"]
+_SIZES = ["heads", "key_count", "offset", "reach", "threshold", "lead", "slots"]
 
 
 def forward_launches(work: Attention) -> list[Launch]:
@@ -213,23 +215,24 @@ def query_gradients(
 
     end = tl.minimum(key_count, position + TILE) if CAUSAL else key_count
     total = tl.zeros((TILE, PADDED), tl.float32)
+    down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     for part in tl.static_range(2 if CAUSAL else 3):
         start, stop, band_end = part_of(part, position, TILE, end, TILE, reach)
         shifts = logs if part == NEAR else logs - far_bias(line, 2 * reach if part == BEFORE else 0)
         far_sums = tl.zeros((TILE,), tl.float32)
-        for step in range(start, stop, TILE):
+        for step in tl.range(start, stop, TILE, num_stages=1 if part == NEAR else None):
             at = tile_at(part, step, band_end, end, TILE)
             indices = at + tl.arange(0, TILE)
             k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == NEAR)
-            scores = products(q, k) * (scale * LOG2E)
-            if key_mask is not None:
-                scores += tl.load(key_mask + sequence * key_count + indices, mask=indices < end, other=0)[None, :]
+            near = near_bias(line, reach, position - at, down, across, scale) if part == NEAR else 0.0
+            scores = products(q, k, near) * (scale * LOG2E)
             if part == NEAR:
-                scores = with_near_bias(scores, (rows + offset)[:, None] - indices[None, :], line, reach, CAUSAL)
-                scores = tl.where(indices[None, :] < end, scores, -INFINITY)
+                scores = masked(scores, across < end - at, position - at, down, across, CAUSAL)
+            if key_mask is not None:
+                scores += load_run(key_mask + sequence * key_count, indices, end, 0, part == NEAR)[None, :]
             along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == NEAR))
             if noise is not None:
-                key_noise = tl.load(noise + query_count + indices, mask=indices < end)
+                key_noise = load_run(noise + query_count, indices, end, 0, part == NEAR)
                 along = tl.where(is_kept(query_noise, key_noise, threshold), along * boost, 0.0)
             along = tl.exp2(scores - shifts[:, None]) * (along - means[:, None])
             total = dot(rounded(along, k.dtype), k, total, "tf32x3")
@@ -276,28 +279,29 @@ def key_gradients(
     k = load_rows(keys, keys_row, first, key_count, KEYS, HEAD_SIZE, PADDED, True)
     v = load_rows(values, values_row, first, key_count, KEYS, HEAD_SIZE, PADDED, True)
     key_total, value_total = tl.zeros((KEYS, PADDED), tl.float32), tl.zeros((KEYS, PADDED), tl.float32)
+    down, across = tl.arange(0, KEYS)[:, None], tl.arange(0, TILE)[None, :]
     for part in tl.static_range(1 if CAUSAL else 0, 3):
         start, stop, band_end = part_of(part, first - offset, KEYS, query_count, TILE, reach)
         bias = 0.0 if part == NEAR else far_bias(line, 0 if part == BEFORE else 2 * reach)
-        for step in range(start, stop, TILE):
+        for step in tl.range(start, stop, TILE, num_stages=1 if part == NEAR else None):
             at = tile_at(part, step, band_end, query_count, TILE)
             indices = at + tl.arange(0, TILE)
-            is_query = indices < query_count
             q = load_rows(queries, queries_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == NEAR)
-            logs = tl.load(log_totals + pair * query_count + indices, mask=is_query, other=INFINITY)
-            scores = products(k, q) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
+            logs = load_run(log_totals + pair * query_count, indices, query_count, INFINITY, part == NEAR)
+            near = near_bias(line, reach, at + offset - first, across, down, scale) if part == NEAR else 0.0
+            scores = products(k, q, near) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
+            if part == NEAR and CAUSAL:
+                scores = tl.where(at + offset - first + across >= down, scores, -INFINITY)
             if key_mask is not None:
                 scores += hidden[:, None]
-            if part == NEAR:
-                scores = with_near_bias(scores, (indices + offset)[None, :] - rows[:, None], line, reach, CAUSAL)
             g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == NEAR)
             weights, along = tl.exp2(scores), products(v, g)
             dropped = weights
             if noise is not None:
-                kept = is_kept(key_noise, tl.load(noise + indices, mask=is_query), threshold)
+                kept = is_kept(key_noise, load_run(noise, indices, query_count, 0, part == NEAR), threshold)
                 dropped, along = tl.where(kept, weights, 0.0), tl.where(kept, along * boost, 0.0)
             value_total = dot(rounded(dropped, g.dtype), g, value_total, "tf32x3")
-            means = tl.load(mean_pulls + pair * query_count + indices, mask=is_query, other=0)
+            means = load_run(mean_pulls + pair * query_count, indices, query_count, 0, part == NEAR)
             key_total = dot(rounded(weights * (along - means[None, :]), q.dtype), q, key_total, "tf32x3")
     along_keys += sequence * along_keys_batch + head * along_keys_head
     along_values += sequence * along_values_batch + head * along_values_head

@@ -5,9 +5,11 @@ import triton.language as tl
 
 from pentode.backends.triton.launch import Launch
 from pentode.backends.work import DenseBias
+from pentode.core.buckets import LINE_MARGIN
 from pentode.core.sizes import ceil_div
 
 _ROWS, _COLUMNS = 32, 128
+_MARGIN = tl.constexpr(LINE_MARGIN)
 
 
 def dense_bias_launches(work: DenseBias) -> list[Launch]:
@@ -41,7 +43,7 @@ def dense_bias(
     pointers, inside = out + (head * queries + rows) * keys + columns, (rows < queries) & (columns < keys)
     table += head * head_stride
     corner = first_query + offset - first_key
-    if (corner - COLUMNS >= reach) | (corner + ROWS <= -reach):
+    if (corner - COLUMNS >= reach - _MARGIN) | (corner + ROWS <= _MARGIN - reach):
         bucket = tl.load(buckets + tl.where(corner > 0, 2 * reach, 0))
         tl.store(pointers, tl.load(table + bucket.to(tl.int64) * bucket_stride), mask=inside)
     else:

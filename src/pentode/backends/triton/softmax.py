@@ -1,7 +1,8 @@
 """The pieces of flash attention that all its kernels share. Scores are in units of log 2.
 
 Past the bias line's reach every distance shares one bucket, so only the band of tiles around the diagonal reads the
-line. On either side of it the bias is one number, and tiles are whole, so they need no mask.
+line. On either side of it the bias is one number, and tiles are whole, so they need no mask. The band's loop is not
+pipelined: prefetching its bias would take the registers and shared memory of a second thread block.
 """
 
 import triton
@@ -66,6 +67,13 @@ def load_rows(
 
 
 @triton.jit
+def load_run(
+    first: tl.tensor, indices: tl.tensor, end: tl.tensor, OTHER: tl.constexpr, MAY_END: tl.constexpr
+) -> tl.tensor:
+    return tl.load(first + indices, mask=indices < end, other=OTHER) if MAY_END else tl.load(first + indices)
+
+
+@triton.jit
 def store_rows(
     first_row: tl.tensor, stride: tl.tensor, first: tl.tensor, end: tl.tensor, tile: tl.tensor, HEAD_SIZE: tl.constexpr
 ) -> None:
@@ -75,8 +83,8 @@ def store_rows(
 
 
 @triton.jit
-def products(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return dot(a, b.T, tl.zeros((a.shape[0], b.shape[0]), tl.float32), "tf32x3")
+def products(a: tl.tensor, b: tl.tensor, start: tl.tensor = 0.0) -> tl.tensor:
+    return dot(a, b.T, tl.zeros((a.shape[0], b.shape[0]), tl.float32) + start, "tf32x3")
 
 
 @triton.jit
@@ -85,12 +93,26 @@ def far_bias(line: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def with_near_bias(
-    scores: tl.tensor, distances: tl.tensor, line: tl.tensor, reach: tl.tensor, CAUSAL: tl.constexpr
+def near_bias(
+    line: tl.tensor, reach: tl.tensor, corner: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
-    if line is not None:
-        scores += tl.load(line + reach + tl.minimum(tl.maximum(distances, -reach), reach)).to(tl.float32) * LOG2E
-    return tl.where(distances >= 0, scores, -INFINITY) if CAUSAL else scores
+    """What the products start from. Added afterwards, it would pull the softmax out of the tensor cores' layout.
+
+    `corner` is the distance of the tile's first query and key. Only it is clamped, thanks to the line's margin.
+    """
+    if line is None:
+        bias = 0.0
+    else:
+        centre = line + tl.minimum(tl.maximum(reach + corner, _MARGIN // 2), 2 * reach - _MARGIN // 2)
+        bias = tl.load(centre + queries + -keys).to(tl.float32) * (1 / scale)
+    return bias
+
+
+@triton.jit
+def masked(
+    scores: tl.tensor, exists: tl.tensor, corner: tl.tensor, queries: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    return tl.where(exists & (corner + queries >= keys) if CAUSAL else exists, scores, -INFINITY)
 
 
 @triton.jit
@@ -125,27 +147,26 @@ def sweep_keys(
     end = tl.minimum(key_count, position + QUERIES) if CAUSAL else key_count
     factor, context = scale * LOG2E, tl.zeros((QUERIES, PADDED), tl.float32)
     maxima, totals = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    down, across = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)[None, :]
     for part in tl.static_range(2 if CAUSAL else 3):
         start, stop, band_end = part_of(part, position, QUERIES, end, KEYS, reach)
         bias = 0.0 if part == NEAR else far_bias(line, 2 * reach if part == BEFORE else 0)
-        for step in range(start, stop, KEYS):
+        for step in tl.range(start, stop, KEYS, num_stages=1 if part == NEAR else None):
             first = tile_at(part, step, band_end, end, KEYS)
             indices = first + tl.arange(0, KEYS)
-            scores = products(q, load_rows(keys, keys_stride, first, end, KEYS, HEAD_SIZE, PADDED, part == NEAR))
-            if key_mask is not None:
-                scores += tl.load(key_mask + indices, mask=indices < end, other=0)[None, :]
+            near = near_bias(line, reach, position - first, down, across, scale) if part == NEAR else 0.0
+            scores = products(q, load_rows(keys, keys_stride, first, end, KEYS, HEAD_SIZE, PADDED, part == NEAR), near)
             if part == NEAR:
-                distances = position + tl.arange(0, QUERIES)[:, None] - indices[None, :]
-                scores = with_near_bias(scores * factor, distances, line, reach, CAUSAL)
-                scores = tl.where(indices[None, :] < end, scores, -INFINITY)
-            # Far from the diagonal, the scale and the bias cost nothing: they join the subtraction of the maximum.
-            pending = 1.0 if part == NEAR else factor
-            new_maxima = tl.maximum(maxima, tl.max(scores, 1) * pending + bias)
-            weights = tl.exp2(scores * pending - (new_maxima - bias)[:, None])
+                scores = masked(scores, across < end - first, position - first, down, across, CAUSAL)
+            if key_mask is not None:
+                scores += load_run(key_mask, indices, end, 0, part == NEAR)[None, :]
+            # The scale and a far bias cost nothing: they join the subtraction of the maximum.
+            new_maxima = tl.maximum(maxima, tl.max(scores, 1) * factor + bias)
+            weights = tl.exp2(scores * factor - (new_maxima - bias)[:, None])
             decay = tl.exp2(maxima - new_maxima)
             maxima, totals = new_maxima, totals * decay + tl.sum(weights, 1)
             if key_noise is not None:
-                noise = tl.load(key_noise + indices, mask=indices < end)
+                noise = load_run(key_noise, indices, end, 0, part == NEAR)
                 weights = tl.where(is_kept(query_noise, noise, threshold), weights, 0.0)
             v = load_rows(values, values_stride, first, end, KEYS, HEAD_SIZE, PADDED, part == NEAR)
             context = dot(rounded(weights, v.dtype), v, context * decay[:, None], "tf32x3")
