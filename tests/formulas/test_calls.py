@@ -122,6 +122,45 @@ def test_two_results_may_interleave_but_not_overlap(device):
         step(state[:-1, 0], state[1:, 0], d[1:], 3)
 
 
+def test_lists_of_mixed_dtypes_are_checked_and_read_before_any_is_written():
+    add, a, b = pentode.kernel(lambda x, y: x + y, inplace="x"), torch.ones(3), torch.ones(3).half()
+    for second in (torch.ones(4), torch.ones(3, requires_grad=True)):
+        with pytest.raises(pentode.PentodeError):
+            add([a, b], [torch.ones(3), second])
+    with pytest.raises(ValueError, match="share memory"):
+        add([a, a], [torch.ones(3), b])
+    add([a, b], [torch.ones(3), a])
+    assert a.tolist() == b.tolist() == [2, 2, 2]
+
+
+def test_an_input_that_views_a_result_as_another_dtype():
+    x = torch.ones(1000)
+    wanted = x + x.view(torch.bfloat16)[:1000]
+    assert_close(step(x, torch.zeros(1000), x.view(torch.bfloat16)[:1000], -1)[0], wanted)
+
+
+def test_tensors_with_no_memory(device):
+    x = torch.randn(9, device=device, requires_grad=True)
+    for _ in range(2):  # the gradient of sgn is such a tensor
+        hessians = [
+            torch.autograd.functional.hessian(lambda x, f=f: f(x, x).abs().sum(), x) for f in (gate, plain_gate)
+        ]
+        assert_close(*hessians)
+    freed = torch.ones(9, device=device)
+    assert_close(torch.func.functionalize(gate)(freed, freed), gate(freed, freed))
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        gate(freed, freed)
+
+
+def test_a_compiled_overwrite_refuses_a_gradient_too():
+    def program(w):
+        return step(w * 2, torch.ones(3), w, 1.0)[0]
+
+    with pytest.raises(RuntimeError, match="no_grad"):
+        torch.compile(program, fullgraph=True, backend="aot_eager")(torch.ones(3, requires_grad=True))
+
+
 def test_a_negated_view_is_read_as_its_values():
     x = torch.randn(5, dtype=torch.complex64).conj().imag
     assert_close(gate(x, x), plain_gate(x, x))
@@ -165,6 +204,7 @@ def test_chosen_gradients():
     assert gradient(lambda x: pm.where(x > 0, pm.sqrt(x), 0), [-1.0, 0.0, 4.0]) == [0, 0, 0.25]
     assert gradient(lambda x: pm.with_gradient(pm.round(x), x) ** 2, [0.4, 2.6]) == [0, 6]
     assert gradient(lambda x: pm.detach(x) * x + pm.floor(x) + pm.cast(x, torch.int8), [2.5]) == [2.5]
+    assert gradient(lambda x: pm.atan2(x, 0 * x), [0.0]) == [0]
     assert gradient(lambda x: pm.clamp(x, 0, 1), [-1.0, 0.0, 1.0, 2.0]) == [0, 1, 1, 0]
 
 

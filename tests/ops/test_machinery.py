@@ -9,6 +9,7 @@ from support.golden import arguments_of, arrays_of, cases_of
 from support.layouts import scrambled
 from torch.testing import assert_close
 
+import pentode
 from pentode import ops
 from pentode.ops.declare import COMPOSITES
 
@@ -97,6 +98,23 @@ def test_scalars_may_be_numbers_or_0d(device, name):
     for convert in (torch.Tensor.item, torch.squeeze, lambda x: x.squeeze().cpu()):
         given = mapped(lambda x, convert=convert: convert(x) if x.shape == (1,) else x, arguments(name, device))
         assert_same(mapped(torch.flatten, function(**given)), wanted)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h, x: ops.minimum_ad(h, x, 2 * x),
+        lambda h, x: ops.minimum_ad(h, x, x),
+        lambda h, x: ops.atan_grad(h * x, x * x),
+        lambda h, x: ops.fake_quant_with_min_max_args(x, -0.3, 1.1),
+        lambda h, x: 2 * ops.fake_quant_with_min_max_vars(2 * x, -1, 0.7, 5),
+    ],
+)
+def test_inside_a_formula_an_operator_is_the_same(function):
+    h, x = torch.randn(2, 500)
+    assert_same(pentode.kernel(function)(h, x), function(h, x))
+    with pytest.raises(ValueError, match="min must be below max"):
+        pentode.kernel(lambda x: ops.fake_quant_with_min_max_args(x, 3, -3))(x)
 
 
 def test_values_are_checked_at_every_call():

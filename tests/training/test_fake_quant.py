@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import pentode
 from pentode import ops
@@ -53,6 +54,21 @@ def test_a_moving_average_follows_the_training_batches(device):
     reloaded = FakeQuant(channels=3, axis=0, momentum=0.25, device=device)
     reloaded.load_state_dict(module.state_dict())
     assert_close(reloaded(first), module.train()(first), equal_nan=True)
+
+
+def test_a_learnt_range_of_zero_grows_again():
+    module = FakeQuant(range="learnt", min=0)
+    module.calibrate(torch.zeros(3))
+    module(torch.ones(3)).sum().backward()
+    assert module.max.grad == 3
+
+
+def test_checkpointing_does_not_move_the_range_twice():
+    module, x, weight = FakeQuant(4, momentum=0.5), torch.randn(30) * 5, torch.ones(30, requires_grad=True)
+    module(torch.randn(30))
+    y = checkpoint(lambda x: module(x) * weight, x, use_reentrant=False)
+    y.sum().backward()
+    assert torch.equal(weight.grad, y)
 
 
 def test_a_dead_input_stays_finite():

@@ -112,7 +112,7 @@ def test_adafactor_is_transformers(routed_device, settings):
     got, wanted = train(ours, [4]), train(theirs, [4])
     assert_close(got, wanted, rtol=1e-6, atol=1e-7)
     assert_close(
-        got[0] - before[0], wanted[0] - before[0], rtol=0, atol=0.1 * float((wanted[0] - before[0]).abs().max())
+        got[0] - before[0], wanted[0] - before[0], rtol=0, atol=0.1 * (wanted[0] - before[0]).abs().max().item()
     )
 
 
@@ -160,7 +160,7 @@ def test_other_state_is_refused_whole():
     for state, words in [
         (other.state_dict(), "Ftrl"),
         (smaller.state_dict(), "must be"),
-        (newer, "later"),
+        (newer, "version 2"),
         (foreign, "library"),
     ]:
         with pytest.raises(pentode.PentodeError, match=words):
@@ -184,6 +184,45 @@ def test_moved_parameters_and_replaced_state_are_noticed(device):
     train(optimizer, [2])
     optimizer.state[params[0]]["accum"] = optimizer.state[params[0]]["accum"].T.contiguous().T
     assert_close(train(optimizer, [3]), train(start("Adagrad", device)[1], [1, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: stored["state"][0].pop("v"),
+        lambda stored: stored["state"][0].update(v=None),
+        lambda stored: stored["state"][0].update(var=torch.ones(33, 70)),
+        lambda stored: stored["state"].update({"0": stored["state"].pop(0)}),
+        lambda stored: stored["param_groups"][0].pop("eps"),
+    ],
+)
+def test_damaged_state_is_refused(damage):
+    _, optimizer = start("Adamax")
+    train(optimizer, [1])
+    damage(stored := copy.deepcopy(optimizer.state_dict()))
+    with pytest.raises(pentode.PentodeError, match="Adamax"):
+        optimizer.load_state_dict(stored)
+
+
+def test_a_new_view_at_the_same_address_and_gradients_that_are_not_in_memory():
+    base = torch.zeros(8)
+    optimizer = optim.GradientDescent([param := Parameter(base[::2])], lr=1)
+    param.grad = torch.ones(4)
+    optimizer.step()
+    param.data = base.zero_()[:4]
+    optimizer.step()
+    param.grad = torch.full([4], 2j).conj().imag
+    optimizer.step()
+    param.grad = None
+    param.sgn().sum().backward()
+    optimizer.step()
+    assert base.tolist() == [1, 1, 1, 1, 0, 0, 0, 0]
+
+
+def test_a_schedule_may_round_below_zero():
+    _, optimizer = start("Adagrad")
+    optimizer.param_groups[0]["lr"] = -2.2e-20  # as LinearLR leaves it
+    assert_same(train(optimizer, [1]), start("Adagrad")[0])
 
 
 def test_groups_and_a_closure(device):
@@ -260,6 +299,7 @@ def test_a_refused_step_changes_nothing():
     with pytest.raises(ValueError, match="rho must be"):
         optimizer.step()
     assert good.tolist() == [1, 1, 1]
+    assert not optimizer.state
 
 
 @pytest.mark.parametrize(

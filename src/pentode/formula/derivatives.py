@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from pentode.formula.expression import FLOAT, Expr, Rules, apply, constant, variable, walk
+from pentode.formula.expression import FLOAT, Expr, Operand, Rules, apply, constant, variable, walk
 from pentode.formula.formula import Formula, Result, unused_name
 from pentode.formula.functions import cos, cosh, exp, log, sign, sin, sinh, sqrt, where
 
@@ -34,7 +34,7 @@ PULLBACKS: Rules[Sequence[Expr | None]] = {
     "asin": lambda g, y, x: (g / sqrt((1 - x) * (1 + x)),),  # 1 - x^2 loses digits near 1
     "acos": lambda g, y, x: (-g / sqrt((1 - x) * (1 + x)),),
     "atan": lambda g, y, x: (g / (1 + x * x),),
-    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "atan2": lambda g, y, a, b: [where((a == 0) & (b == 0), 0, g * x / (a * a + b * b)) for x in (b, -a)],
     "sinh": lambda g, y, x: (g * cosh(x),),
     "cosh": lambda g, y, x: (g * sinh(x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
@@ -71,7 +71,7 @@ class _Gradient(NamedTuple):
         return _Gradient(self.masked() + other.masked(), either)
 
 
-def pull_back(seeds: Iterable[tuple[Expr, Expr]], inputs: Iterable[Expr]) -> list[Expr]:
+def pull_back(seeds: Iterable[tuple[Expr, Expr]], inputs: Sequence[Expr]) -> list[Expr]:
     """The inputs' gradients, from pairs of a value and its gradient."""
     gradients: dict[Expr, _Gradient] = {}
 
@@ -80,7 +80,7 @@ def pull_back(seeds: Iterable[tuple[Expr, Expr]], inputs: Iterable[Expr]) -> lis
 
     for value, seed in seeds:
         add(value, _Gradient(seed))
-    for y in reversed(walk(list(gradients), values_only=False)):
+    for y in reversed(walk(list(gradients), set(inputs), values_only=False)):
         if (gradient := gradients.get(y)) is None:
             continue
         if y.primitive in CHOICES:
@@ -94,9 +94,11 @@ def pull_back(seeds: Iterable[tuple[Expr, Expr]], inputs: Iterable[Expr]) -> lis
     return [gradients[x].masked() if x in gradients else constant(0, x.kind) for x in inputs]
 
 
-def gradients_of(function: Callable[..., Expr], seed: Expr, *inputs: Expr) -> list[Expr]:
-    """The gradients of `function(*inputs)`, when that of its result is `seed`. Inputs must be distinct."""
-    return pull_back([(function(*inputs), seed)], inputs)
+def gradients_of(function: Callable[..., Expr], seed: Expr, *inputs: Operand) -> list[Expr]:
+    """The gradients of `function(*inputs)` alone, when that of its result is `seed`."""
+    # Each gets a node of its own, since one may be another, or be made of it.
+    own = [apply("with_gradient", x, x, leaf=index) for index, x in enumerate(inputs)]
+    return pull_back([(function(*own), seed)], own)
 
 
 @cache

@@ -55,7 +55,7 @@ REDUCTIONS = ("sum", "mean")
 _SIGNATURES: dict[str, tuple[Kind, Kind | None]] = {
     **dict.fromkeys(("add", "subtract", "multiply", "abs", "minimum", "maximum"), (INT, None)),
     **dict.fromkeys(("less", "less_equal", "equal"), (INT, BOOL)),
-    **dict.fromkeys(("and", "or", "xor", "where", "cast"), (BOOL, None)),
+    **dict.fromkeys(("and", "or", "xor", "where", *MARKERS), (BOOL, None)),
     **dict.fromkeys(("shift_left", "shift_right", *REDUCTIONS), (INT, None)),
     **dict.fromkeys(("truncate", "to_int", "to_bits"), (FLOAT, INT)),
     **dict.fromkeys(("to_float", "from_bits"), (INT, FLOAT)),
@@ -129,17 +129,23 @@ class Expr:
         return apply("abs", self)
 
     def __pow__(self, exponent: Operand) -> "Expr":
+        is_integer = max(kind_of(self), kind_of(exponent)) is not FLOAT
         if isinstance(exponent, Expr):
             return apply("pow", self, exponent)
-        if isinstance(exponent, int) and exponent >= 0 and (exponent <= 8 or self.kind is not FLOAT):
+        if is_integer and exponent >= 0:
             return _multiply_out(self, exponent)
-        if abs(exponent) == 0.5 or exponent in (1, -1, 2, -2):
+        if abs(exponent) == 0.5 or exponent in range(-2, 9):
             power = apply("sqrt", self) if abs(exponent) == 0.5 else _multiply_out(as_kind(self, FLOAT), abs(exponent))
-            return power if exponent > 0 else 1 / power
+            return power if exponent >= 0 else 1 / power
         return apply("pow", self, exponent)
 
     def __rpow__(self, base: float) -> "Expr":
         return apply("pow", base, self)
+
+    def __floordiv__(self, _: object) -> NoReturn:
+        raise ArgumentTypeError("a formula has no // or %: write floor(a / b), with floor from pentode.math")
+
+    __rfloordiv__ = __mod__ = __rmod__ = __floordiv__
 
     def __bool__(self) -> NoReturn:
         raise ArgumentTypeError(
@@ -149,6 +155,8 @@ class Expr:
 
     def __float__(self) -> NoReturn:
         raise ArgumentTypeError("a traced value is not a Python number: use the functions of pentode.math")
+
+    __round__ = __float__
 
     def __getitem__(self, _: object) -> NoReturn:
         raise ArgumentTypeError("a formula sees one element of each tensor, so it cannot index: slice the argument")
@@ -212,7 +220,7 @@ def kind_of(x: object) -> Kind:
         if isinstance(x, types):
             return kind
     if isinstance(x, torch.Tensor):
-        raise ArgumentTypeError("pentode.math works only inside a @pentode.kernel, on the kernel's own arguments")
+        raise ArgumentTypeError("a tensor must be an argument of a @pentode.kernel: pentode.math works only inside one")
     raise ArgumentTypeError(f"a formula computes with its arguments and with numbers, not with {type(x).__name__}")
 
 

@@ -56,7 +56,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[object], inplace: Se
 
     The first results overwrite the arguments named by `inplace`.
     """
-    title = re.sub(r"\W", "", getattr(function, "__name__", ""), flags=re.ASCII) or "formula"
+    title = re.sub(r"^[\W\d]+|\W", "", getattr(function, "__name__", ""), flags=re.ASCII) or "formula"
     named = dict(zip(names_of(function, len(arguments)), arguments, strict=True))
     tensors = {name: argument for name, argument in named.items() if isinstance(argument, TensorType)}
     for name, tensor in tensors.items():

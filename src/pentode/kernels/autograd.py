@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,11 +12,12 @@ from torch.autograd import forward_ad
 from pentode.core.errors import ArgumentError
 from pentode.formula import Formula
 from pentode.formula.derivatives import backward
-from pentode.formula.expression import walk
+from pentode.formula.expression import checked_int32, walk
 from pentode.formula.formula import parse
-from pentode.kernels.call import Call, plans, remember, split
+from pentode.kernels.call import Call, is_virtual, is_watched, plans, remember, split
 from pentode.kernels.dispatch import dispatch, library
-from pentode.kernels.layout import Operand, rows_of, shapes_of
+from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
+from pentode.kernels.overlap import Overlaps
 
 Key = TypeVar("Key", bound=Hashable)
 Plan = Callable[[list[Tensor], list[float]], Sequence[Tensor]]  # of a call's tensors and its numbers
@@ -25,7 +27,7 @@ def execute(formula: Formula, operands: Sequence[Operand]) -> list[Tensor]:
     """The results of each run of operands, one run after another."""
     if (found := split(formula, operands)) is None:
         tensors, numbers = _parted(operands)
-        return list(make_plan(formula, operands, is_watched=True)(tensors, numbers))
+        return list(make_plan(formula, operands, dispatches=True)(tensors, numbers))
     key, tensors, numbers = found
     if (plan := plans.get(key)) is None:
         remember(key, plan := make_plan(formula, operands))
@@ -48,11 +50,26 @@ def execute_rows(
     return results
 
 
-def make_plan(formula: Formula, operands: Sequence[Operand], is_watched: bool = False) -> Plan:
-    """For operands like these. A call that something is watching goes through the dispatcher."""
-    wants_gradient = _wants_gradient(operands)
-    if wants_gradient and formula.overwrites:
-        raise ArgumentError(f"{formula.name} overwrites its arguments and has no gradient: call it in torch.no_grad()")
+def made_safe(rows: Sequence[tuple[Formula, Sequence[Operand]]]) -> list[tuple[Formula, Sequence[Operand]]]:
+    """For rows that overwrite and take several calls: all are checked first, and none reads what another writes."""
+    for formula, operands in rows:
+        _wants_gradient(formula, operands)
+        Layout(formula, operands)
+        for x, dtype in zip(operands, formula.inputs.values(), strict=True):
+            if type(x) is int and dtype == torch.int32:
+                checked_int32(x)
+    (formula, first), (tensors, numbers) = rows[0], _parted([x for _, operands in rows for x in operands])
+    if is_watched(tensors):
+        return list(rows)
+    is_tensor = [isinstance(x, Tensor) for x in first]
+    apart = Overlaps(formula, list(compress(formula.inputs, is_tensor)), tensors).separated(tensors)
+    joined = rows_of(formula, _joined(is_tensor * len(rows), apart, numbers))
+    return [(own, operands) for (own, _), operands in zip(rows, joined, strict=True)]
+
+
+def make_plan(formula: Formula, operands: Sequence[Operand], dispatches: bool = False) -> Plan:
+    """For operands like these. One that something is watching `dispatches`."""
+    wants_gradient = _wants_gradient(formula, operands)
     is_tensor = [isinstance(x, Tensor) for x in operands]
 
     def dispatched(tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
@@ -61,7 +78,7 @@ def make_plan(formula: Formula, operands: Sequence[Operand], is_watched: bool = 
         with torch._C._AutoDispatchBelowAutograd():
             return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
 
-    plan = dispatched if is_watched or not _is_in_memory(operands) else Call(formula, operands)
+    plan = dispatched if dispatches or not _is_in_memory(operands) else Call(formula, operands)
     return _Recorded(formula, operands, plan) if wants_gradient else plan
 
 
@@ -149,16 +166,18 @@ def _backward_row(
     return backward(formula, dtypes, wanted), [*row, *(seed for seed in seeds if seed is not None)]
 
 
-def _wants_gradient(operands: Sequence[Operand]) -> bool:
+def _wants_gradient(formula: Formula, operands: Sequence[Operand]) -> bool:
     tensors, _ = _parted(operands)
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        return True  # which autograd then refuses, rather than lose the tangent
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    is_wanted = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    # Autograd then refuses a tangent, rather than lose it.
+    is_wanted |= forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    if is_wanted and formula.overwrites:
+        raise ArgumentError(f"{formula.name} overwrites its arguments and has no gradient: call it in torch.no_grad()")
+    return is_wanted
 
 
 def _is_in_memory(operands: Sequence[Operand]) -> bool:
-    """Whether the tensors' values are just what lies at their addresses."""
-    return not any(isinstance(x, Tensor) and (x.is_meta or x.is_neg()) for x in operands)
+    return not any(isinstance(x, Tensor) and is_virtual(x) for x in operands)
 
 
 def _parted(operands: Sequence[Operand]) -> tuple[list[Tensor], list[float]]:
@@ -171,10 +190,17 @@ def _joined(is_tensor: Sequence[bool], tensors: Sequence[Tensor], numbers: Seque
 
 
 def _record_gradient(text: str, operands: list[Tensor]) -> list[Tensor]:
-    if _wants_gradient(operands):
-        return list(make_plan(parse(text), operands, is_watched=True)(operands, []))
+    if _wants_gradient(parse(text), operands):
+        return list(make_plan(parse(text), operands, dispatches=True)(operands, []))
     with torch._C._AutoDispatchBelowAutograd():
         return list(torch.ops.pentode.formula(text, operands))
 
 
+def _refuse_gradient(text: str, written: list[Tensor], others: list[Tensor]) -> None:
+    _wants_gradient(parse(text), [*written, *others])
+    with torch._C._AutoDispatchBelowAutograd():
+        torch.ops.pentode.formula_(text, written, others)
+
+
 library.impl("formula", _record_gradient, "Autograd")
+library.impl("formula_", _refuse_gradient, "Autograd")

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from pentode.backends.select import backend_for
-from pentode.core.errors import ArgumentError
+from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.formula import Formula
 from pentode.formula.expression import checked_int32
 from pentode.kernels.layout import Layout, Operand
@@ -21,6 +21,7 @@ OPTION_TYPES = (bool, str, type(None), torch.dtype)  # arguments that are compil
 _MOST_PLANS = 4096
 _address, _traits = Tensor.data_ptr, operator.attrgetter("dtype", "shape", "device", "requires_grad")
 _count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_is_transforming = torch._C._are_functorch_transforms_active
 
 plans: dict[Hashable, Any] = {}
 
@@ -33,11 +34,21 @@ def remember(key: Hashable, plan: Any) -> None:
 
 def is_watched(tensors: Iterable[Tensor]) -> bool:
     """Whether PyTorch must see a call on these tensors."""
-    return _is_listening() or any(type(x) not in (Tensor, Parameter) or x.is_meta or x.is_neg() for x in tensors)
+    return _is_listening() or any(type(x) not in (Tensor, Parameter) or is_virtual(x) for x in tensors)
+
+
+def is_virtual(tensor: Tensor) -> bool:
+    """Whether its values are not simply what lies at its address. Autograd makes zeros that have no memory."""
+    return tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
+
+
+def require_memory(title: str, tensors: Iterable[Tensor]) -> None:
+    if any(not x.data_ptr() and x.numel() for x in tensors):
+        raise ArgumentError(f"{title}: a tensor has no memory: its storage has been freed")
 
 
 def _is_listening() -> bool:
-    return bool(_count_modes()) or _is_tracing() or forward_ad._current_level >= 0
+    return bool(_count_modes()) or _is_tracing() or _is_transforming() or forward_ad._current_level >= 0
 
 
 def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Tensor], list[float]] | None:
@@ -49,7 +60,7 @@ def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Ten
     for x in arguments:
         kind = type(x)
         if kind is Tensor or kind is Parameter:
-            key += _traits(x), x.stride(), x.is_neg()
+            key += _traits(x), x.stride(), x.is_neg() or x._is_zerotensor()
             tensors.append(x)
         elif kind is float or kind is int:
             key.append(kind)
@@ -78,7 +89,12 @@ class Call:
         self._run = backend.compile_formula(layout.jobs, self._count + len(self._fetched), slots)
 
     def __call__(self, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
-        addresses = list(map(_address, tensors))
+        try:
+            addresses = list(map(_address, tensors))
+        except RuntimeError:  # a sparse tensor, which has the strides of an expanded one
+            raise ArgumentTypeError(f"{self._title}: every tensor must be dense") from None
+        if 0 in addresses:
+            require_memory(self._title, tensors)
         if self._written and addresses != self._apart:
             if self._overlaps.are_possible(addresses):
                 tensors = self._overlaps.separated(tensors)
@@ -88,6 +104,7 @@ class Call:
         return self.run_apart(tensors, addresses, numbers[: self._count])
 
     def require_apart(self, tensors: list[Tensor]) -> None:
+        require_memory(self._title, tensors)
         may_overlap = self._overlaps.are_possible(list(map(_address, tensors)))
         if may_overlap and any(map(operator.is_not, self._overlaps.separated(tensors), tensors)):
             raise ArgumentError(f"{self._title}: a tensor that is overwritten shares memory with one that is read")

@@ -13,8 +13,9 @@ from torch.compiler import is_dynamo_compiling
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.formula import Expr
+from pentode.formula.expression import FLOAT, constant
 from pentode.formula.tracing import TensorType, Trace, call_flat, names_of, trace
-from pentode.kernels.autograd import Plan, execute, execute_rows, make_plan
+from pentode.kernels.autograd import Plan, execute, execute_rows, made_safe, make_plan
 from pentode.kernels.call import OPTION_TYPES, plans, remember, split
 from pentode.kernels.dispatch import constant_when_compiled, dispatch
 from pentode.kernels.layout import Operand, device_of
@@ -82,11 +83,17 @@ class Kernel:
 
     def _call_unplanned(self, arguments: Arguments) -> Any:
         if any(isinstance(x, Expr) for x in arguments):
-            return call_flat(self._function, arguments)  # inside another formula, which takes this one in
+            return self._inlined(arguments)
         rows = self._rows(arguments := self._checked(arguments))
         traces = [self._trace(_types(row)) for row in rows]
-        results = execute_rows([(t.formula, _operands(row)) for t, row in zip(traces, rows, strict=True)], execute)
-        return _packed(results, arguments, traces[0].returns_tuple)
+        work: list[Any] = [(traced.formula, _operands(row)) for traced, row in zip(traces, rows, strict=True)]
+        if self._inplace and any(traced is not traces[0] for traced in traces):
+            work = made_safe(work)
+        return _packed(execute_rows(work, execute), arguments, traces[0].returns_tuple)
+
+    def _inlined(self, arguments: Arguments) -> Any:
+        """Inside another formula, which takes this one in. A float is rounded, as it would be at run time."""
+        return call_flat(self._function, [constant(x, FLOAT) if isinstance(x, float) else x for x in arguments])
 
     def _call_in_graph(self, arguments: Arguments) -> Any:
         rows = self._rows(arguments)
@@ -98,7 +105,7 @@ class Kernel:
         """Checks all that is not in a number's value. NumPy's scalars become Python's."""
         arguments = [x.item() if isinstance(x, np.generic) else x for x in arguments]
         for name, argument in zip(names_of(self._function, len(arguments)), arguments, strict=True):
-            if not isinstance(argument, (Tensor, int, float, list, tuple, *OPTION_TYPES)):
+            if not isinstance(argument, (Tensor, int, float, torch.SymInt, torch.SymFloat, list, tuple, *OPTION_TYPES)):
                 kinds = "a tensor, a list of tensors, a number, a bool, a string, a dtype or None"
                 raise ArgumentTypeError(f"{self._title}: {name} must be {kinds}, not {type(argument).__name__}")
             for x in argument if isinstance(argument, list | tuple) else [argument]:
@@ -152,7 +159,9 @@ def forwarder(function: Any, target: Callable[[tuple[Any, ...]], Any]) -> Any:
     exec(f"make = lambda _target_: lambda {str(inspect.Signature(bare))[1:-1]}: _target_(({values}))", scope)
     forward = scope["make"](target)
     forward.__code__ = forward.__code__.replace(co_name=function.__name__, co_qualname=function.__name__)
-    forward.__defaults__, forward.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    optional = [p for p in signature.parameters.values() if p.default is not p.empty]
+    forward.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
+    forward.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
     for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
         setattr(forward, attribute, getattr(function, attribute))
     return forward
@@ -168,7 +177,7 @@ def _types(arguments: Arguments) -> tuple[object, ...]:
     def type_of(x: object) -> object:
         if isinstance(x, Tensor):
             return TensorType(x.dtype, x.dim() > 0)
-        return x if isinstance(x, OPTION_TYPES) else int if isinstance(x, int) else float
+        return x if isinstance(x, OPTION_TYPES) else int if isinstance(x, int | torch.SymInt) else float
 
     return tuple(map(type_of, arguments))
 

@@ -44,7 +44,8 @@ class Overlaps:
                 if self._is_written[other]:
                     first, second = self._names[slot % width], self._names[other % width]
                     raise ArgumentError(f"{self._formula.name}: {first} and {second} are overwritten, but share memory")
-                is_in_step = other // width == slot // width and tensors[slot].is_set_to(tensors[other])
+                is_twin = tensors[slot].itemsize == tensors[other].itemsize and tensors[slot].is_set_to(tensors[other])
+                is_in_step = is_twin and other // width == slot // width
                 if not is_in_step or any(result.into and result.reduction for result in self._formula.results):
                     whole = tensors[other].as_strided([_span(tensors[other])], [1]).clone()
                     safe[other] = whole.as_strided(tensors[other].shape, tensors[other].stride())

@@ -9,7 +9,7 @@ from torch import Tensor
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.formula import Expr
-from pentode.formula.functions import cast, isfinite, maximum, minimum, where, with_gradient
+from pentode.formula.functions import cast, clamp, isfinite, maximum, where, with_gradient
 from pentode.kernels import kernel
 from pentode.ops.declare import require_device, require_tensor, require_type
 from pentode.ops.fake_quant import fake_quantize
@@ -18,8 +18,11 @@ _RANGES = ("fixed", "moving_average", "learnt")
 
 
 @kernel
-def _round(x: Expr, low: Expr, high: Expr, bits: Expr, narrow: bool, per_tensor: bool, dtype: torch.dtype) -> Expr:
-    high = with_gradient(maximum(high, low + abs(low) * 2**-20), high)  # learnt ends may meet or cross
+def _round(
+    x: Expr, low: Expr, high: Expr, bits: Expr, narrow: bool, per_tensor: bool, is_learnt: bool, dtype: torch.dtype
+) -> Expr:
+    if is_learnt:  # the ends may meet or cross, and must still get gradients
+        high = with_gradient(maximum(high, low + maximum(abs(low) * 2**-20, 1e-20)), high)
     return cast(fake_quantize(x, low, high, bits, narrow, divides=per_tensor), dtype)
 
 
@@ -32,7 +35,7 @@ def _follow(low: Expr, high: Expr, has_seen_data: Expr, least: Expr, most: Expr,
         # A dead channel's range decays. It becomes 0 before its inverse would overflow.
         return where(is_usable, where(abs(new) < 1e-30, 0, new), end)
 
-    return moved(low, minimum(least, 0)), moved(high, maximum(most, 0)), has_seen_data | is_usable
+    return moved(low, clamp(least, -1e38, 0)), moved(high, clamp(most, 0, 1e38)), has_seen_data | is_usable
 
 
 class FakeQuant(torch.nn.Module):
@@ -79,20 +82,33 @@ class FakeQuant(torch.nn.Module):
 
         self.num_bits, self.range, self.channels, self.axis = num_bits, range, channels, axis
         self.narrow_range, self.momentum = narrow_range, momentum
-        for name, end in (("min", low), ("max", high)):
-            placed = torch.empty(shape, dtype=torch.float32, device=device).copy_(end)
-            setattr(self, name, torch.nn.Parameter(placed) if range == "learnt" else torch.nn.Buffer(placed))
-        self.has_seen_data = torch.nn.Buffer(torch.zeros(shape, dtype=torch.bool, device=device))
+        self._first_range, holder = (
+            (low.clone(), high.clone()),
+            torch.nn.Parameter if range == "learnt" else torch.nn.Buffer,
+        )
+        self.min, self.max = (holder(torch.empty(shape, dtype=torch.float32, device=device)) for _ in self._first_range)
+        self.has_seen_data = torch.nn.Buffer(torch.empty(shape, dtype=torch.bool, device=device))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        with torch.no_grad():
+            self.min.copy_(self._first_range[0])
+            self.max.copy_(self._first_range[1])
+            self.has_seen_data.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
         self._check(x)
         low, high = self.min, self.max
         if self.training and self.range == "moving_average":
-            self._observe(x, self.momentum)
+            # Not when activation checkpointing runs this again, inside the backward pass.
+            if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+                self._observe(x, self.momentum)
             low, high = low.clone(), high.clone()  # a second call may move them before this one's backward pass
         if self.channels is not None and (after := x.dim() - 1 - self.axis % x.dim()):
             low, high = low.view(-1, *[1] * after), high.view(-1, *[1] * after)
-        y: Tensor = _round(x, low, high, self.num_bits, self.narrow_range, self.channels is None, x.dtype)
+        y: Tensor = _round(
+            x, low, high, self.num_bits, self.narrow_range, self.channels is None, self.range == "learnt", x.dtype
+        )
         return y
 
     def calibrate(self, x: Tensor) -> None:

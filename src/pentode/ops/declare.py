@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, cast, get_args
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name
 from pentode.formula import Expr
+from pentode.formula.tracing import TensorType, Trace
 from pentode.kernels.dispatch import as_tensor, library
 from pentode.kernels.kernel import Arguments, Kernel, forwarder
 
@@ -147,12 +148,30 @@ class _Operator(Kernel):
         for name, role, value in zip(self._names, self._roles, arguments, strict=True):
             role.check(f"{self._title}: {name}", value, main)
         self._check_values(arguments)
+        return self._as_floats(arguments)
+
+    def _inlined(self, arguments: Arguments) -> Any:
+        self._check_values(arguments)
+        return super()._inlined(self._as_floats(arguments))
+
+    def _trace(self, types: tuple[object, ...]) -> Trace:
+        traced, main = super()._trace(types), self._names[self._main]
+        if cast(TensorType, types[self._main]).has_axes or self._roles[self._main] is _BROADCAST:
+            return traced
+        # 0-d data stays 0-d beside a scalar of shape [1], as the sum of its one term.
+        results = (
+            r if r.reduction or r.into else replace(r, reduction="sum", per=main) for r in traced.formula.results
+        )
+        return traced._replace(formula=replace(traced.formula, results=tuple(results)))
+
+    def _as_floats(self, arguments: Arguments) -> Arguments:
         is_real = [role.number == torch.float32 or role.public is float for role in self._roles]
         return [float(x) if real and type(x) is int else x for x, real in zip(arguments, is_real, strict=True)]
 
     def _check_values(self, arguments: Arguments) -> None:
         for words, test, places in self._requirements:
-            if not test(*[arguments[place] for place in places]):
+            values = [arguments[place] for place in places]
+            if Expr not in map(type, values) and not test(*values):
                 given = ", ".join(f"{self._names[place]} is {arguments[place]!r}" for place in places)
                 raise ArgumentError(f"{self._title}: {words}, but {given}")
 

@@ -36,7 +36,7 @@ def fake_quantize(
 
 def _gradients(g: Expr, x: Expr, low: Expr, high: Expr, num_bits: Operand, narrow: bool) -> tuple[Expr, Expr, Expr]:
     dx, dlow, dhigh = gradients_of(partial(fake_quantize, num_bits=num_bits, narrow_range=narrow), g, x, low, high)
-    return sum(dx, per=x), sum(dlow, per=low), sum(dhigh, per=high)
+    return dx, sum(dlow, per=low), sum(dhigh, per=high)
 
 
 @_with_numbers
@@ -65,8 +65,7 @@ def fake_quant_with_min_max_vars(
     input_data: Alike, input_min: Scalar, input_max: Scalar, num_bits: Int = 8, narrow_range: bool = False
 ) -> Expr:
     """As fake_quant_with_min_max_args, over a range that may be learnt."""
-    y = fake_quantize(input_data, input_min, input_max, num_bits, narrow_range, divides=True)
-    return sum(y, per=input_data)  # of one term: 0-d data stays 0-d beside a range of shape [1]
+    return fake_quantize(input_data, input_min, input_max, num_bits, narrow_range, divides=True)
 
 
 @_with_tensors

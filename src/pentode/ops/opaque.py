@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pentode.kernels.call import is_watched
+from pentode.kernels.call import is_watched, require_memory
 from pentode.kernels.dispatch import library
 
 
@@ -30,6 +30,7 @@ class Opaque:
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"pentode::{name}", allocate, lib=library)
         self.registered, self._run = getattr(torch.ops.pentode, name).default, run
+        self._name = name
         self._recorded: Callable[..., Any] = self.registered
         if save and backward:
             torch.library.register_autograd(f"pentode::{name}", backward, setup_context=save, lib=library)
@@ -45,5 +46,6 @@ class Opaque:
     def __call__(self, *arguments: Any) -> Any:
         if is_dynamo_compiling() or is_watched(tensors := [x for x in arguments if isinstance(x, Tensor)]):
             return self.registered(*arguments)
+        require_memory(self._name, tensors)
         wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         return (self._recorded if wants_gradient else self._run)(*arguments)

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.optim.optimizer import ParamsT, StateDict
 
-from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.core.facts import require_float
+from pentode.kernels.call import is_virtual
 from pentode.optim import settings as group_settings
 from pentode.optim import stored
 from pentode.optim.batch import Batch, Operands, Settings
@@ -60,7 +61,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             is_probe = not self.state and self._is_probe()
             # All is checked and planned before anything changes.
-            updates = [update for index in range(len(self.param_groups)) for update in self._prepare(index)]
+            known = len(self.state)
+            try:
+                updates = [update for index in range(len(self.param_groups)) for update in self._prepare(index)]
+            except PentodeError:
+                while len(self.state) > known:
+                    self.state.popitem()
+                raise
             for update in [] if is_probe else updates:
                 update()
         return loss
@@ -118,7 +125,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _is_probe(self) -> bool:
         """torch.distributed.checkpoint has the state made by a step at lr 0 with zero gradients. It must not count."""
         grads = (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
-        is_still = not any(is_set(self._settings(group)["lr"]) for group in self.param_groups)
+        rates = (self._settings(group)["lr"] for group in self.param_groups)
+        is_still = all(isinstance(lr, float) and lr == 0 for lr in rates)
         return is_still and not any(grad.layout != torch.strided or grad.any() for grad in grads)
 
     def _prepare(self, index: int) -> list[Callable[[], None]]:
@@ -132,6 +140,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         grads = list(map(attrgetter("grad"), params))
         plan = next((plan for plan in plans if plan.fits(params, grads, self.state, settings)), None)
         if plan is None:
+            if virtual := [x for x in params if x.grad is not None and is_virtual(x.grad) and not x.is_meta]:
+                for param in virtual:
+                    param.grad = torch.empty_like(param, dtype=param.grad.dtype).copy_(param.grad)
+                return self._prepare(index)
             members = {
                 place: self._member(params[place], grad, group)
                 for place, grad in enumerate(grads)
@@ -165,7 +177,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         title = self._title()
         for what, tensor in (("a parameter", param), ("a gradient", grad)):
             require_float(f"{title}: {what}", tensor.dtype)
-            if type(tensor) not in (Tensor, Parameter) or tensor.is_meta or param.layout != torch.strided:
+            if type(tensor) not in (Tensor, Parameter) or is_virtual(tensor) or param.layout != torch.strided:
                 raise ArgumentTypeError(
                     f"{title}: {what} must be a plain tensor in memory, not {type(tensor).__name__}"
                 )
@@ -178,6 +190,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             return self._start(like, group) | ({} if like.dtype == torch.float32 else {"remainder": filled(like)})
 
         state = self.state[param]
+        if strange := [name for name, x in state.items() if not isinstance(x, Tensor) or name in ("var", "grad")]:
+            raise ArgumentTypeError(f"{title}: a parameter's state cannot hold {strange[0]!r}: keep it elsewhere")
         is_incomplete = (
             not start(torch.empty([0] * param.dim(), dtype=param.dtype, device="cpu")).keys() <= state.keys()
         )

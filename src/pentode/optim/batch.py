@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pentode.formula import Formula
-from pentode.kernels.call import Call
+from pentode.kernels.call import Call, require_memory
 from pentode.optim.stages import Stage, formula_of
 
 Settings = Mapping[str, Any]  # numbers, tensors of one element, and options
@@ -26,6 +26,8 @@ class Batch:
 
     def run(self, grads: list[Tensor], settings: Settings) -> None:
         settings, addresses = self._placed(settings), list(map(Tensor.data_ptr, grads))
+        if 0 in addresses:
+            require_memory("a gradient", grads)
         for stage in self._stages:
             stage.run(grads, addresses, settings)
 

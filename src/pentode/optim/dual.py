@@ -9,12 +9,12 @@ from torch.optim.optimizer import ParamsT
 
 from pentode import ops
 from pentode.formula import Expr
-from pentode.formula.functions import clamp, minimum, sign, sqrt, where
+from pentode.formula.functions import clamp, maximum, minimum, sign, sqrt, where
 from pentode.ops.optimizer_steps import ftrl_curvature
 from pentode.optim.base import FusedOptimizer, Group, State, counter, filled
 from pentode.optim.incremental import accumulator
 from pentode.optim.settings import Number
-from pentode.optim.stages import Values, decayed, squarable
+from pentode.optim.stages import SMALLEST_NORMAL, Values, decayed, squarable
 
 
 class Ftrl(FusedOptimizer):
@@ -55,7 +55,7 @@ class Ftrl(FusedOptimizer):
         # The operator keeps linear = -(var / rate + slack), with the slack between -l1 and l1. Keeping the slack makes
         # each step start from the weights as they are, so a new lr changes the steps to come and not those taken.
         x.accum += grad * grad
-        rate = minimum(x.lr / (ftrl_curvature(x.accum, x.lr_power) + 2 * x.l2 * x.lr), 1e30)
+        rate = minimum(x.lr / maximum(ftrl_curvature(x.accum, x.lr_power) + 2 * x.l2 * x.lr, SMALLEST_NORMAL), 1e30)
         pull = grad + 2 * x.l2_shrinkage * x.var
         point = x.var + rate * (x.slack - pull)
         is_zero = abs(point) <= rate * x.l1

@@ -3,7 +3,7 @@
 On a GPU that test is most of the time before the kernel starts, so each of its loops runs in C.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, compress
 from operator import is_
 from typing import Any
@@ -38,10 +38,8 @@ class GroupPlan:
         self._state_tensors = list(chain.from_iterable(map(dict.values, self._states)))
         self._held = self._planned + self._state_tensors
         self._addresses = list(map(Tensor.data_ptr, self._held))
-        # Dynamo's test of types, dtypes, devices, shapes and strides. It keeps no tensor alive.
-        grads = [member["grad"] for member in members.values()]
-        guards: Any = torch._C._dynamo.guards.TensorGuards
-        self._guards = guards(*grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._are_like_grads = _test_of_layouts(member["grad"] for member in members.values())
+        self._are_like_params = _test_of_layouts(self._planned)
 
         kinds: dict[object, list[int]] = {}
         for place, member in members.items():
@@ -55,7 +53,7 @@ class GroupPlan:
     def fits(self, params: list[Tensor], grads: list[Any], states: States, settings: Settings) -> bool:
         return (
             len(grads) == len(self.dense)
-            and self._guards.check(*compress(grads, self.dense))
+            and self._are_like_grads(*compress(grads, self.dense))
             and all(grads[place] is None or grads[place].layout != torch.strided for place in self.left_out)
             and self._types == _types(settings)
             and self.is_current(params, states)
@@ -69,6 +67,7 @@ class GroupPlan:
             self._all_states = list(states.values())
         return (
             _are_same(params, self._params)
+            and self._are_like_params(*self._planned)
             and _are_same(chain.from_iterable(map(dict.values, self._states)), self._state_tensors)
             and list(map(Tensor.data_ptr, self._held)) == self._addresses
         )
@@ -76,6 +75,13 @@ class GroupPlan:
     def run(self, grads: list[Any], settings: Settings) -> None:
         for places, batch in self._batches:
             batch.run(grads if len(places) == len(grads) else list(map(grads.__getitem__, places)), settings)
+
+
+def _test_of_layouts(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """Dynamo's test of types, dtypes, devices, shapes and strides. It keeps no tensor alive."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return test
 
 
 def _are_same(found: Iterable[object], known: Sequence[object]) -> bool:

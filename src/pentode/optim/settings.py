@@ -33,6 +33,8 @@ def read(title: str, group: Mapping[str, Any], kinds: Mapping[str, object]) -> d
     """A group's settings as floats, tensors on a GPU, and options. The pair `betas` becomes `beta1` and `beta2`."""
     settings: dict[str, Any] = {}
     for name, kind in kinds.items():
+        if name not in group:
+            raise ArgumentError(f"{title}: a parameter group has no {name}")
         value = group[name]
         if kind is tuple:
             if not isinstance(value, tuple | list) or len(value) != 2:
@@ -56,6 +58,7 @@ def _number(title: str, name: str, value: object) -> Number:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         raise ArgumentTypeError(f"{title}: {name} must be a number or a tensor of one element, not {value!r}")
     words, holds = _RULES[name]
-    if not holds(number := float(value)):
+    number = 0.0 if -1e-12 < float(value) < 0 else float(value)  # a schedule that ends at 0 may round below it
+    if not holds(number):
         raise ArgumentError(f"{title}: {name} must be {words}, not {number}")
     return number

@@ -1,6 +1,7 @@
 """An optimizer's state, as users store it. Each group of a state dict names the optimizer and the format's version."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from pentode.core.errors import ArgumentError
 
 VERSION = 1
 NOT_SETTINGS = ("state_of", "state_version", "differentiable")  # PyTorch adds the last
+# These come and go with the dtype or a setting, which may have changed since the last step.
+_OPTIONAL = {"remainder", "mom", "exp_avg", "ms", "mg", "variance"}
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -23,7 +26,9 @@ def check_label(title: str, group: Group) -> None:
     if group.get("state_of") != title:
         raise ArgumentError(f"{title}: this is the state of {group.get('state_of', 'an optimizer of another library')}")
     if group.get("state_version") != VERSION:
-        raise ArgumentError(f"{title}: this state has version {group.get('state_version')}, and needs a later Pentode")
+        raise ArgumentError(
+            f"{title}: this state has version {group.get('state_version')}, but we read up to {VERSION}"
+        )
 
 
 def restore(
@@ -31,23 +36,33 @@ def restore(
     states: Mapping[Any, Mapping[str, Any]],
     stored_groups: Sequence[Group],
     groups: Sequence[Group],
-    start: Callable[[Tensor, Group], State],
+    start: Callable[..., State],
 ) -> dict[Tensor, State]:
     """Copies of the states, each beside its parameter and laid out as a new one would be."""
     sizes, stored_sizes = ([len(group["params"]) for group in every] for every in (groups, stored_groups))
     if sizes != stored_sizes:
         raise ArgumentError(f"{title}: the state is for groups of {stored_sizes} parameters, but these have {sizes}")
-    restored: dict[Tensor, State] = {}
-    for stored_group, group in zip(stored_groups, groups, strict=True):
-        for key, param in zip(stored_group["params"], group["params"], strict=True):
-            if key not in states:
-                continue
-            outline = torch.empty_like(param, dtype=torch.float32, device="meta")
-            expected, restored[param] = start(outline, stored_group), {}
-            for name, value in states[key].items():
-                like, value = expected.get(name, outline), torch.as_tensor(value)
-                if value.shape != like.shape:
-                    shapes = f"{list(value.shape)}, but must be {list(like.shape)}"
-                    raise ArgumentError(f"{title}: the stored {name} of parameter {key} is {shapes}")
-                restored[param][name] = torch.empty_like(like, device=param.device).copy_(value.detach())
-    return restored
+    if strays := states.keys() - {key for group in stored_groups for key in group["params"]}:
+        raise ArgumentError(f"{title}: there is state for {strays.pop()!r}, which is not in any stored group")
+    return {
+        param: _copied(f"{title}: parameter {key}", states[key], param, partial(start, group=stored_group))
+        for stored_group, group in zip(stored_groups, groups, strict=True)
+        for key, param in zip(stored_group["params"], group["params"], strict=True)
+        if states.get(key)
+    }
+
+
+def _copied(what: str, stored: Mapping[str, Any], param: Tensor, start: Callable[[Tensor], State]) -> State:
+    outline = torch.empty_like(param, dtype=torch.float32, device="meta")
+    expected = start(outline)
+    if odd := (expected.keys() ^ stored.keys()) - _OPTIONAL:
+        raise ArgumentError(f"{what} must have the state {sorted(expected)}, but differs in {sorted(odd)}")
+    state = {}
+    for name, value in stored.items():
+        like = expected.get(name, outline)
+        is_number = isinstance(value, int | float) and not like.dim()  # transformers counts steps in Python
+        if not (is_number or (isinstance(value, Tensor) and value.shape == like.shape)):
+            raise ArgumentError(f"{what}: the stored {name} must be a tensor of shape {list(like.shape)}")
+        blank = torch.empty_like(like, device=param.device)
+        state[name] = blank.fill_(value) if is_number else blank.copy_(value.detach())
+    return state
