@@ -7,7 +7,6 @@ import argparse
 import ast
 import itertools
 import re
-import timeit
 from functools import partial
 
 import torch
@@ -64,10 +63,12 @@ def large(names, dtype, device, compiles):
         functions = {"pentode": getattr(ops, name), "eager": plain}
         functions |= {"compiled": torch.compile(plain, fullgraph=True, dynamic=False)} if compiles else {}
         runners = {key: repeated(function, arguments, calls, device) for key, function in functions.items()}
-        runners["copy"] = repeated(target.copy_, [source], calls, device)
-        times = {key: median / calls for key, (median, _, _) in time_in_turns(runners, rounds=7).items()}
-        speed, copy = nbytes / times["pentode"], 2 * source.nbytes / times["copy"]
+        times = {key: median for key, (median, _, _) in time_in_turns(runners, rounds=5).items()}
         rivals = "".join(f"{times[key] / times['pentode']:7.2f}x" for key in functions if key != "pentode")
+        # These two are quick, so they get more turns.
+        pair = {"pentode": runners["pentode"], "copy": repeated(target.copy_, [source], calls, device)}
+        ours, copying = (median / calls for median, _, _ in time_in_turns(pair, rounds=31).values())
+        speed, copy = nbytes / ours, 2 * source.nbytes / copying
         print(f"  {name:<52}{speed / 1e9:8.1f}{speed / copy:7.0%}{rivals}", flush=True)
 
 
@@ -76,8 +77,9 @@ def tiny(names):
     for name in names:
         words, plain = OPERATORS[name]
         arguments = arguments_for(words, (4, 4), torch.float32, "cpu")
-        runs = [lambda f=f, given=arguments: f(*given) for f in (getattr(ops, name), plain)]
-        print(f"  {name:<52}" + "".join(f"{sorted(timeit.repeat(run, number=500))[2] * 2e3:7.1f}" for run in runs))
+        runners = {f: repeated(f, arguments, 200, "cpu") for f in (getattr(ops, name), plain)}
+        times = time_in_turns(runners, rounds=51).values()
+        print(f"  {name:<52}" + "".join(f"{median / 200 * 1e6:7.1f}" for median, _, _ in times))
 
 
 def learnt_ranges(device):
@@ -105,8 +107,11 @@ def learnt_ranges(device):
             torch.autograd.grad([forward() for forward in forwards], inputs, [pull] * len(forwards))
 
         runners = {name: repeated(step, [f, xs + tensors_in(ends)], 1, device) for name, (f, ends) in sides.items()}
-        times = time_in_turns(runners, rounds=30 if device == "cuda" else 3)
-        print_table(f"Learnt ranges along axis {axis}, layers: {layers}", times, baseline="torch")
+        # Autograd hands a GPU's backward pass to another thread, and one short layer cannot hide its waking.
+        for threaded in (True, False) if device == "cuda" and layers == 1 else (True,):
+            with torch.autograd.set_multithreading_enabled(threaded):
+                times = time_in_turns(runners, rounds=30 if device == "cuda" else 3)
+            print_table(f"Learnt ranges along axis {axis}, layers: {layers}, threaded: {threaded}", times, "torch")
 
 
 def main():

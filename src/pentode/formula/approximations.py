@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from pentode.formula.expression import BASIC, FLOAT, Expr, Operand, Rules, apply, constant, kind_of
+from pentode.formula.expression import BASIC, FLOAT, Expr, Rules, apply, constant, kind_of
 from pentode.formula.functions import floor, isnan, where
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
@@ -63,17 +63,17 @@ def expm1(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    exponent, fraction = _split_any(x)
+    exponent, fraction = _split(x)
     return _unless_special(x, _fma(exponent, _LN2, _small_log1p(fraction)))
 
 
 def log1p(x: Expr) -> Expr:
-    return where(x == 0, x, _unless_special(1 + x, _finite_log1p(x)))
+    return where(abs(x) < 2**-24, x, _unless_special(1 + x, _log1p_of_eighth(0.125 * x)))
 
 
 def pow(x: Expr, y: Expr) -> Expr:
     """2^(y (e + log2 m)) for x = m 2^e. The large part of y e is exact, so the error does not grow with e."""
-    exponent, fraction = _split_any(abs(x))
+    exponent, fraction = _split(abs(x))
     logarithm = _unless_special(abs(x), _small_log1p(fraction)) * (1 / _LN2)
     y_high = _from_bits(_bits(y) & -(1 << 12))
     estimate = y * (exponent + logarithm)
@@ -115,16 +115,20 @@ def tanh(x: Expr) -> Expr:
 
 
 def asinh(x: Expr) -> Expr:
-    return _copy_sign(_area(abs(x), abs(x) + _divide(x * x, 1 + _sqrt(_fma(x, x, 1)))), x)
+    eighth = where(abs(x) > 2**24, abs(x) * 0.25, 0.125 * (abs(x) + _divide(x * x, 1 + _sqrt(_fma(x, x, 1)))))
+    return where((abs(x) > 2**-24) & (abs(x) < math.inf), _copy_sign(_log1p_of_eighth(eighth), x), x)
 
 
 def acosh(x: Expr) -> Expr:
-    return where(x >= 1, _area(x, (x - 1) + _sqrt((x - 1) * (x + 1))), math.nan)
+    root = _sqrt(x - 1)  # NaN and infinite just where the result is
+    return where(root < math.inf, _log1p_of_eighth(_fma(0.125 * root, _sqrt(x + 1), _fma(x, 0.125, -0.125))), root)
 
 
 def atanh(x: Expr) -> Expr:
-    size = where(abs(x) < 1, 0.5 * _finite_log1p(2 * abs(x) / (1 - abs(x))), where(abs(x) == 1, math.inf, math.nan))
-    return _copy_sign(size, x)
+    size = where(
+        abs(x) < 1, 0.5 * _log1p_of_eighth(0.25 * abs(x) / (1 - abs(x))), where(abs(x) == 1, math.inf, math.nan)
+    )
+    return where(abs(x) < 2**-24, x, _copy_sign(size, x))
 
 
 def asin(x: Expr) -> Expr:
@@ -195,33 +199,26 @@ def _small_log1p(f: Expr) -> Expr:
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
-    """For a normal x > 0, the integer n and the small f for which x = 2^n (1 + f)."""
-    offset = _bits(x) - _SQRT_HALF_BITS
-    return offset >> 23, _from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1
-
-
-def _split_any(x: Expr) -> tuple[Expr, Expr]:
-    """The same for subnormals too, with n as a float."""
+    """For x > 0, the whole number n and the small f for which x = 2^n (1 + f)."""
     is_subnormal = x < 2.0**-126
-    exponent, fraction = _split(where(is_subnormal, x * 2.0**23, x))
-    return _to_float(exponent) - where(is_subnormal, 23.0, 0.0), fraction
+    offset = _bits(where(is_subnormal, x * 2.0**23, x)) - _SQRT_HALF_BITS
+    exponent = _to_float(offset >> 23) - where(is_subnormal, 23.0, 0.0)
+    return exponent, _from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1
 
 
-def _finite_log1p(x: Expr, doublings: Operand = 0) -> Expr:
-    """ln(2^doublings (1 + x)). What 1 + x loses to rounding is added back to the fraction."""
-    exponent, fraction = _split(1 + x)
-    lost = where(x < 2**24, (x - ((1 + x) - 1)) * _power_of_two(-exponent), 0)
-    return _fma(_to_float(exponent + doublings), _LN2, _small_log1p(fraction + lost))
+def _log1p_of_eighth(eighth: Expr) -> Expr:
+    """ln(1 + 8 eighth), for a finite result. The fraction is made from the argument, since adding 1 loses digits.
+
+    With an eighth, neither the argument nor the power of two that scales it can leave float32's range.
+    """
+    exponent_bits = (_bits(eighth + 0.125) - _SQRT_HALF_BITS) & -(1 << 23)
+    scale = _from_bits((127 << 23) - exponent_bits)
+    fraction = _fma(eighth, scale, _fma(scale, 0.125, -1))
+    return _fma(_to_float(exponent_bits + (3 << 23)), _LN2 / 2**23, _small_log1p(fraction))
 
 
 def _unless_special(x: Expr, logarithm: Expr) -> Expr:
     return where(x > 0, where(x < math.inf, logarithm, x), where(x == 0, -math.inf, math.nan))
-
-
-def _area(x: Expr, excess: Expr) -> Expr:
-    """ln(1 + excess), for asinh and acosh. For a large x that is ln(2x), and the excess may have overflowed."""
-    is_large = x > 2**24
-    return where(x < math.inf, _finite_log1p(where(is_large, x, excess), doublings=is_large), x)
 
 
 def _half_asin(x: Expr) -> tuple[Expr, Expr]:

@@ -198,6 +198,6 @@ def _ftrl(
     var: Expr, accum: Expr, linear: Expr, grad: Expr, pull: Expr, lr: Expr, l1: Expr, l2: Expr, lr_power: Expr
 ) -> tuple[Expr, Expr, Expr]:
     new_accum = accum + grad * grad
-    curvature = ftrl_curvature(new_accum, lr_power)
-    linear = linear + pull - (curvature - ftrl_curvature(accum, lr_power)) / lr * var
-    return where(abs(linear) <= l1, 0, (sign(linear) * l1 - linear) / (curvature / lr + 2 * l2)), new_accum, linear
+    curvature, per_lr = ftrl_curvature(new_accum, lr_power), 1 / lr
+    linear = linear + pull - (curvature - ftrl_curvature(accum, lr_power)) * per_lr * var
+    return where(abs(linear) <= l1, 0, (sign(linear) * l1 - linear) / (curvature * per_lr + 2 * l2)), new_accum, linear

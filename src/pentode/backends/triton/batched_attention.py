@@ -34,31 +34,24 @@ from pentode.backends.work import Attention, Gradients
 from pentode.core.buckets import LINE_MARGIN
 from pentode.core.sizes import ceil_div
 
-K: dict[str, Any] = {"f": (1, 1, 4, 3), "q": (4, 3), "k": (1, 1, 4, 3)}
-
 _SIZES = ["heads", "key_count", "offset", "reach", "threshold", "lead", "slots"]
 
 
 def forward_launches(work: Attention) -> list[Launch]:
-    arguments = _shared(work) | _strided(out=work.out)
-    side, (a, b, warps, stages) = arguments["TILE"], K["f"]
-    arguments |= {"QUERIES": int(side * a), "TILE": int(side * b)}
-    return [Launch(attend_batch, _grid(work.queries, int(side * a)), arguments, warps, stages=_stages(work, stages))]
+    return [_launch(attend_batch, work, work.queries, _strided(out=work.out))]
 
 
 def backward_launches(
     work: Attention, gradients: Gradients, mean_pulls: Tensor, partials: Tensor | None
 ) -> list[Launch]:
     """`mean_pulls` is like `log_totals`, and `partials` is zeros in the shape that `Slots` gives."""
-    shared, slots = dict(_shared(work) | _strided(pull=gradients.out), mean_pulls=mean_pulls), Slots(work)
+    both, slots = _strided(pull=gradients.out) | {"mean_pulls": mean_pulls}, Slots(work)
     for_queries = _strided(out=work.out, along_queries=gradients.queries)
     for_queries |= {"partials": partials, "lead": slots.lead, "slots": slots.count}
-    side, (a, b, warps, stages) = shared["TILE"], K["k"]
     for_keys = _strided(along_keys=gradients.keys, along_values=gradients.values)
-    for_keys |= {"KEYS": int(side * a), "TILE": int(side * b)}
     return [
-        Launch(query_gradients, _grid(work.queries, side), shared | for_queries, K["q"][0], _stages(work, K["q"][1])),
-        Launch(key_gradients, _grid(work.keys, int(side * a)), shared | for_keys, warps, _stages(work, stages)),
+        _launch(query_gradients, work, work.queries, both | for_queries),
+        _launch(key_gradients, work, work.keys, both | for_keys),
     ]
 
 
@@ -83,16 +76,8 @@ def _tile(work: Attention) -> tuple[int, int]:
     return tile_for(work.queries.shape[3], work.queries.itemsize)
 
 
-def _stages(work: Attention, most: int) -> int:
-    return most if _tile(work)[0] * work.queries.itemsize <= 128 else 2 if work.queries.itemsize == 2 else 1
-
-
 def _reach(work: Attention) -> int:
     return 0 if work.line is None else work.line.shape[1] // 2
-
-
-def _grid(tensor: Tensor, tile: int) -> tuple[int]:
-    return (tensor.shape[0] * tensor.shape[1] * ceil_div(tensor.shape[2], tile),)
 
 
 def _strided(**tensors: Tensor) -> dict[str, Any]:
@@ -100,10 +85,11 @@ def _strided(**tensors: Tensor) -> dict[str, Any]:
     return tensors | {f"{name}_{axis}": x.stride(i) for name, x in tensors.items() for i, axis in enumerate(axes)}
 
 
-def _shared(work: Attention) -> dict[str, Any]:
-    (_, heads, queries, head_size), (padded, side) = work.queries.shape, _tile(work)
-    return dict(
-        _strided(queries=work.queries, keys=work.keys, values=work.values),
+def _launch(kernel: Any, work: Attention, tiled: Tensor, own: dict[str, Any]) -> Launch:
+    """With a program for each tile of `tiled`."""
+    (batch, heads, queries, head_size), (padded, side) = work.queries.shape, _tile(work)
+    arguments = dict(
+        _strided(queries=work.queries, keys=work.keys, values=work.values) | own,
         log_totals=work.log_totals,
         line=work.line,
         key_mask=work.key_mask,
@@ -121,6 +107,8 @@ def _shared(work: Attention) -> dict[str, Any]:
         PADDED=padded,
         TILE=side,
     )
+    stages = 3 if padded * work.queries.itemsize <= 128 else 1  # wider rows would not fit every card's shared memory
+    return Launch(kernel, (batch * heads * ceil_div(tiled.shape[2], side),), arguments, stages=stages)
 
 
 @triton.jit
@@ -141,13 +129,13 @@ def attend_batch(
     log_totals: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
-    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, QUERIES: tl.constexpr, TILE: tl.constexpr,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, sequence, head, pair = _place(query_count, heads, QUERIES, CAUSAL)
+    first, sequence, head, pair = _place(query_count, heads, TILE, CAUSAL)
     queries += sequence * queries_batch + head * queries_head
     keys += sequence * keys_batch + head * keys_head
     values += sequence * values_batch + head * values_head
-    rows, query_noise, key_noise = first + tl.arange(0, QUERIES), 0, noise
+    rows, query_noise, key_noise = first + tl.arange(0, TILE), 0, noise
     if line is not None:
         line += head * (2 * reach + 1)
     if key_mask is not None:
@@ -156,7 +144,7 @@ def attend_batch(
         noise += pair * (query_count + key_count)
         query_noise, key_noise = tl.load(noise + rows, mask=rows < query_count), noise + query_count
 
-    q = load_rows(queries, queries_row, first, query_count, QUERIES, HEAD_SIZE, PADDED, True)
+    q = load_rows(queries, queries_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     context, logs = sweep_keys(
         q, first + offset, keys, keys_row, values, values_row, key_count, line, reach, key_mask, scale,
         query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE, TILE,
@@ -259,15 +247,15 @@ def key_gradients(
     log_totals: tl.tensor, mean_pulls: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
-    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are held transposed: a row is a key."""
-    first, sequence, head, pair = _place(key_count, heads, KEYS, False)
+    first, sequence, head, pair = _place(key_count, heads, TILE, False)
     queries += sequence * queries_batch + head * queries_head
     keys += sequence * keys_batch + head * keys_head
     values += sequence * values_batch + head * values_head
     pull += sequence * pull_batch + head * pull_head
-    rows = first + tl.arange(0, KEYS)
+    rows = first + tl.arange(0, TILE)
     if line is not None:
         line += head * (2 * reach + 1)
     if key_mask is not None:
@@ -276,12 +264,12 @@ def key_gradients(
         noise += pair * (query_count + key_count)
         key_noise = tl.load(noise + query_count + rows, mask=rows < key_count)
 
-    k = load_rows(keys, keys_row, first, key_count, KEYS, HEAD_SIZE, PADDED, True)
-    v = load_rows(values, values_row, first, key_count, KEYS, HEAD_SIZE, PADDED, True)
-    key_total, value_total = tl.zeros((KEYS, PADDED), tl.float32), tl.zeros((KEYS, PADDED), tl.float32)
-    down, across = tl.arange(0, KEYS)[:, None], tl.arange(0, TILE)[None, :]
+    k = load_rows(keys, keys_row, first, key_count, TILE, HEAD_SIZE, PADDED, True)
+    v = load_rows(values, values_row, first, key_count, TILE, HEAD_SIZE, PADDED, True)
+    key_total, value_total = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE, PADDED), tl.float32)
+    down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     for part in tl.static_range(1 if CAUSAL else 0, 3):
-        start, stop, band_end = part_of(part, first - offset, KEYS, query_count, TILE, reach)
+        start, stop, band_end = part_of(part, first - offset, TILE, query_count, TILE, reach)
         bias = 0.0 if part == NEAR else far_bias(line, 0 if part == BEFORE else 2 * reach)
         for step in tl.range(start, stop, TILE, num_stages=1 if part == NEAR else None):
             at = tile_at(part, step, band_end, query_count, TILE)
