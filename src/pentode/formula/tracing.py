@@ -104,7 +104,9 @@ def _result(title: str, returned: Any, into: str | None, tensors: dict[str, Tens
     elif is_reduced and value.kind is INT:
         dtype = torch.int32
     elif value.primitive == "cast":
-        dtype = value.leaf
+        dtype, (inner,) = value.leaf, value.operands
+        if inner.primitive == f"round_to_{dtype_name(dtype)}" and not is_reduced:
+            (value,) = inner.operands  # storing it rounds
     else:
         dtype = _promoted(value.kind, (tensors[name] for name in _sources(value) if name in tensors))
     return Result(value, dtype, reduction, per, into)

@@ -1,7 +1,8 @@
 """Run a formula on real tensors. All that follows from their layout is worked out once, and kept."""
 
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -72,6 +73,35 @@ def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Ten
     return tuple(key), tensors, numbers
 
 
+def layout_test(tensors: Iterable[Tensor]) -> Callable[..., bool]:
+    """Dynamo's test of types, dtypes, devices, shapes and strides, in C++. It keeps no tensor alive."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return test
+
+
+class Resplitter:
+    """Splits arguments that would have the same key as these, in a third of the time that making it takes."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self._types, self._has_gradients = list(map(type, arguments)), torch.is_grad_enabled()
+        self._is_tensor = [isinstance(x, Tensor) for x in arguments]
+        self._is_number = [kind in (int, float) for kind in self._types]
+        self._options = [(place, x) for place, x in enumerate(arguments) if isinstance(x, OPTION_TYPES)]
+        self._are_alike = layout_test(compress(arguments, self._is_tensor))
+
+    def split(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[float]] | None:
+        if list(map(type, arguments)) != self._types or torch.is_grad_enabled() != self._has_gradients:
+            return None
+        for place, option in self._options:
+            if arguments[place] != option:
+                return None
+        tensors = list(compress(arguments, self._is_tensor))
+        if _is_listening() or not self._are_alike(*tensors):
+            return None
+        return tensors, list(compress(arguments, self._is_number))
+
+
 class Call:
     """A formula, ready for any operands that are laid out as these are."""
 
@@ -81,7 +111,7 @@ class Call:
         self._allocators = [backend.allocator(*blank) for blank in layout.blanks]
         self._results, self._fills, self._fetched = layout.results, layout.fills, list(layout.fetched.values())
         self._integers = [i for i, name in enumerate(layout.numbers) if formula.inputs[name] == torch.int32]
-        self._written = [slot for slot in layout.results if slot < layout.operand_slots]
+        self._overwrites = bool(formula.overwrites)
         names = [name for name in formula.inputs if name not in layout.numbers]
         self._overlaps = Overlaps(formula, names, [x for x in operands if isinstance(x, Tensor)])
         self._apart: list[int] = []  # the last addresses that were found not to overlap
@@ -95,7 +125,7 @@ class Call:
             raise ArgumentTypeError(f"{self._title}: every tensor must be dense") from None
         if 0 in addresses:
             require_memory(self._title, tensors)
-        if self._written and addresses != self._apart:
+        if self._overwrites and addresses != self._apart:
             if self._overlaps.are_possible(addresses):
                 tensors = self._overlaps.separated(tensors)
                 addresses = list(map(_address, tensors))
@@ -116,11 +146,12 @@ class Call:
         if self._fetched:
             numbers = numbers + [tensors[slot].item() for slot in self._fetched]
         if self._allocators:
-            new = [allocate() for allocate in self._allocators]
-            tensors, addresses = tensors + new, addresses + list(map(_address, new))
+            new = list(map(operator.call, self._allocators))
+            tensors, addresses = tensors + new, [*addresses, *map(_address, new)]
         self._run(tensors, addresses, numbers)
         for slot, value in self._fills:
             tensors[slot].fill_(value)
-        if self._written:
-            torch._C._increment_version([tensors[slot] for slot in self._written])  # so that autograd notices
-        return [tensors[slot] for slot in self._results]
+        results = list(map(tensors.__getitem__, self._results))
+        if self._overwrites:  # so that autograd notices. New results are no worse for it.
+            torch._C._increment_version(results)
+        return results

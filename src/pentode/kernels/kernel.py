@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from pentode.formula import Expr
 from pentode.formula.expression import FLOAT, constant
 from pentode.formula.tracing import TensorType, Trace, call_flat, names_of, trace
 from pentode.kernels.autograd import Plan, execute, execute_rows, made_safe, make_plan
-from pentode.kernels.call import OPTION_TYPES, plans, remember, split
+from pentode.kernels.call import OPTION_TYPES, Resplitter, plans, remember, split
 from pentode.kernels.dispatch import constant_when_compiled, dispatch
 from pentode.kernels.layout import Operand, device_of
 from pentode.kernels.lowered import Lowered
@@ -24,6 +24,12 @@ from pentode.kernels.lowered import Lowered
 Arguments = Sequence[Any]  # one for each parameter, in order
 
 _kernels: weakref.WeakValueDictionary[int, "Kernel"] = weakref.WeakValueDictionary()
+
+
+class _Planned(NamedTuple):
+    plan: Plan
+    returns_tuple: bool
+    resplitter: Resplitter
 
 
 class Kernel:
@@ -64,22 +70,25 @@ class Kernel:
     def _call(self, arguments: Arguments) -> Any:
         if is_dynamo_compiling():
             return self._call_in_graph(arguments)
-        try:
-            found = split(self, arguments)
-        except RuntimeError:  # a tensor with no strides, which the checks will name
-            found = None
-        if found is None:
-            return self._call_unplanned(arguments)
-        key, tensors, numbers = found
-        if (planned := plans.get(key)) is None:
-            remember(key, planned := self._plan(arguments))
-        plan, returns_tuple = planned
+        planned = plans.get(self)  # the last one used, which is the likeliest
+        if not (planned and (found := planned.resplitter.split(arguments))):
+            try:
+                keyed = split(self, arguments)
+            except RuntimeError:  # a tensor with no strides, which the checks will name
+                keyed = None
+            if keyed is None:
+                return self._call_unplanned(arguments)
+            key, found = keyed[0], keyed[1:]
+            if (planned := plans.get(key)) is None:
+                remember(key, planned := self._plan(arguments))
+            plans[self] = planned
         self._check_values(arguments)
-        return tuple(plan(tensors, numbers)) if returns_tuple else plan(tensors, numbers)[0]
+        results = planned.plan(*found)
+        return tuple(results) if planned.returns_tuple else results[0]
 
-    def _plan(self, arguments: Arguments) -> tuple[Plan, bool]:
-        formula, returns_tuple = self._trace(_types(arguments := self._checked(arguments)))
-        return make_plan(formula, _operands(arguments)), returns_tuple
+    def _plan(self, arguments: Arguments) -> _Planned:
+        formula, returns_tuple = self._trace(_types(checked := self._checked(arguments)))
+        return _Planned(make_plan(formula, _operands(checked)), returns_tuple, Resplitter(arguments))
 
     def _call_unplanned(self, arguments: Arguments) -> Any:
         if any(isinstance(x, Expr) for x in arguments):

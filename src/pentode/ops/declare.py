@@ -151,7 +151,8 @@ class _Operator(Kernel):
         return self._as_floats(arguments)
 
     def _inlined(self, arguments: Arguments) -> Any:
-        self._check_values(arguments)
+        if not any(isinstance(arguments[place], Expr) for _, _, places in self._requirements for place in places):
+            self._check_values(arguments)
         return super()._inlined(self._as_floats(arguments))
 
     def _trace(self, types: tuple[object, ...]) -> Trace:
@@ -170,8 +171,7 @@ class _Operator(Kernel):
 
     def _check_values(self, arguments: Arguments) -> None:
         for words, test, places in self._requirements:
-            values = [arguments[place] for place in places]
-            if Expr not in map(type, values) and not test(*values):
+            if not test(*map(arguments.__getitem__, places)):
                 given = ", ".join(f"{self._names[place]} is {arguments[place]!r}" for place in places)
                 raise ArgumentError(f"{self._title}: {words}, but {given}")
 

@@ -93,10 +93,10 @@ def _eltwise(data: list[Tensor], mode: int = 1, coeff: Sequence[float] = ()) -> 
 
 
 def _require_list(title: str, data: Sequence[Tensor]) -> None:
-    if not isinstance(data, list | tuple):
+    if type(data) is not list:
         require_type(f"{title}: data", data, list, tuple)
     for tensor in data:
-        if not isinstance(tensor, Tensor):
+        if type(tensor) is not Tensor:
             require_type(f"{title}: each of data", tensor, Tensor)
 
 

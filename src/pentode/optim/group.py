@@ -3,7 +3,7 @@
 On a GPU that test is most of the time before the kernel starts, so each of its loops runs in C.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, compress
 from operator import is_
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pentode.kernels.call import layout_test
 from pentode.optim.batch import Batch, Operands, Settings
 from pentode.optim.stages import Stage
 
@@ -38,8 +39,8 @@ class GroupPlan:
         self._state_tensors = list(chain.from_iterable(map(dict.values, self._states)))
         self._held = self._planned + self._state_tensors
         self._addresses = list(map(Tensor.data_ptr, self._held))
-        self._are_like_grads = _test_of_layouts(member["grad"] for member in members.values())
-        self._are_like_params = _test_of_layouts(self._planned)
+        self._are_like_grads = layout_test(member["grad"] for member in members.values())
+        self._are_like_params = layout_test(self._planned)
 
         kinds: dict[object, list[int]] = {}
         for place, member in members.items():
@@ -75,13 +76,6 @@ class GroupPlan:
     def run(self, grads: list[Any], settings: Settings) -> None:
         for places, batch in self._batches:
             batch.run(grads if len(places) == len(grads) else list(map(grads.__getitem__, places)), settings)
-
-
-def _test_of_layouts(tensors: Iterable[Tensor]) -> Callable[..., bool]:
-    """Dynamo's test of types, dtypes, devices, shapes and strides. It keeps no tensor alive."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return test
 
 
 def _are_same(found: Iterable[object], known: Sequence[object]) -> bool:

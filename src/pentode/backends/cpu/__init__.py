@@ -31,6 +31,8 @@ from pentode.core.facts import FLOATS
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK, BlockFormat, Format
 
+_SMALL_BYTES = 4096
+
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
@@ -115,9 +117,11 @@ class CpuBackend(Backend):
         return memory.empty(shape, dtype)
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-        if memory.is_worth_recycling(prod(shape) * dtype.itemsize):
+        nbytes, allocate = prod(shape) * dtype.itemsize, super().allocator(shape, strides, dtype)
+        if memory.is_worth_recycling(nbytes):
             return partial(memory.recycled, shape, strides, dtype)
-        return super().allocator(shape, strides, dtype)
+        # PyTorch parses one tensor quicker than a layout, and for a small result that is most of the call.
+        return partial(torch.empty_like, allocate()) if 0 < nbytes <= _SMALL_BYTES else allocate
 
     def _tasks(self, step: steps.Step, records: Tensor, threads: int) -> list[Task]:
         match step:

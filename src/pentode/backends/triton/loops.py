@@ -107,7 +107,7 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     sums = [access for access in loop.outputs if any(access.summed)]
     elements, widest = 32 * WARPS * _vector(loop), 32 * _vector(loop)
     if len(sums) == len(loop.outputs) and not any(x.operands for x in loop.formula.values):
-        elements, widest = 8192, 16 if sums[0].by_column else 4096  # partials: one pass finishes most
+        elements, widest = (8192, 16) if sums[0].by_column else (4096, 2048)  # partials: one pass finishes most
     elif any(access.by_column for access in sums):
         elements, widest = 4096, widest // 2  # tall, for fewer partials
     elif any(access.by_column and not access.by_row for access in loop.inputs) and loop.rank > 1:
