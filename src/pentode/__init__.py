@@ -9,15 +9,18 @@ if TYPE_CHECKING:
     from pentode.kernels import kernel
     from pentode.model.load import load
     from pentode.model.model import Generation, Model
+    from pentode.ops.analysis import cost, facts
 
 __version__ = "0.1.0"
-__all__ = ["Generation", "Model", "PentodeError", "kernel", "load", "math", "nn", "ops", "optim"]
+__all__ = ["Generation", "Model", "PentodeError", "cost", "facts", "kernel", "load", "math", "nn", "ops", "optim"]
 
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
 _HOMES = {
     "Generation": "pentode.model.model",
     "Model": "pentode.model.model",
     "PentodeError": "pentode.core.errors",
+    "cost": "pentode.ops.analysis",
+    "facts": "pentode.ops.analysis",
     "kernel": "pentode.kernels",
     "load": "pentode.model.load",
 }

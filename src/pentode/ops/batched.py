@@ -1,9 +1,10 @@
 """Batched products. The arithmetic is the vendor's BLAS, on views that copy nothing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
@@ -116,3 +117,8 @@ _gemm = Opaque(
     lambda *_: None,
     _run_gemm,
 )
+
+
+@register_flop_formula(torch.ops.pentode.gemm_strided_batched)
+def _count_operations(_: str, __: str, m: int, n: int, k: int, alpha: float, *rest: Any, **___: object) -> int:
+    return 2 * m * n * k * int(rest[-1]) if alpha else 0

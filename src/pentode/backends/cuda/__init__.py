@@ -14,7 +14,7 @@ from pentode.backends.plan import Linear, Plan
 from pentode.backends.triton.backend import TritonBackend
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
-from pentode.backends.triton.loops import LoopKernel
+from pentode.backends.triton.loop_source import LoopKernel
 
 
 class CudaBackend(TritonBackend):

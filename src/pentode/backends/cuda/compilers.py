@@ -15,7 +15,8 @@ from torch import Tensor
 
 from pentode.backends.cache import cached, compiler_lock
 from pentode.backends.triton.launch import Launch
-from pentode.backends.triton.loops import WARPS, LoopKernel
+from pentode.backends.triton.loop_source import LoopKernel
+from pentode.backends.triton.loops import WARPS
 
 _POINTERS = {
     torch.float32: "*fp32",

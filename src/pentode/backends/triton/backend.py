@@ -19,6 +19,7 @@ from pentode.backends.triton.attention import attend_launch
 from pentode.backends.triton.dense_bias import dense_bias_launches
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route, choose_route
+from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.triton.nominate import nominate_launch
 from pentode.backends.triton.rowwise import embed_launch, normalize_launch
 from pentode.backends.triton.slot_attention import attend_slots_launch
@@ -39,7 +40,7 @@ class TritonBackend(Backend):
     def bind(self, launches: list[Launch]) -> Program: ...
 
     @abstractmethod
-    def launcher(self, kernel: loops.LoopKernel) -> Callable[[int, Sequence[float]], None]: ...
+    def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]: ...
 
     @abstractmethod
     def upload(self, words: np.ndarray) -> Tensor: ...

@@ -1,0 +1,66 @@
+"""pentode.facts and pentode.cost."""
+
+import builtins
+
+import pytest
+import torch
+from support.golden import arguments_of, arrays_of, cases_of
+
+import pentode
+from pentode import ops
+from pentode.core.facts import Cost, Fact
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+@pytest.mark.parametrize("name", sorted({case["op"] for case in cases_of(*ops.__all__)}))
+def test_facts_are_those_of_the_golden_answers(name):
+    for case in cases_of(name):
+        inputs, outputs = arrays_of(case)
+        facts = {key: Fact.of(x[0] if key in case.get("stepped", []) else x) for key, x in inputs.items()}
+        if "raises" in case:
+            with pytest.raises(getattr(builtins, case["raises"])):
+                pentode.facts(name, **arguments_of(case, facts))
+        else:
+            wanted = tuple(Fact.of(x[0] if "steps" in case else x) for x in outputs.values())
+            assert pentode.facts(name, **arguments_of(case, facts)) == (wanted if wanted[1:] else wanted[0])
+
+
+X, Q = meta(10, 20), meta(2, 3, 10, 8)
+
+
+@pytest.mark.parametrize(
+    ("op", "arguments", "operations", "elements"),
+    [
+        (ops.apply_adagrad, (X, X, 0.1, X), 6 * 200, 5 * 200),
+        (ops.l1_loss, (X, X, "sum"), 3 * 200, 2 * 200 + 1),
+        (ops.addn, ([X, X, X],), 2 * 200, 4 * 200),
+        (ops.matrix_diag_part, (X, X), 0, 2 * 10),
+        (ops.rms_norm, (X, meta(20), 1e-6), 4 * 200, 2 * 200 + 20),
+        (ops.relative_position_bias, (meta(32, 3), torch.tensor([5]), 7), 0, 96 + 3 * 5 * 7),
+        (ops.relative_attention, (Q, Q, Q, meta(32, 3)), 4 * 480 * 10, 4 * 480 + 96),
+        (ops.bmm, (meta(2, 3, 4), meta(2, 4, 5)), 2 * 120, 24 + 40 + 30),
+        (
+            ops.gemm_strided_batched,
+            ("N", "N", 3, 5, 4, 1, meta(999), 9, 0, meta(999), 9, 99, 1, meta(999), 9, 99, 2),
+            2 * 120,
+            12 + 40 + 2 * 30,
+        ),
+        (pentode.kernel(lambda x, y: x * y + 1), (X, meta(20)), 2 * 200, 2 * 200 + 20),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_costs(op, arguments, operations, elements):
+    assert pentode.cost(op, *arguments) == Cost(operations, 4 * elements)
+
+
+def test_facts_chain_and_real_tensors_are_left_alone():
+    codes, scales = pentode.facts(ops.quantize_grouped, X, 4)
+    assert pentode.facts("dequantize", codes, scales, 20, 10, 4, 0, torch.float16) == Fact(torch.float16, (10, 20))
+    x = torch.ones(3, requires_grad=True)
+    assert pentode.facts(ops.assign_sub, x, x) == Fact.of(x)
+    assert x.tolist() == [1, 1, 1]
+    with pytest.raises(ValueError, match="neither an operator"):
+        pentode.cost(torch.add, x, x)
