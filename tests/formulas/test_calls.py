@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support.marks import needs_compiler, needs_gpu
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,8 +15,6 @@ import pentode
 from pentode import math as pm
 from pentode.backends import cache
 from pentode.kernels import call
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
 @pentode.kernel
@@ -226,7 +225,7 @@ def test_meta_tensors_and_the_flop_counter():
     assert counter.get_total_flops() == gate.lower(x, x).cost.operations == 6 * 20
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
 def test_torch_compile(device, backend):
     def program(x, g, state, scale):
         y = gate(x.T * 2, g, scale).T

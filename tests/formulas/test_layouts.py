@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from support.layouts import scrambled
+from support.marks import needs_gpu
 
 import pentode
 from pentode import math as pm
@@ -106,7 +107,7 @@ def test_results_are_laid_out_like_their_input(device):
     assert pentode.kernel(lambda w, x: w * x)(small(3, 1, 1, device=device), x).stride() == x.stride()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@needs_gpu
 def test_more_than_two_billion_elements_on_the_gpu():
     rows, columns = 2**16 + 3, 2**15 + 16
     x = torch.randint(0, 2, (rows, columns), dtype=torch.uint8, device="cuda")

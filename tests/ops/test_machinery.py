@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.golden import arguments_of, arrays_of, cases_of
 from support.layouts import scrambled
+from support.marks import needs_compiler
 from torch.testing import assert_close
 
 import pentode
@@ -56,6 +57,7 @@ def test_compiles_whole(device, name):
     assert_same(*([x for x in given.values() if isinstance(x, torch.Tensor)] for given in (ours, eager)))
 
 
+@needs_compiler
 def test_a_compiled_step_takes_numbers_and_runs_in_place(device):
     def train(var, accum, grad, lr):
         return ops.apply_adagrad(var, accum, lr, ops.atan(grad) * 2)[0].sum()

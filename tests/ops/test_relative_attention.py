@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.marks import needs_gpu
 from support.rig import assert_close, rounding
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.t5.modeling_t5 import T5Attention
@@ -10,7 +11,6 @@ import pentode
 from pentode import ops
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
 def dense_bias(table, queries, keys, bidirectional, max_distance=128, offset=0):
@@ -95,6 +95,13 @@ def test_one_tensor_as_all_three_then_three(routed_device):
     q, k, v = (torch.randn(1, 2, 9, 16, device=routed_device, requires_grad=True) for _ in range(3))
     ops.relative_attention(q, q, q, None).sum().backward()
     compare(ops.relative_attention(q, k, v, None), [q, k, v, None])
+
+
+def test_a_second_derivative_is_refused_and_not_dropped():
+    q = torch.randn(1, 1, 4, 8, requires_grad=True)
+    (gradient,) = torch.autograd.grad(ops.relative_attention(q, q, q, None).sum() + q.exp().sum(), q, create_graph=True)
+    with pytest.raises(ValueError, match="no second derivative"):
+        gradient.sum().backward()
 
 
 def test_the_gradients_are_the_same_every_time(device):

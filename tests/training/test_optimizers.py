@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import optimizers
+from support.marks import needs_gpu
 from torch.nn import Parameter
 from torch.testing import assert_close
 
@@ -22,7 +23,6 @@ SHAPES = [(33, 70), (5,), (), (0, 4), (2, 3, 17), (1,)]
 STORED = Path(__file__).parents[1] / "data" / "optimizer-state-v1.pt"
 
 every_case = pytest.mark.parametrize("case", CASES)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
 def drawn(seed, device="cpu", dtype=torch.float32, shapes=SHAPES):

@@ -1,11 +1,10 @@
 """Attention with T5's learnt relative bias, in memory linear in the lengths."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
@@ -41,6 +40,8 @@ def relative_attention(
     """
     require_type(f"{_TITLE}: causal", causal, bool)
     is_bidirectional = not causal if is_bidirectional is None else is_bidirectional
+    require_type(f"{_TITLE}: is_bidirectional", is_bidirectional, bool)
+    require_type(f"{_TITLE}: max_distance", max_distance, int)
     _check_tensors(q, k, v, key_mask)
     check_positions(_TITLE, q.shape[2], k.shape[2], query_offset)
     if bias_table is not None:
@@ -157,19 +158,23 @@ def _differentiate(ctx: Any, pull: Tensor | None, _: None) -> tuple[Tensor | Non
     return *gradients, along_table if wants_table else None, *[None] * 8
 
 
+def _refuse_second_derivative(*_: object) -> NoReturn:
+    raise ArgumentError(f"{_TITLE} has no second derivative: use relative_position_bias and plain attention")
+
+
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
     "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
 )
-_forward = Opaque(
-    _TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _run, _save, once_differentiable(_differentiate)
-)
+_forward = Opaque(_TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _run, _save, _differentiate)
 _backward = Opaque(
     f"{_TITLE}_backward",
     f"(Tensor gradient, Tensor out, Tensor log_totals, bool wants_table, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
     _run_backward,
+    lambda ctx, inputs, output: None,
+    _refuse_second_derivative,
 )
 
 
