@@ -11,16 +11,21 @@ from pentode.core.errors import ArgumentError
 LINE_MARGIN = 128
 
 
+def fit_together(buckets: int, max_distance: int, bidirectional: bool) -> bool:
+    """Half of a direction's buckets hold one distance each. There must be one, and distances left for the rest."""
+    return 1 <= buckets // (4 if bidirectional else 2) < max_distance
+
+
 @cache
 def first_distances(buckets: int, max_distance: int, bidirectional: bool) -> tuple[int, ...]:
     """The smallest distance in each bucket of one direction.
 
     A float logarithm will not do: at distances 16, 32 and 64 it is an ulp away from picking the bucket below.
     """
+    if not fit_together(buckets, max_distance, bidirectional):
+        raise ArgumentError(f"{buckets} position buckets and a maximum distance of {max_distance} do not fit together")
     count = buckets // 2 if bidirectional else buckets
     exact = count // 2
-    if exact < 1 or max_distance <= exact:
-        raise ArgumentError(f"{buckets} position buckets and a maximum distance of {max_distance} do not fit together")
     spaced = count - exact
     distances = range(max_distance + 1)
     starts = (

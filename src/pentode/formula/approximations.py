@@ -10,13 +10,13 @@ from functools import partial
 from pentode.formula.expression import BASIC, FLOAT, Expr, Rules, apply, constant, kind_of
 from pentode.formula.functions import floor, isnan, where
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-_ROUNDER_BITS = 0x4B400000
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+ROUNDER_BITS = 0x4B400000
 _SIGN_BIT = -(2**31)
-_SQRT_HALF_BITS = 0x3F3504F3
+SQRT_HALF_BITS = 0x3F3504F3
 _LN2 = math.log(2)
-_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
-_LN2_LOW = _LN2 - _LN2_HIGH
+LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
+LN2_LOW = _LN2 - LN2_HIGH
 
 # (e^r - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.49999997, 0.16666542, 0.04166743, 0.008366876, 0.0013871874)
@@ -77,9 +77,9 @@ def pow(x: Expr, y: Expr) -> Expr:
     logarithm = _unless_special(abs(x), _small_log1p(fraction)) * (1 / _LN2)
     y_high = _from_bits(_bits(y) & -(1 << 12))
     estimate = y * (exponent + logarithm)
-    shifted = _limit(estimate, -160, 160) + _ROUNDER
-    rest = _fma(y_high, exponent, _ROUNDER - shifted) + _fma(y - y_high, exponent, y * logarithm)
-    size = _scale(1 + _small_expm1(where(abs(estimate) > 160, 0, rest) * _LN2), _bits(shifted) - _ROUNDER_BITS)
+    shifted = _limit(estimate, -160, 160) + ROUNDER
+    rest = _fma(y_high, exponent, ROUNDER - shifted) + _fma(y - y_high, exponent, y * logarithm)
+    size = _scale(1 + _small_expm1(where(abs(estimate) > 160, 0, rest) * _LN2), _bits(shifted) - ROUNDER_BITS)
 
     is_whole = floor(y) == y
     signed = where(is_whole & (floor(y * 0.5) != y * 0.5), _copy_sign(size, x), size)
@@ -185,9 +185,9 @@ def _scale(x: Expr, exponent: Expr) -> Expr:
 
 def _reduce(x: Expr) -> tuple[Expr, Expr]:
     """The integer n and the small r for which x = n ln(2) + r."""
-    shifted = _fma(x, 1 / _LN2, _ROUNDER)
-    whole = shifted - _ROUNDER
-    return _bits(shifted) - _ROUNDER_BITS, _fma(whole, -_LN2_LOW, _fma(whole, -_LN2_HIGH, x))
+    shifted = _fma(x, 1 / _LN2, ROUNDER)
+    whole = shifted - ROUNDER
+    return _bits(shifted) - ROUNDER_BITS, _fma(whole, -LN2_LOW, _fma(whole, -LN2_HIGH, x))
 
 
 def _small_expm1(r: Expr) -> Expr:
@@ -201,9 +201,9 @@ def _small_log1p(f: Expr) -> Expr:
 def _split(x: Expr) -> tuple[Expr, Expr]:
     """For x > 0, the whole number n and the small f for which x = 2^n (1 + f)."""
     is_subnormal = x < 2.0**-126
-    offset = _bits(where(is_subnormal, x * 2.0**23, x)) - _SQRT_HALF_BITS
+    offset = _bits(where(is_subnormal, x * 2.0**23, x)) - SQRT_HALF_BITS
     exponent = _to_float(offset >> 23) - where(is_subnormal, 23.0, 0.0)
-    return exponent, _from_bits((offset & 0x7FFFFF) + _SQRT_HALF_BITS) - 1
+    return exponent, _from_bits((offset & 0x7FFFFF) + SQRT_HALF_BITS) - 1
 
 
 def _log1p_of_eighth(eighth: Expr) -> Expr:
@@ -211,7 +211,7 @@ def _log1p_of_eighth(eighth: Expr) -> Expr:
 
     With an eighth, neither the argument nor the power of two that scales it can leave float32's range.
     """
-    exponent_bits = (_bits(eighth + 0.125) - _SQRT_HALF_BITS) & -(1 << 23)
+    exponent_bits = (_bits(eighth + 0.125) - SQRT_HALF_BITS) & -(1 << 23)
     scale = _from_bits((127 << 23) - exponent_bits)
     fraction = _fma(eighth, scale, _fma(scale, 0.125, -1))
     return _fma(_to_float(exponent_bits + (3 << 23)), _LN2 / 2**23, _small_log1p(fraction))

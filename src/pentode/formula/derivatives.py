@@ -101,6 +101,11 @@ def gradients_of(function: Callable[..., Expr], seed: Expr, *inputs: Operand) ->
     return pull_back([(function(*own), seed)], own)
 
 
+def every_seed(formula: Formula) -> tuple[torch.dtype | None, ...]:
+    """For `backward`, when each result that can have a gradient has one."""
+    return tuple(result.dtype if result.dtype.is_floating_point else None for result in formula.results)
+
+
 @cache
 def backward(formula: Formula, seeds: tuple[torch.dtype | None, ...], wanted: tuple[bool, ...]) -> Formula:
     """From the inputs, then the gradient of each result that has a dtype in `seeds`, to the wanted inputs' gradients.

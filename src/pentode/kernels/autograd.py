@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from pentode.core.errors import ArgumentError
 from pentode.formula import Formula
-from pentode.formula.derivatives import backward
+from pentode.formula.derivatives import backward, every_seed
 from pentode.formula.expression import checked_int32, walk
 from pentode.formula.formula import parse
 from pentode.kernels.call import Call, is_virtual, is_watched, plans, remember, split
@@ -114,9 +114,7 @@ class _Recorded:
             return [None] * len(self._needs)
         found = split(self, (*saved, *seeds)) if self._is_simple and not torch.is_grad_enabled() else None
         if found and (call := plans.get(found[0])):
-            rest = iter(saved)  # any tensor may stand for one that is not read
-            gradients = iter(call([given[0] if x else next(rest) for x in self._unread] + given, numbers))
-            return [next(gradients) if needs else None for needs in self._needs]
+            return self._run_planned(call, saved, numbers, given)
 
         rest, formula = iter(saved), self._formula
         tensors = [given[0].new_empty((), dtype=x.dtype).expand(x.shape) if x else next(rest) for x in self._unread]
@@ -127,9 +125,15 @@ class _Recorded:
                 rows.append(_backward_row(formula, row, own, wanted))
                 places += [index * len(row) + place for place, is_wanted in enumerate(wanted) if is_wanted]
         if found and _is_in_memory(rows[0][1]):
-            remember(found[0], Call(*rows[0]))
+            remember(found[0], call := Call(*rows[0]))
+            return self._run_planned(call, saved, numbers, given)
         by_place = dict(zip(places, (x for row in execute_rows(rows, execute) for x in row), strict=True))
         return [by_place.get(place) for place, is_tensor in enumerate(self._is_tensor) if is_tensor]
+
+    def _run_planned(self, call: Call, saved: Sequence[Tensor], numbers: list[float], seeds: list[Tensor]) -> list[Any]:
+        rest = iter(saved)  # any tensor may stand for one that is not read
+        gradients = iter(call([seeds[0] if x else next(rest) for x in self._unread] + seeds, numbers))
+        return [next(gradients) if needs else None for needs in self._needs]
 
 
 class _Function(torch.autograd.Function):
@@ -148,8 +152,7 @@ class _Function(torch.autograd.Function):
 
 @cache
 def _read_by_backward(formula: Formula, wanted: tuple[bool, ...]) -> list[bool]:
-    seeds = tuple(result.dtype if result.dtype.is_floating_point else None for result in formula.results)
-    nodes = set(walk(backward(formula, seeds, wanted).values, values_only=False))
+    nodes = set(walk(backward(formula, every_seed(formula), wanted).values, values_only=False))
     return [x in nodes for x in formula.variables]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import Cost, Fact
 from pentode.formula import Formula
-from pentode.formula.derivatives import backward
+from pentode.formula.derivatives import backward, every_seed
 from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
 
 
@@ -51,7 +51,7 @@ class Lowered:
     def backward(self) -> "Lowered":
         """The kernel that takes the float results' gradients to those of the float tensors."""
         formula, operands = self._formula, list[Operand]()
-        seeds = tuple(result.dtype if result.dtype.is_floating_point else None for result in formula.results)
+        seeds = every_seed(formula)
         wanted = tuple(isinstance(x, Tensor) and x.is_floating_point() for x in self._rows[0])
         if formula.overwrites or not (any(seeds) and any(wanted)):
             raise ArgumentError(f"{formula.name} has no gradient")

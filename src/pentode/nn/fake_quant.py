@@ -11,7 +11,7 @@ from pentode.core.facts import FLOATS
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, isfinite, maximum, where, with_gradient
 from pentode.kernels import kernel
-from pentode.ops.declare import require_device, require_tensor, require_type
+from pentode.ops.checks import require_device, require_tensor, require_type
 from pentode.ops.fake_quant import fake_quantize
 
 _RANGES = ("fixed", "moving_average", "learnt")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
-from pentode.ops.declare import require_type
+from pentode.ops.checks import require_type
 from pentode.ops.position import check_buckets, relative_position_bias
 
 

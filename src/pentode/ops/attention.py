@@ -11,7 +11,7 @@ from pentode.backends.select import backend_for
 from pentode.backends.work import Attention, Gradients
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
-from pentode.ops.declare import require_device, require_tensor, require_type
+from pentode.ops.checks import require_device, require_tensor, require_type
 from pentode.ops.opaque import Opaque
 from pentode.ops.position import buckets_within, check_positions, check_table, table_gradient
 

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import register_flop_formula
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
-from pentode.ops.declare import register_composite, require_device, require_tensor, require_type, unless_compiling
+from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.declare import register_composite, unless_compiling
 from pentode.ops.opaque import Opaque
 
 _TITLE = "gemm_strided_batched"

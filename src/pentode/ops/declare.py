@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.core.facts import FLOATS, dtype_name
+from pentode.core.errors import ArgumentError
+from pentode.core.facts import FLOATS
 from pentode.formula import Expr
+from pentode.formula.expression import T
 from pentode.formula.tracing import TensorType, Trace
 from pentode.kernels.dispatch import as_tensor, library
 from pentode.kernels.kernel import Arguments, Kernel, forwarder
+from pentode.ops.checks import require_device, require_tensor, require_type
 
 ANY = (*FLOATS, torch.int32, torch.int8, torch.uint8)
 
@@ -28,28 +30,6 @@ def register_composite(name: str, schema: str, function: Callable[..., Any]) -> 
     library.impl(name, function, "CompositeImplicitAutograd")
     COMPOSITES[name] = getattr(torch.ops.pentode, name).default
     return COMPOSITES[name]
-
-
-def require_tensor(what: str, value: object, dtypes: Sequence[torch.dtype], shape: Sequence[int] | None = None) -> None:
-    if not isinstance(value, Tensor):
-        raise ArgumentTypeError(f"{what} must be a tensor, not {type(value).__name__}")
-    if value.dtype not in dtypes:
-        raise ArgumentTypeError(f"{what} must be {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(value.dtype)}")
-    if value.layout != torch.strided:
-        raise ArgumentTypeError(f"{what} must be a dense tensor")
-    if shape is not None and value.shape != tuple(shape):
-        raise ArgumentError(f"{what} must have the shape {list(shape)}, not {list(value.shape)}")
-
-
-def require_device(what: str, value: Tensor, main: Tensor) -> None:
-    if value.device != main.device:
-        raise ArgumentError(f"{what} must be on {main.device}, like the other tensors, not on {value.device}")
-
-
-def require_type(what: str, value: object, *kinds: type) -> None:
-    if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
-        names = " or ".join(kind.__name__ for kind in kinds)
-        raise ArgumentTypeError(f"{what} must be {names}, not {type(value).__name__}")
 
 
 def _like(what: str, value: Any, main: Tensor) -> None:
@@ -203,7 +183,7 @@ def operator(
     return declare
 
 
-def unless_compiling(registered: Any, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def unless_compiling(registered: Any, function: Callable[..., T], *arguments: Any) -> T:
     """Eager calls skip the dispatcher, which would cost more than a small one's work."""
-    result: Tensor = registered(*arguments) if is_dynamo_compiling() else function(*arguments)
+    result: T = registered(*arguments) if is_dynamo_compiling() else function(*arguments)
     return result

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
-from pentode.ops.declare import ANY, register_composite, require_device, require_tensor, unless_compiling
+from pentode.ops.checks import require_device, require_tensor
+from pentode.ops.declare import ANY, register_composite, unless_compiling
 
 
 def matrix_diag_part(input_diagonal: Tensor, input_help: Tensor | None = None) -> Tensor:

@@ -13,7 +13,8 @@ from pentode.formula import Expr
 from pentode.formula.expression import KINDS, WIDE
 from pentode.formula.functions import cast, maximum
 from pentode.kernels.kernel import Arguments, Kernel
-from pentode.ops.declare import ANY, register_composite, require_device, require_tensor, require_type, unless_compiling
+from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.declare import ANY, register_composite, unless_compiling
 
 _MODES = ("product", "sum", "maximum")
 _MOST_FOR_ELTWISE = 120

@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS
+from pentode.formats.block import divide
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, round, where
 from pentode.kernels import kernel
-from pentode.ops.declare import register_composite, require_device, require_tensor, require_type, unless_compiling
+from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.declare import register_composite, unless_compiling
 
 
 def dequantize(
@@ -35,10 +36,7 @@ def dequantize(
 
 def quantize_grouped(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
     """The int8 codes and float32 scales that `dequantize` takes. Each group's largest magnitude gets the code 127."""
-    results: tuple[Tensor, Tensor] = (_registered_quantize if is_dynamo_compiling() else _quantize)(
-        weight, groups, merge_count
-    )
-    return results
+    return unless_compiling(_registered_quantize, _quantize, weight, groups, merge_count)
 
 
 def _expand(code: Expr, scale: Expr, dtype: torch.dtype) -> Expr:
@@ -126,7 +124,7 @@ def _quantize(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor
     _check_groups("quantize_grouped", weight.shape[0], weight.shape[1], groups, merge_count)
     runs = weight.detach().unflatten(0, (1 << merge_count, -1)).mT.reshape(1 << merge_count, groups, -1)
     largest = torch.linalg.vector_norm(runs, torch.inf, -1).float()
-    scales = largest / largest.new_full((), 127)  # given a number, CUDA would multiply by its rounded inverse
+    scales = divide(largest, 127)
     return _scaled(_ROUND, weight.detach(), scales, torch.int8), scales.T.flatten()
 
 

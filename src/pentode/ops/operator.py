@@ -12,7 +12,7 @@ from pentode.backends.plan import Plan
 from pentode.backends.select import backend_for
 from pentode.core.errors import DeviceError
 from pentode.core.facts import Cost, Fact
-from pentode.kernels.dispatch import library
+from pentode.ops.opaque import Opaque
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,7 @@ def register(operator: Operator) -> Any:
     def count_operations(*arguments: Any, out_val: Tensor) -> int:
         return operator.cost(*_as_facts(arguments)).operations
 
-    qualified = f"pentode::{operator.name}"
-    torch.library.define(qualified, operator.schema, lib=library)
-    torch.library.impl(qualified, "default", run, lib=library)
-    torch.library.register_fake(qualified, allocate, lib=library)
-    torch.library.register_autograd(qualified, backward, setup_context=save, lib=library)
+    Opaque(operator.name, operator.schema, allocate, run, save, backward)
     overloads = getattr(torch.ops.pentode, operator.name)
     register_flop_formula(overloads, get_raw=True)(count_operations)
     OPERATORS[operator.name] = operator

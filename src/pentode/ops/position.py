@@ -9,11 +9,12 @@ from torch import Tensor
 from pentode.backends.loops import dense_strides
 from pentode.backends.select import backend_for
 from pentode.backends.work import BiasGradient, DenseBias
-from pentode.core.buckets import LINE_MARGIN, first_distances, line_buckets
+from pentode.core.buckets import LINE_MARGIN, first_distances, fit_together, line_buckets
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import next_power_of_two
-from pentode.ops.declare import register_composite, require_tensor, require_type, unless_compiling
+from pentode.ops.checks import require_tensor, require_type
+from pentode.ops.declare import register_composite, unless_compiling
 from pentode.ops.opaque import Opaque
 
 MOST_POSITIONS = 2**30  # kernels hold distances in 32 bits
@@ -58,8 +59,7 @@ def check_table(title: str, table: Tensor, max_distance: int, is_bidirectional: 
 def check_buckets(title: str, buckets: int, max_distance: int, is_bidirectional: bool) -> None:
     require_type(f"{title}: max_distance", max_distance, int)
     require_type(f"{title}: is_bidirectional", is_bidirectional, bool)
-    exact = buckets // (4 if is_bidirectional else 2)
-    if exact < 1 or not exact < max_distance < 2**62:
+    if not fit_together(buckets, max_distance, is_bidirectional) or max_distance >= 2**62:
         raise ArgumentError(f"{title}: {buckets} buckets and a max_distance of {max_distance} do not fit together")
 
 

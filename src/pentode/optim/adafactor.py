@@ -7,11 +7,13 @@ from torch.optim.optimizer import ParamsT
 from pentode.core.errors import ArgumentError
 from pentode.formula import Expr
 from pentode.formula.functions import maximum, mean, minimum, rsqrt, sqrt
+from pentode.ops.optimizer_steps import average
 from pentode.optim import stored
-from pentode.optim.base import FusedOptimizer, Group, State, counter, filled
+from pentode.optim.base import FusedOptimizer, counter, filled
 from pentode.optim.batch import Operands, Settings
 from pentode.optim.settings import Number
 from pentode.optim.stages import Values, count_step, squarable
+from pentode.optim.stored import Group, State
 
 
 class Adafactor(FusedOptimizer):
@@ -102,7 +104,7 @@ class Adafactor(FusedOptimizer):
             lr *= maximum(x.eps2, x.RMS)
         update = _unclipped(x) * (lr / maximum(sqrt(x.update_square) / x.clip_threshold, 1))
         if x.beta1 is not None:
-            update = x.exp_avg = x.beta1 * x.exp_avg + (1 - x.beta1) * update
+            update = x.exp_avg = average(x.exp_avg, update, x.beta1)
         x.var = (x.var - x.weight_decay * lr * x.var if x.decays else x.var) - update
 
     _stages = (count_step, _measure, _note_size, _average_rows, _average_columns, _measure_update, _update)

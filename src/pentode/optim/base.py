@@ -18,9 +18,7 @@ from pentode.optim import stored
 from pentode.optim.batch import Batch, Operands, Settings
 from pentode.optim.group import GroupPlan
 from pentode.optim.stages import Stage
-
-Group = dict[str, Any]
-State = dict[str, Tensor]
+from pentode.optim.stored import Group, State
 
 _MOST_PLANS = 16  # for each group: one for each set of parameters that have gradients
 

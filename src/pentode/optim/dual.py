@@ -11,10 +11,11 @@ from pentode import ops
 from pentode.formula import Expr
 from pentode.formula.functions import clamp, maximum, minimum, sign, sqrt, where
 from pentode.ops.optimizer_steps import ftrl_curvature
-from pentode.optim.base import FusedOptimizer, Group, State, counter, filled
+from pentode.optim.base import FusedOptimizer, counter, filled
 from pentode.optim.incremental import accumulator
 from pentode.optim.settings import Number
 from pentode.optim.stages import SMALLEST_NORMAL, Values, decayed, squarable
+from pentode.optim.stored import Group, State
 
 
 class Ftrl(FusedOptimizer):

@@ -6,10 +6,11 @@ from torch.optim.optimizer import ParamsT
 from pentode import ops
 from pentode.formula.functions import sqrt
 from pentode.ops.optimizer_steps import average
-from pentode.optim.base import FusedOptimizer, Group, State, counter, filled, is_set
+from pentode.optim.base import FusedOptimizer, counter, filled, is_set
 from pentode.optim.batch import Settings
 from pentode.optim.settings import Number
 from pentode.optim.stages import SMALLEST_NORMAL, Values, count_step, decayed, squarable
+from pentode.optim.stored import Group, State
 
 
 def accumulator(param: Tensor, group: Group) -> Tensor:

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 
 from pentode.backends.cpu.ir import BF16, F16, F32, F64, I32, Operand, Value, as_value, constant, overloaded, select
 from pentode.backends.cpu.pointer import narrow, widen
+from pentode.formula.approximations import LN2_HIGH, LN2_LOW, ROUNDER, ROUNDER_BITS, SQRT_HALF_BITS
 from pentode.formula.expression import OPERATOR_RULES, WIDE, Rules, kind_of
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
-_ROUNDER_BITS = 0x4B400000
-_LN2_HIGH = 355 / 512  # few enough bits that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10  # in units of 2^-176
 _SINE = (-0.1666666, 0.008333069, -0.00019809778, 2.606103e-06)  # (sin x - x) / x^3 in x^2, up to a right angle
 
@@ -29,14 +26,14 @@ def reciprocal_or_zero(x: Value) -> Value:
 
 def round_to_integer(x: Value) -> Value:
     """Ties go to even. For magnitudes under 2^22."""
-    return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+    return (x + ROUNDER).view(I32) - ROUNDER_BITS
 
 
 def exp(x: Value, floor: float = -87.0) -> Value:
     """Within 2 ulp. Zero below `floor`, so never subnormal; infinite from 88.37, just short of float32's own limit."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    exponent = shifted - _ROUNDER
-    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    shifted = fma(x, 1 / math.log(2), ROUNDER)
+    exponent = shifted - ROUNDER
+    rest = fma(exponent, -LN2_LOW, fma(exponent, -LN2_HIGH, x))
     power_of_two = ((shifted.view(I32) + 127) << 23).view(F32)
     result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * power_of_two
     return select(x < floor, 0.0, select(x > 88.37, math.inf, result))
@@ -44,9 +41,9 @@ def exp(x: Value, floor: float = -87.0) -> Value:
 
 def log(x: Value) -> Value:
     """For normal positive numbers, and NaN."""
-    offset = x.view(I32) - 0x3F3504F3  # the bits of sqrt(1/2), so the mantissa lies on both sides of 1
+    offset = x.view(I32) - SQRT_HALF_BITS  # so that the mantissa lies on both sides of 1
     exponent = (offset & -(1 << 23)).to(F32) * 2.0**-23
-    mantissa = ((offset & 0x7FFFFF) + 0x3F3504F3).view(F32)
+    mantissa = ((offset & 0x7FFFFF) + SQRT_HALF_BITS).view(F32)
     ratio = (mantissa - 1) / (mantissa + 1)
     result = fma(exponent, math.log(2), ratio * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)]))
     return select(x.equals(x), result, x)

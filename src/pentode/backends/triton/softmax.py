@@ -8,7 +8,7 @@ pipelined: prefetching its bias would take the registers and shared memory of a 
 import triton
 import triton.language as tl
 
-from pentode.backends.triton.common import INFINITY, dot, rounded
+from pentode.backends.triton.common import INFINITY, dot, rounded, store_rounded
 from pentode.backends.work import MIXERS
 from pentode.core.buckets import LINE_MARGIN
 from pentode.core.sizes import next_power_of_two
@@ -79,7 +79,7 @@ def store_rows(
 ) -> None:
     rows, lanes = first + tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     pointers = first_row + rows.to(tl.int64) * stride + lanes
-    tl.store(pointers, rounded(tile, first_row.dtype.element_ty), mask=(rows < end) & (lanes < HEAD_SIZE))
+    store_rounded(pointers, tile, (rows < end) & (lanes < HEAD_SIZE))
 
 
 @triton.jit
