@@ -5,11 +5,13 @@ import torch
 from support.golden import arrays_of, cases_of
 
 from pentode.core.buckets import LINE_MARGIN, bias_line
-from pentode.formats import FORMATS, named_format
+from pentode.formats import Q4_0, Q8_0, Q8_1, format_name
+
+WRITTEN = {block_format.name: block_format for block_format in (Q4_0, Q8_0, Q8_1)}
 
 
 def cases(op):
-    ours = [c for c in cases_of(op) if "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in FORMATS]
+    ours = [c for c in cases_of(op) if "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in WRITTEN]
     return pytest.mark.parametrize("case", ours, ids=lambda case: case["key"])
 
 
@@ -19,30 +21,27 @@ def arrays(case):
 
 
 @cases("ggml_quantize")
-def test_quantising_matches_ggml_byte_for_byte(backend, case):
+def test_the_reference_codec_quantises_as_ggml_does(case):
     values, wanted = arrays(case)
-    block_format = named_format(case["attrs"]["qtype"])
-    assert torch.equal(block_format.encode(values), wanted)
-    assert torch.equal(backend.encode(values.view(-1, 32), block_format).cpu().view_as(wanted), wanted)
+    assert torch.equal(WRITTEN[case["attrs"]["qtype"].lower()].encode(values), wanted)
 
 
 @cases("ggml_dequantize")
-def test_dequantising_matches_ggml(case):
+def test_the_reference_codec_dequantises_as_ggml_does(case):
     data, wanted = arrays(case)
-    torch.testing.assert_close(
-        named_format(case["attrs"]["qtype"]).decode(data), wanted, rtol=0, atol=0, equal_nan=True
-    )
+    got = WRITTEN[case["attrs"]["qtype"].lower()].decode(data)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_every_backend_rounds_random_weights_alike(backend, name):
+@pytest.mark.parametrize("stored_as", WRITTEN.values(), ids=format_name)
+def test_every_backend_rounds_random_weights_alike(backend, stored_as):
     random = torch.Generator().manual_seed(0)
     values = torch.randn(300, 256, generator=random) * torch.logspace(-9, 4, 300)[:, None]
     values[::3] = values[::3].bfloat16().float()  # few digits, so many ties
-    encoded = FORMATS[name].encode(values)
-    assert torch.equal(backend.encode(values, FORMATS[name]).cpu(), encoded)
-    error, largest = ((FORMATS[name].decode(encoded) - values).abs()[150:], values.abs().amax(1, keepdim=True)[150:])
-    assert (error <= largest * 2.0 ** (1.01 - FORMATS[name].bits)).all()
+    encoded = stored_as.encode(values)
+    assert torch.equal(backend.encode(values, stored_as).cpu(), encoded)
+    error, largest = ((stored_as.decode(encoded) - values).abs()[150:], values.abs().amax(1, keepdim=True)[150:])
+    assert (error <= largest * 2.0 ** (1.01 - stored_as.bits)).all()
 
 
 @cases("relative_position_bucket")

@@ -10,19 +10,36 @@ if TYPE_CHECKING:
     from pentode.model.load import load
     from pentode.model.model import Generation, Model
     from pentode.ops.analysis import cost, facts
+    from pentode.ops.packed import PackedTensor, pack
 
 __version__ = "0.1.0"
-__all__ = ["Generation", "Model", "PentodeError", "cost", "facts", "kernel", "load", "math", "nn", "ops", "optim"]
+__all__ = [
+    "Generation",
+    "Model",
+    "PackedTensor",
+    "PentodeError",
+    "cost",
+    "facts",
+    "kernel",
+    "load",
+    "math",
+    "nn",
+    "ops",
+    "optim",
+    "pack",
+]
 
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
 _HOMES = {
     "Generation": "pentode.model.model",
     "Model": "pentode.model.model",
+    "PackedTensor": "pentode.ops.packed",
     "PentodeError": "pentode.core.errors",
     "cost": "pentode.ops.analysis",
     "facts": "pentode.ops.analysis",
     "kernel": "pentode.kernels",
     "load": "pentode.model.load",
+    "pack": "pentode.ops.packed",
 }
 
 if not TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,19 @@ from pathlib import Path
 import pytest
 from support.checkpoints import TINY, random_t5
 
+import pentode
 from pentode.backends.cpu import CpuBackend, isa, jit
 from pentode.formats import Q4_0
 from pentode.model.load import load_on
 
-GPU_KERNELS = {
-    *("packed_product", "round_rows", "vector_product", "matrix_product", "look_up", "normalize"),
+# The smallest cards of compute capability 8 have 99 KB.
+SHARED_KILOBYTES = {"sm_80": 99, "sm_90": 227, "gfx90a": 64, "gfx942": 64}
+MODEL_KERNELS = {
+    *("vector_product", "matrix_product", "look_up", "normalize"),
     *("attend", "attend_slots", "nominate", "advance", "advance_beams"),
 }
+OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_product"}
+NVRTC_KERNELS = {"packed_product", "round_rows", "warpgroup_product"}
 
 
 def report_of(script, *arguments):
@@ -25,13 +31,29 @@ def report_of(script, *arguments):
     command = [sys.executable, Path(__file__).parents[1] / "support" / script, *arguments]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "Performance Loss" not in done.stderr
     return json.loads(done.stdout)
 
 
-def test_attention_kernels_fit_the_smallest_card():
-    names, shared_bytes = zip(*report_of("cross_compile_attention.py", "80"), strict=True)
-    assert set(names) == {"attend_batch", "query_gradients", "key_gradients", "dense_bias"}
-    assert max(shared_bytes) <= 99 * 1024
+def names_that_fit(report, card):
+    assert [kernel for kernel in report["kernels"] if kernel[1] > 1024 * SHARED_KILOBYTES[card]] == []
+    return {name for name, _ in report["kernels"]}
+
+
+def test_every_triton_kernel_is_listed_here():
+    source = "".join(path.read_text() for path in Path(pentode.__file__).parent.glob("backends/triton/*.py"))
+    assert (
+        set(re.findall(r"(?:\bLaunch|\b_launch)\(([a-z]\w+),", source)) - {"kernel"} == MODEL_KERNELS | OPERATOR_KERNELS
+    )
+
+
+@pytest.mark.parametrize("card", ["sm_80", "gfx90a", "gfx942"])
+def test_operator_kernels(card):
+    names = names_that_fit(report_of("cross_compile_operators.py", card), card)
+    assert names >= OPERATOR_KERNELS
+    assert sum(name.startswith("decode_") for name in names) == 10
+    assert sum("_kernel_" in name for name in names) >= 5  # formulas
+    assert card == "sm_80" or not names & NVRTC_KERNELS
 
 
 def test_formula_kernels_are_wide_and_exact():
@@ -42,15 +64,32 @@ def test_formula_kernels_are_wide_and_exact():
     assert arithmetic == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("card", SHARED_KILOBYTES)
 @pytest.mark.parametrize(("quant", "dtype"), [("q4_0", "bfloat16"), ("q8_0", "float16"), ("none", "float32")])
-def test_gpu_kernels(tmp_path, architecture, quant, dtype):
+def test_model_kernels(tmp_path, card, quant, dtype):
     shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
     random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)
-    report = report_of("cross_compile.py", tmp_path, str(architecture), quant, dtype)
-    assert set(report["kernels"]) == GPU_KERNELS - ({"packed_product", "round_rows"} if quant == "none" else set())
+    report = report_of("cross_compile.py", card, tmp_path, quant, dtype)
+    names = names_that_fit(report, card)
+    if card.startswith("gfx") or quant == "none":
+        assert names - {"encode"} == MODEL_KERNELS
+    elif card == "sm_80":
+        assert names - {"encode"} == MODEL_KERNELS | NVRTC_KERNELS - {"warpgroup_product"}
+    else:
+        assert names >= MODEL_KERNELS - {"matrix_product"} | NVRTC_KERNELS
     assert report["new for other sizes"] == 0
-    assert report["most shared bytes"] <= 99 * 1024
+
+
+def test_a_rocm_build_of_pytorch_takes_triton_and_never_nvrtc():
+    pytest.importorskip("triton")
+    script = """
+import sys, torch
+torch.version.hip = "7.0"
+from pentode.backends.select import backend_for
+print(type(backend_for(torch.device("cuda", 0))).__name__, [name for name in sys.modules if "nvrtc" in name])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "RocmBackend []\n", done.stderr
 
 
 @pytest.mark.skipif(isa.AVX2 not in isa.runnable(), reason="LLVM is set up for this processor's family only")

@@ -2,11 +2,10 @@ import random
 
 import pytest
 import torch
-from support.rig import Rig, assert_close, rounding, with_twin
+from support.rig import Rig, assert_close, exactness, rounding, whole_codes, with_twin
 
-from pentode.backends.cpu import isa
 from pentode.backends.plan import Linear, Norm
-from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
+from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formula import activations, epilogues
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -18,19 +17,11 @@ ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_r
 SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), (203, 98, 64)]
 
 
-def whole_codes(rig, rows, depth):
-    """Inputs that 8-bit blocks hold exactly, so that integer products can be held to float32's tolerance."""
-    codes = rig.integers(-127, 128, rows, depth // 32, 32).float()
-    codes[..., 4:6] = torch.tensor([0, -127])
-    codes[..., 1::2] = -codes[..., 1::2].copysign(codes[..., ::2])  # no pair's sum needs a larger scale
-    return (codes * 2.0 ** rig.integers(-9, -5, rows, depth // 32, 1)).flatten(1)
-
-
 def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, whole=False, float_input=False):
     (rows, features, depth), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
 
     def case(rig):
-        x = rig.rows(whole_codes(rig, rows, depth) if whole else rig.normal(rows, depth, scale=3), x_dtype)
+        x = rig.rows(whole_codes(rows, depth, rig.random) if whole else rig.normal(rows, depth, scale=3), x_dtype)
         weight = rig.matrix(rig.normal(features, depth, scale=depth**-0.5), stored_as)
         norm_weight = rig.normal(depth // 2).sign().repeat_interleave(2) * 2 if whole else rig.normal(depth)
         norm = Norm(rig.place(norm_weight), 0.1) if normalizes else None
@@ -41,11 +32,6 @@ def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32
         return [out]
 
     return case
-
-
-def exactness(backend, stored_as):
-    """The tolerance for `whole_codes`. AVX2 drops three low bits from its sums of 8-bit products."""
-    return 1.5e-3 if stored_as == Q8_0 and getattr(backend, "isa", None) == isa.AVX2 else 1e-5
 
 
 def check(backend, case, tolerance, seed=0):
@@ -106,17 +92,26 @@ def test_random_shapes(backend, seed):
     )
 
 
-@pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
-def test_every_gpu_route(backend, stored_as, monkeypatch):
+@pytest.mark.parametrize(
+    ("stored_as", "dtype", "role"),
+    [
+        *((stored_as, F32, "gate") for stored_as in (F32, Q8_0, Q4_0)),
+        *[(Q4_0, BF16, "gate"), (Q4_0, F16, "residual"), (Q8_0, BF16, "residual"), (INT8, F16, "project")],
+    ],
+    ids=lambda x: x if isinstance(x, str) else format_name(x),
+)
+def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
     if not hasattr(backend, "routes"):
         pytest.skip("only GPU backends choose among routes")
     from pentode.backends.triton import backend as lowering
 
     rig = Rig(backend, seed=0)
-    for route in backend.routes(Linear(rig.output(1, 32), rig.matrix(rig.normal(1, 32), stored_as), rig.output(1, 1))):
+    step = Linear(rig.output(1, 32, dtype), rig.matrix(rig.normal(1, 32), stored_as), rig.output(1, 1), precision=dtype)
+    for route in backend.routes(step):
         monkeypatch.setattr(lowering, "choose_route", lambda step, routes, route=route: route)
         rows = 9 * route.rows + 5 if hasattr(route, "rows") else route.most_rows  # more than one band of tiles
-        check(backend, linear_case((rows, 134, 160), stored_as, "gate", whole=True), 1e-5)
+        for size in [(rows, 134, 160), *[(min(rows, 21), 70, 4128)] * (backend.device.type != "cpu")]:
+            check(backend, linear_case(size, stored_as, role, dtype, dtype, whole=True), rounding(dtype))
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)

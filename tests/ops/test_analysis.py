@@ -15,7 +15,7 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-@pytest.mark.parametrize("name", sorted({case["op"] for case in cases_of(*ops.__all__)}))
+@pytest.mark.parametrize("name", sorted({case["op"] for case in cases_of(*ops.__all__) if "outputs" in case}))
 def test_facts_are_those_of_the_golden_answers(name):
     for case in cases_of(name):
         inputs, outputs = arrays_of(case)

@@ -1,6 +1,7 @@
 """The golden cases, on every backend."""
 
 import builtins
+import json
 
 import pytest
 import torch
@@ -17,7 +18,12 @@ def every(cases):
 
 
 def test_every_operator_has_cases():
-    assert {case["op"] for case in CASES} == set(ops.__all__) - {"rms_norm", "relative_attention", "quantize_grouped"}
+    assert {case["op"] for case in CASES} == set(ops.__all__) - {
+        "rms_norm",
+        "relative_attention",
+        "quantize_grouped",
+        "quantized_linear",
+    }
 
 
 @every([case for case in CASES if "outputs" in case])
@@ -38,6 +44,11 @@ def test_answers(routed_device, case):
         for name, result in zip(case.get("inplace", []), results.values(), strict=False):
             assert result is inputs[name]
         assert_unchanged(inputs, before, but=case.get("inplace", []))
+
+
+@every([case for case in CASES if "returns" in case])
+def test_plain_answers(case):
+    assert json.loads(json.dumps(getattr(ops, case["op"])(**case["attrs"]))) == case["returns"]
 
 
 @every([case for case in CASES if "raises" in case])

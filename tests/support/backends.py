@@ -17,7 +17,7 @@ TWIN = TwinBackend(torch.device("cpu"))
 def open_backend(name):
     if name in isa.ISAS and isa.ISAS[name] not in isa.runnable():
         pytest.skip(f"this processor has no {name}")
-    if name == "cuda" and not torch.cuda.is_available():
+    if name == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
         pytest.skip("needs an NVIDIA GPU")
     if name == "triton":
         pytest.importorskip("triton")
@@ -31,12 +31,10 @@ def _open(name):
     if not torch.cuda.is_available():
         return _interpreter()
     from pentode.backends.cuda import CudaBackend
-    from pentode.backends.triton.backend import TritonBackend
+    from pentode.backends.rocm import RocmBackend
 
-    class TritonOnly(CudaBackend):
-        routes = TritonBackend.routes
-
-    return (CudaBackend if name == "cuda" else TritonOnly)(torch.device("cuda", 0))
+    # AMD's backend is Triton's kernels and launcher alone, so it runs on either maker's cards.
+    return (CudaBackend if name == "cuda" else RocmBackend)(torch.device("cuda", 0))
 
 
 def _interpreter():
@@ -59,7 +57,8 @@ def _interpreter():
             def run():
                 with np.errstate(all="ignore"):  # as on a GPU, overflow is silent
                     for launch in launches:
-                        launch.kernel[launch.grid](**launch.arguments, OVERLAP=False)
+                        overlap = {"OVERLAP": False} if "OVERLAP" in launch.kernel.arg_names else {}
+                        launch.kernel[launch.grid](**launch.arguments, **overlap)
 
             return run
 
@@ -72,12 +71,8 @@ def _interpreter():
 
             return queue
 
-        def relauncher(self, launch, changing):
-            def queue(tensors):
-                with np.errstate(all="ignore"):
-                    launch.kernel[launch.grid](**launch.arguments | dict(zip(changing, tensors, strict=True)))
-
-            return queue
+        def queue(self, lower, *operands):
+            self.bind(lower(*operands))()
 
         def upload(self, words):
             return torch.from_numpy(words)

@@ -8,10 +8,11 @@ import re
 import sys
 
 import torch
+from triton.backends.compiler import GPUTarget
 
 import pentode
 from pentode import math as pm
-from pentode.backends.cuda.compilers import specialize_loop
+from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.loops import kernels_of
 
 
@@ -36,7 +37,7 @@ def sums(x, w):
     return x * w, pm.sum(x, per=0), pm.mean(x, per=-1), pm.sum(x > w)
 
 
-def main(architecture):
+def formula_kernels():
     half = meta(999, 77, dtype=torch.bfloat16)
     cases = {
         "functions": every_function.lower(half, meta(dtype=torch.uint8), meta(77, dtype=torch.bool)),
@@ -45,9 +46,13 @@ def main(architecture):
         "transposed": update.lower(half, meta(77, 999).T, 2),
         "sums": sums.lower(meta(5, 999, 777), meta(777)),
     }
-    report = {}
-    for name, lowered in cases.items():
-        ptx = "".join(specialize_loop(k).run_triton(architecture).asm["ptx"] for k in kernels_of(lowered._layout.jobs))
+    return {name: kernels_of(lowered._layout.jobs) for name, lowered in cases.items()}
+
+
+def main(architecture):
+    report, target = {}, GPUTarget("cuda", architecture, 32)
+    for name, kernels in formula_kernels().items():
+        ptx = "".join(specialize_loop(kernel).compile(target).asm["ptx"] for kernel in kernels)
         report[name] = sorted(set(re.findall(r"\b(?:ld|st)\.global\S*|\b(?:div|sqrt|fma|cvt\.rmi)\.\S*f32", ptx)))
     print(json.dumps(report))
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from pentode.backends.cpu import isa
 from pentode.backends.plan import Spans
 from pentode.backends.slots import Field, Slots
 from support.backends import TWIN
@@ -38,7 +39,7 @@ class Rig:
         return self.rows(torch.full((rows, columns), torch.nan), dtype)
 
     def matrix(self, values, stored_as):
-        return self.backend.lay_out(self.backend.encode(values, stored_as), stored_as)
+        return self.backend.lay_out(self.place(TWIN.encode(values, stored_as)), stored_as)
 
     def spans(self, lengths):
         starts = [sum(lengths[:i]) for i in range(len(lengths))]
@@ -67,6 +68,19 @@ def with_twin(backend, case, seed=0):
     """`case(rig)` runs some steps and returns a list of tensors. Pair each with the twin's."""
     ours, twins = case(Rig(backend, seed)), case(Rig(TWIN, seed))
     return [(got.cpu(), wanted) for got, wanted in zip(ours, twins, strict=True)]
+
+
+def whole_codes(rows, depth, random=None):
+    """Inputs that 8-bit blocks hold exactly, so that integer products can be held to float32's tolerance."""
+    codes = torch.randint(-127, 128, (rows, depth // 32, 32), generator=random).float()
+    codes[..., 4:6] = torch.tensor([0, -127])
+    codes[..., 1::2] = -codes[..., 1::2].copysign(codes[..., ::2])  # no pair's sum needs a larger scale
+    return (codes * 2.0 ** torch.randint(-9, -5, (rows, depth // 32, 1), generator=random)).flatten(1)
+
+
+def exactness(backend, stored_as):
+    """The tolerance for `whole_codes`. AVX2 drops three low bits from its sums of 8-bit products."""
+    return 1.5e-3 if getattr(stored_as, "bits", 0) == 8 and getattr(backend, "isa", None) == isa.AVX2 else 1e-5
 
 
 def assert_close(got, wanted, tolerance):

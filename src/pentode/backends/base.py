@@ -1,7 +1,7 @@
 """What a backend does for the layers above, which never ask what device they are on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
 from pentode.backends.plan import Matrix, Plan
-from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients
-from pentode.formats import BlockFormat, Format
+from pentode.backends.work import Attention, BiasGradient, BlockWork, DenseBias, Encoding, Expansion, Gradients
+from pentode.core.facts import FLOATS
+from pentode.formats import BLOCK, BlockFormat, Format
 
 Program = Callable[[], None]  # runs a plan, or queues it on the device; it keeps the plan's buffers alive
 
@@ -22,6 +23,7 @@ class Backend(ABC):
     # Decoder steps that the host queues between looks at the slots, and looks that it lets lag behind.
     steps_per_look = 1
     looks_in_flight = 0
+    most_expanded = 2**22  # packed weights that are held as floats at one time
 
     @abstractmethod
     def compile(self, plan: Plan) -> Program: ...
@@ -38,6 +40,9 @@ class Backend(ABC):
 
     @abstractmethod
     def fill_bias(self, work: DenseBias) -> None: ...
+
+    @abstractmethod
+    def perform(self, work: BlockWork) -> None: ...
 
     @abstractmethod
     def route(self, step: type) -> str:
@@ -57,11 +62,22 @@ class Backend(ABC):
 
     def encode(self, values: Tensor, stored_as: Format) -> Tensor:
         """Float weights on any device -> the canonical form on this one."""
-        values = values.to(self.device)
         if not isinstance(stored_as, BlockFormat):
-            return values.to(stored_as)
-        rows_at_once = max(1, 2**24 // values.shape[1])  # bounds the float32 temporaries
-        return torch.cat([stored_as.encode(rows) for rows in values.split(rows_at_once)])
+            return values.to(self.device).to(stored_as)
+        values = values.to(self.device, values.dtype if values.dtype in FLOATS else torch.float32).contiguous()
+        out = self.empty(len(values), stored_as.bytes_for(values.shape[1]), dtype=torch.uint8)
+        self.perform(Encoding(values.view(-1, BLOCK), out.view(-1, stored_as.block_bytes), stored_as))
+        return out
+
+    def slabs(self, matrix: Matrix, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of a packed matrix's rows, and their values. Each overwrites the one before."""
+        assert isinstance(matrix.format, BlockFormat)
+        height = min(matrix.rows, max(self.most_expanded // matrix.columns // 128, 1) * 128)
+        buffer = torch.empty(height, matrix.columns, dtype=dtype, device=self.device)
+        for first in range(0, matrix.rows, height):
+            values = buffer[: matrix.rows - first]
+            self.perform(Expansion(matrix.data, values, matrix.format, matrix.rows, first))
+            yield slice(first, first + height), values
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """What passes between steps when the user asks for `dtype`."""
@@ -82,8 +98,12 @@ class Backend(ABC):
         """A buffer. Rows that a plan computes but never uses may keep whatever it starts with."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A contiguous tensor for a user."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-        """Makes the results that a user is given."""
+        """Makes many results of one layout."""
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
 
     def look(self, tensor: Tensor) -> Callable[[], Tensor]:

@@ -73,7 +73,7 @@ def _source_digest() -> bytes:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for layer in ("core", "formula", "formats", "backends"):
         for path in sorted((package / layer).rglob("*")):
-            if path.suffix in (".py", ".cu"):
+            if path.suffix in (".py", ".cu", ".cuh"):
                 digest.update(path.read_bytes())
     return digest.digest()
 

@@ -76,6 +76,10 @@ class Linear:
     def may_round_input(self) -> bool:
         return self.weight.is_packed and not self.float_input
 
+    @property
+    def is_aligned(self) -> bool:
+        return has_aligned_rows(self.x)
+
 
 @dataclass(frozen=True)
 class Attend:
@@ -147,3 +151,9 @@ class AdvanceBeams:
 
 Step = Embed | Normalize | Linear | Attend | AttendSlots | Nominate | Advance | AdvanceBeams
 Plan = list[Step]
+
+
+def has_aligned_rows(x: Tensor) -> bool:
+    """Whether each lies in one piece of its own, on a 16-byte boundary."""
+    between, along = x.stride()
+    return along == 1 and between >= x.shape[1] and (x.data_ptr() | between * x.itemsize) % 16 == 0

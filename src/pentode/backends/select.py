@@ -43,21 +43,30 @@ def backend_for(device: torch.device) -> Backend:
         return CpuBackend()
     if (reason := _unserved(device)) is None:
         try:
-            from pentode.backends.cuda import CudaBackend
+            return _gpu_backend(device)
         except ImportError as error:
-            cure = "install triton and cuda-bindings, or choose the device 'cpu'"
+            cure = f"install triton{'' if torch.version.hip else ' and cuda-bindings'}, or choose the device 'cpu'"
             raise DeviceError(f"the GPU kernels cannot load: {cure} ({first_line(error)})") from None
-        return CudaBackend(device)
     from pentode.backends.twin import TwinBackend
 
     log.warning("Running plain PyTorch on %s, which is slow: %s", device, reason)
     return TwinBackend(device)
 
 
+def _gpu_backend(device: torch.device) -> Backend:
+    if torch.version.hip:
+        from pentode.backends.rocm import RocmBackend
+
+        return RocmBackend(device)
+    from pentode.backends.cuda import CudaBackend
+
+    return CudaBackend(device)
+
+
 def _unserved(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip:
-        return "Pentode's GPU kernels need an NVIDIA card"
-    if torch.cuda.get_device_capability(device) < (8, 0):
+    if device.type != "cuda":
+        return "Pentode's GPU kernels need an NVIDIA or AMD card"
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
         return "Pentode's GPU kernels need compute capability 8.0 or later"
     return None
 

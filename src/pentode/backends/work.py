@@ -8,6 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pentode.backends.plan import Linear, Matrix
+from pentode.formats import BlockFormat
+from pentode.formats.decoder import Decoder
+
 # Dropout keeps a weight if a hash of its query's and its key's random words reaches a threshold. So the mask takes
 # linear memory, and every backend and both passes agree on it. The multipliers: the golden ratio and MurmurHash3's.
 MIXERS = 0x9E3779B1 - 2**32, 0x85EBCA6B - 2**32
@@ -66,6 +70,57 @@ class DenseBias(NamedTuple):
         """[heads, queries + keys - 1], in which row i of `out` starts at queries - 1 - i."""
         _, queries, keys = self.out.shape
         return along_keys(self.table.T[:, self.buckets], queries, keys, self.query_offset)
+
+
+class Encoding(NamedTuple):
+    values: Tensor  # float [blocks, 32], contiguous
+    out: Tensor  # uint8 [blocks, block bytes], contiguous
+    format: BlockFormat
+
+
+class Decoding(NamedTuple):
+    data: Tensor  # uint8 [blocks, block bytes], contiguous and at an even address
+    out: Tensor  # float32 [blocks, values], contiguous
+    decoder: Decoder
+
+
+class BlockProduct(NamedTuple):
+    """out[i] = a[i] @ b[i // (len(a) // len(b))].T, on canonical blocks whose addresses are even."""
+
+    a: Tensor  # Q8_1 [batch, rows, bytes]
+    b: Tensor  # Q4_0 [a divisor of the batch, features, bytes]
+    out: Tensor  # float32 [batch, rows, features], contiguous
+
+
+class Product(NamedTuple):
+    """out = x @ weights.T, rounded as a `Linear` step in x's dtype may be."""
+
+    x: Tensor  # [rows, columns], each row on a 16-byte boundary
+    weights: Tensor  # a `Matrix`'s data
+    out: Tensor  # [rows, features], contiguous
+    format: BlockFormat
+
+    @property
+    def step(self) -> Linear:
+        matrix = Matrix(self.out.shape[1], self.x.shape[1], self.format, self.weights)
+        return Linear(self.x, matrix, self.out, precision=self.x.dtype)
+
+
+class Expansion(NamedTuple):
+    """out = weights[first : first + len(out)]"""
+
+    weights: Tensor  # a `Matrix`'s data
+    out: Tensor  # float, contiguous
+    format: BlockFormat
+    rows: int
+    first: int
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(self.rows, self.out.shape[1], self.format, self.weights)
+
+
+BlockWork = Encoding | Decoding | BlockProduct | Product | Expansion  # none has an empty tensor
 
 
 def along_keys(line: Tensor, queries: int, keys: int, query_offset: int) -> Tensor:

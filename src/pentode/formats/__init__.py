@@ -1,4 +1,7 @@
-"""Quantised formats: one module each, holding its layout and its reference codec."""
+"""Quantised formats: the layout and reference codec of those that Pentode writes, and decoders for more."""
+
+from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 
@@ -6,21 +9,38 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import dtype_name
 from pentode.formats.block import BLOCK, BlockFormat
 from pentode.formats.q4_0 import Q4_0
-from pentode.formats.q8_0 import Q8_0
+from pentode.formats.q8_0 import INT8, Q8_0, Q8_1
 
-__all__ = ["BLOCK", "FORMATS", "Q4_0", "Q8_0", "BlockFormat", "Format", "format_name", "named_format"]
+__all__ = [
+    "BLOCK",
+    "FORMATS",
+    "INT8",
+    "PACKED_FORMATS",
+    "Q4_0",
+    "Q8_0",
+    "Q8_1",
+    "BlockFormat",
+    "Format",
+    "format_name",
+    "named_format",
+]
 
-FORMATS = {block_format.name: block_format for block_format in (Q4_0, Q8_0)}
+T = TypeVar("T")
+
+FORMATS = {block_format.name: block_format for block_format in (Q4_0, Q8_0)}  # that a model may be quantised to
+PACKED_FORMATS = FORMATS | {INT8.name: INT8}  # that the products read
 
 Format = BlockFormat | torch.dtype  # how a matrix is stored: in blocks, or dense
 
 
-def named_format(name: str) -> BlockFormat:
+def named_format(name: object, choices: Mapping[str, T], title: str = "") -> T:
+    prefix = title and f"{title}: "
     if not isinstance(name, str):
-        raise ArgumentTypeError(f"a format is named by a string such as 'q8_0', not by {name!r}")
-    if name.lower() not in FORMATS:
-        raise ArgumentError(f"unknown format {name!r}: choose {' or '.join(FORMATS)}")
-    return FORMATS[name.lower()]
+        raise ArgumentTypeError(f"{prefix}a format is named by a string such as 'q8_0', not by {name!r}")
+    if name.lower() not in choices:
+        *others, last = choices
+        raise ArgumentError(f"{prefix}unknown format {name!r}: choose {', '.join(others)} or {last}")
+    return choices[name.lower()]
 
 
 def format_name(stored_as: Format) -> str:

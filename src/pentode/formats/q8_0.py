@@ -1,4 +1,6 @@
-"""Q8_0: one signed byte a value."""
+"""Q8_0, and the formats that share its codes: one signed byte a value."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,3 +24,5 @@ Q8_0 = BlockFormat(
     pack=lambda codes: codes.view(torch.uint8),
     unpack=lambda packed: packed.view(torch.int8),
 )
+Q8_1 = replace(Q8_0, name="q8_1", has_sum=True)  # GGML's activations
+INT8 = replace(Q8_0, name="int8", scale_dtype=torch.float32)  # grouped int8: each block repeats its group's scale

@@ -12,7 +12,7 @@ from pentode.files import tokenizer as tokenizer_file
 from pentode.files.source import open_source, read_json
 from pentode.files.tensors import read_tensors
 from pentode.files.tokenizer import Tokenizer
-from pentode.formats import BlockFormat, named_format
+from pentode.formats import FORMATS, BlockFormat, named_format
 from pentode.model.model import Model
 from pentode.t5.checkpoint import Checkpoint
 from pentode.t5.config import parse_config
@@ -39,7 +39,7 @@ def load(
         dtype: Of what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
         tokenizer: A hub id, a folder or a tokenizer.json, to use instead of the checkpoint's own.
     """
-    block_format = None if quant is None else named_format(quant)
+    block_format = None if quant is None else named_format(quant, FORMATS)
     backend = backend_for(resolve_device(device))
     return load_on(backend, source, block_format, _resolve_dtype(dtype, backend), tokenizer)
 

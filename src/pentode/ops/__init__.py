@@ -29,6 +29,8 @@ from pentode.ops.fake_quant import (
     fake_quant_with_min_max_vars_per_channel_gradient,
 )
 from pentode.ops.folds import accumulate_nv2, addn, eltwise
+from pentode.ops.ggml import ggml_dequantize, ggml_quantize
+from pentode.ops.ggml_product import ggml_gemm, ggml_gemm_cost, ggml_gemm_facts
 from pentode.ops.grouped import dequantize, quantize_grouped
 from pentode.ops.norm import rms_norm
 from pentode.ops.optimizer_steps import (
@@ -46,6 +48,7 @@ from pentode.ops.optimizer_steps import (
     apply_proximal_gradient_descent,
     apply_rms_prop,
 )
+from pentode.ops.packed import quantized_linear
 from pentode.ops.position import relative_position_bias, relative_position_bucket
 
 __all__ = [
@@ -82,6 +85,11 @@ __all__ = [
     "fake_quant_with_min_max_vars_per_channel",
     "fake_quant_with_min_max_vars_per_channel_gradient",
     "gemm_strided_batched",
+    "ggml_dequantize",
+    "ggml_gemm",
+    "ggml_gemm_cost",
+    "ggml_gemm_facts",
+    "ggml_quantize",
     "inv",
     "inv_grad",
     "l1_loss",
@@ -91,6 +99,7 @@ __all__ = [
     "minimum",
     "minimum_ad",
     "quantize_grouped",
+    "quantized_linear",
     "relative_attention",
     "relative_position_bias",
     "relative_position_bucket",

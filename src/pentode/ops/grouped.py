@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS
+from pentode.formats import BLOCK, INT8
 from pentode.formats.block import divide
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, round, where
@@ -37,6 +38,21 @@ def dequantize(
 def quantize_grouped(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
     """The int8 codes and float32 scales that `dequantize` takes. Each group's largest magnitude gets the code 127."""
     return unless_compiling(_registered_quantize, _quantize, weight, groups, merge_count)
+
+
+def grouped_blocks(title: str, codes: Tensor, qscale: Tensor, groups: int, merge_count: int) -> Tensor:
+    """The matrix's transpose as blocks of the format INT8."""
+    require_tensor(f"{title}: input", codes, [torch.int8])
+    if codes.dim() != 2:
+        raise ArgumentError(f"{title}: input must be [hidden_dim, output_size], not {list(codes.shape)}")
+    _check_scales(title, codes, qscale, groups, merge_count)
+    (hidden, columns), rows = codes.shape, len(codes) >> merge_count
+    if rows % BLOCK or (run := rows * columns // groups) % BLOCK:
+        sizes = f"{rows} and {rows * columns // groups}"
+        raise ArgumentError(f"{title}: a merged matrix's depth and a group must be multiples of {BLOCK}, not {sizes}")
+    by_matrix = qscale.detach().reshape(groups, 1, -1).expand(-1, run // BLOCK, -1).reshape(columns, rows // BLOCK, -1)
+    scales = by_matrix.mT.reshape(columns, hidden // BLOCK, 1)
+    return INT8.join(scales, INT8.pack(codes.T.contiguous().view(columns, -1, BLOCK)))
 
 
 def _expand(code: Expr, scale: Expr, dtype: torch.dtype) -> Expr:
@@ -95,6 +111,14 @@ def _check_groups(title: str, hidden_dim: int, output_size: int, groups: int, me
         raise ArgumentError(f"{title}: a matrix of {count} elements does not make {groups} equal groups")
 
 
+def _check_scales(title: str, codes: Tensor, qscale: Tensor, groups: int, merge_count: int) -> None:
+    require_tensor(f"{title}: qscale", qscale, [torch.float32])
+    require_device(f"{title}: qscale", qscale, codes)
+    _check_groups(title, codes.shape[0], codes.shape[1], groups, merge_count)
+    if qscale.numel() != groups << merge_count:
+        raise ArgumentError(f"{title}: qscale must have {groups << merge_count} scales, not {qscale.numel()}")
+
+
 def _dequantize(
     codes: Tensor,
     qscale: Tensor,
@@ -107,13 +131,9 @@ def _dequantize(
     require_type("dequantize: output_size", output_size, int)
     require_type("dequantize: hidden_dim", hidden_dim, int)
     require_tensor("dequantize: input", codes, [torch.int8], (hidden_dim, output_size))
-    require_tensor("dequantize: qscale", qscale, [torch.float32])
-    require_device("dequantize: qscale", qscale, codes)
     if dtype is not None and dtype not in FLOATS:
         raise ArgumentTypeError(f"dequantize: dtype must be float32, float16 or bfloat16, not {dtype!r}")
-    _check_groups("dequantize", hidden_dim, output_size, groups, merge_count)
-    if qscale.numel() != groups << merge_count:
-        raise ArgumentError(f"dequantize: qscale must have {groups << merge_count} scales, not {qscale.numel()}")
+    _check_scales("dequantize", codes, qscale, groups, merge_count)
     return _scaled(_EXPAND, codes, qscale.reshape(groups, -1).T, dtype or torch.float32)
 
 
@@ -130,7 +150,7 @@ def _quantize(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor
 
 _registered_dequantize = register_composite(
     "dequantize",
-    "(Tensor input, Tensor qscale, int output_size, int hidden_dim, int groups, int merge_count, "
+    "(Tensor input, Tensor qscale, SymInt output_size, SymInt hidden_dim, int groups, int merge_count, "
     "ScalarType? dtype=None) -> Tensor",
     _dequantize,
 )

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.backends.loops import dense_strides
 from pentode.backends.select import backend_for
 from pentode.backends.work import BiasGradient, DenseBias
 from pentode.core.buckets import LINE_MARGIN, first_distances, fit_together, line_buckets
@@ -123,8 +122,8 @@ def _allocate_bias(table: Tensor, queries: int, keys: int, *_: object) -> Tensor
 
 
 def _run_bias(table: Tensor, queries: int, keys: int, max_distance: int, bidirectional: bool, offset: int) -> Tensor:
-    backend, shape = backend_for(table.device), (1, table.shape[1], queries, keys)
-    out = backend.allocator(shape, dense_strides(shape), table.dtype)()
+    backend = backend_for(table.device)
+    out = backend.result((1, table.shape[1], queries, keys), table.dtype)
     if out.numel():
         buckets = buckets_within(table, max_distance, bidirectional, max(queries + offset, keys))
         backend.fill_bias(DenseBias(table, buckets, out[0], offset))

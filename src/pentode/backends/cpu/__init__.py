@@ -14,22 +14,35 @@ from pentode.backends.cpu import isa as instruction_sets
 from pentode.backends.cpu import memory
 from pentode.backends.cpu.advance import advance_beams_task, advance_task
 from pentode.backends.cpu.attention import attend_batch_task, attend_task
+from pentode.backends.cpu.block_product import block_product_tasks
+from pentode.backends.cpu.blocks import decode_task, encode_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.jit import Task
 from pentode.backends.cpu.linear import linear_tasks, records_shape
 from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
-from pentode.backends.cpu.panels import Panels, embed_task, encode_task, rearrange_task
+from pentode.backends.cpu.panels import Panels, embed_task, expand_task, rearrange_task
 from pentode.backends.cpu.slot_attention import attend_slots_task
 from pentode.backends.cpu.threads import Schedule, pool_name
-from pentode.backends.cpu.tiles import Tile, choose_tile
-from pentode.backends.loops import Job, Runner
+from pentode.backends.cpu.tiles import Tile, choose_tile, integer_tile
+from pentode.backends.loops import Job, Runner, dense_strides
+from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.twin.attention import differentiate
-from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients
-from pentode.core.facts import FLOATS
+from pentode.backends.work import (
+    Attention,
+    BiasGradient,
+    BlockProduct,
+    BlockWork,
+    Decoding,
+    DenseBias,
+    Encoding,
+    Expansion,
+    Gradients,
+    Product,
+)
 from pentode.core.sizes import ceil_div
-from pentode.formats import BLOCK, BlockFormat, Format
+from pentode.formats import BLOCK, Q4_0, BlockFormat, Format
 
 _SMALL_BYTES = 4096
 
@@ -39,7 +52,7 @@ class CpuBackend(Backend):
 
     def __init__(self, isa: instruction_sets.Isa | None = None) -> None:
         self.isa = isa or instruction_sets.chosen()
-        self._arena = memory.Arena()
+        self._arena, self._calls = memory.Arena(), PreparedCalls()
 
     def compile(self, plan: steps.Plan) -> Program:
         def schedule_for(threads: int) -> Schedule:
@@ -67,9 +80,12 @@ class CpuBackend(Backend):
     def fill_bias(self, work: DenseBias) -> None:
         self._run(dense_bias_task(work))
 
+    def perform(self, work: BlockWork) -> None:
+        self._calls(self._prepare, work, torch.get_num_threads())
+
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
         # Steps run one after another, so all products share one buffer for their activations.
-        shapes = [records_shape(step, self._tile(step)) for step in plan if isinstance(step, steps.Linear)]
+        shapes = [self._records_shape(step) for step in plan if isinstance(step, steps.Linear)]
         records = self.empty(max(map(prod, shapes), default=0), dtype=torch.int8)
         return [task for step in plan for task in self._tasks(step, records, threads)]
 
@@ -83,14 +99,6 @@ class CpuBackend(Backend):
             "threads": f"{torch.get_num_threads()}, on {pool_name()}",
         }
 
-    def encode(self, values: Tensor, stored_as: Format) -> Tensor:
-        if not isinstance(stored_as, BlockFormat):
-            return super().encode(values, stored_as)
-        values = values.to(self.device, values.dtype if values.dtype in FLOATS else torch.float32).contiguous()
-        out = self.empty(len(values), values.shape[1] // BLOCK * stored_as.block_bytes, dtype=torch.uint8)
-        self._run(encode_task(values, stored_as, out))
-        return out
-
     def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:
         panels, rows, columns = self._panels(stored_as), len(canonical), columns_of(canonical, stored_as)
         data = self._arena.zeros(ceil_div(rows, panels.rows), ceil_div(columns, BLOCK) * panels.block_bytes)
@@ -100,7 +108,7 @@ class CpuBackend(Backend):
 
     def canonical(self, matrix: steps.Matrix) -> Tensor:
         if isinstance(matrix.format, BlockFormat):
-            out = self.empty(matrix.rows, matrix.columns // BLOCK * matrix.format.block_bytes, dtype=torch.uint8)
+            out = self.empty(matrix.rows, matrix.format.bytes_for(matrix.columns), dtype=torch.uint8)
         else:
             out = self.empty(matrix.rows, matrix.columns, dtype=matrix.format)
         self._run(rearrange_task(matrix, self._panels(matrix.format), out, into_panels=False))
@@ -116,6 +124,11 @@ class CpuBackend(Backend):
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return memory.empty(shape, dtype)
 
+    def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if memory.is_worth_recycling(prod(shape) * dtype.itemsize):
+            return memory.recycled(shape, dense_strides(shape), dtype)
+        return super().result(shape, dtype)
+
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         nbytes, allocate = prod(shape) * dtype.itemsize, super().allocator(shape, strides, dtype)
         if memory.is_worth_recycling(nbytes):
@@ -130,8 +143,8 @@ class CpuBackend(Backend):
             case steps.Normalize():
                 return [normalize_task(step)]
             case steps.Linear():
-                shape = records_shape(step, tile := self._tile(step))
-                return linear_tasks(step, tile, records[: prod(shape)].view(shape), threads)
+                shape = self._records_shape(step)
+                return linear_tasks(step, self._tile(step), records[: prod(shape)].view(shape), threads)
             case steps.Attend():
                 return [attend_task(step)]
             case steps.AttendSlots():
@@ -143,6 +156,28 @@ class CpuBackend(Backend):
             case steps.AdvanceBeams():
                 return [advance_beams_task(step)]
         assert_never(step)
+
+    def _prepare(self, work: BlockWork, threads: int) -> Prepared:
+        tasks = self._block_tasks(work, threads)
+        return Prepared([x for task in tasks for x in task.tensors.values()], Schedule(tasks, self.isa, threads).run_at)
+
+    def _block_tasks(self, work: BlockWork, threads: int) -> list[Task]:
+        match work:
+            case Encoding():
+                return [encode_task(work)]
+            case Decoding():
+                return [decode_task(work)]
+            case BlockProduct():
+                return block_product_tasks(work, integer_tile(self._panels(Q4_0), self.isa), threads)
+            case Product():
+                records = work.x.new_empty(prod(self._records_shape(work.step)), dtype=torch.int8)
+                return self._tasks(work.step, records, threads)
+            case Expansion():
+                return [expand_task(work, self._panels(work.format))]
+        assert_never(work)
+
+    def _records_shape(self, step: steps.Linear) -> tuple[int, int]:
+        return records_shape(len(step.x), step.weight.columns, self._tile(step))
 
     def _panels(self, stored_as: Format) -> Panels:
         return Panels(stored_as, self.isa.lanes)

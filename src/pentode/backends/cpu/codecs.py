@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from pentode.backends.cpu.ir import F32, I8, I32, Value, maximum, minimum, select, vector
 from pentode.backends.cpu.maths import reciprocal_or_zero
-from pentode.formats import BLOCK, Q4_0, Q8_0, BlockFormat
+from pentode.formats import BLOCK, INT8, Q4_0, Q8_0, Q8_1, BlockFormat
 from pentode.formats.q8_0 import JUST_UNDER_HALF
 
 
@@ -49,7 +49,7 @@ class Q8Codec(Codec):
         return {index: words}
 
 
-CODECS: dict[BlockFormat, Codec] = {Q4_0: Q4Codec(), Q8_0: Q8Codec()}
+CODECS: dict[BlockFormat, Codec] = {Q4_0: Q4Codec(), **dict.fromkeys([Q8_0, Q8_1, INT8], Q8Codec())}
 
 
 def largest_magnitude(values: Value) -> Value:

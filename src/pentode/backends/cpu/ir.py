@@ -128,6 +128,14 @@ class Value:
         other = self if appended is None else appended
         return Value(builder().shuffle_vector(self.ref, other.ref, vector(picks).ref), self.dtype)
 
+    @staticmethod
+    def joined(parts: list["Value"]) -> "Value":
+        """Vectors of one length, end to end. Their number must be a power of two."""
+        if len(parts) == 1:
+            return parts[0]
+        first, second = Value.joined(parts[: len(parts) // 2]), Value.joined(parts[len(parts) // 2 :])
+        return first.shuffle(range(2 * (first.lanes or 1)), second)
+
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Combine the lanes pairwise into a scalar. Their number must be a power of two."""
         if self.lanes is None or self.lanes == 1:

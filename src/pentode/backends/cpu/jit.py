@@ -73,7 +73,7 @@ class Task:
 
     variant: Variant
     words: list[int]
-    tensors: list[Tensor]  # kept alive, since the words hold only their addresses
+    tensors: dict[int, Tensor]  # by the word that holds each one's address, which would not keep it alive
     chunks: int
     scratch_bytes: int
     multiply_adds: int
@@ -88,13 +88,13 @@ class Kernel:
     def task(self, chunks: int, *, scratch_bytes: int = 0, multiply_adds: int = 0, **arguments: Any) -> Task:
         signature: list[tuple[str, Hashable]] = []
         words: list[int] = []
-        tensors = []
+        tensors = {}
         for name, argument in arguments.items():
             kind = argument
             if isinstance(argument, Tensor):
                 kind = _RunTime(argument.dtype, is_pointer=True)
+                tensors[len(words)] = argument
                 words += argument.data_ptr(), argument.stride(0)
-                tensors.append(argument)
             elif name in self._numbers:
                 kind = _FLOAT if isinstance(argument, float) else _INTEGER
                 words.append(struct.unpack("q", struct.pack("f4x", argument))[0] if kind is _FLOAT else argument)

@@ -25,20 +25,25 @@ _STREAM_AHEAD = 576  # bytes
 _TILES_TO_PREFETCH = 4  # with many rows, this many tiles share the fetching of the next panel
 
 
-def records_shape(step: Linear, tile: Tile) -> tuple[int, int]:
+def records_shape(rows: int, columns: int, tile: Tile) -> tuple[int, int]:
     # An odd number of lines, so that a tile's rows fall in different sets of the cache.
-    lines = ceil_div(ceil_div(step.weight.columns, BLOCK) * tile.record_bytes, CACHE_LINE) | 1
-    return len(step.x), lines * CACHE_LINE
+    lines = ceil_div(ceil_div(columns, BLOCK) * tile.record_bytes, CACHE_LINE) | 1
+    return rows, lines * CACHE_LINE
+
+
+def share_out(rows: int, row_bytes: int, panels: int, tile: Tile, threads: int) -> tuple[int, int]:
+    """The rows of records, and the panels, in a chunk."""
+    fitting = min(_MOST_ROWS, max(_RECORDS_IN_L2 // row_bytes, 48)) // tile.height * tile.height
+    row_groups = ceil_div(rows, fitting)
+    # Few rows stream the weights, best in one long run a thread. Many rows need small chunks to share out evenly.
+    across = threads if rows < _MANY_ROWS else ceil_div(8 * threads, row_groups)
+    return round_up(ceil_div(rows, row_groups), tile.height), ceil_div(panels, across)
 
 
 def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> list[Task]:
     rows, columns = step.x.shape
     blocks, panels = ceil_div(columns, BLOCK), len(step.weight.data)
-    fitting = min(_MOST_ROWS, max(_RECORDS_IN_L2 // records.shape[1], 48)) // tile.height * tile.height
-    row_groups = ceil_div(rows, fitting)
-    chunk_rows = round_up(ceil_div(rows, row_groups), tile.height)
-    # Few rows stream the weights, best in one long run a thread. Many rows need small chunks to share out evenly.
-    chunk_panels = ceil_div(panels, threads if rows < _MANY_ROWS else ceil_div(8 * threads, row_groups))
+    chunk_rows, chunk_panels = share_out(rows, records.shape[1], panels, tile, threads)
     return [
         write_records.task(
             ceil_div(rows, rows_per_chunk(columns)),
@@ -105,10 +110,10 @@ def multiply(
     chunks_across = (panels + chunk_panels - 1) // chunk_panels
     first_row, first_panel = chunk.index // chunks_across * chunk_rows, chunk.index % chunks_across * chunk_panels
     height, end_panel = minimum(chunk_rows, rows - first_row), minimum(first_panel + chunk_panels, panels)
-    sweep = _Sweep(tile, records.row(first_row), height, blocks)
+    sweep = Sweep(tile, records.row(first_row), height, blocks)
 
-    def finish(panel: Value, products: Pointer) -> None:
-        _finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)
+    def finish_panel(panel: Value, products: Pointer) -> None:
+        finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)
 
     with when(height < _MANY_ROWS):
         spacing = (end_panel - first_panel + _STREAMS - 1) // _STREAMS
@@ -116,14 +121,14 @@ def multiply(
             streams = (end_panel - panel + spacing - 1) // spacing
             products = sweep.few_rows(weights.row(panel).view(weights.dtype, spacing * weights.stride), streams)
             for stream in loop(0, streams):
-                finish(panel + stream * spacing, products.row(stream * height))
+                finish_panel(panel + stream * spacing, products.row(stream * height))
     with when(height >= _MANY_ROWS):
         for panel in loop(first_panel, end_panel):
             destination = out.row(first_row) + panel * _output_width(tile.panels, epilogue)
-            finish(panel, sweep.many_rows(weights.row(panel), weights.row(panel + 1), destination, chunk.scratch))
+            finish_panel(panel, sweep.many_rows(weights.row(panel), weights.row(panel + 1), destination, chunk.scratch))
 
 
-class _Sweep:
+class Sweep:
     """Multiply a chunk's rows by whole panels."""
 
     def __init__(self, tile: Tile, records: Pointer, height: Value, blocks: Value) -> None:
@@ -152,13 +157,13 @@ class _Sweep:
     def many_rows(self, panel: Pointer, next_panel: Pointer, destination: Pointer, scratch: Pointer) -> Pointer:
         """One panel, staged if the tile gains by it, while the next one and the output's lines are fetched."""
         tile, block_bytes = self._tile, self._tile.panels.block_bytes
+        portion = self.prefetched_by_tile(tile.panels)
         if tile.staged:
             for index in loop(0, self._blocks):
                 expanded = scratch.view(F32, tile.panels.rows).row(index * BLOCK)
                 for column, weights in tile.panels.values(panel + index * block_bytes):
                     tile.panels.store_across(expanded.row(column), weights)
             tile, panel = tile.staged, scratch
-        portion = round_up(ceil_div(block_bytes, _TILES_TO_PREFETCH), CACHE_LINE)
         for row, height in self._tiles(tile.height):
             sums, turn = zero_sums(height, tile.isa.lanes), minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
             for i in range(height):
@@ -168,6 +173,11 @@ class _Sweep:
                 tile.accumulate(panel + index * tile.panels.block_bytes, self._records_at(row, height, index), sums)
             self._store(sums, self._products.row(row))
         return self._products
+
+    @staticmethod
+    def prefetched_by_tile(panels: Panels) -> int:
+        """The bytes of the next panel that `many_rows` fetches with each block of each tile."""
+        return round_up(ceil_div(panels.block_bytes, _TILES_TO_PREFETCH), CACHE_LINE)
 
     def _tiles(self, tallest: int) -> Iterator[tuple[Value, int]]:
         """Cover the rows with tiles, the tallest first: each one's first row and its height."""
@@ -190,7 +200,7 @@ def _output_width(panels: Panels, epilogue: Formula) -> int:
     return panels.rows // 2 if epilogues.is_gated(epilogue) else panels.rows
 
 
-def _finish(
+def finish(
     products: Pointer, height: Value, panels: Panels, index: Value, epilogue: Formula, out: Pointer, columns: Value
 ) -> None:
     """Apply the epilogue to one panel's products."""

@@ -4,7 +4,7 @@ A panel is two vectors' worth of rows, interleaved so that a lane is a row: prod
 Along a panel come blocks of 32 columns, with zeros past the matrix's edges:
 
     dense     values [32][rows]
-    packed    codes [code words][rows] of 4 bytes, then float16 scales [rows]
+    packed    codes [code words][rows] of 4 bytes, then scales [rows]
 """
 
 from collections.abc import Iterator
@@ -14,17 +14,16 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cpu.codecs import CODECS
-from pentode.backends.cpu.ir import F16, F32, I16, I32, Value, loop, minimum, share, when
+from pentode.backends.cpu.ir import F32, I8, I16, I32, Value, loop, minimum, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import fma
-from pentode.backends.cpu.pointer import Pointer
+from pentode.backends.cpu.pointer import Pointer, sweep
 from pentode.backends.plan import Embed, Matrix
+from pentode.backends.work import Expansion
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK, BlockFormat, Format
-from pentode.formats.block import SCALE_BYTES
 
 VECTORS = 2  # across a panel
-_ROWS_TO_ENCODE = 32  # in a chunk
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,11 @@ class Panels:
     def zero_point(self) -> int:
         return CODECS[self.block_format].zero_point
 
+    def first_scale(self, block: Pointer) -> Pointer:
+        return (block + self.rows * self.block_format.code_bytes).view(self.block_format.scale_dtype)
+
     def scales(self, block: Pointer) -> list[Value]:
-        return self.across((block + self.rows * self.block_format.code_bytes).view(F16))
+        return self.across(self.first_scale(block))
 
     def quads(self, block: Pointer) -> Iterator[tuple[int, list[Value]]]:
         """Each quad's number and its vectors, in which a lane holds one row's four unsigned codes."""
@@ -78,34 +80,25 @@ class Panels:
         for column, codes in self.float_codes(block):
             yield column, list(map(fma, codes, scales, offsets))
 
+    def copy_row(self, table: Pointer, row: Value, out: Pointer, columns: Value) -> None:
+        lane = row % self.rows
+        for first, mask in sweep(columns, BLOCK):
+            block = table.row(row // self.rows) + first // BLOCK * self.block_bytes
+            if isinstance(self.format, BlockFormat):
+                words = [(block.view(I32, self.rows).row(i) + lane).load(1) for i in range(self.format.code_bytes // 4)]
+                runs = CODECS[self.format].quads(0, Value.joined(words)).values()
+                codes = Value.joined(list(runs)).view(I8).to(I32) & 255
+                values = (codes - self.zero_point) * self.first_scale(block)[lane]
+            else:
+                values = (block.view(self.format) + lane).load(BLOCK, gap=self.rows)
+            (out + first).store(values, mask)
+
     def across(self, start: Pointer) -> list[Value]:
         return [(start + vector * self.lanes).load(self.lanes) for vector in range(VECTORS)]
 
     def store_across(self, start: Pointer, vectors: list[Value]) -> None:
         for index, vector in enumerate(vectors):
             (start + index * self.lanes).store(vector)
-
-
-def encode_task(values: Tensor, block_format: BlockFormat, out: Tensor) -> Task:
-    rows, columns = values.shape
-    return encode.task(
-        ceil_div(rows, _ROWS_TO_ENCODE),
-        values=values,
-        out=out,
-        rows=rows,
-        blocks=columns // BLOCK,
-        block_format=block_format,
-    )
-
-
-@kernel
-def encode(chunk: Chunk, values: Pointer, out: Pointer, rows: Value, blocks: Value, block_format: BlockFormat) -> None:
-    for row in share(chunk.index, _ROWS_TO_ENCODE, rows):
-        for block in loop(0, blocks):
-            scale, codes = CODECS[block_format].round((values.row(row) + block * BLOCK).load(BLOCK))
-            start = out.row(row) + block * block_format.block_bytes
-            start.view(F16).store(scale)
-            (start + SCALE_BYTES).store(codes)
 
 
 def rearrange_task(matrix: Matrix, panels: Panels, canonical: Tensor, into_panels: bool) -> Task:
@@ -137,8 +130,9 @@ def rearrange(
             row = canonical.row(first + lane)
             if isinstance(stored_as, BlockFormat):
                 start = row + index * stored_as.block_bytes
-                move(start.view(I16), (block + panels.rows * stored_as.code_bytes).view(I16) + lane)
-                codes, words = (start + SCALE_BYTES).view(I32), block.view(I32, panels.rows)
+                bits = I32 if stored_as.scale_dtype == F32 else I16
+                move(start.view(bits), panels.first_scale(block).view(bits) + lane)
+                codes, words = (start + stored_as.header_bytes).view(I32), block.view(I32, panels.rows)
                 for word in range(stored_as.code_bytes // 4):
                     move(codes + word, words.row(word) + lane, CODECS[stored_as].flip)
             else:
@@ -154,9 +148,18 @@ def embed_task(step: Embed, panels: Panels) -> Task:
 
 @kernel
 def embed(chunk: Chunk, table: Pointer, ids: Pointer, out: Pointer, columns: Value, panels: Panels) -> None:
-    token, row = ids.row(chunk.index)[0], out.row(chunk.index)
-    for first in loop(0, columns, BLOCK):
-        block = table.row(token // panels.rows) + first // BLOCK * panels.block_bytes
-        for column, (low, high) in panels.values(block):
-            with when(first + column < columns):
-                row[first + column] = low.shuffle(range(panels.rows), high)[token % panels.rows]
+    panels.copy_row(table, ids.row(chunk.index)[0], out.row(chunk.index), columns)
+
+
+def expand_task(work: Expansion, panels: Panels) -> Task:
+    rows, columns = work.out.shape
+    sizes = {"first": work.first, "rows": rows, "columns": columns}
+    return expand.task(ceil_div(rows, panels.rows), table=work.weights, out=work.out, **sizes, panels=panels)
+
+
+@kernel
+def expand(
+    chunk: Chunk, table: Pointer, out: Pointer, first: Value, rows: Value, columns: Value, panels: Panels
+) -> None:
+    for row in share(chunk.index, panels.rows, rows):
+        panels.copy_row(table, first + row, out.row(row), columns)

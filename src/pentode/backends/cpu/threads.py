@@ -100,10 +100,14 @@ class Schedule:
         scratch_bytes = round_up(max((task.scratch_bytes for task in tasks), default=0), CACHE_LINE)
         scratch = torch.empty(threads, scratch_bytes, dtype=I8, device="cpu")
         self._regions = []
+        self._addresses: list[tuple[np.ndarray, int]] = []  # where the tables hold those of the tasks' tensors
         for region in _regions(tasks):
+            table = _table(region, isa)
+            for row, task in zip(table[:, _Column.WORDS :], region, strict=True):
+                self._addresses += [(row, word) for word in task.tensors]
             worker = work.task(
                 threads,
-                table=_table(region, isa),
+                table=torch.from_numpy(table),
                 tickets=sum(task.chunks for task in region),
                 counters=torch.from_numpy(self._counters),
                 scratch=scratch,
@@ -118,6 +122,12 @@ class Schedule:
         for function, words, team, _ in self._regions:
             self._counters.fill(0)
             _fork_join()(function, words, team)
+
+    def run_at(self, addresses: list[int]) -> None:
+        """With the tasks' tensors moved to these addresses."""
+        for (row, word), address in zip(self._addresses, addresses, strict=True):
+            row[word] = address
+        self.run()
 
 
 class Standalone:
@@ -152,13 +162,13 @@ def _regions(tasks: list[Task]) -> Iterator[list[Task]]:
             first, work_done = end, 0
 
 
-def _table(tasks: list[Task], isa: Isa) -> torch.Tensor:
+def _table(tasks: list[Task], isa: Isa) -> np.ndarray:
     table, ticket = np.zeros((len(tasks), _Column.WORDS + max(len(task.words) for task in tasks)), np.int64), 0
     for row, task in zip(table, tasks, strict=True):
         entry = [address_of(task.variant, isa), ticket, ticket + task.chunks, *task.words]
         row[: len(entry)] = entry
         ticket += task.chunks
-    return torch.from_numpy(table)
+    return table
 
 
 @cache

@@ -58,8 +58,10 @@ class Tile(ABC):
 
 
 def choose_tile(panels: Panels, isa: Isa, round_input: bool) -> Tile:
-    if not round_input:
-        return FloatTile(panels, isa)
+    return integer_tile(panels, isa) if round_input else FloatTile(panels, isa)
+
+
+def integer_tile(panels: Panels, isa: Isa) -> "IntegerTile":
     return (VnniTile if isa.has_vnni else PortableTile if isa.is_portable else Avx2Tile)(panels, isa)
 
 
@@ -111,7 +113,7 @@ class FloatTile(Tile):
         return None if self.panels.format == F32 else FloatTile(Panels(F32, self.isa.lanes), self.isa)
 
 
-class _IntegerTile(Tile):
+class IntegerTile(Tile):
     """Activations rounded to 8-bit blocks. A block's sum is an integer, scaled once.
 
     A record is the codes, their scale, and the term that cancels the weights' zero point.
@@ -119,11 +121,21 @@ class _IntegerTile(Tile):
 
     height = 4
 
-    def _round(self, values: Value, largest: Value, record: Pointer) -> Value:
-        """Write the scale that makes `largest` 127, and the term. Returns the codes."""
-        codes = round_to_integer(values * select(largest > 1e-30, 127.0 / largest, 0.0))
-        self._scale(record)[0] = largest * (1 / 127)
+    def write_record(self, values: Value, record: Pointer) -> None:
+        self._round(values, largest_magnitude(values), record)
+
+    def write_codes(self, codes: Value, scale: Value, record: Pointer) -> None:
+        self._store_codes(codes, record)
+        self._scale(record)[0] = scale
         self._term(record)[0] = codes.sum() * -self.panels.zero_point
+
+    @abstractmethod
+    def _store_codes(self, codes: Value, record: Pointer) -> None: ...
+
+    def _round(self, values: Value, largest: Value, record: Pointer) -> Value:
+        """Write the record in which `largest` would be 127. Returns the codes."""
+        codes = round_to_integer(values * select(largest > 1e-30, 127.0 / largest, 0.0))
+        self.write_codes(codes, largest * (1 / 127), record)
         return codes
 
     def _scale(self, record: Pointer) -> Pointer:
@@ -143,13 +155,13 @@ class _IntegerTile(Tile):
                 total.value = fma(dot.to(F32), scale * record_scale, total.value)
 
 
-class _ByteTile(_IntegerTile):
+class _ByteTile(IntegerTile):
     """Unsigned codes times signed bytes, four to a lane."""
 
     record_bytes = BLOCK + 8
 
-    def write_record(self, values: Value, record: Pointer) -> None:
-        record.store(self._round(values, largest_magnitude(values), record).to(I8))
+    def _store_codes(self, codes: Value, record: Pointer) -> None:
+        record.store(codes.to(I8))
 
     def _dots(self, dots: list[list[Value]], block: Pointer, records: list[Pointer]) -> list[list[Value]]:
         for quad, codes in self.panels.quads(block):
@@ -190,7 +202,6 @@ class Avx2Tile(_ByteTile):
             return
         pair_sums = values + _neighbours(values)
         codes = self._round(values, largest_magnitude(maximum(abs(pair_sums), abs(values))), record)
-        record.store(codes.to(I8))
         # Put back what the shifts drop on average. A pair's products are multiples of its lowest set bit.
         bits = codes | _neighbours(codes) | 1 << self._shift
         self._term(record)[0] += ((1 << self._shift) - (bits & -bits)).sum() >> 2
@@ -212,13 +223,12 @@ class Avx2Tile(_ByteTile):
         return Value(call("llvm.x86.avx2.pmadd.wd", llvm_type(I32, self.isa.lanes), halves.ref, factors.ref), I32)
 
 
-class PortableTile(_IntegerTile):
+class PortableTile(IntegerTile):
     """Codes widened to 16 bits, in plain IR: a quad's even pair (w0, w2), then its odd pair (w1, w3)."""
 
     record_bytes = 2 * BLOCK + 8
 
-    def write_record(self, values: Value, record: Pointer) -> None:
-        codes = self._round(values, largest_magnitude(values), record)
+    def _store_codes(self, codes: Value, record: Pointer) -> None:
         record.view(I16).store(codes.shuffle(4 * quad + i for quad in range(8) for i in (0, 2, 1, 3)))
 
     def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:

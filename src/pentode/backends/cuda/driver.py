@@ -4,7 +4,8 @@ import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import Kernel, TritonKernel, overlaps, specialize
-from pentode.backends.triton.launch import Launch
+from pentode.backends.cuda.compilers import Kernel, binary_of, kernel_of
+from pentode.backends.triton.compiler import TritonKernel, overlaps
+from pentode.backends.triton.launch import Launch, Tiled
 
 _C_TYPES = {"i32": ctypes.c_int32, "fp32": ctypes.c_float}  # the others have 64 bits
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory without waiting for the device
+_ANY_ADDRESS = 2**32  # for a tensor that has none yet
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -49,7 +52,7 @@ class Gpu:
     def load(self, kernel: Kernel) -> tuple[Any, int]:
         """The kernel's handle, and the shared memory that its compiler asked for."""
         if kernel not in self._functions:
-            binary = kernel.compile(self.architecture)
+            binary = binary_of(kernel, self.architecture)
             with self:
                 module = _checked(driver.cuModuleLoadData(binary.cubin))
                 function = _checked(driver.cuModuleGetFunction(module, binary.entry.encode()))
@@ -76,7 +79,7 @@ class Gpu:
 
 
 class Launcher:
-    """Queues a Triton kernel on PyTorch's current stream, with new arguments each time."""
+    """Queues a formula's kernel on PyTorch's current stream, with a new size and new numbers each time."""
 
     def __init__(self, gpu: Gpu, kernel: TritonKernel) -> None:
         self._gpu, self._threads = gpu, 32 * kernel.warps
@@ -85,10 +88,9 @@ class Launcher:
             (name, _C_TYPES.get(kind, ctypes.c_int64)) for name, kind, _ in kernel.signature if kind != "constexpr"
         ]
         fields += [("scratch", ctypes.c_int64), ("profile", ctypes.c_int64)]  # Triton's own, unused
-        self.names = [name for name, _ in fields]
         layout = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
         self._arguments, self._lock = layout(), threading.Lock()
-        addresses = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name in self.names]
+        addresses = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name, _ in fields]
         self._addresses = (ctypes.c_void_p * len(fields))(*addresses)
 
     def __call__(self, programs: int, values: Sequence[float]) -> None:
@@ -99,27 +101,86 @@ class Launcher:
             _checked(driver.cuLaunchKernel(self._function, *shape, self._gpu.stream(), addresses, 0))
 
 
+class _TensorMap:
+    """The copy engine's description of a matrix. The driver reads it when a launch is queued."""
+
+    def __init__(self, tiled: Tiled) -> None:
+        x, swizzle = tiled.tensor, getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tiled.box_bytes}B")
+        self._map = _checked(
+            driver.cuTensorMapEncodeTiled(
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                2,
+                x.data_ptr() or _ANY_ADDRESS,
+                [driver.cuuint64_t(x.shape[1] * x.itemsize), driver.cuuint64_t(len(x))],
+                [driver.cuuint64_t(x.stride(0) * x.itemsize)],
+                [driver.cuuint32_t(tiled.box_bytes), driver.cuuint32_t(tiled.box_rows)],
+                [driver.cuuint32_t(1)] * 2,
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                swizzle,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        )
+        self.address = self._map.getPtr()
+
+    def aim(self, address: int) -> None:
+        _checked(driver.cuTensorMapReplaceAddress(self._map, address))
+
+
 class _BoundLaunch:
     def __init__(self, gpu: Gpu, launch: Launch, follows_ours: bool) -> None:
-        kernel, self._arguments = specialize(launch)
+        kernel, self._arguments = kernel_of(launch)
         self._function, shared_bytes = gpu.load(kernel)
-        self._words = np.array([_word(argument) for argument in self._arguments], np.int64)
-        self._addresses = self._words.ctypes.data + 8 * np.arange(len(self._words), dtype=np.int64)
+        self._words = (ctypes.c_int64 * len(self._arguments))(*map(_word, self._arguments))
+        addresses = [ctypes.addressof(self._words) + 8 * place for place in range(len(self._words))]
+        self.aims: list[Callable[[int], None]] = []  # each takes a new address for one of the tensors
+        for place, argument in enumerate(self._arguments):
+            if isinstance(argument, Tensor):
+                self.aims.append(partial(self._words.__setitem__, place))
+            elif isinstance(argument, Tiled):
+                with gpu:
+                    tensor_map = _TensorMap(argument)
+                addresses[place] = tensor_map.address
+                self.aims.append(tensor_map.aim)
+        self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
 
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
         config.sharedMemBytes = shared_bytes
-        # A plan's first kernel waits in full, so that the others may read at once whatever was written before the plan.
-        if follows_ours and overlaps(gpu.architecture):
-            attribute = driver.CUlaunchAttribute()
-            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        attributes = []
+        if follows_ours and overlaps(gpu.architecture) and _takes_turns(kernel):
+            attributes.append(early := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
+            early.value.programmaticStreamSerializationAllowed = 1
+        if launch.cluster > 1:
+            attributes.append(cluster := _attribute("CLUSTER_DIMENSION"))
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, launch.cluster
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
     def queue(self, stream: Any) -> None:
         self._config.hStream = stream
-        _checked(driver.cuLaunchKernelEx(self._config, self._function, self._addresses.ctypes.data, 0))
+        _checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._addresses), 0))
+
+
+class Chain:
+    """Launches that follow one another. The first waits in full, so the others may at once read what came before it."""
+
+    def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
+        self._gpu = gpu
+        self._launches = [_BoundLaunch(gpu, launch, follows_ours=index > 0) for index, launch in enumerate(launches)]
+        self._aims = [aim for launch in self._launches for aim in launch.aims]
+
+    def queue(self, stream: Any) -> None:
+        for launch in self._launches:
+            launch.queue(stream)
+
+    def queue_at(self, addresses: list[int]) -> None:
+        """On PyTorch's current stream, with the launches' tensors moved to these addresses."""
+        with self._gpu:
+            for aim, address in zip(self._aims, addresses, strict=True):
+                aim(address)
+            self.queue(self._gpu.stream())
 
 
 class Replay:
@@ -127,7 +188,7 @@ class Replay:
 
     def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
         self._gpu = gpu
-        self._launches = [_BoundLaunch(gpu, launch, follows_ours=index > 0) for index, launch in enumerate(launches)]
+        self._chain = Chain(gpu, launches)
         self._has_run = False
         self._graph: Any = None
 
@@ -138,12 +199,8 @@ class Replay:
                 self._graph = self._graph or self._capture()
                 _checked(driver.cuGraphLaunch(self._graph, stream))
             else:
-                self._queue(stream)
+                self._chain.queue(stream)
                 self._has_run = True
-
-    def _queue(self, stream: Any) -> None:
-        for launch in self._launches:
-            launch.queue(stream)
 
     def _capture(self) -> Any:
         # On a stream of its own and in the relaxed mode, so that other threads' work is neither caught nor refused.
@@ -151,7 +208,7 @@ class Replay:
         try:
             _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                self._queue(stream)
+                self._chain.queue(stream)
             finally:
                 captured = driver.cuStreamEndCapture(stream)
             graph = _checked(driver.cuGraphInstantiate(_checked(captured), 0))
@@ -162,10 +219,21 @@ class Replay:
         return graph
 
 
-def _word(argument: Tensor | float | None) -> int:
+def _takes_turns(kernel: Kernel) -> bool:
+    """Whether it waits for the kernel before it by itself."""
+    return not isinstance(kernel, TritonKernel) or any(name == "OVERLAP" for name, _, _ in kernel.signature)
+
+
+def _attribute(name: str) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+    return attribute
+
+
+def _word(argument: Tensor | Tiled | float | None) -> int:
     """An argument in the low bytes of 64 bits."""
     if isinstance(argument, Tensor):
         return argument.data_ptr()
     if isinstance(argument, float):
         return int.from_bytes(struct.pack("<f", argument), "little")
-    return argument or 0
+    return argument if isinstance(argument, int) else 0

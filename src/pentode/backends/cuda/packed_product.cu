@@ -1,61 +1,36 @@
 // Packed weights times activations rounded to 8-bit blocks, on the int8 tensor cores.
 //
-// One m16n8k32 instruction is exactly one block, for 16 features and 8 columns. A warp's lanes form 8 groups of 4.
-// Group g holds input column g, and features g and g + 8; each of its lanes, or parts, holds 8 adjacent values.
+// One instruction is exactly one block, for 16 features and 8 columns. Each lane holds 8 adjacent values of it.
 //
 // Compiled with these defined: Input and Output (element types), Codec, BLOCKS (in a row), TOKENS and WARPS (in a
 // thread block), ROUNDED (whether round_rows runs first), NORMALIZES, GATED, READS_RESIDUAL, and EPILOGUE (a body).
-// It includes nothing, since NVRTC comes without headers.
+
+#include "common.cuh"
 
 constexpr int DEPTH = 4;  // blocks that a warp takes in a round
 constexpr int ROUNDS = (BLOCKS + DEPTH * WARPS - 1) / (DEPTH * WARPS);
-constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
-constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: a small integer added to its bits is added to its value
-constexpr int ROUNDER_BITS = 0x4B400000;
-
-struct float16 { unsigned short bits; };
-struct bfloat16 { unsigned short bits; };
-using float32 = float;
-
-__device__ float widen(float x) { return x; }
-__device__ float widen(bfloat16 x) { return __uint_as_float(x.bits << 16); }
-__device__ float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits)); return y; }
-__device__ void store(float* to, float x) { *to = x; }
-__device__ void store(bfloat16* to, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to->bits) : "f"(x)); }
-__device__ void store(float16* to, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to->bits) : "f"(x)); }
 
 template <class T> struct alignas(16) Eight { T at[8]; };
 
-// A codec turns a lane's share of a block into eight signed bytes, each SCALE times too large.
+// A codec turns a lane's share of a block into eight signed bytes, each GAIN times too large.
 struct q8_0 {
   using Packed = uint2;
-  static constexpr float SCALE = 1;
+  using Scale = float16;
+  static constexpr float GAIN = 1;
   static __device__ uint2 decode(uint2 packed) { return packed; }
 };
 
+struct int8 : q8_0 { using Scale = float; };
+
 struct q4_0 {
   using Packed = unsigned;
-  static constexpr float SCALE = 16;
+  using Scale = float16;
+  static constexpr float GAIN = 16;
   static __device__ uint2 decode(unsigned packed) {
-    unsigned even = (packed << 4 & 0xF0F0F0F0u) ^ 0x80808080u, odd = (packed & 0xF0F0F0F0u) ^ 0x80808080u;
+    const auto [even, odd] = signed_nibbles(packed);
     return {__byte_perm(even, odd, 0x5140), __byte_perm(even, odd, 0x7362)};
   }
 };
-
-// Programmatic dependent launch: see release_next and await_previous among the Triton kernels.
-__device__ void release_next() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-__device__ void await_previous() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The sum over the lanes whose numbers differ only in these bits.
 template <int BITS> __device__ float add_lanes(float x) {
@@ -91,10 +66,10 @@ __device__ Rounded round_block(Eight<Input> x, Eight<float> norm_weight) {
 
 // A thread block for each token. It writes what packed_product's lanes will read, in their order:
 // codes [tile][block][32 lanes], scales [tile][block][8 tokens], and the sums of squares [token].
-extern "C" __global__ void round_rows(const Input* x, int x_stride, const Eight<float>* norm_weight,
+extern "C" __global__ void round_rows(const Input* x, long long x_stride, const Eight<float>* norm_weight,
                                       uint2* codes, float* scales, float* squares) {
   const int token = blockIdx.x, eights = 4 * BLOCKS;
-  const auto* row = reinterpret_cast<const Eight<Input>*>(x + (size_t)token * x_stride);
+  const auto* row = reinterpret_cast<const Eight<Input>*>(x + token * x_stride);
   release_next();
   if (NORMALIZES) prefetch(norm_weight + min(threadIdx.x, eights - 1));
   await_previous();
@@ -132,9 +107,9 @@ struct Place {
 // The pointers are not restricted, or the compiler would move these loads after await_previous.
 template <int SCALES> struct Weights {
   Codec::Packed codes[DEPTH][2] = {};
-  float16 scales[SCALES][2] = {};
+  Codec::Scale scales[SCALES][2] = {};
 
-  __device__ Weights(const Codec::Packed* all_codes, const float16* all_scales, int features, int first,
+  __device__ Weights(const Codec::Packed* all_codes, const Codec::Scale* all_scales, int features, int first,
                      int first_scale) {
     const Place at;
 #pragma unroll
@@ -148,22 +123,11 @@ template <int SCALES> struct Weights {
     }
   }
 
-  // dots[2 * half + t] += block i of feature group + 8 * half, times column 2 * part + t of the inputs.
   __device__ void multiply(int i, uint2 inputs, int (&dots)[4]) const {
-    const uint2 top = Codec::decode(codes[i][0]), bottom = Codec::decode(codes[i][1]);
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+r"(dots[0]), "+r"(dots[1]), "+r"(dots[2]), "+r"(dots[3])
-        : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(inputs.x), "r"(inputs.y));
+    multiply_block(Codec::decode(codes[i][0]), Codec::decode(codes[i][1]), inputs, dots);
   }
 
-  // The dots must have started at ROUNDER_BITS.
-  __device__ void add_scaled(int i, float2 token_scales, const int (&dots)[4], float (&sums)[4]) const {
-#pragma unroll
-    for (int j = 0; j < 4; j++) {
-      const float scale = widen(scales[i][j / 2]) * (j % 2 ? token_scales.y : token_scales.x);
-      sums[j] += (__int_as_float(dots[j]) - ROUNDER) * scale;
-    }
-  }
+  __device__ float2 scales_of(int i) const { return {widen(scales[i][0]), widen(scales[i][1])}; }
 };
 
 // What each warp hands over to be added up. Rows are padded to keep the stores in different banks.
@@ -177,14 +141,14 @@ struct Finisher {
   Output* outs[EACH] = {};
   float residuals[EACH] = {}, squares[EACH] = {};
 
-  __device__ Finisher(Output* out, int out_stride, int features, int tokens, const float* known_squares) {
+  __device__ Finisher(Output* out, long long out_stride, int features, int tokens, const float* known_squares) {
     const Place at;
     const int feature = at.first_feature + column;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
       const int token = at.first_token + row + 8 * i;
       if (row < min(8, TOKENS) && token < tokens && feature < features && !(GATED && feature % 2)) {
-        outs[i] = out + (size_t)token * out_stride + (GATED ? feature / 2 : feature);
+        outs[i] = out + token * out_stride + (GATED ? feature / 2 : feature);
         if (READS_RESIDUAL) residuals[i] = widen(*outs[i]);
         if (NORMALIZES && ROUNDED) squares[i] = known_squares[token];
       }
@@ -205,7 +169,7 @@ struct Finisher {
     }
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-      const float factor = (NORMALIZES ? rsqrtf(squares[i] * (1.f / (32 * BLOCKS)) + epsilon) : 1) / Codec::SCALE;
+      const float factor = (NORMALIZES ? rsqrtf(squares[i] * (1.f / (32 * BLOCKS)) + epsilon) : 1) / Codec::GAIN;
       const float second = GATED ? __shfl_down_sync(ALL_LANES, products[i], 1) * factor : residuals[i];
       if (outs[i]) store(outs[i], epilogue(products[i] * factor, second));
     }
@@ -216,8 +180,8 @@ struct Finisher {
 
 // The instruction's 8 columns are 8 tokens, which round_rows has rounded.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, int features, Output* out,
-               int out_stride, int tokens, float epsilon,
+packed_product(const Codec::Packed* weight_codes, const Codec::Scale* weight_scales, int features, Output* out,
+               long long out_stride, int tokens, float epsilon,
                const uint2* codes, const float2* scales, const float* squares) {
   constexpr int TILES = TOKENS / 8;
   const Place at;
@@ -249,7 +213,7 @@ packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, 
       for (int tile = 0; tile < TILES; tile++) {
         int dots[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
         current.multiply(i, inputs[tile][i], dots);
-        current.add_scaled(i, token_scales[tile][i], dots, sums[tile]);
+        add_scaled(dots, current.scales_of(i), token_scales[tile][i], sums[tile]);
       }
     }
   }
@@ -269,9 +233,9 @@ packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, 
 // With so few tokens, every thread block rounds them for itself. So that no lane idles, the instruction's 8 columns
 // are a round's 4 blocks of 2 tokens: each block's instruction sees its own two columns, and zeros in the others.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, int features, Output* out,
-               int out_stride, int tokens, float epsilon,
-               const Input* x, int x_stride, const Eight<float>* norm_weight) {
+packed_product(const Codec::Packed* weight_codes, const Codec::Scale* weight_scales, int features, Output* out,
+               long long out_stride, int tokens, float epsilon,
+               const Input* x, long long x_stride, const Eight<float>* norm_weight) {
   constexpr int PAIRS = TOKENS / 2;
   const Place at;
   const int own_block = at.group / 2, own_token = at.group % 2;
@@ -290,7 +254,7 @@ packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, 
     Eight<Input> values[PAIRS];
 #pragma unroll
     for (int pair = 0; pair < PAIRS; pair++) {
-      const Input* row = x + (size_t)min(at.first_token + 2 * pair + own_token, tokens - 1) * x_stride;
+      const Input* row = x + min(at.first_token + 2 * pair + own_token, tokens - 1) * x_stride;
       values[pair] = reinterpret_cast<const Eight<Input>*>(row)[own_eight(first)];
     }
     const auto current = weights;
@@ -305,7 +269,7 @@ packed_product(const Codec::Packed* weight_codes, const float16* weight_scales, 
       for (int i = 0; i < DEPTH; i++) current.multiply(i, i == own_block ? rounded.codes : uint2{}, dots);
       const float2 token_scales = {__shfl_sync(ALL_LANES, rounded.scale, 8 * at.part),
                                    __shfl_sync(ALL_LANES, rounded.scale, 8 * at.part + 4)};
-      current.add_scaled(0, token_scales, dots, sums[pair]);
+      add_scaled(dots, current.scales_of(0), token_scales, sums[pair]);
     }
   }
 

@@ -1,21 +1,17 @@
 """The routes of a linear step through packed_product.cu. Triton's float product is their partner."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
 from pentode.backends.cuda.compilers import CudaKernel
+from pentode.backends.cuda.epilogues import epilogue_defines
 from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.planes import weight_arguments
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK, format_name
-from pentode.formula import Formula, epilogues
-from pentode.formula.formula import PYTHON, Spelling
-
-SPELLING: Spelling = {**PYTHON, "constant": "{}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
 
 _SOURCE = "packed_product.cu"
 # As in the source.
@@ -65,15 +61,12 @@ class Int8Product:
 
     def _defines(self, step: Linear) -> tuple[tuple[str, object], ...]:
         return (
+            *epilogue_defines(step),
             ("Input", dtype_name(step.x.dtype)),
-            ("Output", dtype_name(step.out.dtype)),
             ("Codec", format_name(step.weight.format)),
             ("TOKENS", self.tokens),
             ("ROUNDED", int(self.rounds_first)),
             ("NORMALIZES", int(step.norm is not None)),
-            ("GATED", int(epilogues.is_gated(step.epilogue))),
-            ("READS_RESIDUAL", int(epilogues.reads_residual(step.epilogue))),
-            ("EPILOGUE", _function_body(step.epilogue)),
         )
 
 
@@ -85,12 +78,4 @@ INT8_ROUTES = (
 
 
 def accepts(step: Linear) -> bool:
-    is_aligned = step.x.data_ptr() % 16 == 0 and step.x.stride(0) * step.x.dtype.itemsize % 16 == 0
-    return step.may_round_input and is_aligned
-
-
-@cache
-def _function_body(epilogue: Formula) -> str:
-    lines, (result,) = epilogue.spell(SPELLING, epilogue.inputs)
-    inputs = [f"{name} = {parameter}" for name, parameter in zip(epilogue.inputs, ("first", "second"), strict=False)]
-    return "".join(f"const auto {line}; " for line in inputs + lines) + f"return {result};"
+    return step.may_round_input and step.is_aligned

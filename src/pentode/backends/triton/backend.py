@@ -1,14 +1,12 @@
 """A backend made of launches. Subclasses say how a list of them is run."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any, assert_never
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program
@@ -16,18 +14,30 @@ from pentode.backends.loops import Job, Runner
 from pentode.backends.triton import batched_attention, loops, planes
 from pentode.backends.triton.advance import advance_beams_launch, advance_launch
 from pentode.backends.triton.attention import attend_launch
+from pentode.backends.triton.block_product import block_product_launches
+from pentode.backends.triton.decoding import decode_launches
 from pentode.backends.triton.dense_bias import dense_bias_launches
+from pentode.backends.triton.encoding import encode_launches
 from pentode.backends.triton.launch import Launch, Scratch
-from pentode.backends.triton.linear import ROUTES, Route, choose_route
+from pentode.backends.triton.linear import LARGEST_EXPANSION, ROUTES, Route, choose_route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.triton.nominate import nominate_launch
-from pentode.backends.triton.rowwise import embed_launch, normalize_launch
+from pentode.backends.triton.rowwise import embed_launch, expand_launch, normalize_launch
 from pentode.backends.triton.slot_attention import attend_slots_launch
-from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients
+from pentode.backends.work import (
+    Attention,
+    BiasGradient,
+    BlockProduct,
+    BlockWork,
+    Decoding,
+    DenseBias,
+    Encoding,
+    Expansion,
+    Gradients,
+    Product,
+)
 from pentode.core.sizes import next_power_of_two, round_up
 from pentode.formats import Format
-
-_MOST_LOWERED = 1024
 
 
 class TritonBackend(Backend):
@@ -35,6 +45,8 @@ class TritonBackend(Backend):
     max_slots = 256
     steps_per_look = 4
     looks_in_flight = 1
+    most_expanded = LARGEST_EXPANSION
+    rows_for_blas = 512  # from here on, a product is quickest as an expansion and the vendor's BLAS
 
     @abstractmethod
     def bind(self, launches: list[Launch]) -> Program: ...
@@ -46,42 +58,41 @@ class TritonBackend(Backend):
     def upload(self, words: np.ndarray) -> Tensor: ...
 
     @abstractmethod
-    def relauncher(self, launch: Launch, changing: Sequence[str]) -> Callable[[Sequence[Tensor]], None]:
-        """Queues the launch with other tensors, laid out and aligned alike, as the named arguments."""
+    def queue(self, lower: Callable[..., list[Launch]], *operands: Any) -> None:
+        """Queue `lower(*operands)`, which depends on the layout of the tensors alone. It may make scratch."""
 
     def attend(self, work: Attention) -> None:
-        self._perform(batched_attention.forward_launches, work)
+        self.queue(batched_attention.forward_launches, work)
 
     def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
         slots = batched_attention.Slots(work)
         partials = work.log_totals.new_zeros(slots.shape) if gradients.wants_bias else None
-        self._perform(batched_attention.backward_launches, work, gradients, torch.empty_like(work.log_totals), partials)
+        self.queue(batched_attention.backward_launches, work, gradients, partials)
         return None if partials is None else BiasGradient(partials.sum((0, 2)), slots.distances)
 
     def fill_bias(self, work: DenseBias) -> None:
-        self._perform(dense_bias_launches, work)
+        self.queue(dense_bias_launches, work)
 
-    def _perform(self, lower: Callable[..., list[Launch]], *arguments: Any) -> None:
-        """Queue `lower(*arguments)`, which is worked out once for each layout of the arguments' tensors."""
-        flat = [x for argument in arguments for x in (argument if isinstance(argument, tuple) else [argument])]
-        key = lower, *[(x.dtype, x.shape, x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x for x in flat]
-        if (queues := self._lowered.get(key)) is None:
-            # Tensors are told apart by identity, so each gets an object of its own.
-            distinct = tree_map_only(Tensor, Tensor.detach, arguments)
-            places = {id(x): place for place, x in enumerate(tree_leaves(distinct)) if isinstance(x, Tensor)}
-            queues = []
-            for launch in lower(*distinct):
-                changing = {name: places[id(x)] for name, x in launch.arguments.items() if isinstance(x, Tensor)}
-                queues.append((self.relauncher(launch, list(changing)), list(changing.values())))
-            if len(self._lowered) >= _MOST_LOWERED:
-                self._lowered.clear()
-            self._lowered[key] = queues
-        for queue, chosen in queues:
-            queue([flat[place] for place in chosen])
+    def perform(self, work: BlockWork) -> None:
+        if isinstance(work, Product) and len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
+            for features, weights in self.slabs(work.step.weight, work.x.dtype):
+                torch.mm(work.x, weights.T, out=work.out[:, features])
+        else:
+            self.queue(self.launches, work)
 
-    @cached_property
-    def _lowered(self) -> dict[Hashable, list[tuple[Callable[[Sequence[Tensor]], None], list[int]]]]:
-        return {}
+    def launches(self, work: BlockWork) -> list[Launch]:
+        match work:
+            case Encoding():
+                return encode_launches(work)
+            case Decoding():
+                return decode_launches(work)
+            case BlockProduct():
+                return block_product_launches(work)
+            case Product():
+                return self.lower(work.step, Scratch(work.x.device))
+            case Expansion():
+                return [expand_launch(work.matrix, work.out, work.first)]
+        assert_never(work)
 
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         return loops.compile_jobs(jobs, self)

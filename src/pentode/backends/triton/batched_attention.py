@@ -41,10 +41,9 @@ def forward_launches(work: Attention) -> list[Launch]:
     return [_launch(attend_batch, work, work.queries, _strided(out=work.out))]
 
 
-def backward_launches(
-    work: Attention, gradients: Gradients, mean_pulls: Tensor, partials: Tensor | None
-) -> list[Launch]:
-    """`mean_pulls` is like `log_totals`, and `partials` is zeros in the shape that `Slots` gives."""
+def backward_launches(work: Attention, gradients: Gradients, partials: Tensor | None) -> list[Launch]:
+    """`partials` is zeros in the shape that `Slots` gives."""
+    mean_pulls = work.log_totals.new_empty(work.log_totals.shape)
     both, slots = _strided(pull=gradients.out) | {"mean_pulls": mean_pulls}, Slots(work)
     for_queries = _strided(out=work.out, along_queries=gradients.queries)
     for_queries |= {"partials": partials, "lead": slots.lead, "slots": slots.count}

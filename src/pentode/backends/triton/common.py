@@ -1,5 +1,7 @@
 """Device functions that every kernel shares."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -41,9 +43,16 @@ def store_rounded(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, rounded(x, pointers.dtype.element_ty), mask=mask)
 
 
+@tl.core.builtin
+def _is_for_amd(_semantic: Any = None) -> tl.constexpr:
+    """Of the code being compiled. Triton's `target_info` would ask the card that is present."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "hip")
+
+
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b. PRECISION says how float32 operands meet the tensor cores."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)  # its bfloat16 arithmetic is wrong
-    return tl.dot(a, b, total, input_precision=PRECISION)
+    # AMD's matrix cores take float32 as it is.
+    return tl.dot(a, b, total, input_precision="ieee" if not INTERPRETED and _is_for_amd() else PRECISION)

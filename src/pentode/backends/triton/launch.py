@@ -9,12 +9,30 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Tiled:
+    """A matrix as an argument for Hopper's copy engine, which moves it in boxes and swizzles their rows."""
+
+    tensor: Tensor
+    box_rows: int
+    box_bytes: int  # 32, 64 or 128
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]  # by parameter name; those in capitals are compiled in
     warps: int = 4
     stages: int = 1
+    is_exact: bool = False  # no operations are fused, and no subnormal is flushed to zero
+    cluster: int = 1  # programs along the grid's last axis that run together, and may read each other's memory
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """In the order of the kernel's parameters."""
+        names = getattr(self.kernel, "arg_names", self.arguments)
+        given = (self.arguments.get(name) for name in names)
+        return [x.tensor if isinstance(x, Tiled) else x for x in given if isinstance(x, Tensor | Tiled)]
 
 
 def rows_of(**tensors: Tensor | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from pentode.backends.plan import Linear, Matrix, Normalize
 from pentode.backends.triton.formulas import epilogue_function
@@ -16,7 +17,7 @@ from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.formula import epilogues
 
 _ENOUGH_PROGRAMS = 96  # to keep most of a large GPU busy
-_LARGEST_EXPANSION = 2**27  # weights
+LARGEST_EXPANSION = 2**27  # weights
 
 
 class Route(Protocol):
@@ -59,15 +60,12 @@ class Tiles:
     fewest_rows: int = 0
 
     def suits(self, step: Linear) -> bool:
-        if self.expands and step.weight.is_packed and step.weight.rows * step.weight.columns > _LARGEST_EXPANSION:
+        if self.expands and step.weight.is_packed and step.weight.rows * step.weight.columns > LARGEST_EXPANSION:
             return False
         return len(step.x) >= self.fewest_rows and self._programs(step) >= _ENOUGH_PROGRAMS
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
-        x, weight, before = step.x, step.weight, []
-        if step.norm:
-            x = scratch("normalized", step.precision, *x.shape)
-            before.append(normalize_launch(Normalize(step.x, step.norm, x)))
+        (x, before), weight = normalized(step, scratch), step.weight
         if self.expands and weight.is_packed:
             expanded = scratch("expanded", x.dtype, weight.rows, weight.columns)
             before.append(expand_launch(weight, expanded))
@@ -97,6 +95,14 @@ ROUTES: tuple[Route, ...] = (
 
 def choose_route(step: Linear, routes: Sequence[Route]) -> Route:
     return next((route for route in routes if route.suits(step)), routes[-1])
+
+
+def normalized(step: Linear, scratch: Scratch) -> tuple[Tensor, list[Launch]]:
+    """The product's input, and any launch that must first make it."""
+    if not step.norm:
+        return step.x, []
+    x = scratch("normalized", step.precision, *step.x.shape)
+    return x, [normalize_launch(Normalize(step.x, step.norm, x))]
 
 
 def _output_arguments(step: Linear) -> dict[str, Any]:

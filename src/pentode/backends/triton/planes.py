@@ -1,7 +1,7 @@
 """The GPU's layout of a matrix, and its decoders.
 
 A dense matrix is row-major. A packed one is two row-major planes in one buffer: the codes, in the order of their
-values, and then the float16 scales. Codes are signed bytes; 4-bit codes are stored plus 8, the first in the low half.
+values, and then the scales. Codes are signed bytes; 4-bit codes are stored plus 8, the first in the low half.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from pentode.backends.base import columns_of
 from pentode.backends.plan import Matrix
-from pentode.formats import BLOCK, Q4_0, Q8_0, BlockFormat, Format
+from pentode.formats import BLOCK, INT8, Q4_0, Q8_0, BlockFormat, Format
+from pentode.formats.block import as_pairs
 
 
 @triton.jit
@@ -47,7 +48,7 @@ CODECS = {
         unpack=lambda packed: torch.stack([packed & 15, packed >> 4], -1).flatten(-2).view(torch.int8) - 8,
         decode=_q4_codes,
     ),
-    Q8_0: Codec(pack=Q8_0.pack, unpack=Q8_0.unpack, decode=_q8_codes),
+    **dict.fromkeys([Q8_0, INT8], Codec(pack=Q8_0.pack, unpack=Q8_0.unpack, decode=_q8_codes)),
 }
 
 
@@ -56,7 +57,7 @@ def lay_out(canonical: Tensor, stored_as: Format) -> Matrix:
     if isinstance(stored_as, BlockFormat):
         scales, packed = stored_as.split(data)
         codes = CODECS[stored_as].pack(stored_as.unpack(packed))
-        data = torch.cat([codes.flatten().view(torch.int16), scales.flatten().view(torch.int16)]).view(torch.uint8)
+        data = torch.cat([codes.flatten().view(torch.int16), as_pairs(scales).flatten()]).view(torch.uint8)
     return Matrix(len(canonical), columns_of(canonical, stored_as), stored_as, data)
 
 
@@ -68,11 +69,11 @@ def canonical(matrix: Matrix) -> Tensor:
 
 
 def planes(matrix: Matrix, block_format: BlockFormat) -> tuple[Tensor, Tensor]:
-    """The codes [rows, blocks, code bytes] and the scales [rows, blocks]."""
+    """The codes [rows, blocks, code bytes] and the scales [rows, blocks, 1]."""
     blocks = matrix.columns // BLOCK
     boundary = matrix.rows * blocks * block_format.code_bytes
     codes = matrix.data[:boundary].view(matrix.rows, blocks, block_format.code_bytes)
-    return codes, matrix.data[boundary:].view(torch.float16).view(matrix.rows, blocks)
+    return codes, matrix.data[boundary:].view(block_format.scale_dtype).view(matrix.rows, blocks, 1)
 
 
 def weight_arguments(matrix: Matrix) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Kernels that make one row of output from one row of input: embedding, expansion of packed weights, RMS norm."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,16 +16,17 @@ _WIDTH = 256
 
 
 def embed_launch(step: Embed) -> Launch:
-    return _look_up_launch(step.table, step.ids, step.out, height=1, warps=1)
+    return _look_up_launch(weight_arguments(step.table), step.ids, step.out, height=1, warps=1)
 
 
-def expand_launch(matrix: Matrix, out: Tensor) -> Launch:
-    return _look_up_launch(matrix, None, out, height=8, warps=4)
+def expand_launch(matrix: Matrix, out: Tensor, first_row: int = 0) -> Launch:
+    weights = {name: x[first_row:] if isinstance(x, Tensor) else x for name, x in weight_arguments(matrix).items()}
+    return _look_up_launch(weights, None, out, height=8, warps=4)
 
 
-def _look_up_launch(matrix: Matrix, ids: Tensor | None, out: Tensor, height: int, warps: int) -> Launch:
-    arguments = weight_arguments(matrix) | rows_of(ids=ids, out=out)
-    grid = ceil_div(len(out), height), ceil_div(matrix.columns, _WIDTH)
+def _look_up_launch(weights: dict[str, Any], ids: Tensor | None, out: Tensor, height: int, warps: int) -> Launch:
+    arguments = weights | rows_of(ids=ids, out=out)
+    grid = ceil_div(len(out), height), ceil_div(out.shape[1], _WIDTH)
     return Launch(look_up, grid, dict(arguments, count=len(out), HEIGHT=height, WIDTH=_WIDTH), warps)
 
 

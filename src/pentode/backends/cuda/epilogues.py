@@ -1,0 +1,26 @@
+"""A product's epilogue as CUDA source."""
+
+from functools import cache
+
+from pentode.backends.plan import Linear
+from pentode.core.facts import dtype_name
+from pentode.formula import Formula, epilogues
+from pentode.formula.formula import PYTHON, Spelling
+
+SPELLING: Spelling = {**PYTHON, "constant": "{}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
+
+
+def epilogue_defines(step: Linear) -> tuple[tuple[str, object], ...]:
+    return (
+        ("Output", dtype_name(step.out.dtype)),
+        ("GATED", int(epilogues.is_gated(step.epilogue))),
+        ("READS_RESIDUAL", int(epilogues.reads_residual(step.epilogue))),
+        ("EPILOGUE", _function_body(step.epilogue)),
+    )
+
+
+@cache
+def _function_body(epilogue: Formula) -> str:
+    lines, (result,) = epilogue.spell(SPELLING, epilogue.inputs)
+    inputs = [f"{name} = {parameter}" for name, parameter in zip(epilogue.inputs, ("first", "second"), strict=False)]
+    return "".join(f"const auto {line}; " for line in inputs + lines) + f"return {result};"

@@ -1,0 +1,70 @@
+"""What the backends for real cards share, whoever made the card."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentode.backends.base import Program
+from pentode.backends.plan import Linear, Plan
+from pentode.backends.prepared import Prepared, PreparedCalls
+from pentode.backends.triton.backend import TritonBackend
+from pentode.backends.triton.launch import Launch, Scratch
+
+
+class GpuBackend(TritonBackend):
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._calls = device, PreparedCalls()
+        self._routed: set[Hashable] = set()
+
+    @abstractmethod
+    def load(self, launch: Launch) -> None:
+        """Have its kernel ready."""
+
+    @abstractmethod
+    def relauncher(self, launches: list[Launch]) -> Callable[[list[int]], None]:
+        """Queues the launches, given new addresses for all their tensors in turn."""
+
+    def compile(self, plan: Plan) -> Program:
+        for step in plan:
+            if isinstance(step, Linear):
+                self._load_every_route(step)
+        return super().compile(plan)
+
+    def queue(self, lower: Callable[..., list[Launch]], *operands: Any) -> None:
+        self._calls(self._prepare, lower, *operands)
+
+    def describe(self) -> dict[str, str]:
+        card = torch.cuda.get_device_properties(self.device)
+        return {"card": f"{card.name}, {card.total_memory / 2**30:.0f} GiB"}
+
+    def memory_budget(self) -> int:
+        return int(torch.cuda.get_device_properties(self.device).total_memory) // 4
+
+    def look(self, tensor: Tensor) -> Callable[[], Tensor]:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        copy.copy_(tensor, non_blocking=True)
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return copy
+
+        return wait
+
+    def _load_every_route(self, step: Linear) -> None:
+        """Compile for other numbers of rows too, so that no later length or batch size has to wait."""
+        weight = step.weight
+        kind = (weight.rows, weight.columns, weight.format, step.x.dtype, step.out.dtype, step.norm is None)
+        kind_and_rules = (*kind, step.epilogue, step.precision, step.float_input)
+        if kind_and_rules not in self._routed:
+            for route in self.routes(step):
+                for launch in route.launches(step, Scratch(torch.device("meta"))):
+                    self.load(launch)
+            self._routed.add(kind_and_rules)
+
+    def _prepare(self, lower: Callable[..., list[Launch]], *operands: Any) -> Prepared:
+        launches = lower(*operands)
+        return Prepared([x for launch in launches for x in launch.tensors], self.relauncher(launches))

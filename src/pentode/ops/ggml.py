@@ -1,0 +1,98 @@
+"""GGML's block formats as plain bytes: to them from floats, and back."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from pentode.backends.select import backend_for
+from pentode.backends.work import Decoding, Encoding
+from pentode.core.errors import ArgumentError
+from pentode.core.facts import FLOATS
+from pentode.formats import BLOCK, Q4_0, Q8_0, Q8_1, named_format
+from pentode.formats.decoders import GGML_DECODERS
+from pentode.ops.checks import require_tensor
+from pentode.ops.opaque import Opaque
+
+_ENCODERS = {block_format.name: block_format for block_format in (Q4_0, Q8_0, Q8_1)}
+
+
+def ggml_quantize(x: Tensor, qtype: str) -> Tensor:
+    """Finite floats [..., K] as blocks of Q4_0, Q8_0 or Q8_1 along the last axis, byte for byte as GGML makes them."""
+    require_tensor("ggml_quantize: x", x, FLOATS)
+    block_format = named_format(qtype, _ENCODERS, "ggml_quantize")
+    require_blocks("ggml_quantize: x", x, BLOCK, "values")
+    data: Tensor = _quantize(x.detach(), block_format.name)
+    return data
+
+
+def ggml_dequantize(data: Tensor, qtype: str) -> Tensor:
+    """uint8 blocks along the last axis, as float32 [..., K]."""
+    require_tensor("ggml_dequantize: data", data, [torch.uint8])
+    decoder = named_format(qtype, GGML_DECODERS, "ggml_dequantize")
+    require_blocks("ggml_dequantize: data", data, decoder.block_bytes, "bytes")
+    values: Tensor = _dequantize(data, decoder.name)
+    return values
+
+
+def require_blocks(what: str, x: Tensor, size: int, unit: str) -> None:
+    if not x.dim() or x.shape[-1] % size:
+        raise ArgumentError(f"{what} is {list(x.shape)}, but its last axis must be whole blocks of {size} {unit}")
+
+
+def with_even_rows(data: Tensor) -> Tensor:
+    """Kernels read a block's float16 fields whole."""
+    is_even = data.data_ptr() % 2 == 0 and not any(stride % 2 for stride in data.stride()[:-1])
+    return data if is_even and data.stride(-1) == 1 else data.clone(memory_format=torch.contiguous_format)
+
+
+def _quantized_shape(x: Tensor, qtype: str) -> tuple[int, ...]:
+    return *x.shape[:-1], _ENCODERS[qtype].bytes_for(x.shape[-1])
+
+
+def _run_quantize(x: Tensor, qtype: str) -> Tensor:
+    backend, block_format = backend_for(x.device), _ENCODERS[qtype]
+    out = backend.result(_quantized_shape(x, qtype), torch.uint8)
+    if out.numel():
+        backend.perform(Encoding(x.contiguous().view(-1, BLOCK), out.view(-1, block_format.block_bytes), block_format))
+    return out
+
+
+def _dequantized_shape(data: Tensor, qtype: str) -> tuple[int, ...]:
+    decoder = GGML_DECODERS[qtype]
+    return *data.shape[:-1], data.shape[-1] // decoder.block_bytes * decoder.values
+
+
+def _run_dequantize(data: Tensor, qtype: str) -> Tensor:
+    backend, decoder = backend_for(data.device), GGML_DECODERS[qtype]
+    out = backend.result(_dequantized_shape(data, qtype), torch.float32)
+    if out.numel():
+        blocks = with_even_rows(data.contiguous().view(-1, decoder.block_bytes))
+        backend.perform(Decoding(blocks, out.view(-1, decoder.values), decoder))
+    return out
+
+
+_quantize = Opaque(
+    "ggml_quantize",
+    "(Tensor x, str qtype) -> Tensor",
+    lambda x, qtype: x.new_empty(_quantized_shape(x, qtype), dtype=torch.uint8),
+    _run_quantize,
+)
+_dequantize = Opaque(
+    "ggml_dequantize",
+    "(Tensor data, str qtype) -> Tensor",
+    lambda data, qtype: data.new_empty(_dequantized_shape(data, qtype), dtype=torch.float32),
+    _run_dequantize,
+)
+
+
+@register_flop_formula(torch.ops.pentode.ggml_quantize)
+def _count_quantize(x: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * prod(x)  # a comparison and a product for each value
+
+
+@register_flop_formula(torch.ops.pentode.ggml_dequantize)
+def _count_dequantize(*_: Any, out_shape: torch.Size, **__: Any) -> int:
+    return prod(out_shape)

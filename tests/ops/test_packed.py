@@ -1,0 +1,260 @@
+"""pack, PackedTensor, quantized_linear and QuantizedLinear."""
+
+import copy
+import io
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from support.marks import needs_compiler, needs_gpu
+from support.rig import assert_close, exactness, rounding, whole_codes
+
+import pentode
+from pentode import PackedTensor, ops, pack
+from pentode.formats import PACKED_FORMATS
+from pentode.nn import QuantizedLinear
+from pentode.ops import packed_kernels
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+ROUNDED_INPUT = 0.015  # the error of 8-bit blocks
+every_format = pytest.mark.parametrize("name", PACKED_FORMATS)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def values_of(weight):
+    """By the reference codec, in float64."""
+    return PACKED_FORMATS[weight.format].decode(weight.to_bytes()).double()
+
+
+def check_product(x, weight):
+    """With x overwritten by values that 8-bit blocks hold exactly."""
+    x.copy_(whole_codes(x[..., 0].numel(), x.shape[-1]).view(x.shape))
+    tolerance = max(exactness(packed_kernels.backend_for(x.device), PACKED_FORMATS[weight.format]), rounding(x.dtype))
+    got, pull = ops.quantized_linear(x.requires_grad_(), weight), x.new_empty(*x.shape[:-1], len(weight)).normal_()
+    assert_close(got, (x.double() @ values_of(weight).T).to(x.dtype), tolerance)
+    assert_close(
+        torch.autograd.grad(got, x, pull)[0], (pull.double() @ values_of(weight)).to(x.dtype), rounding(x.dtype)
+    )
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "q8_0"])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_packing_loses_only_what_ggml_does(routed_device, name, dtype):
+    matrix, stored_as = torch.randn(96, 37).T.to(dtype), PACKED_FORMATS[name.lower()]
+    weight = pack(matrix.to(routed_device), name)
+    assert (weight.shape, weight.dtype, weight.format, weight.device) == ((37, 96), dtype, name.lower(), routed_device)
+    assert torch.equal(weight.to_bytes().cpu(), stored_as.encode(matrix))
+    assert torch.equal(weight.dequantize().cpu(), stored_as.decode(stored_as.encode(matrix)).to(dtype))
+
+
+@pytest.mark.parametrize(("groups", "merges"), [(1, 0), (36, 0), (144, 0), (48, 0), (8, 1), (12, 2)])
+def test_grouped_int8_is_packed_without_loss(routed_device, groups, merges):
+    matrix = torch.randn(36, 128, device=routed_device)
+    codes, scales = ops.quantize_grouped(matrix.T, groups, merges)
+    codes[0, 0] = -128
+    weight = PackedTensor.from_grouped(codes, scales, groups, merges)
+    assert torch.equal(weight.dequantize(), ops.dequantize(codes, scales, 36, 128, groups, merges).T)
+    assert torch.equal(
+        pack(matrix, "int8", groups=groups, merge_count=merges).dequantize()[1:], weight.dequantize()[1:]
+    )
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_products_and_their_gradients(routed_device, seed):
+    draw, name, dtype = random.Random(seed), list(PACKED_FORMATS)[seed % 3], [F32, F16, BF16][seed // 3 % 3]
+    features, depth = draw.choice([3, 31, 70, 200]), 32 * draw.randint(1, 11)
+    batch = draw.choice([(), (1,), (2, 3), (9,), (20,), (5, 9), (150,)])
+    x = torch.randn(*batch, depth + 3).to(routed_device, dtype)[..., draw.choice([slice(3, None), slice(depth)])]
+    check_product(x, pack(torch.randn(features, depth, device=routed_device), name))
+
+
+@every_format
+@pytest.mark.parametrize("rows", [1, 17, 513])
+@pytest.mark.parametrize(("features", "depth"), [(32128, 384), (384, 1472), (1472, 3968)])
+def test_t5s_shapes(device, name, rows, features, depth):
+    x = torch.randn(rows, depth, device=device, dtype=BF16 if device == "cuda" else F32)
+    check_product(x, pack(torch.randn(features, depth, device=device), name))
+
+
+def test_weights_are_expanded_a_slab_at_a_time(routed_device, monkeypatch):
+    backend = packed_kernels.backend_for(routed_device)
+    monkeypatch.setattr(backend, "most_expanded", 1)
+    monkeypatch.setattr(backend, "rows_for_blas", 1, raising=False)
+    weight = pack(torch.randn(300, 64, device=routed_device), "q4_0")
+    check_product(torch.randn(5, 64, device=routed_device, dtype=F16), weight)
+
+
+def test_empty_tensors_and_repeated_rows(routed_device):
+    x, weight = torch.randn(3, 64, device=routed_device), pack(torch.randn(5, 64, device=routed_device), "q8_0")
+    assert ops.quantized_linear(x[:0], weight).shape == (0, 5)
+    assert ops.quantized_linear(x, pack(x[:0], "q4_0")).shape == (3, 0)
+    assert ops.quantized_linear(x[:, :0], pack(x[:2, :0], "q4_0")).tolist() == [[0, 0]] * 3
+    repeated = x[:1].bfloat16().expand(40, -1)
+    assert torch.equal(ops.quantized_linear(repeated, weight), ops.quantized_linear(repeated.contiguous(), weight))
+
+
+def test_calls_that_share_a_layout_keep_to_their_own_tensors(device):
+    pairs = [
+        (torch.randn(40, 256, device=device).half(), pack(torch.randn(99, 256).to(device), "q4_0")) for _ in range(16)
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(ops.quantized_linear, *zip(*pairs, strict=True)))
+    for got, (x, weight) in zip(results, pairs, strict=True):
+        assert_close(got, (x.double() @ values_of(weight).T).half(), ROUNDED_INPUT)
+
+
+def test_it_passes_for_a_tensor(device):
+    weight = pack(torch.randn(5, 64), "q4_0")
+    values, x, bias = weight.dequantize().to(device), torch.randn(3, 64, device=device), torch.randn(5, device=device)
+    with torch.inference_mode():
+        moved = weight.detach().to(device)
+    for same in (moved, moved.clone(), copy.deepcopy(moved), moved.half().float(), moved.cpu().to(device), moved.data):
+        assert (type(same), same.format) == (PackedTensor, "q4_0")
+        assert torch.equal(same.dequantize(), values)
+    assert moved.contiguous() is moved
+    assert repr(weight.bfloat16().to("meta")) == "PackedTensor(q4_0, [5, 64], bfloat16, on meta)"
+    assert_close(F.linear(x, moved, bias), F.linear(x, values, bias), ROUNDED_INPUT)
+    with torch.autocast(device, BF16):
+        assert_close(F.linear(x, moved, bias=bias), F.linear(x, values, bias), 2 * ROUNDED_INPUT)
+
+
+def test_lora_trains_over_packed_weights_as_over_their_values(device):
+    base = QuantizedLinear(64, 48, format="q8_0", device=device).requires_grad_(False)
+    first, x = torch.nn.Linear(16, 64, device=device), torch.randn(200, 16, device=device)
+    target, start = torch.randn(200, 48, device=device), torch.randn(4, 64, device=device)
+    losses = []
+    for frozen in (base, lambda x: F.linear(x, base.weight.dequantize(), base.bias)):
+        before, down, up = copy.deepcopy(first), start.clone(), torch.zeros(48, 4, device=device)
+        optimizer = torch.optim.SGD([*before.parameters(), down.requires_grad_(), up.requires_grad_()], lr=0.5)
+        for _ in range(30):
+            optimizer.zero_grad()
+            (loss := F.mse_loss(frozen(hidden := before(x)) + hidden @ down.T @ up.T, target)).backward()
+            optimizer.step()
+            losses.append(loss.detach())
+    assert losses[29] < 0.9 * losses[0]
+    assert_close(torch.stack(losses[:30]), torch.stack(losses[30:]), 1e-3)
+
+
+def test_second_derivatives(device):
+    x, weight = torch.randn(3, 64, device=device, requires_grad=True), pack(torch.randn(5, 64, device=device), "q8_0")
+    results = []
+    for y in (ops.quantized_linear(x, weight), x @ weight.dequantize().T):
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        results += torch.autograd.grad(slope.square().sum(), x)
+    assert_close(*results, 2 * ROUNDED_INPUT)
+
+
+@every_format
+def test_a_layer_is_saved_as_canonical_bytes(device, name):
+    dense = torch.nn.Linear(64, 5, device=device)
+    layer, x = QuantizedLinear.from_linear(dense, name), torch.randn(3, 64, device=device)
+    state = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
+    assert torch.equal(state["weight"], pack(dense.weight.cpu(), name).to_bytes())
+    loaded, assigned, emptied = (QuantizedLinear(64, 5, format=name, device=at) for at in (device, "meta", "meta"))
+    loaded.load_state_dict(state)
+    assigned.load_state_dict(state, assign=True)
+    emptied.to_empty(device=device).load_state_dict(layer.state_dict(keep_vars=True))
+    torch.save(layer, file := io.BytesIO())
+    unpickled = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+    for same in (loaded, assigned, emptied, unpickled, copy.deepcopy(layer)):
+        assert isinstance(same.to(device).weight, torch.nn.Parameter)
+        assert not same.weight.requires_grad
+        assert torch.equal(same(x), layer(x))
+    loaded.reset_parameters()
+    assert 0 < (loaded.weight.dequantize() - dense.weight).abs().mean() < 1 / 8
+
+
+def test_version_1_of_the_stored_forms():
+    stored = torch.load(Path(__file__).parents[1] / "data" / "packed-v1.pt")
+    for name in ("q4_0", "q8_0", "int8"):
+        layer = QuantizedLinear(64, 3, format=name)
+        layer.load_state_dict(stored[name]["state"])
+        for weight in (layer.weight, stored[name]["tensor"]):
+            assert torch.equal(weight.dequantize(), stored[name]["values"])
+
+
+def test_a_layer_refuses_other_weights_and_keeps_its_own():
+    layer = QuantizedLinear(64, 5, bias=False)
+    before, later = layer.weight.to_bytes(), layer.state_dict()
+    later._metadata[""]["version"] = 2
+    for state, words in [
+        ({"weight": torch.randn(5, 64)}, "from_linear"),
+        (QuantizedLinear(64, 5, bias=False, format="q8_0").state_dict(), r"\[5, 36\], not \[5, 68\]"),
+        (later, "upgrade Pentode"),
+    ]:
+        with pytest.raises(RuntimeError, match=words):
+            layer.load_state_dict(state)
+    assert torch.equal(layer.weight.to_bytes(), before)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
+def test_it_compiles_whole(device, compiler):
+    layer, loose = QuantizedLinear(64, 32, device=device), pack(torch.randn(7, 32, device=device), "int8")
+
+    def network(x, weight):
+        return F.linear(layer(x).relu(), weight) + weight.dequantize().sum()
+
+    compiled = torch.compile(network, fullgraph=True, backend=compiler, dynamic=True)
+    for rows in range(2, 12):
+        x = torch.randn(rows, 64, device=device, requires_grad=True)
+        got, wanted = ((y := f(x, loose), *torch.autograd.grad(y.sum(), (x, layer.bias))) for f in (compiled, network))
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_opcheck_facts_and_cost(device):
+    x, weight = torch.randn(2, 3, 64, device=device, requires_grad=True), pack(torch.randn(5, 64).to(device), "q4_0")
+    report = torch.library.opcheck(torch.ops.pentode.quantized_linear.default, (x, weight._laid_out, "q4_0", 5))
+    assert set(report.values()) == {"SUCCESS"}
+    assert pentode.facts("quantized_linear", x, weight).shape == (2, 3, 5)
+    cost = pentode.cost(ops.quantized_linear, x, pack(torch.empty(5, 64, device="meta"), "int8"))
+    assert (cost.operations, cost.bytes) == (2 * 6 * 5 * 64, 4 * 6 * (64 + 5) + 5 * 72)
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [1, 20, 300, 5000])
+def test_it_can_be_captured_in_a_graph(rows):
+    x, weight = torch.randn(rows, 256, device="cuda").half(), pack(torch.randn(200, 256, device="cuda"), "q4_0")
+    ops.quantized_linear(x, weight)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = ops.quantized_linear(x, weight)
+    eager = ops.quantized_linear(x.normal_().clone(), weight)
+    graph.replay()
+    assert torch.equal(captured, eager)
+
+
+W = torch.ones(4, 64)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "words"),
+    [
+        (lambda: pack(W, "q5_k"), ValueError, "q4_0, q8_0 or int8"),
+        (lambda: pack(W[:, :40], "q4_0"), ValueError, "whole blocks of 32"),
+        (lambda: pack(W[0], "q4_0"), ValueError, "a matrix"),
+        (lambda: pack(W.int(), "q4_0"), TypeError, "float32"),
+        (lambda: pack(W, "q4_0", groups=2), ValueError, "are for 'int8'"),
+        (lambda: pack(W, "int8", groups=16), ValueError, "multiples of 32"),
+        (lambda: pack(pack(W, "q4_0"), "q8_0"), TypeError, "already packed"),
+        (lambda: PackedTensor.from_bytes(W.byte(), "q4_0"), ValueError, "whole blocks of 18"),
+        (lambda: PackedTensor.from_grouped(W.T.char(), W[0], 4), ValueError, "4 scales"),
+        (lambda: ops.quantized_linear(W, W), TypeError, "PackedTensor"),
+        (lambda: ops.quantized_linear(W[:, :32], pack(W, "q4_0")), ValueError, "64 columns"),
+        (lambda: ops.quantized_linear(W.to("meta"), pack(W, "q4_0")), ValueError, "on cpu"),
+        (lambda: pack(W, "q4_0").sum(), TypeError, "dequantize"),
+        (lambda: pack(W, "q4_0").int(), TypeError, "dtype"),
+        (lambda: pack(W, "q4_0").copy_(W), TypeError, "copy_"),
+        (lambda: QuantizedLinear(40, 4), ValueError, "multiple of 32"),
+    ],
+)
+def test_mistakes(mistake, error, words):
+    with pytest.raises(error, match=words) as caught:
+        mistake()
+    assert isinstance(caught.value, pentode.PentodeError)

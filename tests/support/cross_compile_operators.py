@@ -1,0 +1,47 @@
+"""Compile the GPU kernels of the operators, with a formula for every function and every shape of loop."""
+
+import json
+import sys
+
+import torch
+from cross_compile_formulas import formula_kernels
+from offline import offline_backend
+
+import pentode
+from pentode import ops
+from pentode.formats.decoders import GGML_DECODERS
+from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
+
+
+def main(card):
+    backend = offline_backend(card)
+    for module in (attention, ggml, ggml_product, packed, packed_kernels, position):
+        module.backend_for = lambda device: backend
+    table, mask = torch.ones(32, 2, requires_grad=True), torch.ones(1, 99, dtype=torch.bool)
+    for dtype, size, bias, settings in [
+        (torch.bfloat16, 128, table, {"key_mask": mask, "dropout_p": 0.1}),
+        (torch.float16, 64, table, {}),
+        (torch.float32, 72, None, {"causal": True}),
+    ]:
+        q = torch.ones(1, 2, 99, size, dtype=dtype, requires_grad=True)
+        ops.relative_attention(q, q, q, bias, **settings).sum().backward()
+    ops.relative_position_bias(table, 99)
+
+    for name, decoder in GGML_DECODERS.items():
+        ops.ggml_dequantize(torch.ones(decoder.block_bytes, dtype=torch.uint8), name)
+    x = torch.ones(99, 64, dtype=torch.float16)
+    inputs, weights = ops.ggml_quantize(x, "Q8_1"), ops.ggml_quantize(x, "Q4_0")
+    grouped = pentode.PackedTensor.from_bytes(inputs, "int8")
+    for rows in (1, 99):
+        ops.ggml_gemm(inputs[:rows], weights, "Q8_1", "Q4_0")
+        ops.quantized_linear(x[:rows], grouped)
+    grouped.dequantize()
+
+    for kernels in formula_kernels().values():
+        for kernel in kernels:
+            backend.launcher(kernel)
+    print(json.dumps({"kernels": list(backend.kernels.values())}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,76 @@
+"""Backends that compile what the real ones would, for cards that need not be present, and run nothing.
+
+They are for scripts: Triton cannot compile in a process that has used its interpreter.
+"""
+
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pentode.backends.base import Backend
+from pentode.backends.cuda import CudaBackend
+from pentode.backends.cuda.compilers import binary_of
+from pentode.backends.rocm import RocmBackend
+from pentode.backends.triton.compiler import specialize_loop
+
+CPU = torch.device("cpu")
+
+
+class _Offline:
+    look, memory_budget = Backend.look, Backend.memory_budget
+
+    def empty(self, *shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype)
+
+    def bind(self, launches):
+        self.relauncher(launches)
+        return lambda: None
+
+    def upload(self, words):
+        return torch.from_numpy(words)
+
+    def note(self, kernel, name, binary, shared_bytes):
+        assert binary.startswith(b"\x7fELF")
+        self.kernels[kernel] = name, shared_bytes
+
+
+class _Nvidia(_Offline, CudaBackend):
+    def __init__(self, architecture):
+        self.architecture, self.kernels = architecture, {}
+        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, load=self._compile))
+
+    def _compile(self, kernel):
+        if kernel not in self.kernels:
+            binary = binary_of(kernel, self.architecture)
+            self.note(kernel, binary.entry, binary.cubin, binary.shared_bytes)
+
+    def relauncher(self, launches):
+        for launch in launches:
+            self.load(launch)
+        return lambda addresses: None
+
+    def launcher(self, kernel):
+        self._compile(specialize_loop(kernel))
+        return lambda programs, values: None
+
+
+class _Amd(_Offline, RocmBackend):
+    def __init__(self, architecture):
+        super().__init__(CPU)
+        self.target, self.kernels = GPUTarget("hip", architecture, 64), {}
+        self._folder = tempfile.TemporaryDirectory()
+        triton.knobs.cache.dir = self._folder.name
+
+    def _queuer(self, kernel):
+        if kernel not in self.kernels:
+            compiled = kernel.compile(self.target)
+            self.note(kernel, compiled.name, compiled.kernel, compiled.metadata.shared)
+        return lambda grid, values: None
+
+
+def offline_backend(card):
+    """For "sm_90" or "gfx942", say. Its `kernels` gives the name and the shared memory of each."""
+    return _Nvidia(int(card.removeprefix("sm_"))) if card.startswith("sm_") else _Amd(card)
