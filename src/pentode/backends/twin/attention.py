@@ -36,10 +36,10 @@ class _Block(NamedTuple):
 def attend(work: Attention) -> None:
     with torch.autocast(work.out.device.type, enabled=False):
         for block in _blocks(work):
-            log_totals = block.scores.logsumexp(-1).nan_to_num(torch.nan, torch.inf, torch.inf)
-            weights = _weights(block.scores, log_totals)
-            block.put(work.log_totals, log_totals)
-            block.put(work.out, (weights if block.kept is None else weights * block.kept * work.boost) @ block.values)
+            weights, peaks, totals = _softmax_parts(block.scores)
+            kept_weights = weights if block.kept is None else weights * block.kept * work.boost
+            block.put(work.log_totals, (peaks + totals.log())[..., 0])
+            block.put(work.out, kept_weights @ block.values / totals)
 
 
 def differentiate(work: Attention, gradients: Gradients) -> BiasGradient | None:
@@ -48,16 +48,19 @@ def differentiate(work: Attention, gradients: Gradients) -> BiasGradient | None:
     by_distance = value_totals.new_zeros(heads, queries + work.keys.shape[2] - 1)
     with torch.autocast(work.out.device.type, enabled=False):
         for block in _blocks(work):
-            weights, pull = _weights(block.scores, block.taken(work.log_totals)), block.taken(gradients.out)
+            # Not from the log totals: beside scores of -1e9, float32 has no room for the logarithm of their sum.
+            weights, _, totals = _softmax_parts(block.scores)
+            pull = block.taken(gradients.out) / totals
             (count, height, seen), along_weights = weights.shape, pull @ block.values.mT
             kept = None if block.kept is None else block.kept * work.boost
             if kept is not None:
                 along_weights *= kept
-            along_weights -= (pull * block.taken(work.out)).sum(-1, keepdim=True)
             # Padded with zeros, so that a view with a stride one less has each distance in a column.
             padded = weights.new_empty(count, height, seen + height)
             padded[..., seen:] = 0
             along_scores = torch.mul(along_weights, weights, out=padded[..., :seen])
+            # Nor from the result, whose rounding would not cancel where one key takes all the weight.
+            along_scores.addcmul_(weights, along_scores.sum(-1, keepdim=True) / totals, value=-1)
 
             block.put(gradients.queries, along_scores @ block.keys * work.scale)
             key_totals[block.heads][:, :seen] += along_scores.mT @ block.queries
@@ -73,8 +76,11 @@ def differentiate(work: Attention, gradients: Gradients) -> BiasGradient | None:
     return BiasGradient(by_distance, (distances,)) if gradients.wants_bias else None
 
 
-def _weights(scores: Tensor, log_totals: Tensor) -> Tensor:
-    return torch.threshold_(scores.sub_(log_totals[..., None]), _NEGLIGIBLE, -torch.inf).exp_()
+def _softmax_parts(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(scores - peaks) in place, the peaks, and the totals. A row that sees no key has zeros, infinity and 1."""
+    peaks = scores.amax(-1, keepdim=True).nan_to_num_(torch.nan, torch.inf, torch.inf)
+    weights = torch.threshold_(scores.sub_(peaks), _NEGLIGIBLE, -torch.inf).exp_()
+    return weights, peaks, weights.sum(-1, keepdim=True).clamp_(min=1)
 
 
 def _blocks(work: Attention) -> Iterator[_Block]:
