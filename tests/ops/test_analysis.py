@@ -35,6 +35,9 @@ X, Q = meta(10, 20), meta(2, 3, 10, 8)
     ("op", "arguments", "operations", "elements"),
     [
         (ops.apply_adagrad, (X, X, 0.1, X), 6 * 200, 5 * 200),
+        (ops.apply_adagrad, (X, X, 0.1, X, False), 4 * 200, 4 * 200),
+        (ops.addn, ([X, meta(20).expand(10, 20)],), 200, 2 * 200 + 20),
+        (ops.matrix_set_diag, (X, meta(10), X), 0, 2 * 200),
         (ops.l1_loss, (X, X, "sum"), 3 * 200, 2 * 200 + 1),
         (ops.addn, ([X, X, X],), 2 * 200, 4 * 200),
         (ops.matrix_diag_part, (X, X), 0, 2 * 10),
@@ -48,12 +51,38 @@ X, Q = meta(10, 20), meta(2, 3, 10, 8)
             2 * 120,
             12 + 40 + 2 * 30,
         ),
+        (
+            ops.gemm_strided_batched,
+            ("N", "N", 3, 5, 4, 0, meta(999), 9, 0, meta(999), 9, 99, 0, meta(999), 9, 99, 2),
+            0,
+            30,
+        ),
         (pentode.kernel(lambda x, y: x * y + 1), (X, meta(20)), 2 * 200, 2 * 200 + 20),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_costs(op, arguments, operations, elements):
     assert pentode.cost(op, *arguments) == Cost(operations, 4 * elements)
+
+
+def test_a_value_that_is_only_written_is_counted_once():
+    assert pentode.cost(ops.apply_adagrad_da, X, X, X, X, 0.1, 0.1, 0.1, 1).bytes == 4 * (3 + 3) * 200
+
+
+@pytest.mark.parametrize("groups", [4, 40, 8], ids=["whole columns", "within a column", "across columns"])
+def test_grouped_int8_costs_the_same_however_its_groups_lie(groups):
+    codes, moved = meta(10, 20, dtype=torch.int8), (4 + 1) * 200 + 4 * groups
+    assert pentode.cost(ops.quantize_grouped, X, groups) == Cost(2 * 200, moved)
+    assert pentode.cost(ops.dequantize, codes, meta(groups), 20, 10, groups, 0) == Cost(200, moved)
+
+
+@pytest.mark.parametrize("ask", [pentode.facts, pentode.cost])
+def test_strides_and_layouts_are_checked_as_in_a_call(ask):
+    a, strided = torch.ones(4), torch.ones(8)[::2]
+    with pytest.raises(ValueError, match="c must be a contiguous buffer"):
+        ask(ops.gemm_strided_batched, "N", "N", 2, 2, 2, 1, a, 2, 0, a, 2, 0, 0, strided, 2, 0, 1)
+    with pytest.raises(TypeError, match="dense"):
+        ask(ops.atan, a.to_sparse())
 
 
 def test_facts_chain_and_real_tensors_are_left_alone():

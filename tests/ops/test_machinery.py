@@ -36,7 +36,8 @@ def assert_same(got, wanted):
 
 
 def test_every_operator_is_registered():
-    assert [name for name in ops.__all__ if not hasattr(torch.ops.pentode, name)] == []
+    without_tensors = ["ggml_gemm_cost", "ggml_gemm_facts"]
+    assert [name for name in ops.__all__ if not hasattr(torch.ops.pentode, name)] == without_tensors
 
 
 @every_operator

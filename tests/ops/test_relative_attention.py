@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from support.marks import needs_gpu
+from support.backends import TWIN
+from support.marks import needs_compiler, needs_gpu
 from support.rig import assert_close, rounding
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import pentode
 from pentode import ops
+from pentode.ops import attention
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -89,6 +91,29 @@ def test_dropout_is_the_same_in_both_passes(routed_device, causal):
     assert abs(dropped.mean() - 0.25) < 0.01
     assert all(abs(both - 0.25**2) < 0.008 for both in neighbours)
     assert not ops.relative_attention(q, k, v, None, dropout_p=1).any()
+
+
+@pytest.mark.parametrize("twin", [False, True])
+@pytest.mark.parametrize("extreme", ["scores", "bias"])
+def test_gradients_when_a_log_total_has_no_room_for_the_sum(monkeypatch, twin, extreme):
+    if twin:
+        monkeypatch.setattr(attention, "backend_for", lambda device: TWIN)
+    q, k, v, table = (x.detach().clone() for x in inputs_for("cpu", F32, 1, 2, 140, 9, 16))
+    # Scores that tie, and that float32 holds exactly.
+    q[..., :8], k[..., 8:] = 0, 0
+    table.fill_(-1e9 if extreme == "bias" else 0)
+    if extreme == "scores":
+        q[..., 0], k[..., 0] = 2.0**27, torch.arange(9) % 2
+    inputs = [x.requires_grad_() for x in (q, k, v, table)]
+    compare(ops.relative_attention(*inputs), inputs)
+
+
+def test_a_key_that_takes_all_the_weight_leaves_the_scores_no_gradient():
+    q, k, v, table = inputs_for("cpu", F32, 1, 2, 9, 9, 16)
+    out = ops.relative_attention(1e4 * q, 1e4 * k, v, table)
+    along_v, *others = torch.autograd.grad(out, (v, q, k, table), pull := torch.randn_like(out))
+    assert_close(along_v, torch.eye(9)[(q @ k.mT).argmax(-1)].mT @ pull, rounding(F32))
+    assert not any(x.any() for x in others)
 
 
 def test_one_tensor_as_all_three_then_three(routed_device):
@@ -188,6 +213,64 @@ def test_the_dense_bias_and_its_gradient(routed_device, queries, keys, offset):
     ours, theirs = (torch.autograd.grad(y, module.weight, pull, create_graph=True)[0] for y in (got, wanted))
     assert torch.equal(ours, theirs)
     assert torch.equal(torch.autograd.grad(ours, pull, module.weight)[0], wanted)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])
+def test_lengths_as_tensors_compile_once(compiler):
+    def biases(table, n, m):
+        return [ops.relative_position_bias(table, *lengths, query_offset=2) for lengths in ((n,), (n, m), (4, m))]
+
+    table, compiled = torch.randn(32, 3, requires_grad=True), torch.compile(biases, fullgraph=True, backend=compiler)
+    for index, (n, m) in enumerate([(5, 7), (40, 1), (0, 3)]):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            got = compiled(table, torch.tensor([n]), torch.tensor(m, dtype=torch.int32))
+        wanted = [dense_bias(table, *lengths, False, offset=2) for lengths in ((n, n), (n, m), (4, m))]
+        assert all(map(torch.equal, got, wanted))
+        assert torch.equal(*(torch.autograd.grad(sum(y.sum() for y in ys), table)[0] for ys in (got, wanted)))
+    with pytest.raises(RuntimeError, match=">= 0"):
+        compiled(table, torch.tensor([-1]), torch.tensor(1, dtype=torch.int32))
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, function, offset=0):
+        super().__init__()
+        self.function, self.offset, self.table = function, offset, torch.nn.Parameter(torch.randn(32, 2))
+
+    def forward(self, q, k):
+        return self.function(q, k, self.table, self.offset)
+
+
+def attention_of(q, k, table, offset):
+    return ops.relative_attention(q, k, k, table, key_mask=k[:, 0, :, 0] > 0, query_offset=offset)
+
+
+def bias_of(q, k, table, offset):
+    return ops.relative_position_bias(table, q.shape[2], k.shape[2], query_offset=offset)
+
+
+def of_lengths(*lengths):
+    return tuple(torch.randn(2, 2, length, 16) for length in lengths)
+
+
+def exported(layer, strict):
+    lengths = [{2: torch.export.Dim(name)} for name in ("queries", "keys")]
+    return torch.export.export(layer, of_lengths(5, 7), dynamic_shapes=lengths, strict=strict).module()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("function", [attention_of, bias_of])
+def test_export_with_unbounded_lengths(function, strict):
+    program = exported(layer := Layer(function), strict)
+    for inputs in (of_lengths(3, 300), of_lengths(40, 2)):
+        assert torch.equal(program(*inputs), layer(*inputs))
+
+
+@pytest.mark.parametrize("function", [bias_of])
+def test_an_exported_program_checks_its_positions_as_it_runs(function):
+    program = exported(layer := Layer(function, 2**30 - 20), strict=False)
+    assert torch.equal(program(*(inputs := of_lengths(10, 10))), layer(*inputs))
+    with pytest.raises(ValueError, match=r"2\^30 in all"):
+        program(*of_lengths(10, 11))
 
 
 def test_the_other_layout_lengths_as_tensors_and_the_farthest_positions():

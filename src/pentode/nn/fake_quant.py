@@ -11,7 +11,7 @@ from pentode.core.facts import FLOATS
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, isfinite, maximum, where, with_gradient
 from pentode.kernels import kernel
-from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.checks import plain, require_device, require_tensor
 from pentode.ops.fake_quant import fake_quantize
 
 _RANGES = ("fixed", "moving_average", "learnt")
@@ -63,10 +63,10 @@ class FakeQuant(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        for name, value in (("num_bits", num_bits), ("axis", axis), ("channels", 1 if channels is None else channels)):
-            require_type(f"FakeQuant: {name}", value, int)
-        require_type("FakeQuant: narrow_range", narrow_range, bool)
-        require_type("FakeQuant: momentum", momentum, float, int)
+        num_bits, axis = plain("FakeQuant: num_bits", num_bits, int), plain("FakeQuant: axis", axis, int)
+        channels = None if channels is None else plain("FakeQuant: channels", channels, int)
+        narrow_range = plain("FakeQuant: narrow_range", narrow_range, bool)
+        momentum = plain("FakeQuant: momentum", momentum, float, int)
         shape = () if channels is None else (channels,)
         for holds, rule, given in [
             (2 <= num_bits <= 16, "num_bits must be from 2 to 16", num_bits),
@@ -149,7 +149,7 @@ class FakeQuant(torch.nn.Module):
 
 
 def _end(name: str, value: float | Tensor, shape: tuple[int, ...]) -> Tensor:
-    require_type(f"FakeQuant: {name}", value, float, int, Tensor)
+    value = plain(f"FakeQuant: {name}", value, float, int, Tensor)
     end = torch.as_tensor(value, dtype=torch.float32, device="cpu").detach()
     if end.shape != shape and end.numel() != 1:
         raise ArgumentError(f"FakeQuant: {name} is {list(end.shape)}, but needs one value, or one for each channel")

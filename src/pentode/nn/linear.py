@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from pentode.core.errors import ArgumentError, PentodeError
 from pentode.formats import BLOCK
-from pentode.ops.checks import require_type
+from pentode.ops.checks import plain, require_type
 from pentode.ops.packed import STORED_VERSION, PackedTensor, linear, pack
 
 
@@ -31,8 +31,8 @@ class QuantizedLinear(torch.nn.Linear):
         *,
         format: str = "q4_0",
     ) -> None:
-        require_type("QuantizedLinear: in_features", in_features, int)
-        require_type("QuantizedLinear: out_features", out_features, int)
+        in_features = plain("QuantizedLinear: in_features", in_features, int)
+        out_features = plain("QuantizedLinear: out_features", out_features, int)
         if in_features % BLOCK or min(in_features, out_features) < 1:
             sizes = f"{in_features} and {out_features}"
             raise ArgumentError(

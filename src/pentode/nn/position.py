@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
-from pentode.ops.checks import require_type
-from pentode.ops.position import check_buckets, relative_position_bias
+from pentode.ops.checks import plain
+from pentode.ops.position import check_buckets, plain_settings, relative_position_bias
 
 
 class RelativePositionBias(torch.nn.Module):
@@ -25,8 +25,9 @@ class RelativePositionBias(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        require_type("RelativePositionBias: num_heads", num_heads, int)
-        require_type("RelativePositionBias: num_buckets", num_buckets, int)
+        num_heads = plain("RelativePositionBias: num_heads", num_heads, int)
+        num_buckets = plain("RelativePositionBias: num_buckets", num_buckets, int)
+        max_distance, is_bidirectional = plain_settings("RelativePositionBias", max_distance, is_bidirectional)
         check_buckets("RelativePositionBias", num_buckets, max_distance, is_bidirectional)
         if num_heads < 1:
             raise ArgumentError(f"RelativePositionBias: num_heads must be above 0, not {num_heads}")

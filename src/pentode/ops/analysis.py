@@ -5,6 +5,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -57,6 +58,7 @@ def _bound(op: Operator, args: Any, kwargs: Any) -> tuple[Callable[..., Any], in
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     args, kwargs = tree_map_only((Tensor, Fact), on_meta, (args, kwargs))
+    args, kwargs = tree_map_only(np.generic, lambda x: x.item(), (args, kwargs))
     return function, inspect.signature(function).bind(*args, **kwargs)
 
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
-from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.checks import plain, plain_float32, require_device, require_tensor, require_type
 from pentode.ops.declare import register_composite, unless_compiling
 from pentode.ops.opaque import Opaque
 
@@ -16,7 +16,7 @@ _TITLE = "gemm_strided_batched"
 
 
 def bmm(x: Tensor, y: Tensor) -> Tensor:
-    """[batch, M, K] times [batch, K, N]. Nothing broadcasts."""
+    """[batch, M, K] times [batch, K, N]. Nothing broadcasts, and autocast does not apply."""
     return unless_compiling(_registered_bmm, _bmm, x, y)
 
 
@@ -32,13 +32,10 @@ def gemm_strided_batched(
         require_type(f"{_TITLE}: {name}", flag, str)
         if flag not in ("N", "T"):
             raise ArgumentError(f"{_TITLE}: {name} must be 'N' or 'T', not {flag!r}")
-    for name, number in (("alpha", alpha), ("beta", beta)):
-        require_type(f"{_TITLE}: {name}", number, float, int)
-    sizes = {"m": m, "n": n, "k": k, "batch_count": batch_count, "lda": lda, "ldb": ldb, "ldc": ldc}
-    for name, size in (sizes | {"stride_a": stride_a, "stride_b": stride_b, "stride_c": stride_c}).items():
-        require_type(f"{_TITLE}: {name}", size, int)
-        if size < 0:
-            raise ArgumentError(f"{_TITLE}: {name} must be at least 0, not {size}")
+    alpha, beta = plain_float32(f"{_TITLE}: alpha", alpha), plain_float32(f"{_TITLE}: beta", beta)
+    m, n, k, batch_count = _sizes(m=m, n=n, k=k, batch_count=batch_count)
+    lda, ldb, ldc = _sizes(lda=lda, ldb=ldb, ldc=ldc)
+    stride_a, stride_b, stride_c = _sizes(stride_a=stride_a, stride_b=stride_b, stride_c=stride_c)
     require_tensor(f"{_TITLE}: a", a, FLOATS)
     in_a = _Matrices(batch_count, *((m, k) if transa == "N" else (k, m)), lda, stride_a).checked("a", a, a)
     in_b = _Matrices(batch_count, *((k, n) if transb == "N" else (n, k)), ldb, stride_b).checked("b", b, a)
@@ -49,8 +46,16 @@ def gemm_strided_batched(
         are_apart = stride_c >= (n - 1) * ldc + m or (stride_c >= m and (batch_count - 1) * stride_c + m <= ldc)
         if batch_count > 1 and not are_apart:
             raise ArgumentError(f"{_TITLE}: with stride_c {stride_c} and ldc {ldc}, the matrices of c overlap")
-        _gemm(transa, transb, m, n, k, float(alpha), a, *in_a, b, *in_b, float(beta), c, *in_c, batch_count)
+        _gemm(transa, transb, m, n, k, alpha, a, *in_a, b, *in_b, beta, c, *in_c, batch_count)
     return c
+
+
+def _sizes(**given: int) -> list[int]:
+    sizes = [plain(f"{_TITLE}: {name}", size, int) for name, size in given.items()]
+    for name, size in zip(given, sizes, strict=True):
+        if size < 0:
+            raise ArgumentError(f"{_TITLE}: {name} must be at least 0, not {size}")
+    return sizes
 
 
 class _Matrices(NamedTuple):
@@ -106,7 +111,10 @@ def _bmm(x: Tensor, y: Tensor) -> Tensor:
     require_device("bmm: y", y, x)
     if x.dim() != 3 or y.dim() != 3 or x.shape[0] != y.shape[0] or x.shape[2] != y.shape[1]:
         raise ArgumentError(f"bmm takes [batch, M, K] and [batch, K, N], not {list(x.shape)} and {list(y.shape)}")
-    return torch.bmm(x, y)
+    if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return torch.bmm(x, y)
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.bmm(x, y)
 
 
 _registered_bmm = register_composite("bmm", "(Tensor x, Tensor y) -> Tensor", _bmm)

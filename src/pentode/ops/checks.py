@@ -1,13 +1,17 @@
 """Checks of arguments. `what` names the operator and the argument."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import dtype_name
+
+_TINIEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def require_dense(what: str, value: object) -> None:
@@ -35,3 +39,20 @@ def require_type(what: str, value: object, *kinds: type) -> None:
     if not isinstance(value, accepted) or (isinstance(value, bool) and bool not in kinds):
         names = " or ".join(kind.__name__ for kind in kinds)
         raise ArgumentTypeError(f"{what} must be {names}, not {type(value).__name__}")
+
+
+def plain(what: str, value: Any, *kinds: type) -> Any:
+    """A value of one of these types. A NumPy scalar becomes Python's, whose integers cannot wrap in a later check."""
+    if type(value) in kinds:
+        return value
+    value = value.item() if isinstance(value, np.generic) else value
+    require_type(what, value, *kinds)
+    return value
+
+
+def plain_float32(what: str, value: Any) -> float:
+    """A number that float32 holds at its full precision. Infinity and NaN are among them."""
+    number = plain(what, value, float, int)
+    if 0 < abs(number) < _TINIEST or _LARGEST < abs(number) < math.inf:
+        raise ArgumentError(f"{what} is outside float32's range: a magnitude must be 0, or from 1.2e-38 to 3.4e38")
+    return float(number)

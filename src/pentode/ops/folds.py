@@ -13,7 +13,7 @@ from pentode.formula import Expr
 from pentode.formula.expression import KINDS, WIDE
 from pentode.formula.functions import cast, maximum
 from pentode.kernels.kernel import Arguments, Kernel
-from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.checks import plain, require_device, require_tensor, require_type
 from pentode.ops.declare import ANY, register_composite, unless_compiling
 
 _MODES = ("product", "sum", "maximum")
@@ -36,12 +36,10 @@ def accumulate_nv2(data: Sequence[Tensor]) -> Tensor:
 def eltwise(data: Sequence[Tensor], mode: int = 1, coeff: Sequence[float] = ()) -> Tensor:
     """The product (mode 0), the sum weighted by coeff (1) or the maximum (2) of up to 120 tensors of one shape."""
     _require_list("eltwise", data)
-    require_type("eltwise: mode", mode, int)
+    mode = plain("eltwise: mode", mode, int)
     require_type("eltwise: coeff", coeff, list, tuple)
-    for weight in coeff:
-        if type(weight) not in (float, int):
-            require_type("eltwise: each of coeff", weight, float, int)
-    return unless_compiling(_registered_eltwise, _eltwise, list(data), mode, [float(weight) for weight in coeff])
+    weights = [float(plain("eltwise: each of coeff", weight, float, int)) for weight in coeff]
+    return unless_compiling(_registered_eltwise, _eltwise, list(data), mode, weights)
 
 
 def fold(*operands: Expr, mode: str, is_weighted: bool, dtype: torch.dtype, checked_as: str | None) -> Expr:

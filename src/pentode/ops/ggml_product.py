@@ -14,7 +14,7 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name
 from pentode.formats import BLOCK, Q4_0, Q8_1
 from pentode.formats.decoders import GGML_DECODERS
-from pentode.ops.checks import require_dense, require_device, require_tensor, require_type
+from pentode.ops.checks import plain, require_dense, require_device, require_tensor, require_type
 from pentode.ops.ggml import require_blocks, with_even_rows
 from pentode.ops.opaque import Opaque
 
@@ -49,24 +49,27 @@ def ggml_gemm_facts(
 def ggml_gemm_cost(a_shape: Sequence[Size], a_type: str, b_shape: Sequence[Size], b_type: str) -> tuple[Size, str]:
     """The number of `ggml_gemm`'s multiply-adds, and their type. With symbols, the number is an expression."""
     shape, result_type = _facts("ggml_gemm_cost", a_shape, a_type, b_shape, b_type)
-    return prod(map(_expression, (*shape, a_shape[-1]))), result_type
+    return prod(map(_expression, (*shape, _sizes("ggml_gemm_cost", "a_shape", a_shape)[-1]))), result_type
 
 
 def _facts(
     title: str, a_shape: Sequence[Size], a_type: str, b_shape: Sequence[Size], b_type: str
 ) -> tuple[tuple[Size, ...], str]:
-    for name, shape, kind in (("a", a_shape, a_type), ("b", b_shape, b_type)):
-        require_type(f"{title}: {name}_type", kind, str)
-        require_type(f"{title}: {name}_shape", shape, tuple, list)
-        for size in shape:
-            if not hasattr(size, "free_symbols"):
-                require_type(f"{title}: a size in {name}_shape", size, int, str)
-            if _is_surely(_expression(size) < 0):
-                raise ArgumentError(f"{title}: {name}_shape is {list(shape)}, but no size may be negative")
+    require_type(f"{title}: a_type", a_type, str)
+    require_type(f"{title}: b_type", b_type, str)
+    a_shape, b_shape = _sizes(title, "a_shape", a_shape), _sizes(title, "b_shape", b_shape)
     result_type, shape = _result_type(title, a_type.lower(), b_type.lower()), _result_shape(title, a_shape, b_shape)
     if a_type.lower() == Q8_1.name and _is_surely(_expression(a_shape[-1]) % BLOCK > 0):
         raise ArgumentError(f"{title}: K is {a_shape[-1]}, but must be whole blocks of {BLOCK}")
     return shape, result_type
+
+
+def _sizes(title: str, name: str, shape: Sequence[Size]) -> list[Size]:
+    require_type(f"{title}: {name}", shape, tuple, list)
+    sizes = [n if hasattr(n, "free_symbols") else plain(f"{title}: a size in {name}", n, int, str) for n in shape]
+    if any(_is_surely(_expression(size) < 0) for size in sizes):
+        raise ArgumentError(f"{title}: {name} is {sizes}, but no size may be negative")
+    return sizes
 
 
 def _type_of(name: str, x: Tensor, qtype: str | None) -> str:

@@ -7,13 +7,15 @@ from pentode.backends.plan import Norm, Normalize, Plan
 from pentode.backends.twin import layers
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import Cost, Fact, require_float
+from pentode.ops.checks import plain_float32
 from pentode.ops.operator import Operator, register
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight along the last axis: in float32, then rounded to `out_dtype` or x's dtype."""
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and isinstance(eps, int | float)):
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         raise ArgumentTypeError("rms_norm takes two tensors and a number")
+    eps = plain_float32("rms_norm: eps", eps)
     if out_dtype is not None:
         require_float("rms_norm: out_dtype", out_dtype)
     result: Tensor = _registered(x, weight, eps, out_dtype or x.dtype)

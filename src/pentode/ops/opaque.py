@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from pentode.core.errors import ArgumentError
 from pentode.kernels.call import is_watched, require_memory
 from pentode.kernels.dispatch import library
 
@@ -29,19 +31,11 @@ class Opaque:
         library.define(name + schema)
         library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"pentode::{name}", allocate, lib=library)
+        library.impl(name, self._at_autograd, "Autograd")
         self.registered, self._run = getattr(torch.ops.pentode, name).default, run
         self._name = name
-        self._recorded: Callable[..., Any] = self.registered
-        if save and backward:
-            torch.library.register_autograd(f"pentode::{name}", backward, setup_context=save, lib=library)
-
-            def forward(ctx: Any, *arguments: Any) -> Any:
-                save(ctx, arguments, results := run(*arguments))
-                return results
-
-            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-            function: Any = type(name, (torch.autograd.Function,), methods)
-            self._recorded = function.apply
+        self._recorded = _recording(name, run, save, backward)
+        self._recorded_below = _recording(name, self._below_autograd, save, backward)
 
     def __call__(self, *arguments: Any) -> Any:
         if is_dynamo_compiling() or is_watched(tensors := [x for x in arguments if isinstance(x, Tensor)]):
@@ -49,3 +43,31 @@ class Opaque:
         require_memory(self._name, tensors)
         wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         return (self._recorded if wants_gradient else self._run)(*arguments)
+
+    def _at_autograd(self, *arguments: Any) -> Any:
+        """In place of torch.library.register_autograd's kernel, which drops tangents."""
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise ArgumentError(f"{self._name} has no forward-mode derivative, but an argument has a tangent")
+        wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return (self._recorded_below if wants_gradient else self._below_autograd)(*arguments)
+
+    def _below_autograd(self, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.registered(*arguments)
+
+
+def _recording(
+    name: str, run: Callable[..., Any], save: Callable[..., None] | None, backward: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    if not (save and backward):
+        return run
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        save(ctx, arguments, results := run(*arguments))
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    apply: Callable[..., Any] = function.apply
+    return apply

@@ -13,7 +13,7 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name, require_float
 from pentode.formats import BLOCK, PACKED_FORMATS, named_format
 from pentode.ops import packed_kernels
-from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.checks import plain, require_device, require_tensor, require_type
 from pentode.ops.ggml import ggml_quantize, require_blocks
 from pentode.ops.grouped import grouped_blocks, quantize_grouped
 
@@ -59,7 +59,9 @@ class PackedTensor(Tensor):
         input: Tensor, qscale: Tensor, groups: int, merge_count: int = 0, dtype: torch.dtype = torch.float32
     ) -> "PackedTensor":
         """The transpose of what `ops.dequantize` makes of these, in the format "int8", with nothing lost."""
-        blocks = grouped_blocks("PackedTensor.from_grouped", input, qscale, groups, merge_count)
+        title = "PackedTensor.from_grouped"
+        groups, merge_count = plain(f"{title}: groups", groups, int), plain(f"{title}: merge_count", merge_count, int)
+        blocks = grouped_blocks(title, input, qscale, groups, merge_count)
         return PackedTensor.from_bytes(blocks, "int8", dtype)
 
     def to_bytes(self) -> Tensor:
@@ -120,8 +122,9 @@ def pack(tensor: Tensor, format: str, *, groups: int | None = None, merge_count:
     require_tensor("pack: tensor", tensor, FLOATS)
     name = named_format(format, PACKED_FORMATS, "pack").name
     _require_matrix("pack: tensor", tensor, BLOCK, "values")
+    merge_count = plain("pack: merge_count", merge_count, int)
     if name == "int8":
-        groups = len(tensor) if groups is None else groups
+        groups = len(tensor) if groups is None else plain("pack: groups", groups, int)
         data = grouped_blocks("pack", *quantize_grouped(tensor.T, groups, merge_count), groups, merge_count)
     elif groups is not None or merge_count:
         raise ArgumentError(f"pack: groups and merge_count are for 'int8'. In {name}, each block has its own scale.")

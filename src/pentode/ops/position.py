@@ -12,7 +12,7 @@ from pentode.core.buckets import LINE_MARGIN, first_distances, fit_together, lin
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import next_power_of_two
-from pentode.ops.checks import require_tensor, require_type
+from pentode.ops.checks import plain, require_tensor
 from pentode.ops.declare import register_composite, unless_compiling
 from pentode.ops.opaque import Opaque
 
@@ -24,6 +24,8 @@ def relative_position_bucket(
     relative_position: Tensor, num_buckets: int = 32, max_distance: int = 128, is_bidirectional: bool = False
 ) -> Tensor:
     """The int64 bucket of each key's position less its query's."""
+    num_buckets = plain("relative_position_bucket: num_buckets", num_buckets, int)
+    max_distance, is_bidirectional = plain_settings("relative_position_bucket", max_distance, is_bidirectional)
     return unless_compiling(_registered_bucket, _bucket, relative_position, num_buckets, max_distance, is_bidirectional)
 
 
@@ -38,14 +40,26 @@ def relative_position_bias(
 ) -> Tensor:
     """The bias [1, heads, queries, keys] from a table [buckets, heads], whose memory is by head if `column_major`."""
     title = "relative_position_bias"
+    max_distance, is_bidirectional = plain_settings(title, max_distance, is_bidirectional)
     check_table(title, bias_table, max_distance, is_bidirectional)
-    require_type(f"{title}: column_major", column_major, bool)
+    column_major = plain(f"{title}: column_major", column_major, bool)
+    query_offset = plain(f"{title}: query_offset", query_offset, int)
     queries = _length(f"{title}: query_length", query_length)
     keys = queries if key_length is None else _length(f"{title}: key_length", key_length)
+    if torch.compiler.is_compiling() and (isinstance(query_length, Tensor) or isinstance(key_length, Tensor)):
+        # A graph cannot branch on a tensor's value, but it can assert as it runs.
+        torch._check(queries >= 0)
+        torch._check(keys >= 0)
+        torch._check(queries + keys + query_offset <= MOST_POSITIONS)
     check_positions(title, queries, keys, query_offset)
     table = bias_table.reshape(bias_table.shape[1], len(bias_table)).T if column_major else bias_table
     bias: Tensor = _bias(table, queries, keys, max_distance, is_bidirectional, query_offset)
     return bias
+
+
+def plain_settings(title: str, max_distance: int, is_bidirectional: bool) -> tuple[int, bool]:
+    max_distance = plain(f"{title}: max_distance", max_distance, int)
+    return max_distance, plain(f"{title}: is_bidirectional", is_bidirectional, bool)
 
 
 def check_table(title: str, table: Tensor, max_distance: int, is_bidirectional: bool) -> None:
@@ -56,14 +70,17 @@ def check_table(title: str, table: Tensor, max_distance: int, is_bidirectional: 
 
 
 def check_buckets(title: str, buckets: int, max_distance: int, is_bidirectional: bool) -> None:
-    require_type(f"{title}: max_distance", max_distance, int)
-    require_type(f"{title}: is_bidirectional", is_bidirectional, bool)
     if not fit_together(buckets, max_distance, is_bidirectional) or max_distance >= 2**62:
         raise ArgumentError(f"{title}: {buckets} buckets and a max_distance of {max_distance} do not fit together")
 
 
 def check_positions(title: str, queries: int, keys: int, query_offset: int) -> None:
-    require_type(f"{title}: query_offset", query_offset, int)
+    """For a call. An exported length may have no upper bound, so the operator also runs `require_positions`."""
+    if not torch.compiler.is_exporting():
+        require_positions(title, queries, keys, query_offset)
+
+
+def require_positions(title: str, queries: int, keys: int, query_offset: int) -> None:
     if queries < 0 or keys < 0 or query_offset < 0 or queries + keys + query_offset > MOST_POSITIONS:
         given = f"{queries}, {keys} and {query_offset}"
         raise ArgumentError(f"{title}: lengths and query_offset must be at least 0, and 2^30 in all, not {given}")
@@ -99,8 +116,8 @@ def _members(
 
 def _length(what: str, length: int | Tensor) -> int:
     if not isinstance(length, Tensor):
-        require_type(what, length, int)
-        return length
+        number: int = plain(what, length, int)
+        return number
     require_tensor(what, length, [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8])
     if length.numel() != 1 or not length.is_cpu:
         raise ArgumentError(f"{what} must be an int, or a tensor of one integer on the CPU")
@@ -109,7 +126,6 @@ def _length(what: str, length: int | Tensor) -> int:
 
 def _bucket(position: Tensor, num_buckets: int = 32, max_distance: int = 128, is_bidirectional: bool = False) -> Tensor:
     require_tensor("relative_position_bucket: relative_position", position, [torch.int32, torch.int64])
-    require_type("relative_position_bucket: num_buckets", num_buckets, int)
     check_buckets("relative_position_bucket", num_buckets, max_distance, is_bidirectional)
     starts = first_distances(num_buckets, max_distance, is_bidirectional)
     near = position.long().clamp(-max_distance, max_distance if is_bidirectional else 0)  # so that abs cannot wrap
@@ -122,6 +138,7 @@ def _allocate_bias(table: Tensor, queries: int, keys: int, *_: object) -> Tensor
 
 
 def _run_bias(table: Tensor, queries: int, keys: int, max_distance: int, bidirectional: bool, offset: int) -> Tensor:
+    require_positions("relative_position_bias", queries, keys, offset)
     backend = backend_for(table.device)
     out = backend.result((1, table.shape[1], queries, keys), table.dtype)
     if out.numel():
