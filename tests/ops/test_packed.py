@@ -2,6 +2,7 @@
 
 import copy
 import io
+import operator
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -124,6 +125,14 @@ def test_it_passes_for_a_tensor(device):
     assert_close(F.linear(x, moved, bias), F.linear(x, values, bias), ROUNDED_INPUT)
     with torch.autocast(device, BF16):
         assert_close(F.linear(x, moved, bias=bias), F.linear(x, values, bias), 2 * ROUNDED_INPUT)
+
+
+@pytest.mark.parametrize("name", ["add", "iadd", "sub", "isub", "mul", "imul", "truediv", "itruediv", "matmul"])
+def test_arithmetic_says_what_to_do(name):
+    packed = pentode.pack(dense := torch.ones(32, 32), "q8_0")
+    for operands in ((packed, dense), (dense, packed), (packed, 2)):
+        with pytest.raises(TypeError, match=r"call its dequantize\(\) first"):
+            getattr(operator, name)(*operands)
 
 
 def test_lora_trains_over_packed_weights_as_over_their_values(device):

@@ -1,7 +1,7 @@
 """Weights that stay packed, in the one layout that their device's kernels read."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -77,6 +77,13 @@ class PackedTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({self.format}, {list(self._sizes)}, {dtype_name(self.dtype)}, on {self.device})"
+
+    def _refuse_arithmetic(self, other: object) -> NoReturn:
+        """Tensor's own operators would replace the message with Python's "unsupported operand"."""
+        raise ArgumentTypeError("a PackedTensor has no arithmetic: call its dequantize() first")
+
+    __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __matmul__ = __rmatmul__ = _refuse_arithmetic
+    __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __itruediv__ = _refuse_arithmetic
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
