@@ -265,7 +265,7 @@ def test_export_with_unbounded_lengths(function, strict):
         assert torch.equal(program(*inputs), layer(*inputs))
 
 
-@pytest.mark.parametrize("function", [bias_of])
+@pytest.mark.parametrize("function", [bias_of, attention_of])
 def test_an_exported_program_checks_its_positions_as_it_runs(function):
     program = exported(layer := Layer(function, 2**30 - 20), strict=False)
     assert torch.equal(program(*(inputs := of_lengths(10, 10))), layer(*inputs))

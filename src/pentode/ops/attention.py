@@ -11,9 +11,16 @@ from pentode.backends.select import backend_for
 from pentode.backends.work import Attention, Gradients
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
-from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.checks import plain, plain_float32, require_device, require_tensor
 from pentode.ops.opaque import Opaque
-from pentode.ops.position import buckets_within, check_positions, check_table, table_gradient
+from pentode.ops.position import (
+    buckets_within,
+    check_positions,
+    check_table,
+    plain_settings,
+    require_positions,
+    table_gradient,
+)
 
 _TITLE = "relative_attention"
 _MOST_HEAD_SIZE = 128
@@ -38,10 +45,9 @@ def relative_attention(
     The bias is `relative_position_bias`'s, and is bidirectional unless causal. `key_mask` is [batch, keys], with 0 to
     hide a key. Query i is at position `query_offset + i`. One that can see no key gives zeros.
     """
-    require_type(f"{_TITLE}: causal", causal, bool)
+    causal, query_offset = plain(f"{_TITLE}: causal", causal, bool), plain(f"{_TITLE}: query_offset", query_offset, int)
     is_bidirectional = not causal if is_bidirectional is None else is_bidirectional
-    require_type(f"{_TITLE}: is_bidirectional", is_bidirectional, bool)
-    require_type(f"{_TITLE}: max_distance", max_distance, int)
+    max_distance, is_bidirectional = plain_settings(_TITLE, max_distance, is_bidirectional)
     _check_tensors(q, k, v, key_mask)
     check_positions(_TITLE, q.shape[2], k.shape[2], query_offset)
     if bias_table is not None:
@@ -49,8 +55,7 @@ def relative_attention(
         require_device(f"{_TITLE}: bias_table", bias_table, q)
         if bias_table.shape[1] != q.shape[1]:
             raise ArgumentError(f"{_TITLE}: bias_table has {bias_table.shape[1]} heads, but q has {q.shape[1]}")
-    require_type(f"{_TITLE}: scale", scale, float, int)
-    require_type(f"{_TITLE}: dropout_p", dropout_p, float, int)
+    scale, dropout_p = plain_float32(f"{_TITLE}: scale", scale), plain(f"{_TITLE}: dropout_p", dropout_p, float, int)
     if not (0 < scale < math.inf and 0 <= dropout_p <= 1):
         raise ArgumentError(f"{_TITLE}: scale must be above 0 and dropout_p from 0 to 1, not {scale} and {dropout_p}")
 
@@ -59,7 +64,7 @@ def relative_attention(
     if dropout_p:
         shape = *q.shape[:2], q.shape[2] + k.shape[2]
         noise = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
-    settings = causal, is_bidirectional, max_distance, query_offset, float(scale), float(dropout_p)
+    settings = causal, is_bidirectional, max_distance, query_offset, scale, float(dropout_p)
     out: Tensor = _forward(q, k, v, bias_table, hidden, noise, *settings)[0]
     return out
 
@@ -110,6 +115,7 @@ def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 
 def _run(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    require_positions(_TITLE, q.shape[2], k.shape[2], rest[-3])
     out, log_totals = _allocate(q)
     if not (q.numel() and k.numel()):
         return out.zero_(), log_totals.fill_(math.inf)

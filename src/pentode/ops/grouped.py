@@ -17,7 +17,7 @@ from pentode.formats.block import divide
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, round, where
 from pentode.kernels import kernel
-from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.checks import plain, require_device, require_tensor
 from pentode.ops.declare import register_composite, unless_compiling
 
 
@@ -31,12 +31,15 @@ def dequantize(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """int8 [hidden_dim, output_size], times the scale of each element's group."""
-    arguments = input, qscale, output_size, hidden_dim, groups, merge_count, dtype
-    return unless_compiling(_registered_dequantize, _dequantize, *arguments)
+    given = {"output_size": output_size, "hidden_dim": hidden_dim, "groups": groups, "merge_count": merge_count}
+    sizes = [plain(f"dequantize: {name}", size, int) for name, size in given.items()]
+    return unless_compiling(_registered_dequantize, _dequantize, input, qscale, *sizes, dtype)
 
 
 def quantize_grouped(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
     """The int8 codes and float32 scales that `dequantize` takes. Each group's largest magnitude gets the code 127."""
+    groups = plain("quantize_grouped: groups", groups, int)
+    merge_count = plain("quantize_grouped: merge_count", merge_count, int)
     return unless_compiling(_registered_quantize, _quantize, weight, groups, merge_count)
 
 
@@ -101,8 +104,6 @@ def _scaled(kernels: tuple[Any, Any], x: Tensor, scales: Tensor, dtype: torch.dt
 
 
 def _check_groups(title: str, hidden_dim: int, output_size: int, groups: int, merge_count: int) -> None:
-    require_type(f"{title}: groups", groups, int)
-    require_type(f"{title}: merge_count", merge_count, int)
     if min(hidden_dim, output_size, groups) < 1 or not 0 <= merge_count < 63:
         raise ArgumentError(f"{title}: the sizes and groups must be at least 1, and merge_count from 0 to 62")
     if hidden_dim % (1 << merge_count):
@@ -128,8 +129,6 @@ def _dequantize(
     merge_count: int,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    require_type("dequantize: output_size", output_size, int)
-    require_type("dequantize: hidden_dim", hidden_dim, int)
     require_tensor("dequantize: input", codes, [torch.int8], (hidden_dim, output_size))
     if dtype is not None and dtype not in FLOATS:
         raise ArgumentTypeError(f"dequantize: dtype must be float32, float16 or bfloat16, not {dtype!r}")
