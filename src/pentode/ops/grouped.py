@@ -5,6 +5,7 @@ are laid out as [groups, 2^merge_count].
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,15 +91,14 @@ def _scaled(kernels: tuple[Any, Any], x: Tensor, scales: Tensor, dtype: torch.dt
         per_block = scales.unflatten(1, (columns, 1, rows // run)).transpose(1, 3).contiguous()
         result = kernels[0](x.unflatten(1, (-1, run)), per_block, dtype)
     else:
-        # In a block no taller than a run, a column meets at most two groups. The last block is padded.
-        height = min(run, rows)
-        tops = torch.arange(0, rows, height, device=x.device)[:, None, None]
-        starts = tops + torch.arange(columns, device=x.device) * rows
-        first, row = starts // run, torch.arange(height, dtype=torch.int32, device=x.device)[:, None]
-        left, padding = (run - starts % run).clamp(max=height).int(), -rows % height
+        # In a block no taller than a run, a column has two groups at most: that of its top, and that of the next top.
+        height, count = min(run, rows), partial(torch.arange, device=x.device)
+        places = count(0, rows + height, height).clamp(max=rows - 1)[:, None, None] + count(0, rows * columns, rows)
+        owners, padding = places // run, -rows % height
+        at_tops = scales.index_select(1, owners.flatten()).view(matrices, -1, 1, columns)
+        row, left = count(height, dtype=torch.int32)[:, None], (owners[1:] * run - places[:-1]).int()
         blocks = (torch.nn.functional.pad(x, (0, 0, 0, padding)) if padding else x).unflatten(1, (-1, height))
-        both = scales[:, first], scales[:, (first + 1).clamp(max=groups - 1)]
-        result = kernels[1](blocks, *both, row, left, dtype).flatten(1, 2)[:, :rows]
+        result = kernels[1](blocks, at_tops[:, :-1], at_tops[:, 1:], row, left, dtype).flatten(1, 2)[:, :rows]
     matrix: Tensor = result.reshape(hidden, columns).contiguous()
     return matrix
 
