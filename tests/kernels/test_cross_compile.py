@@ -22,7 +22,7 @@ MODEL_KERNELS = {
     *("attend", "attend_slots", "nominate", "advance", "advance_beams"),
 }
 OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_product"}
-NVRTC_KERNELS = {"packed_product", "round_rows", "warpgroup_product"}
+NVRTC_KERNELS = {"packed_product", "round_rows", "stream_product", "warpgroup_product"}
 
 
 def report_of(script, *arguments):
@@ -76,7 +76,7 @@ def test_model_kernels(tmp_path, card, quant, dtype):
     elif card == "sm_80":
         assert names - {"encode"} == MODEL_KERNELS | NVRTC_KERNELS - {"warpgroup_product"}
     else:
-        assert names >= MODEL_KERNELS - {"matrix_product"} | NVRTC_KERNELS
+        assert names >= MODEL_KERNELS - {"matrix_product"} | NVRTC_KERNELS - {"round_rows"}
     assert report["new for other sizes"] == 0
 
 

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.cuda import block_product, packed_product, warpgroup_product
+from pentode.backends.cuda import block_product, halves, packed_product
 from pentode.backends.cuda.compilers import HOPPER, kernel_of
 from pentode.backends.cuda.driver import Chain, Gpu, Launcher, Replay
+from pentode.backends.cuda.stream_product import STREAM_ROUTES
+from pentode.backends.cuda.warpgroup_product import WARPGROUP_ROUTES
 from pentode.backends.plan import Linear
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
@@ -23,6 +25,8 @@ class CudaBackend(GpuBackend):
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
+        if self._gpu.architecture == HOPPER:
+            self.rows_for_blas = 8192
 
     def bind(self, launches: list[Launch]) -> Program:
         return Replay(self._gpu, launches)
@@ -46,9 +50,10 @@ class CudaBackend(GpuBackend):
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
         few = packed_product.INT8_ROUTES if packed_product.accepts(step) else ROUTES[:1]
-        if self._gpu.architecture == HOPPER and warpgroup_product.accepts(step):
-            return *few, *warpgroup_product.WARPGROUP_ROUTES
-        return *few, *ROUTES[1:]
+        if not halves.accepts(step):
+            return *few, *ROUTES[1:]
+        many = WARPGROUP_ROUTES if self._gpu.architecture == HOPPER else (*few[2:], *ROUTES[1:])
+        return *(few[:1] if step.norm else ()), *STREAM_ROUTES, *many  # the first saves the norm its launch
 
     def route(self, step: type) -> str:
         if step is not Linear:

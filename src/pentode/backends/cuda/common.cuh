@@ -28,6 +28,8 @@ __device__ void await_previous() {
 #endif
 }
 
+__device__ unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+
 __device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The low and the high halves of four bytes, each less 8 and times 16, as signed bytes.

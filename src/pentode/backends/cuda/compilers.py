@@ -18,7 +18,7 @@ from pentode.backends.triton.launch import Launch
 log = logging.getLogger("pentode")
 
 HOPPER = 90
-_HEADER = "common.cuh"
+_HEADERS = "common.cuh", "halves.cuh"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class CudaKernel:
     entry: str
     defines: tuple[tuple[str, object], ...]
     shared_bytes: int = 0  # beyond those that it declares
+    awaits_first: bool = False  # it reads nothing until the kernel before has ended, so it may start beside any
 
 
 Kernel = CudaKernel | TritonKernel
@@ -71,10 +72,10 @@ def _run_triton(kernel: TritonKernel, architecture: int) -> bytes:
 
 
 def _run_nvrtc(kernel: CudaKernel, architecture: int) -> bytes:
-    source, header = (Path(__file__).with_name(name).read_bytes() for name in (kernel.file, _HEADER))
+    source, *headers = (Path(__file__).with_name(name).read_bytes() for name in (kernel.file, *_HEADERS))
     defines = "".join(f"#define {name} {value}\n" for name, value in kernel.defines) + "#line 1\n"
     _, program = nvrtc.nvrtcCreateProgram(
-        defines.encode() + source, kernel.file.encode(), 1, [header], [_HEADER.encode()]
+        defines.encode() + source, kernel.file.encode(), len(headers), headers, [name.encode() for name in _HEADERS]
     )
     try:
         suffix = "a" if architecture == HOPPER else ""  # which unlocks its warpgroup instructions

@@ -149,7 +149,7 @@ class _BoundLaunch:
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
         config.sharedMemBytes = shared_bytes
         attributes = []
-        if follows_ours and overlaps(gpu.architecture) and _takes_turns(kernel):
+        if overlaps(gpu.architecture) and _may_start_early(kernel, follows_ours):
             attributes.append(early := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
             early.value.programmaticStreamSerializationAllowed = 1
         if launch.cluster > 1:
@@ -164,7 +164,7 @@ class _BoundLaunch:
 
 
 class Chain:
-    """Launches that follow one another. The first waits in full, so the others may at once read what came before it."""
+    """Launches in a row. The first awaits all earlier work, so the others may at once read what that wrote."""
 
     def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
         self._gpu = gpu
@@ -219,9 +219,11 @@ class Replay:
         return graph
 
 
-def _takes_turns(kernel: Kernel) -> bool:
-    """Whether it waits for the kernel before it by itself."""
-    return not isinstance(kernel, TritonKernel) or any(name == "OVERLAP" for name, _, _ in kernel.signature)
+def _may_start_early(kernel: Kernel, follows_ours: bool) -> bool:
+    """Whether it waits by itself for all that the kernel before it might write."""
+    if isinstance(kernel, TritonKernel):
+        return follows_ours and any(name == "OVERLAP" for name, _, _ in kernel.signature)
+    return follows_ours or kernel.awaits_first
 
 
 def _attribute(name: str) -> Any:

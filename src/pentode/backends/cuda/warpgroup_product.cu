@@ -4,12 +4,12 @@
 // straight into it, while the tensor cores work on the 64 columns before. The copy engine brings the codes and the
 // activations to a ring of stages. The thread blocks of a cluster share out the depth, and add up in a fixed order.
 //
-// Compiled with these defined: Input and Output (element types), INPUT_PAIR (PTX's name for two inputs), Scale, BITS
-// (of a code), GROUPS (of four warps), TOKENS, DEPTH (columns in a stage), STAGES, MULTIPLY (the instruction for this
-// many tokens), GATED, READS_RESIDUAL, and EPILOGUE (a body).
+// Compiled with the header's definitions, and GROUPS (of four warps), TOKENS, STAGES, RESIDENT (thread blocks on a
+// processor) and MULTIPLY (the instruction for this many tokens).
 
-#include "common.cuh"
+#include "halves.cuh"
 
+constexpr int DEPTH = 128;  // columns in a stage
 constexpr int FEATURES = 64 * GROUPS, THREADS = 128 * GROUPS, ROW_BYTES = DEPTH * BITS / 8;
 
 struct alignas(64) TensorMap { char opaque[128]; };
@@ -31,75 +31,31 @@ struct Shared {
 
 extern __shared__ __align__(1024) Shared shared_memory[];
 
-__device__ unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
-
-__device__ float epilogue(float first, float second) { EPILOGUE }
-
-// Two inputs in a register, and arithmetic on both.
-struct Pair {
-  unsigned bits;
-
-  static __device__ Pair of(float low, float high) {
-    Pair pair;
-    asm("cvt.rn." INPUT_PAIR ".f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(high), "f"(low));
-    return pair;
-  }
-
-  __device__ Pair fma(Pair factor, Pair term) const {
-    Pair result;
-    asm("fma.rn." INPUT_PAIR " %0, %1, %2, %3;" : "=r"(result.bits) : "r"(bits), "r"(factor.bits), "r"(term.bits));
-    return result;
-  }
-
-  __device__ Pair times(Pair other, int half) const {
-    unsigned short halves[2];
-    Pair result;
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(other.bits));
-    asm("{ .reg .b32 both; mov.b32 both, {%2, %2}; mul.rn." INPUT_PAIR " %0, %1, both; }"
-        : "=r"(result.bits) : "r"(bits), "h"(halves[half]));
-    return result;
-  }
-};
-
-// A byte n put under the bits HIGH is the float BASE + n * UNIT. One multiply-add then gives exactly code / GAIN.
-constexpr int ZERO_POINT = 1 << (BITS - 1);
-template <class T> struct Embedding;
-template <> struct Embedding<float16> {
-  static constexpr unsigned HIGH = 0x64006400;
-  static constexpr double BASE = 1024, UNIT = 1, GAIN = ZERO_POINT;  // scale * GAIN is in range if the weights are
-};
-template <> struct Embedding<bfloat16> {
-  static constexpr unsigned HIGH = 0;  // a subnormal, since no normal one has eight bits to spare
-  static constexpr double BASE = 0, UNIT = 0x1p-133, GAIN = 128;
-};
-using Embedded = Embedding<Input>;
-
 // Of a block's values, the instruction wants this lane to hold 8j + 2 * part and the next, for each j.
 __device__ void decode(const uint4 (&block)[BITS / 4], Pair scales, int half, Pair (&values)[4]) {
-  constexpr double LOW = 1 / (Embedded::UNIT * Embedded::GAIN), HIGH = BITS == 4 ? LOW / 16 : LOW;
-  constexpr double ZERO = ZERO_POINT / Embedded::GAIN;
-  const Pair step = Pair::of(LOW, HIGH), origin = Pair::of(-Embedded::BASE * LOW - ZERO, -Embedded::BASE * HIGH - ZERO);
   const unsigned* words = &block[0].x;
   const unsigned part = threadIdx.x % 4, selector = BITS == 4 ? 0x101 * part : 0x202 * part + 0x100;
-  const unsigned mask = BITS == 4 ? 0x00F0000F : 0x00FF00FF, flip = Embedded::HIGH | (BITS == 4 ? 0 : 0x00800080);
 #pragma unroll
   for (int j = 0; j < 4; j++) {
-    Pair codes;
-    asm("prmt.b32 %0, %1, %2, %3; lop3.b32 %0, %0, %4, %5, 0x6A;"  // (bytes & mask) ^ flip
-        : "=&r"(codes.bits)
-        : "r"(words[j * BITS / 4]), "r"(words[j * BITS / 4 + BITS / 8]), "r"(selector), "r"(mask), "r"(flip));
-    values[j] = codes.fma(step, origin).times(scales, half);
+    unsigned bytes;
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(bytes) : "r"(words[j * BITS / 4]), "r"(words[j * BITS / 4 + BITS / 8]), "r"(selector));
+    values[j] = decode_pair<0, BITS % 8>(bytes, scales, half);
   }
 }
 
 struct Place {
   const int part = threadIdx.x % 4, row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;  // it also has row + 8
-  const int first_feature = FEATURES * blockIdx.x, first_token = TOKENS * blockIdx.y;
+  const int first_feature = FEATURES * blockIdx.x;
 };
+
+// The copy engine is slow to make up rows past the end, so the last tile overlaps the one before.
+__device__ int first_token_of(int tokens) { return min(TOKENS * (int)blockIdx.y, max(tokens - TOKENS, 0)); }
 
 // The stages for this thread block's share of the depth. Whichever warp leaves a stage last has it filled again.
 struct Ring {
   const TensorMap &x, &codes;
+  const int first_token;
   const int first, count;  // in steps of DEPTH
 
   __device__ void start() const {
@@ -146,13 +102,14 @@ struct Ring {
   __device__ void fetch_inputs(int step) const {
 #pragma unroll
     for (int i = 0; i < DEPTH / 64; i++) {
-      copy(stage(step).x[i], x, 2 * ((first + step) * DEPTH + 64 * i), Place().first_token, step);
+      copy(stage(step).x[i], x, 2 * ((first + step) * DEPTH + 64 * i), first_token, step);
     }
   }
 
   // Past the edges it brings zeros.
   static __device__ void copy(void* to, const TensorMap& from, int byte, int row, int step) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(address_of(to)), "l"(&from), "r"(byte), "r"(row), "r"(barrier(step)) : "memory");
   }
 };
@@ -161,7 +118,7 @@ struct Ring {
 struct Scales {
   const Scale* rows[2];
   const int blocks;
-  Scale coming[DEPTH / 128][2];
+  Scale coming[2];
 
   __device__ Scales(const Scale* all, int features, int blocks, const Ring& ring) : blocks(blocks) {
     const Place at;
@@ -177,15 +134,8 @@ struct Scales {
   }
 
   __device__ void fetch(int step) {
-#pragma unroll
-    for (int i = 0; i < DEPTH / 128; i++) {
-      const int block = step * (DEPTH / 32) + 4 * i + Place().part;
-      for (int half = 0; half < 2; half++) coming[i][half] = block < blocks ? rows[half][block] : Scale{};
-    }
-  }
-
-  __device__ Pair take(int i) const {
-    return Pair::of(widen(coming[i][0]) * float(Embedded::GAIN), widen(coming[i][1]) * float(Embedded::GAIN));
+    const int block = step * (DEPTH / 32) + Place().part;
+    for (int half = 0; half < 2; half++) coming[half] = block < blocks ? rows[half][block] : Scale{};
   }
 };
 
@@ -214,26 +164,9 @@ __device__ float4 cluster_total(const float* own) {
     float4 x;
     asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [at]; }"
                  : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(address_of(own)), "r"(rank));
-    total = {total.x + x.x, total.y + x.y, total.z + x.z, total.w + x.w};
+    total = total + x;
   }
   return total;
-}
-
-// Four adjacent products make one run of the output, which may be cut short or lie off its boundary.
-constexpr int RUN = GATED ? 2 : 4;
-struct alignas(RUN * sizeof(Output)) Run { Output at[RUN]; };
-
-__device__ void finish_run(float4 four, Output* out, int count) {
-  const bool is_whole = count >= RUN && reinterpret_cast<size_t>(out) % sizeof(Run) == 0;
-  const float products[] = {four.x, four.y, four.z, four.w};
-  Run run;
-#pragma unroll
-  for (int i = 0; i < RUN; i++) {
-    const float second = GATED ? products[2 * i % 4 + 1] : READS_RESIDUAL && i < count ? widen(out[i]) : 0;
-    store(run.at + i, epilogue(products[i * 4 / RUN], second));
-    if (!is_whole && i < count) out[i] = run.at[i];
-  }
-  if (is_whole) *reinterpret_cast<Run*>(out) = run;
 }
 
 // A lane's sums lie across tokens, so they pass through shared memory to be stored along features.
@@ -241,15 +174,17 @@ __device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long o
   const Place at;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < TOKENS / 2; i++) shared_memory->sums[i / 4 * 8 + 2 * at.part + i % 2][at.row + i / 2 % 2 * 8] = sums[i];
+  for (int i = 0; i < TOKENS / 2; i++) {
+    shared_memory->sums[i / 4 * 8 + 2 * at.part + i % 2][at.row + i / 2 % 2 * 8] = sums[i];
+  }
   meet_cluster();
   constexpr int ACROSS = FEATURES / 4, DOWN = THREADS / ACROSS;
-  const int column = threadIdx.x % ACROSS * 4, first = (at.first_feature + column) / 4 * RUN;
-  const int height = min(TOKENS, tokens - at.first_token), width = features / (4 / RUN);
+  const int column = threadIdx.x % ACROSS * 4, first_token = first_token_of(tokens);
+  const int top = TOKENS * blockIdx.y - first_token, height = min(TOKENS, tokens);
 #pragma unroll 4
-  for (int token = DOWN * blockIdx.z + threadIdx.x / ACROSS; token < height; token += DOWN * gridDim.z) {
-    Output* row = out + (at.first_token + token) * out_stride;
-    finish_run(cluster_total(&shared_memory->sums[token][column]), row + first, width - first);
+  for (int token = top + DOWN * blockIdx.z + threadIdx.x / ACROSS; token < height; token += DOWN * gridDim.z) {
+    Output* row = out + (first_token + token) * out_stride;
+    finish_run(cluster_total(&shared_memory->sums[token][column]), row, at.first_feature + column, features);
   }
   if (gridDim.z > 1) meet_cluster();  // its shared memory must outlast the others' reads
 }
@@ -259,7 +194,7 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
                   int blocks, int tokens, int features, Output* out, long long out_stride) {
   const Place at;
   const int steps = (blocks + DEPTH / 32 - 1) / (DEPTH / 32), first = steps * blockIdx.z / gridDim.z;
-  const Ring ring{x, codes, first, int(steps * (blockIdx.z + 1) / gridDim.z) - first};
+  const Ring ring{x, codes, first_token_of(tokens), first, int(steps * (blockIdx.z + 1) / gridDim.z) - first};
   release_next();
   Scales scales(all_scales, features, blocks, ring);
   ring.start();
@@ -269,9 +204,7 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
   int step = 0;
 #pragma unroll 1
   do {  // with a way around the loop, the assembler would wait for each instruction by itself
-    Pair own_scales[DEPTH / 128];
-#pragma unroll
-    for (int i = 0; i < DEPTH / 128; i++) own_scales[i] = scales.take(i);
+    const Pair own_scales = scale_pair(scales.coming[0], scales.coming[1]);
     scales.fetch(first + step + 1);
     const Stage& stage = ring.enter(step);
 #pragma unroll
@@ -279,7 +212,7 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
       Pair values[2][2][4];
 #pragma unroll
       for (int block = 2 * slice; block < 2 * slice + 2; block++) {
-        const Pair both_scales = {__shfl_sync(ALL_LANES, own_scales[block / 4].bits, block % 4, 4)};
+        const Pair both_scales = {__shfl_sync(ALL_LANES, own_scales.bits, block, 4)};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const auto* pieces = reinterpret_cast<const uint4*>(stage.codes[at.row + 8 * half]);

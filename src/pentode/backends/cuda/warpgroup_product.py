@@ -2,90 +2,72 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.epilogues import epilogue_defines
+from pentode.backends.cuda.halves import PROCESSORS, PTX_TYPES, header_defines, last_arguments
 from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch, Tiled
 from pentode.backends.triton.linear import normalized
 from pentode.backends.triton.planes import weight_arguments
-from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div
-from pentode.formats import BLOCK
 
-_PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
-_PROCESSORS = 132
-_MOST_SHARES = 8  # thread blocks in a cluster
+_DEPTH = 128  # as in the source
+_SHARES = 1, 2, 3, 4, 8  # thread blocks in a cluster
+_CLUSTERED_PROCESSORS = 110  # clusters of more than two leave the others idle
 _BARRIER_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class WarpgroupProduct:
-    tokens: int
+    rows: int
     groups: int  # of four warps, each with 64 features
     stage_bytes: int  # shared memory for the ring
     resident: int  # thread blocks that fit on a processor
-    depth: int = 128
-    shares: int = 0
-
-    @property
-    def rows(self) -> int:
-        return self.tokens
+    step_time: float  # microseconds that a thread block keeps its processor busy for _DEPTH columns
 
     def suits(self, step: Linear) -> bool:
-        return len(step.x) <= self.tokens
+        return self is min(WARPGROUP_ROUTES, key=lambda route: route._quickest(step))
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         (x, before), weights = normalized(step, scratch), weight_arguments(step.weight)
-        features, bits = 64 * self.groups, weights["BITS"]
-        depth = min(self.depth, 1024 // bits)
-        stage = depth * (2 * self.tokens + features * bits // 8)
+        features, row_bytes = 64 * self.groups, _DEPTH * weights["BITS"] // 8
+        stage = self.rows * _DEPTH * x.itemsize + features * row_bytes
         stages = self.stage_bytes // stage
         defines = (
-            *epilogue_defines(step),
-            ("Input", dtype_name(x.dtype)),
-            ("INPUT_PAIR", f'"{_PTX_TYPES[x.dtype]}x2"'),
-            ("Scale", dtype_name(weights["scales"].dtype)),
-            ("BITS", bits),
+            *header_defines(step, x, weights),
             ("GROUPS", self.groups),
-            ("TOKENS", self.tokens),
-            ("DEPTH", depth),
+            ("TOKENS", self.rows),
             ("STAGES", stages),
             ("RESIDENT", self.resident),
-            ("MULTIPLY(a, b, c, d, x)", _instruction(self.tokens, _PTX_TYPES[x.dtype])),
+            ("MULTIPLY(a, b, c, d, x)", _instruction(self.rows, PTX_TYPES[x.dtype])),
         )
-        shared_bytes = max(stages * stage, 4 * self.tokens * (features + 4)) + _BARRIER_BYTES
-        arguments = {
-            "x": Tiled(x, self.tokens, 128),
-            "codes": Tiled(weights["weights"].flatten(1), features, depth * bits // 8),
-            "scales": weights["scales"],
-            "blocks": step.weight.columns // BLOCK,
-            "tokens": len(x),
-            "features": step.weight.rows,
-            "out": step.out,
-            "out_stride": step.out.stride(0),
-        }
-        across, down = ceil_div(step.weight.rows, features), ceil_div(len(x), self.tokens)
-        shares = self.shares or self._shares(across * down, ceil_div(step.weight.columns, depth))
+        shared_bytes = max(stages * stage, 4 * self.rows * (features + 4)) + _BARRIER_BYTES
         kernel = CudaKernel("warpgroup_product.cu", "warpgroup_product", defines, shared_bytes)
-        return [*before, Launch(kernel, (across, down, shares), arguments, 4 * self.groups, cluster=shares)]
+        tiled = {"x": Tiled(x, self.rows, 128), "codes": Tiled(weights["weights"].flatten(1), features, row_bytes)}
+        _, grid = self._quickest(step)
+        return [*before, Launch(kernel, grid, tiled | last_arguments(step, weights), 4 * self.groups, cluster=grid[2])]
 
-    def _shares(self, tiles: int, steps: int) -> int:
-        return max(1, min(_PROCESSORS * self.resident // tiles, steps // 2, _MOST_SHARES))
+    def _quickest(self, step: Linear) -> tuple[float, tuple[int, int, int]]:
+        """The best grid, and its time."""
+        across, down = ceil_div(step.weight.rows, 64 * self.groups), ceil_div(len(step.x), self.rows)
+        steps = ceil_div(step.weight.columns, _DEPTH)
+        choices = (shares for shares in _SHARES if shares == 1 or 2 * shares <= steps)
+        return min((self._time(across * down, steps, shares), (across, down, shares)) for shares in choices)
+
+    def _time(self, tiles: int, steps: int, shares: int) -> float:
+        """Microseconds, fitted on an H200. The thread blocks of a processor take turns to work, but wait together."""
+        turns = ceil_div(tiles * shares, PROCESSORS if shares <= 2 else _CLUSTERED_PROCESSORS)
+        own_steps = ceil_div(steps, shares)
+        work = own_steps * self.step_time + 0.012 * self.rows * self.groups
+        wait = own_steps * 0.28 + (5 if shares > 1 else 3)
+        return turns * work + ceil_div(turns, self.resident) * wait
 
 
 WARPGROUP_ROUTES = (
-    WarpgroupProduct(32, 2, 108 * 1024, 2),
-    WarpgroupProduct(128, 2, 200 * 1024, 1),
-    WarpgroupProduct(256, 2, 224 * 1024, 1),
+    WarpgroupProduct(rows=64, groups=1, stage_bytes=70 * 1024, resident=3, step_time=0.23),
+    WarpgroupProduct(rows=128, groups=2, stage_bytes=200 * 1024, resident=1, step_time=0.52),
+    WarpgroupProduct(rows=176, groups=2, stage_bytes=220 * 1024, resident=1, step_time=0.63),
+    WarpgroupProduct(rows=256, groups=2, stage_bytes=224 * 1024, resident=1, step_time=0.92),
 )
-
-
-def accepts(step: Linear) -> bool:
-    if step.norm:
-        return step.weight.is_packed and step.precision in _PTX_TYPES
-    return step.weight.is_packed and step.x.dtype in _PTX_TYPES and step.is_aligned
 
 
 def _instruction(tokens: int, kind: str) -> str:
