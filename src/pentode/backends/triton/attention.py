@@ -65,6 +65,6 @@ def attend(
     q = load_rows(queries, queries_stride, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     context, _ = sweep_keys(
         q, first, keys, keys_stride, values, values_stride, key_count, bias, bias_stride // 2, key_mask, 1.0,
-        None, None, None, CAUSAL, HEAD_SIZE, TILE,
+        None, None, None, CAUSAL, HEAD_SIZE,
     )  # fmt: skip
     store_rows(out + query_row * out_stride + column, out_stride, first, query_count, context, HEAD_SIZE)

@@ -15,10 +15,12 @@ from pentode.backends.triton.launch import Launch
 from pentode.backends.triton.softmax import (
     AFTER,
     BEFORE,
+    EDGE,
     LOG2E,
     NEAR,
     far_bias,
     is_kept,
+    keys_seen,
     load_rows,
     load_run,
     masked,
@@ -27,7 +29,6 @@ from pentode.backends.triton.softmax import (
     products,
     store_rows,
     sweep_keys,
-    tile_at,
     tile_for,
 )
 from pentode.backends.work import Attention, Gradients
@@ -57,8 +58,10 @@ def backward_launches(work: Attention, gradients: Gradients, partials: Tensor | 
 class Slots:
     """Where a tile of queries leaves the bias's gradient.
 
-    Each tile of the band has a slot, with a sum for each of its diagonals. One more on each side takes a partial last
-    tile that lies outside it, and the last holds the sums of all the whole tiles before and after the band.
+    Each tile of the band has a slot, with a sum for each of its diagonals. One more on each side takes an edge tile
+    that lies outside it, and the last holds the sums of all the whole tiles before and after the band. With tiles of
+    64, a band of 91 and no offset, the slots are for keys from 192 before the tile's first query, 128 before, and so on
+    to 192 after.
     """
 
     def __init__(self, work: Attention) -> None:
@@ -146,7 +149,7 @@ def attend_batch(
     q = load_rows(queries, queries_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     context, logs = sweep_keys(
         q, first + offset, keys, keys_row, values, values_row, key_count, line, reach, key_mask, scale,
-        query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE, TILE,
+        query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE,
     )  # fmt: skip
     store_rows(out + sequence * out_batch + head * out_head, out_row, first, query_count, context * boost, HEAD_SIZE)
     tl.store(log_totals + pair * query_count + rows, logs, mask=rows < query_count)
@@ -200,36 +203,35 @@ def query_gradients(
     tl.store(mean_pulls + pair * query_count + rows, means, mask=rows < query_count)
     logs = tl.load(log_totals + pair * query_count + rows, mask=rows < query_count, other=INFINITY) * LOG2E
 
-    end = tl.minimum(key_count, position + TILE) if CAUSAL else key_count
+    unmasked, end = keys_seen(position, key_count, TILE, CAUSAL)
     total = tl.zeros((TILE, PADDED), tl.float32)
     down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    for part in tl.static_range(2 if CAUSAL else 3):
-        start, stop, band_end = part_of(part, position, TILE, end, TILE, reach)
-        shifts = logs if part == NEAR else logs - far_bias(line, 2 * reach if part == BEFORE else 0)
+    for part in tl.static_range(3 if CAUSAL else 4):
+        start, stop = part_of(part, position, unmasked, end, TILE, reach)
+        shifts = logs - far_bias(part, line, 2 * reach if part == BEFORE else 0)
         far_sums = tl.zeros((TILE,), tl.float32)
-        for step in tl.range(start, stop, TILE, num_stages=1 if part == NEAR else None):
-            at = tile_at(part, step, band_end, end, TILE)
+        for at in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
             indices = at + tl.arange(0, TILE)
-            k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == NEAR)
-            near = near_bias(line, reach, position - at, down, across, scale) if part == NEAR else 0.0
+            k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE)
+            near = near_bias(part, line, reach, position - at, down, across, scale)
             scores = products(q, k, near) * (scale * LOG2E)
-            if part == NEAR:
+            if part == EDGE:
                 scores = masked(scores, across < end - at, position - at, down, across, CAUSAL)
             if key_mask is not None:
-                scores += load_run(key_mask + sequence * key_count, indices, end, 0, part == NEAR)[None, :]
-            along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == NEAR))
+                scores += load_run(key_mask + sequence * key_count, indices, end, 0, part == EDGE)[None, :]
+            along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE))
             if noise is not None:
-                key_noise = load_run(noise + query_count, indices, end, 0, part == NEAR)
+                key_noise = load_run(noise + query_count, indices, end, 0, part == EDGE)
                 along = tl.where(is_kept(query_noise, key_noise, threshold), along * boost, 0.0)
             along = tl.exp2(scores - shifts[:, None]) * (along - means[:, None])
             total = dot(rounded(along, k.dtype), k, total, "tf32x3")
             if partials is not None:
-                if part == NEAR:
+                if part == NEAR or part == EDGE:
                     slot = tl.minimum(tl.maximum(at - first - lead, 0) // TILE, slots - 2)
                     _store_diagonals(partials + slot * 2 * TILE, along)
                 else:
                     far_sums += tl.sum(along, 1)
-        if partials is not None and part != NEAR:
+        if partials is not None and (part == BEFORE or part == AFTER):
             tl.store(partials + (2 * slots - 2 + (part == AFTER)) * TILE + tl.arange(0, TILE), far_sums)
     along_queries += sequence * along_queries_batch + head * along_queries_head
     store_rows(along_queries, along_queries_row, first, query_count, total * scale, HEAD_SIZE)
@@ -267,28 +269,29 @@ def key_gradients(
     v = load_rows(values, values_row, first, key_count, TILE, HEAD_SIZE, PADDED, True)
     key_total, value_total = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE, PADDED), tl.float32)
     down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    for part in tl.static_range(1 if CAUSAL else 0, 3):
-        start, stop, band_end = part_of(part, first - offset, TILE, query_count, TILE, reach)
-        bias = 0.0 if part == NEAR else far_bias(line, 0 if part == BEFORE else 2 * reach)
-        for step in tl.range(start, stop, TILE, num_stages=1 if part == NEAR else None):
-            at = tile_at(part, step, band_end, query_count, TILE)
+    for part in tl.static_range(1 if CAUSAL else 0, 4):
+        start, stop = part_of(part, first - offset, query_count, query_count, TILE, reach)
+        if CAUSAL:  # earlier queries see none of these keys
+            start = tl.maximum(start, (first - offset) // TILE * TILE)
+        bias = far_bias(part, line, 0 if part == BEFORE else 2 * reach)
+        for at in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
             indices = at + tl.arange(0, TILE)
-            q = load_rows(queries, queries_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == NEAR)
-            logs = load_run(log_totals + pair * query_count, indices, query_count, INFINITY, part == NEAR)
-            near = near_bias(line, reach, at + offset - first, across, down, scale) if part == NEAR else 0.0
+            q = load_rows(queries, queries_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
+            logs = load_run(log_totals + pair * query_count, indices, query_count, INFINITY, part == EDGE)
+            near = near_bias(part, line, reach, at + offset - first, across, down, scale)
             scores = products(k, q, near) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
-            if part == NEAR and CAUSAL:
+            if CAUSAL and part != AFTER:
                 scores = tl.where(at + offset - first + across >= down, scores, -INFINITY)
             if key_mask is not None:
                 scores += hidden[:, None]
-            g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == NEAR)
+            g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
             weights, along = tl.exp2(scores), products(v, g)
             dropped = weights
             if noise is not None:
-                kept = is_kept(key_noise, load_run(noise, indices, query_count, 0, part == NEAR), threshold)
+                kept = is_kept(key_noise, load_run(noise, indices, query_count, 0, part == EDGE), threshold)
                 dropped, along = tl.where(kept, weights, 0.0), tl.where(kept, along * boost, 0.0)
             value_total = dot(rounded(dropped, g.dtype), g, value_total, "tf32x3")
-            means = load_run(mean_pulls + pair * query_count, indices, query_count, 0, part == NEAR)
+            means = load_run(mean_pulls + pair * query_count, indices, query_count, 0, part == EDGE)
             key_total = dot(rounded(weights * (along - means[None, :]), q.dtype), q, key_total, "tf32x3")
     along_keys += sequence * along_keys_batch + head * along_keys_head
     along_values += sequence * along_values_batch + head * along_values_head

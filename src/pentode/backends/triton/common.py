@@ -50,6 +50,19 @@ def _is_for_amd(_semantic: Any = None) -> tl.constexpr:
 
 
 @triton.jit
+def load_in_place(pointers: tl.tensor) -> tl.tensor:
+    """Constant 16- or 32-bit values, straight to registers. A pipelined loop would stage a tl.load in shared memory."""
+    KIND: tl.constexpr = pointers.dtype.element_ty
+    if INTERPRETED or _is_for_amd():
+        values = tl.load(pointers)
+    elif KIND.primitive_bitwidth == 32:
+        values = tl.inline_asm_elementwise("ld.global.nc.b32 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1)
+    else:
+        values = tl.inline_asm_elementwise("ld.global.nc.b16 $0, [$1];", "=h,l", [pointers], tl.int16, True, 1)
+    return values.to(KIND, bitcast=True)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b. PRECISION says how float32 operands meet the tensor cores."""
     if INTERPRETED:

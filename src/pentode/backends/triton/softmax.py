@@ -1,21 +1,21 @@
 """The pieces of flash attention that all its kernels share. Scores are in units of log 2.
 
-Past the bias line's reach every distance shares one bucket, so only the band of tiles around the diagonal reads the
-line. On either side of it the bias is one number, and tiles are whole, so they need no mask. The band's loop is not
-pipelined: prefetching its bias would take the registers and shared memory of a second thread block.
+Past the bias line's reach every distance shares one bucket, so a sweep has four parts. Only the band of tiles NEAR the
+diagonal reads the line: BEFORE and AFTER it, the bias is one number. Those three take whole tiles, and leave to the
+EDGE any that are cut short by the sequence's end or a causal mask.
 """
 
 import triton
 import triton.language as tl
 
-from pentode.backends.triton.common import INFINITY, dot, rounded, store_rounded
+from pentode.backends.triton.common import INFINITY, dot, load_in_place, rounded, store_rounded
 from pentode.backends.work import MIXERS
 from pentode.core.buckets import LINE_MARGIN
 from pentode.core.sizes import next_power_of_two
 
 LOG2E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)  # a finite start for the running maximum, so that hidden keys give exp(-inf), not NaN
-BEFORE, NEAR, AFTER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)  # the parts of a sweep
+BEFORE, NEAR, EDGE, AFTER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 _MARGIN, _FIRST_MIXER, _SECOND_MIXER = tl.constexpr(LINE_MARGIN), tl.constexpr(MIXERS[0]), tl.constexpr(MIXERS[1])
 
 
@@ -27,23 +27,24 @@ def tile_for(head_size: int, itemsize: int) -> tuple[int, int]:
 
 @triton.jit
 def part_of(
-    PART: tl.constexpr, first: tl.tensor, OWN: tl.constexpr, end: tl.tensor, STEP: tl.constexpr, reach: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """Where a part of a sweep up to `end` starts and stops, for the tile of OWN positions from `first`.
-
-    The band also takes the last tile if that is partial, as one step past the third value: see `tile_at`.
-    """
-    band, whole = tl.maximum(reach - _MARGIN, 0), end // STEP * STEP
-    band_start = tl.minimum(tl.maximum(first - band, 0) // STEP * STEP, whole)
-    band_end = tl.minimum(tl.cdiv(tl.maximum(first + OWN + band, 0), STEP) * STEP, whole)
-    start = 0 if PART == BEFORE else band_start if PART == NEAR else band_end
-    stop = band_start if PART == BEFORE else band_end + end - whole if PART == NEAR else whole
-    return start, stop, band_end
+    PART: tl.constexpr, first: tl.tensor, unmasked: tl.tensor, end: tl.tensor, TILE: tl.constexpr, reach: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a part of the sweep starts and stops, for the tile of positions from `first`."""
+    band, whole = tl.maximum(reach - _MARGIN, 0), unmasked // TILE * TILE
+    band_start = tl.minimum(tl.maximum(first - band, 0) // TILE * TILE, whole)
+    band_end = tl.minimum(tl.cdiv(tl.maximum(first + TILE + band, 0), TILE) * TILE, whole)
+    start = 0 if PART == BEFORE else band_start if PART == NEAR else band_end if PART == AFTER else whole
+    stop = band_start if PART == BEFORE else band_end if PART == NEAR else whole if PART == AFTER else end
+    return start, stop
 
 
 @triton.jit
-def tile_at(PART: tl.constexpr, step: tl.tensor, band_end: tl.tensor, end: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    return (tl.where(step < band_end, step, end) if PART == NEAR else step) // STEP * STEP
+def keys_seen(
+    position: tl.tensor, key_count: tl.tensor, TILE: tl.constexpr, CAUSAL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """By every query of the tile from `position`, and by any."""
+    by_all = tl.minimum(key_count, position + 1) if CAUSAL else key_count
+    return by_all, tl.minimum(key_count, position + TILE) if CAUSAL else key_count
 
 
 @triton.jit
@@ -88,23 +89,29 @@ def products(a: tl.tensor, b: tl.tensor, start: tl.tensor = 0.0) -> tl.tensor:
 
 
 @triton.jit
-def far_bias(line: tl.tensor, place: tl.tensor) -> tl.tensor:
-    return 0.0 if line is None else tl.load(line + place).to(tl.float32) * LOG2E
+def far_bias(PART: tl.constexpr, line: tl.tensor, place: tl.tensor) -> tl.tensor:
+    return 0.0 if line is None or PART == NEAR or PART == EDGE else tl.load(line + place).to(tl.float32) * LOG2E
 
 
 @triton.jit
 def near_bias(
-    line: tl.tensor, reach: tl.tensor, corner: tl.tensor, queries: tl.tensor, keys: tl.tensor, scale: tl.tensor
+    PART: tl.constexpr,
+    line: tl.tensor,
+    reach: tl.tensor,
+    corner: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
 ) -> tl.tensor:
     """What the products start from. Added afterwards, it would pull the softmax out of the tensor cores' layout.
 
     `corner` is the distance of the tile's first query and key. Only it is clamped, thanks to the line's margin.
     """
-    if line is None:
+    if line is None or PART == BEFORE or PART == AFTER:
         bias = 0.0
     else:
         centre = line + tl.minimum(tl.maximum(reach + corner, _MARGIN // 2), 2 * reach - _MARGIN // 2)
-        bias = tl.load(centre + queries + -keys).to(tl.float32) * (1 / scale)
+        bias = load_in_place(centre + queries + -keys).to(tl.float32) * (1 / scale)
     return bias
 
 
@@ -139,36 +146,34 @@ def sweep_keys(
     threshold: tl.tensor,
     CAUSAL: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """For a tile of queries from `position` on: the weighted values, and the log of each softmax's denominator."""
-    QUERIES: tl.constexpr = q.shape[0]
+    TILE: tl.constexpr = q.shape[0]
     PADDED: tl.constexpr = q.shape[1]
-    end = tl.minimum(key_count, position + QUERIES) if CAUSAL else key_count
-    factor, context = scale * LOG2E, tl.zeros((QUERIES, PADDED), tl.float32)
-    maxima, totals = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    down, across = tl.arange(0, QUERIES)[:, None], tl.arange(0, KEYS)[None, :]
-    for part in tl.static_range(2 if CAUSAL else 3):
-        start, stop, band_end = part_of(part, position, QUERIES, end, KEYS, reach)
-        bias = 0.0 if part == NEAR else far_bias(line, 2 * reach if part == BEFORE else 0)
-        for step in tl.range(start, stop, KEYS, num_stages=1 if part == NEAR else None):
-            first = tile_at(part, step, band_end, end, KEYS)
-            indices = first + tl.arange(0, KEYS)
-            near = near_bias(line, reach, position - first, down, across, scale) if part == NEAR else 0.0
-            scores = products(q, load_rows(keys, keys_stride, first, end, KEYS, HEAD_SIZE, PADDED, part == NEAR), near)
-            if part == NEAR:
+    unmasked, end = keys_seen(position, key_count, TILE, CAUSAL)
+    factor, context = scale * LOG2E, tl.zeros((TILE, PADDED), tl.float32)
+    maxima, totals = tl.full((TILE,), NO_SCORE, tl.float32), tl.zeros((TILE,), tl.float32)
+    down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    for part in tl.static_range(3 if CAUSAL else 4):
+        start, stop = part_of(part, position, unmasked, end, TILE, reach)
+        bias = far_bias(part, line, 2 * reach if part == BEFORE else 0)
+        for first in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
+            indices = first + tl.arange(0, TILE)
+            near = near_bias(part, line, reach, position - first, down, across, scale)
+            scores = products(q, load_rows(keys, keys_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE), near)
+            if part == EDGE:
                 scores = masked(scores, across < end - first, position - first, down, across, CAUSAL)
             if key_mask is not None:
-                scores += load_run(key_mask, indices, end, 0, part == NEAR)[None, :]
+                scores += load_run(key_mask, indices, end, 0, part == EDGE)[None, :]
             # The scale and a far bias cost nothing: they join the subtraction of the maximum.
             new_maxima = tl.maximum(maxima, tl.max(scores, 1) * factor + bias)
             weights = tl.exp2(scores * factor - (new_maxima - bias)[:, None])
             decay = tl.exp2(maxima - new_maxima)
             maxima, totals = new_maxima, totals * decay + tl.sum(weights, 1)
             if key_noise is not None:
-                noise = load_run(key_noise, indices, end, 0, part == NEAR)
+                noise = load_run(key_noise, indices, end, 0, part == EDGE)
                 weights = tl.where(is_kept(query_noise, noise, threshold), weights, 0.0)
-            v = load_rows(values, values_stride, first, end, KEYS, HEAD_SIZE, PADDED, part == NEAR)
+            v = load_rows(values, values_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE)
             context = dot(rounded(weights, v.dtype), v, context * decay[:, None], "tf32x3")
     sees_nothing = totals == 0
     log_totals = tl.where(sees_nothing, INFINITY, (maxima + tl.log2(totals)) / LOG2E)
