@@ -43,6 +43,8 @@ def attention(batch, length, device):
     torch.testing.assert_close(ours(), with_dense_bias(dense), rtol=0.02, atol=0.005)
     forwards = {"pentode": ours, "SDPA, dense bias": partial(with_dense_bias, dense)}
     compare(f"Forward, batch {batch}, length {length}", forwards, "SDPA, dense bias", device)
+    if device == "cuda":
+        compare("The same in a CUDA graph", forwards, "SDPA, dense bias", device, in_graph=True)
 
     inputs = [x.requires_grad_() for x in (q, k, v, table)]
     rival = "FlexAttention" if device == "cuda" else "SDPA, learnt bias"

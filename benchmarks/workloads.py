@@ -66,16 +66,28 @@ def time_in_turns(runners, rounds, rest=0.0):
     return {name: (statistics.median(t[1:]), min(t[1:]), max(t[1:])) for name, t in times.items()}
 
 
-def compare(title, functions, baseline, device):
-    """Print each function's time. On a GPU, calls are queued ten in a row."""
-    calls = 10 if device == "cuda" else 1
-    runners = {name: repeated(function, [], calls, device) for name, function in functions.items()}
-    times = time_in_turns(runners, rounds=15)
+def captured(function, calls):
+    """A function that replays so many calls from a CUDA graph, which leaves out the host's time."""
+    function()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(calls):
+            function()
+    return graph.replay
+
+
+def compare(title, functions, baseline, device, calls=None, in_graph=False, rest=0.0):
+    """Print each function's time. On a GPU, calls are queued ten in a row, or a hundred in a graph."""
+    calls = calls or (100 if in_graph else 10 if device == "cuda" else 1)
+    runners = {
+        name: repeated(captured(function, calls), [], 1, device) if in_graph else repeated(function, [], calls, device)
+        for name, function in functions.items()
+    }
+    times = time_in_turns(runners, rounds=7 if in_graph else 15, rest=rest)
     print_table(title, {name: [time / calls for time in spread] for name, spread in times.items()}, baseline)
 
 
 def print_table(title, times, baseline):
     print(f"\n{title}")
     for name, (median, least, most) in times.items():
-        spread = f"({least * 1e3:.3f} to {most * 1e3:.3f})"
-        print(f"  {name:<28}{median * 1e3:10.3f} ms {spread:<26}{times[baseline][0] / median:6.2f}x", flush=True)
+        spread = f"({least * 1e3:.4f} to {most * 1e3:.4f})"
+        print(f"  {name:<28}{median * 1e3:11.4f} ms {spread:<28}{times[baseline][0] / median:6.2f}x", flush=True)

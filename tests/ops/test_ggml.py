@@ -5,6 +5,7 @@ import random
 import pytest
 import sympy
 import torch
+from support.marks import needs_gpu
 from support.rig import assert_close
 
 import pentode
@@ -101,6 +102,19 @@ def test_any_strides_and_empty_tensors(routed_device):
     assert ops.ggml_gemm(data[:0], data[:, :36], "Q8_1", "Q4_0").shape == (0, 3)
     assert ops.ggml_gemm(x[None, :, :0], x[None, :2, :0]).tolist() == [[[0, 0]] * 3]
     assert ops.ggml_gemm(x[None], x.expand(0, -1, -1)).shape == ops.ggml_gemm(x.expand(0, -1, -1), x[None]).shape
+
+
+@needs_gpu
+def test_offsets_pass_two_billion():
+    period, times = blocks(Q4_0, 1000, 4096).cuda(), 940
+    b = period.repeat(times, 1)
+    for rows in (2, 40):
+        a = blocks(Q8_1, rows, 4096).cuda()
+        wanted = exact_product(Q8_1.decode(a), Q4_0.decode(period)).float().repeat(1, times)
+        assert_close(ops.ggml_gemm(a, b, "q8_1", "q4_0"), wanted, 2e-6)
+    values = ops.ggml_dequantize(b, "q4_0")
+    assert torch.equal(values[-1000:], Q4_0.decode(period))
+    assert torch.equal(ops.ggml_quantize(values, "q4_0")[-1000:], ops.ggml_quantize(values[:1000], "q4_0"))
 
 
 def test_sizes_may_be_symbols():

@@ -85,6 +85,34 @@ def test_t5s_shapes(device, name, rows, features, depth):
     check_product(x, pack(torch.randn(features, depth, device=device), name))
 
 
+@needs_gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_random_large_products(seed):
+    """Only these sizes have several tiles in a thread block, and several waves."""
+    draw, name, dtype = random.Random(seed), list(PACKED_FORMATS)[seed % 3], [F16, BF16][seed % 2]
+    weight = pack(torch.randn(draw.randint(2000, 12000), 32 * draw.randint(1, 140), device="cuda"), name)
+    for low, high in [(1, 8), (9, 16), (17, 32), (33, 200), (201, 900)]:
+        check_product(torch.empty(draw.randint(low, high), weight.shape[1], device="cuda", dtype=dtype), weight)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "dtype"), [(3, BF16), (70, BF16), (3, F32), (300, F32)])
+def test_offsets_pass_two_billion(rows, dtype):
+    """In the weights and in the input."""
+    period, stride = pack(torch.randn(1000, 4096, device="cuda"), "q8_0"), 2**31 // (rows - 1) // 8 * 8 + 8
+    weight = PackedTensor.from_bytes(period.to_bytes().repeat(530, 1), "q8_0")
+    x = torch.empty_strided((rows, 4096), (stride, 1), device="cuda", dtype=dtype).copy_(whole_codes(rows, 4096))
+    wanted = (x.double() @ values_of(period).T).to(dtype).repeat(1, 530)
+    assert_close(ops.quantized_linear(x, weight), wanted, max(rounding(dtype), 1e-5))
+
+
+@needs_gpu
+def test_a_product_may_have_two_billion_elements():
+    x, weight = whole_codes(90, 64).to("cuda", BF16), pack(torch.randn(2**19, 64, device="cuda"), "q4_0")
+    last = ops.quantized_linear(x.repeat(46, 1), weight)[-90:]
+    assert_close(last, (x.double() @ values_of(weight).T).to(BF16), rounding(BF16))
+
+
 def test_weights_are_expanded_a_slab_at_a_time(routed_device, monkeypatch):
     backend = packed_kernels.backend_for(routed_device)
     monkeypatch.setattr(backend, "most_expanded", 1)

@@ -1,0 +1,117 @@
+"""Products with packed weights, and GGML's dequantisers.
+
+    python benchmarks/quantized.py [--device cuda]
+
+The weights are 10240 x 4096, and calls take turns among ten copies, so that no cache holds them. On a GPU, the rival is
+cuBLAS in bfloat16, and calls are replayed from a CUDA graph. On the CPU, it is ONNX Runtime's MatMulNBits with 8-bit
+arithmetic, and for one row a plain read of the weights.
+"""
+
+import argparse
+from functools import partial
+from itertools import cycle
+
+import torch
+import torch.nn.functional as F
+from workloads import compare
+
+import pentode
+from pentode import ops
+
+FEATURES, DEPTH, COPIES = 10240, 4096, 10
+BLOCK_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36}
+BLOCK_BYTES |= {"q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210}
+
+
+def in_turn(function, operands):
+    turns = cycle(operands)
+    return lambda: function(next(turns))
+
+
+def copies(x):
+    return [x.clone() for _ in range(COPIES)]
+
+
+def check(product, x, weight):
+    wanted = x.float() @ weight.dequantize().float().T
+    assert (torch.as_tensor(product()) - wanted).norm() < 0.02 * wanted.norm()
+
+
+def gpu_products():
+    dense = copies(torch.randn(FEATURES, DEPTH, dtype=torch.bfloat16, device="cuda") / 64)
+    packed = {name: copies(pentode.pack(dense[0], name)) for name in ("q4_0", "q8_0")}
+    raw = copies(packed["q4_0"][0].to_bytes())
+    for rows in (1, 8, 16, 32, 128, 512, 4096):
+        x = torch.randn(rows, DEPTH, dtype=torch.bfloat16, device="cuda")
+        products = {name: in_turn(partial(ops.quantized_linear, x), weights) for name, weights in packed.items()}
+        blocks = ops.ggml_quantize(x, "q8_1")
+        products["ggml_gemm"] = in_turn(partial(ops.ggml_gemm, blocks, a_qtype="q8_1", b_qtype="q4_0"), raw)
+        for name, product in products.items():
+            check(product, x, packed.get(name, packed["q4_0"])[0])
+        products["cuBLAS"] = in_turn(partial(F.linear, x), dense)
+        compare(f"{rows} rows", products, "cuBLAS", "cuda", in_graph=True)
+        if rows == 1:
+            compare("1 row, from Python", products, "cuBLAS", "cuda")
+
+
+def mat_mul_n_bits(weight):
+    """A session with the same codes and scales."""
+    import onnx
+    import onnxruntime
+
+    blocks = weight.to_bytes().view(FEATURES, -1, BLOCK_BYTES["q4_0"])
+    codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
+    constants = {
+        "codes": codes[..., ::2] | codes[..., 1::2] << 4,
+        "scales": blocks[..., :2].contiguous().view(torch.float16).float().flatten(),
+    }
+    sizes = {"K": DEPTH, "N": FEATURES, "bits": 4, "block_size": 32, "accuracy_level": 4}
+    node = onnx.helper.make_node("MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", **sizes)
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
+    stored = [onnx.numpy_helper.from_array(value.numpy(), name) for name, value in constants.items()]
+    opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
+    graph = onnx.helper.make_graph([node], "product", [x], [y], stored)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would take the next runner's cores
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def cpu_products():
+    weights = copies(pentode.pack(torch.randn(FEATURES, DEPTH) / 64, "q4_0"))
+    sessions = [mat_mul_n_bits(weight) for weight in weights]
+    as_floats = copies(torch.ones(weights[0].to_bytes().numel() // 4))
+    for rows in (1, 32, 128, 512):
+        x = torch.randn(rows, DEPTH)
+        products = {
+            "q4_0": in_turn(partial(ops.quantized_linear, x), weights),
+            "MatMulNBits": in_turn(lambda session, x=x: session.run(None, {"x": x.numpy()})[0], sessions),
+        }
+        for product in products.values():
+            check(product, x, weights[0])
+        compare(f"{rows} rows", products, "MatMulNBits", "cpu", calls=COPIES, rest=0.05)
+        if rows == 1:
+            reads = {"q4_0": products["q4_0"], "read": in_turn(torch.sum, as_floats)}
+            compare("1 row, beside a read", reads, "read", "cpu", calls=COPIES)
+
+
+def dequantising(name, device):
+    blocks = (2**28 if device == "cuda" else 2**25) // (256 if name.endswith("k") else 32)
+    data = torch.randint(0, 64, (blocks * BLOCK_BYTES[name],), dtype=torch.uint8, device=device)
+    expand = partial(ops.ggml_dequantize, data, name)
+    source, target = torch.rand(2, (data.nbytes + expand().nbytes) // 8, device=device)
+    compare(name, {"ggml_dequantize": expand, "copy": partial(target.copy_, source)}, "copy", device)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    gpu_products() if device == "cuda" else cpu_products()
+    for name in BLOCK_BYTES:
+        dequantising(name, device)
+
+
+if __name__ == "__main__":
+    main()
