@@ -73,10 +73,10 @@ def test_model_kernels(tmp_path, card, quant, dtype):
     names = names_that_fit(report, card)
     if card.startswith("gfx") or quant == "none":
         assert names - {"encode"} == MODEL_KERNELS
-    elif card == "sm_80":
-        assert names - {"encode"} == MODEL_KERNELS | NVRTC_KERNELS - {"warpgroup_product"}
     else:
-        assert names >= MODEL_KERNELS - {"matrix_product"} | NVRTC_KERNELS - {"round_rows"}
+        unused = {"warpgroup_product"} if card == "sm_80" else {"matrix_product"}
+        assert names >= (MODEL_KERNELS | NVRTC_KERNELS) - {"vector_product", *unused}
+        assert card != "sm_80" or not names & unused
     assert report["new for other sizes"] == 0
 
 

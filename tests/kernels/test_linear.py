@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -107,7 +108,8 @@ def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
 
     rig = Rig(backend, seed=0)
     step = Linear(rig.output(1, 32, dtype), rig.matrix(rig.normal(1, 32), stored_as), rig.output(1, 1), precision=dtype)
-    for route in backend.routes(step):
+    routes = backend.routes(step) + backend.routes(replace(step, float_input=True))
+    for route in dict.fromkeys(routes):
         monkeypatch.setattr(lowering, "choose_route", lambda step, routes, route=route: route)
         rows = 9 * route.rows + 5 if hasattr(route, "rows") else route.most_rows  # more than one band of tiles
         for size in [(rows, 134, 160), *[(min(rows, 21), 70, 4128)] * (backend.device.type != "cpu")]:

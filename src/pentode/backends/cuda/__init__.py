@@ -20,6 +20,9 @@ from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.work import BlockProduct, BlockWork
 
+# Up to here latency decides, and the int8 kernel takes in the norm and loads its weights beside the kernel before.
+_SMALL_MATRIX = 2**22
+
 
 class CudaBackend(GpuBackend):
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
@@ -49,11 +52,12 @@ class CudaBackend(GpuBackend):
         return super().launches(work)
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
-        few = packed_product.INT8_ROUTES if packed_product.accepts(step) else ROUTES[:1]
+        rounds = packed_product.accepts(step)
         if not halves.accepts(step):
-            return *few, *ROUTES[1:]
-        many = WARPGROUP_ROUTES if self._gpu.architecture == HOPPER else (*few[2:], *ROUTES[1:])
-        return *(few[:1] if step.norm else ()), *STREAM_ROUTES, *many  # the first saves the norm its launch
+            return (*packed_product.INT8_ROUTES, *ROUTES[1:]) if rounds else ROUTES
+        is_small = step.weight.rows * step.weight.columns <= _SMALL_MATRIX
+        few = packed_product.INT8_ROUTES if rounds and is_small else STREAM_ROUTES
+        return *few, *(WARPGROUP_ROUTES if self._gpu.architecture == HOPPER else ROUTES[1:])
 
     def route(self, step: type) -> str:
         if step is not Linear:

@@ -4,7 +4,7 @@
 // feeds them to the tensor cores in the order that is cheapest to decode, beside the same block of the activations.
 // A thread block makes TILES tiles of 16 features, which share its activations. Its warps share out the depth.
 //
-// Compiled with the header's definitions, and TOKENS (a multiple of 8), TILES, WARPS and PREFETCHES.
+// Compiled with the header's definitions, and TOKENS (a multiple of 8), TILES and WARPS.
 
 #include "halves.cuh"
 
@@ -149,7 +149,7 @@ stream_product(const Input* x, long long x_stride, const uint4* codes, const Sca
   const size_t before = (size_t)at.first_feature * blocks;
   const Weights weights{codes + before * PIECES, scales + before, blocks, features - at.first_feature};
   const Inputs source{x, x_stride, blocks, tokens};
-  if (PREFETCHES) weights.prefetch_block(4 * at.warp + at.part);
+  if (TILES < 4) weights.prefetch_block(4 * at.warp + at.part);  // with more, it costs more than it saves
   await_previous();
   release_next();
 

@@ -25,27 +25,21 @@ class StreamProduct:
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         (x, before), weights, tiles = normalized(step, scratch), weight_arguments(step.weight), _tiles(step)
-        warps = self._warps(step)
-        sizes = ("TOKENS", self.most_rows), ("TILES", tiles), ("WARPS", warps), ("PREFETCHES", int(_prefetches(step)))
+        warps = min(ceil_div(step.weight.columns, 4 * BLOCK), 16 if self._burden(step) == 1 else 8)
+        sizes = ("TOKENS", self.most_rows), ("TILES", tiles), ("WARPS", warps)
         shared_bytes = 4 * warps * self.most_rows * max(_TILE * tiles + 4, 64)
         defines = *header_defines(step, x, weights), *sizes
         kernel = CudaKernel("stream_product.cu", "stream_product", defines, shared_bytes, awaits_first=True)
         arguments = rows_of(x=x) | {"codes": weights["weights"]} | last_arguments(step, weights)
         return [*before, Launch(kernel, (ceil_div(step.weight.rows, _TILE * tiles),), arguments, warps)]
 
-    def _warps(self, step: Linear) -> int:
-        return min(ceil_div(step.weight.columns, 4 * BLOCK), 16 if self._burden(step) == 1 else 8)
-
     def _burden(self, step: Linear) -> int:
         """On a lane's registers: 1 for four bits and eight rows."""
-        return self.most_rows * weight_arguments(step.weight)["BITS"] // 32
+        bits: int = weight_arguments(step.weight)["BITS"]
+        return self.most_rows * bits // 32
 
 
 STREAM_ROUTES = StreamProduct(8), StreamProduct(16), StreamProduct(32)
-
-
-def _prefetches(step: Linear) -> bool:
-    return _tiles(step) < 4
 
 
 def _tiles(step: Linear) -> int:
