@@ -2,7 +2,7 @@
 
     python benchmarks/attention.py [--device cuda]
 
-12 heads of 64, in bfloat16 on a GPU and float32 on the CPU. On a GPU, calls are queued ten in a row.
+12 heads of 64, in bfloat16 on a GPU and float32 on the CPU.
 """
 
 import argparse
@@ -17,6 +17,12 @@ from workloads import compare
 from pentode import ops
 
 HEADS = 12
+
+
+def compare_both_ways(title, functions, baseline, device):
+    compare(title, functions, baseline, device)
+    if device == "cuda":
+        compare("The same from a CUDA graph", functions, baseline, device, in_graph=True)
 
 
 def attention(batch, length, device):
@@ -42,9 +48,7 @@ def attention(batch, length, device):
     ours = partial(ops.relative_attention, q, k, v, table)
     torch.testing.assert_close(ours(), with_dense_bias(dense), rtol=0.02, atol=0.005)
     forwards = {"pentode": ours, "SDPA, dense bias": partial(with_dense_bias, dense)}
-    compare(f"Forward, batch {batch}, length {length}", forwards, "SDPA, dense bias", device)
-    if device == "cuda":
-        compare("The same in a CUDA graph", forwards, "SDPA, dense bias", device, in_graph=True)
+    compare_both_ways(f"Forward, batch {batch}, length {length}", forwards, "SDPA, dense bias", device)
 
     inputs = [x.requires_grad_() for x in (q, k, v, table)]
     rival = "FlexAttention" if device == "cuda" else "SDPA, learnt bias"
@@ -65,9 +69,8 @@ def main():
     table = torch.randn(32, HEADS, device=device).half()
     for length in (2048, 4096):
         make = partial(ops.relative_position_bias, table, length, is_bidirectional=True)
-        compare(
-            f"The float16 bias, length {length}", {"pentode": make, "fill": partial(make().fill_, 1)}, "fill", device
-        )
+        makers = {"pentode": make, "fill": partial(make().fill_, 1)}
+        compare_both_ways(f"The float16 bias, length {length}", makers, "fill", device)
 
 
 if __name__ == "__main__":

@@ -92,6 +92,15 @@ def test_many_blocks_decode_as_each_does_alone(routed_device, name):
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["q4_0", "q8_0", "q8_1"])
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_damage_is_not_hidden_and_keeps_to_its_block(routed_device, name, damage):
+    x = torch.randn(33, 32)
+    x.diagonal().fill_(damage)
+    values = ops.ggml_dequantize(ops.ggml_quantize(x.to(routed_device), name), name)
+    assert values.isfinite().sum(1).tolist() == [0] * 32 + [32]
+
+
 def test_any_strides_and_empty_tensors(routed_device):
     x = torch.randn(64, 6, device=routed_device).bfloat16().requires_grad_().T[::2]
     data = ops.ggml_quantize(x, "Q8_1")

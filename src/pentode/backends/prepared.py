@@ -32,20 +32,20 @@ class PreparedCalls(threading.local):
     def __call__(self, prepare: Callable[..., Prepared], *operands: Any) -> None:
         """Each operand is a tensor, something hashable, or a named tuple of those."""
         key: list[Any] = [prepare, *map(type, operands)]
-        tensors, addresses = [], []
-        for x in (x for operand in operands for x in (operand if isinstance(operand, tuple) else [operand])):
-            if isinstance(x, Tensor):
-                tensors.append(x)
-                addresses.append(x.data_ptr())
-                key += x.dtype, x.shape, x.stride(), addresses[-1] % _ALIGNMENT
-            else:
-                key.append(x)
+        addresses = []
+        for operand in operands:
+            for x in operand if isinstance(operand, tuple) else (operand,):
+                if issubclass(type(x), Tensor):  # isinstance is slow to say no
+                    addresses.append(address := (tensor := x).data_ptr())
+                    key += x.dtype, x.shape, x.stride(), address % _ALIGNMENT
+                else:
+                    key.append(x)
         if (call := self._calls.get(layout := tuple(key))) is None:
             if len(self._calls) >= _MOST_LAYOUTS:
                 self._calls.clear()
             call = self._calls[layout] = _Call(prepare, operands)
         if call.scratch_bytes:
-            scratch = tensors[0].new_empty(call.scratch_bytes, dtype=torch.int8)
+            scratch = tensor.new_empty(call.scratch_bytes, dtype=torch.int8)
             addresses.append(scratch.data_ptr())
         call.run([addresses[owner] + offset for owner, offset in call.places])
 

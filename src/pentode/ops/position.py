@@ -88,9 +88,9 @@ def require_positions(title: str, queries: int, keys: int, query_offset: int) ->
 
 def buckets_within(table: Tensor, max_distance: int, is_bidirectional: bool, farthest: int) -> Tensor:
     """The int32 bucket of each place on the bias line, which need not reach past the `farthest` distance."""
-    last = first_distances(len(table), max_distance, is_bidirectional)[-1]
-    reach = min(last, next_power_of_two(farthest)) + LINE_MARGIN
-    return _line_buckets(len(table), max_distance, is_bidirectional, reach, table.device)
+    buckets = table.shape[0]
+    reach = min(first_distances(buckets, max_distance, is_bidirectional)[-1], next_power_of_two(farthest)) + LINE_MARGIN
+    return _line_buckets(buckets, max_distance, is_bidirectional, reach, table.device)
 
 
 def table_gradient(table: Tensor, max_distance: int, is_bidirectional: bool, by_distance: BiasGradient) -> Tensor:

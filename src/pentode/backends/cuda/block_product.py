@@ -8,7 +8,7 @@ from pentode.backends.triton.launch import Launch
 from pentode.backends.work import BlockProduct
 from pentode.core.sizes import ceil_div
 
-MOST_ROWS = 32
+MOST_ROWS = 256
 
 _WORDS = {16: "uint4", 8: "uint2", 4: "unsigned", 2: "short"}
 _WARPS = 4

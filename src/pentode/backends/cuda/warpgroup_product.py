@@ -63,7 +63,7 @@ class WarpgroupProduct:
 
 
 WARPGROUP_ROUTES = (
-    WarpgroupProduct(rows=64, groups=1, stage_bytes=70 * 1024, resident=3, step_time=0.23),
+    WarpgroupProduct(rows=64, groups=1, stage_bytes=72 * 1024, resident=3, step_time=0.23),
     WarpgroupProduct(rows=128, groups=2, stage_bytes=200 * 1024, resident=1, step_time=0.52),
     WarpgroupProduct(rows=176, groups=2, stage_bytes=220 * 1024, resident=1, step_time=0.63),
     WarpgroupProduct(rows=256, groups=2, stage_bytes=224 * 1024, resident=1, step_time=0.92),

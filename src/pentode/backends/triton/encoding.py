@@ -55,7 +55,10 @@ def encode(
 ) -> None:
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     inside = blocks < count
-    scales, codes = ROUND(tl.load(values + blocks * 32 + tl.arange(0, 32)[None, :], mask=inside).to(tl.float32))
+    floats = tl.load(values + blocks * 32 + tl.arange(0, 32)[None, :], mask=inside).to(tl.float32)
+    scales, codes = ROUND(floats)
+    damage = tl.sum(tl.where(floats == floats, 0.0, floats), 1, keep_dims=True)  # a maximum passes over NaN
+    scales = tl.where(damage == 0, scales, damage)
     HEADER: tl.constexpr = 4 if HAS_SUM else 2
     out += blocks * (HEADER + codes.shape[1])
     header = out.to(tl.pointer_type(tl.float16))
