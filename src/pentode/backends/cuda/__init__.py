@@ -29,7 +29,7 @@ class CudaBackend(GpuBackend):
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
         if self._gpu.architecture == HOPPER:
-            self.rows_for_blas = 8192
+            self.rows_for_blas = 3072
 
     def bind(self, launches: list[Launch]) -> Program:
         return Replay(self._gpu, launches)

@@ -23,6 +23,12 @@ struct Place {
   const int first_feature = FEATURES * blockIdx.x;
 };
 
+__device__ void prefetch_run(const void* start, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
 __device__ uint4 load_once(const uint4* from) {
   uint4 x;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -53,15 +59,11 @@ struct Weights {
   const Scale* scales;
   int blocks, rows;
 
-  __device__ unsigned index_of(int row, int block) const { return min(row, rows - 1) * blocks + block; }
-
-  // Into L2, which is safe even while the kernel before is writing them.
-  __device__ void prefetch_block(int block) const {
-#pragma unroll
-    for (int row = 0; row < FEATURES && block < blocks; row += 8) {
-      prefetch(codes + index_of(row + Place().group, block) * PIECES);
-      prefetch(scales + index_of(row + Place().group, block));
-    }
+  // The scales and each row's start, into L2, which is safe even while the kernel before is writing them.
+  __device__ void prefetch_start() const {
+    const int height = min(FEATURES, rows);
+    if (threadIdx.x < height) prefetch_run(codes + threadIdx.x * blocks * PIECES, min(512, blocks * PIECES * 16));
+    if (threadIdx.x == 32 * WARPS - 1) prefetch_run(scales, height * blocks * sizeof(Scale) / 16 * 16);
   }
 
   // Past the last block, a zero scale makes the codes count for nothing.
@@ -69,7 +71,7 @@ struct Weights {
     Held held = {};
 #pragma unroll
     for (int half = 0; half < 2 && block < blocks; half++) {
-      const unsigned index = index_of(16 * tile + 8 * half + Place().group, block);
+      const unsigned index = min(16 * tile + 8 * half + Place().group, rows - 1) * blocks + block;
       for (int i = 0; i < PIECES; i++) held.codes[half][i] = load_once(codes + index * PIECES + i);
       held.scales[half] = scales[index];
     }
@@ -149,7 +151,7 @@ stream_product(const Input* x, long long x_stride, const uint4* codes, const Sca
   const size_t before = (size_t)at.first_feature * blocks;
   const Weights weights{codes + before * PIECES, scales + before, blocks, features - at.first_feature};
   const Inputs source{x, x_stride, blocks, tokens};
-  if (TILES < 4) weights.prefetch_block(4 * at.warp + at.part);  // with more, it costs more than it saves
+  weights.prefetch_start();
   await_previous();
   release_next();
 

@@ -25,7 +25,7 @@ class StreamProduct:
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         (x, before), weights, tiles = normalized(step, scratch), weight_arguments(step.weight), _tiles(step)
-        warps = min(ceil_div(step.weight.columns, 4 * BLOCK), 16 if self._burden(step) == 1 else 8)
+        warps = min(ceil_div(step.weight.columns, 4 * BLOCK), 12 if self._burden(step) == 1 else 8)
         sizes = ("TOKENS", self.most_rows), ("TILES", tiles), ("WARPS", warps)
         shared_bytes = 4 * warps * self.most_rows * max(_TILE * tiles + 4, 64)
         defines = *header_defines(step, x, weights), *sizes

@@ -1,7 +1,8 @@
 """`relative_attention`: its forward kernel, and one backward kernel for the queries and one for the keys.
 
 The two each compute the weights again. That costs two more products than adding to the queries' gradient by atomics
-would, and gives the same bits from run to run.
+would, and gives the same bits from run to run. They pipeline only the far parts of the sweep: pipelining the band too
+slows long sequences by a sixth.
 """
 
 from typing import Any
@@ -210,7 +211,7 @@ def query_gradients(
         start, stop = part_of(part, position, unmasked, end, TILE, reach)
         shifts = logs - far_bias(part, line, 2 * reach if part == BEFORE else 0)
         far_sums = tl.zeros((TILE,), tl.float32)
-        for at in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
+        for at in tl.range(start, stop, TILE, num_stages=1 if part == NEAR or part == EDGE else None):
             indices = at + tl.arange(0, TILE)
             k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE)
             near = near_bias(part, line, reach, position - at, down, across, scale)
@@ -274,7 +275,7 @@ def key_gradients(
         if CAUSAL:  # earlier queries see none of these keys
             start = tl.maximum(start, (first - offset) // TILE * TILE)
         bias = far_bias(part, line, 0 if part == BEFORE else 2 * reach)
-        for at in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
+        for at in tl.range(start, stop, TILE, num_stages=1 if part == NEAR or part == EDGE else None):
             indices = at + tl.arange(0, TILE)
             q = load_rows(queries, queries_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
             logs = load_run(log_totals + pair * query_count, indices, query_count, INFINITY, part == EDGE)
