@@ -81,7 +81,6 @@ def mat_mul_n_bits(weight):
 def cpu_products():
     weights = copies(pentode.pack(torch.randn(FEATURES, DEPTH) / 64, "q4_0"))
     sessions = [mat_mul_n_bits(weight) for weight in weights]
-    as_floats = copies(torch.ones(weights[0].to_bytes().numel() // 4))
     for rows in (1, 32, 128, 512):
         x = torch.randn(rows, DEPTH)
         products = {
@@ -91,9 +90,17 @@ def cpu_products():
         for product in products.values():
             check(product, x, weights[0])
         compare(f"{rows} rows", products, "MatMulNBits", "cpu", calls=COPIES, rest=0.05)
-        if rows == 1:
-            reads = {"q4_0": products["q4_0"], "read": in_turn(torch.sum, as_floats)}
-            compare("1 row, beside a read", reads, "read", "cpu", calls=COPIES)
+
+
+def cpu_streaming():
+    x, blocks = torch.randn(1, DEPTH), ops.ggml_quantize(torch.randn(FEATURES, DEPTH), "q4_0")
+    for title, matrices in {"each copy": copies(blocks), "all copies as one": [blocks.repeat(COPIES, 1)]}.items():
+        packed = [pentode.PackedTensor.from_bytes(matrix, "q4_0") for matrix in matrices]
+        reads = {
+            "q4_0": in_turn(partial(ops.quantized_linear, x), packed),
+            "read": in_turn(torch.sum, [torch.ones(matrix.numel() // 4) for matrix in matrices]),
+        }
+        compare(f"1 row times {title}", reads, "read", "cpu", calls=COPIES)
 
 
 def dequantising(name, device):
@@ -108,7 +115,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     device = parser.parse_args().device
-    gpu_products() if device == "cuda" else cpu_products()
+    for products in [gpu_products] if device == "cuda" else [cpu_products, cpu_streaming]:
+        products()
     for name in BLOCK_BYTES:
         dequantising(name, device)
 

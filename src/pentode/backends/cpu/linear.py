@@ -20,9 +20,15 @@ from pentode.formula import Formula, epilogues
 _MOST_ROWS = 192  # in a chunk
 _RECORDS_IN_L2 = 2**18  # bytes of activations that a chunk reuses for each of its panels
 _MANY_ROWS = 8  # from here on, arithmetic outweighs the wait for the weights
-_STREAMS = 4  # runs of weights read side by side: a Zen 2 core draws 1.5 times the bandwidth of one run
-_STREAM_AHEAD = 576  # bytes
 _TILES_TO_PREFETCH = 4  # with many rows, this many tiles share the fetching of the next panel
+
+
+def _streaming(tile: Tile) -> tuple[int, int]:
+    """How many runs of weights are read side by side, and how many bytes ahead each is fetched.
+
+    Zen 2 draws 1.5 times as much from four runs as from one. Zen 5 draws 1.25 times as much from two as from four.
+    """
+    return (2, 2304) if tile.isa.has_vnni else (4, 576)
 
 
 def records_shape(rows: int, columns: int, tile: Tile) -> tuple[int, int]:
@@ -116,7 +122,8 @@ def multiply(
         finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)
 
     with when(height < _MANY_ROWS):
-        spacing = (end_panel - first_panel + _STREAMS - 1) // _STREAMS
+        most_streams, _ = _streaming(tile)
+        spacing = (end_panel - first_panel + most_streams - 1) // most_streams
         for panel in loop(first_panel, first_panel + spacing):
             streams = (end_panel - panel + spacing - 1) // spacing
             products = sweep.few_rows(weights.row(panel).view(weights.dtype, spacing * weights.stride), streams)
@@ -140,8 +147,9 @@ class Sweep:
         tile, block_bytes = self._tile, self._tile.panels.block_bytes
         for row in loop(0, count * self._height):
             self._products.row(row).store(constant(0, F32, tile.panels.rows))
-        ahead = [panels.row(minimum(stream, count - 1)) + _STREAM_AHEAD for stream in range(_STREAMS)]
-        portion = block_bytes // _STREAMS
+        most_streams, lead = _streaming(tile)
+        ahead = [panels.row(minimum(stream, count - 1)) + lead for stream in range(most_streams)]
+        portion = block_bytes // most_streams
         for index in loop(0, self._blocks):
             for stream in loop(0, count):
                 block, products = panels.row(stream) + index * block_bytes, self._products.row(stream * self._height)
