@@ -1,7 +1,7 @@
 """Attention with T5's learnt relative bias, in memory linear in the lengths."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -99,53 +99,64 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def _work(out: Tensor, log_totals: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Attention:
-    table, hidden, noise, causal, bidirectional, max_distance, offset, scale, dropout = rest
-    line = None
-    if table is not None:
-        buckets = buckets_within(table, max_distance, bidirectional, max(q.shape[2] + offset, k.shape[2]))
-        line = table.T.index_select(1, buckets)
-    hidden, noise = (None if x is None else x.contiguous() for x in (hidden, noise))
-    tensors = _dense_rows(q), _dense_rows(k), _dense_rows(v), out, log_totals, line, hidden, noise
-    return Attention(*tensors, causal, offset, scale, dropout)
+class _Inputs(NamedTuple):
+    """As `_ARGUMENTS` declares them."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    table: Any  # a tensor or None
+    hidden: Tensor | None
+    noise: Tensor | None
+    causal: bool
+    is_bidirectional: bool
+    max_distance: int
+    offset: int
+    scale: float
+    dropout: float
+
+    def work(self, out: Tensor, log_totals: Tensor) -> Attention:
+        line, farthest = None, max(self.q.shape[2] + self.offset, self.k.shape[2])
+        if self.table is not None:
+            buckets = buckets_within(self.table, self.max_distance, self.is_bidirectional, farthest)
+            line = self.table.T.index_select(1, buckets)
+        hidden, noise = (None if x is None else x.contiguous() for x in (self.hidden, self.noise))
+        tensors = _dense_rows(self.q), _dense_rows(self.k), _dense_rows(self.v), out, log_totals, line, hidden, noise
+        return Attention(*tensors, self.causal, self.offset, self.scale, self.dropout)
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _run(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    require_positions(_TITLE, q.shape[2], k.shape[2], rest[-3])
-    out, log_totals = _allocate(q)
-    if not (q.numel() and k.numel()):
+def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given = _Inputs(*arguments)
+    require_positions(_TITLE, given.q.shape[2], given.k.shape[2], given.offset)
+    out, log_totals = _allocate(given.q)
+    if not (given.q.numel() and given.k.numel()):
         return out.zero_(), log_totals.fill_(math.inf)
-    backend_for(q.device).attend(_work(out, log_totals, q, k, *rest))
+    backend_for(out.device).attend(given.work(out, log_totals))
     return out, log_totals
 
 
 def _allocate_gradients(
-    pull: Tensor,
-    out: Tensor,
-    log_totals: Tensor,
-    wants_table: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    table: Any,
-    *_: object,
+    pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
+    q, k, v, table, *_ = arguments
     return _like(q), _like(k), _like(v), table.new_empty(table.shape) if wants_table else q.new_empty(0)
 
 
-def _run_backward(pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *given: Any) -> tuple[Tensor, ...]:
+def _run_backward(
+    pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *arguments: Any
+) -> tuple[Tensor, ...]:
+    given = _Inputs(*arguments)
     along_q, along_k, along_v, along_table = _allocate_gradients(pull, out, log_totals, wants_table, *given)
     if not (along_q.numel() and along_k.numel()):
         return along_q.zero_(), along_k.zero_(), along_v.zero_(), along_table.zero_()
-    work = _work(_dense_rows(out), log_totals.contiguous(), *given)
+    work = given.work(_dense_rows(out), log_totals.contiguous())
     gradients = Gradients(_dense_rows(pull), along_q, along_k, along_v, wants_table)
     if (by_distance := backend_for(out.device).attention_gradients(work, gradients)) is not None:
-        _, _, _, table, _, _, _, bidirectional, max_distance, *_ = given
-        along_table = table_gradient(table, max_distance, bidirectional, by_distance)
+        along_table = table_gradient(given.table, given.max_distance, given.is_bidirectional, by_distance)
     return along_q, along_k, along_v, along_table
 
 
