@@ -130,6 +130,7 @@ def test_sizes_may_be_symbols():
     assert ops.ggml_gemm_facts(["B", "M", "K"], "Q8_1", [1, 9, "K"], "Q4_0") == (("B", "M", 9), "float32")
     count, kind = ops.ggml_gemm_cost([1, "M", 64], "float16", ["B", 9, 64], "float16")
     assert (str(count), kind) == ("576*B*M", "float16")
+    assert count.subs({"B": 2, sympy.Symbol("M"): 3}) == 576 * 6
     n = sympy.Symbol("n", integer=True)
     assert ops.ggml_gemm_cost([4 * n, 2, 32 * n], "Q8_1", [n, n + 1, 32 * n], "Q4_0")[0] == 256 * n**2 * (n + 1)
     for a_shape, b_shape in [([1, "K"], [1, "L"]), ([1, 32 * n + 1], [1, 32 * n + 1]), ([-1, 32], [1, 32])]:

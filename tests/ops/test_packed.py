@@ -155,12 +155,37 @@ def test_it_passes_for_a_tensor(device):
         assert_close(F.linear(x, moved, bias=bias), F.linear(x, values, bias), 2 * ROUNDED_INPUT)
 
 
-@pytest.mark.parametrize("name", ["add", "iadd", "sub", "isub", "mul", "imul", "truediv", "itruediv", "matmul"])
+@pytest.mark.parametrize(
+    "name", ["add", "iadd", "sub", "isub", "mul", "imul", "truediv", "itruediv", "matmul", "pow", "eq", "ne", "lt"]
+)
 def test_arithmetic_says_what_to_do(name):
     packed = pentode.pack(dense := torch.ones(32, 32), "q8_0")
     for operands in ((packed, dense), (dense, packed), (packed, 2)):
         with pytest.raises(TypeError, match=r"call its dequantize\(\) first"):
             getattr(operator, name)(*operands)
+
+
+@pytest.mark.parametrize(
+    "read", [torch.from_dlpack, lambda x: x.numpy(), lambda x: x.tolist(), lambda x: x.apply_(abs)]
+)
+def test_its_elements_cannot_be_read(read):
+    with pytest.raises(TypeError, match=r"call its dequantize\(\) first"):
+        read(pack(torch.ones(32, 32), "q8_0"))
+
+
+def _multiply_in_worker(_, layer, x, out):
+    assert isinstance(layer.weight, torch.nn.Parameter)
+    out.copy_(layer(x))
+
+
+def test_a_layer_is_shared_with_another_process():
+    layer, x, out = QuantizedLinear(512, 512, bias=False), torch.randn(3, 512), torch.zeros(3, 512)
+    wanted = layer(x)
+    assert not layer.weight.is_shared()
+    assert layer.share_memory().weight.is_shared()
+    torch.multiprocessing.spawn(_multiply_in_worker, (layer, x, out))
+    assert torch.equal(out, wanted)
+    assert torch.equal(layer(x), wanted)
 
 
 def test_lora_trains_over_packed_weights_as_over_their_values(device):

@@ -193,6 +193,7 @@ def test_pytorchs_machinery(device):
         ({"key_mask": torch.ones(4).bool()}, ValueError),
         ({"query_offset": -1}, ValueError),
         ({"query_offset": 2**31}, ValueError),
+        ({"scale": 2e-38}, ValueError),
         ({"scale": 0}, ValueError),
         ({"dropout_p": 1.5}, ValueError),
         ({"causal": 1}, TypeError),

@@ -24,6 +24,7 @@ from pentode.ops.position import (
 
 _TITLE = "relative_attention"
 _MOST_HEAD_SIZE = 128
+_LEAST_SCALE = 1e-20  # the GPU divides the bias by it
 
 
 def relative_attention(
@@ -56,8 +57,9 @@ def relative_attention(
         if bias_table.shape[1] != q.shape[1]:
             raise ArgumentError(f"{_TITLE}: bias_table has {bias_table.shape[1]} heads, but q has {q.shape[1]}")
     scale, dropout_p = plain_float32(f"{_TITLE}: scale", scale), plain(f"{_TITLE}: dropout_p", dropout_p, float, int)
-    if not (0 < scale < math.inf and 0 <= dropout_p <= 1):
-        raise ArgumentError(f"{_TITLE}: scale must be above 0 and dropout_p from 0 to 1, not {scale} and {dropout_p}")
+    if not (_LEAST_SCALE <= scale < math.inf and 0 <= dropout_p <= 1):
+        given = f"{scale} and {dropout_p}"
+        raise ArgumentError(f"{_TITLE}: scale must be at least {_LEAST_SCALE} and dropout_p from 0 to 1, not {given}")
 
     hidden = None if key_mask is None else torch.where(key_mask.bool(), q.new_zeros((), dtype=torch.float32), -math.inf)
     noise = None

@@ -109,7 +109,7 @@ def _expression(size: Size) -> Size:
         return size
     import sympy  # which is slow to load
 
-    return sympy.Symbol(size, integer=True, nonnegative=True)
+    return sympy.Symbol(size)
 
 
 def _is_surely(condition: Any) -> bool:

@@ -1,6 +1,7 @@
 """Weights that stay packed, in the one layout that their device's kernels read."""
 
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 import torch
@@ -78,12 +79,22 @@ class PackedTensor(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({self.format}, {list(self._sizes)}, {dtype_name(self.dtype)}, on {self.device})"
 
-    def _refuse_arithmetic(self, other: object) -> NoReturn:
-        """Tensor's own operators would replace the message with Python's "unsupported operand"."""
-        raise ArgumentTypeError("a PackedTensor has no arithmetic: call its dequantize() first")
+    def share_memory_(self) -> "PackedTensor":
+        self._laid_out.share_memory_()
+        return self
 
-    __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __matmul__ = __rmatmul__ = _refuse_arithmetic
-    __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __itruediv__ = _refuse_arithmetic
+    def is_shared(self) -> bool:
+        return bool(self._laid_out.is_shared())
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        """Tensor's own operators would swallow the error, and Python would then compare identities."""
+        raise ArgumentTypeError("a PackedTensor has no arithmetic and no elements: call its dequantize() first")
+
+    __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = __isub__ = __matmul__ = __rmatmul__ = _refuse
+    __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __itruediv__ = __pow__ = __rpow__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    numpy = tolist = apply_ = map_ = map2_ = __dlpack__ = _refuse  # these would read its memory without asking
+    __hash__ = Tensor.__hash__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -163,11 +174,24 @@ def restore(version: int, data: Tensor, format: str, dtype: torch.dtype, is_para
     """Pickles name this function, so it must stay where it is."""
     if version > STORED_VERSION:
         raise ArgumentError(f"this PackedTensor was saved in version {version} of its form: upgrade Pentode")
-    packed = PackedTensor.from_bytes(data, format, dtype)
+    return _frozen(PackedTensor.from_bytes(data, format, dtype), is_parameter)
+
+
+def _frozen(packed: PackedTensor, is_parameter: bool) -> Tensor:
     return torch.nn.Parameter(packed, requires_grad=False) if is_parameter else packed
 
 
+def _send(x: PackedTensor) -> Any:
+    """Another process shares the layout's own memory. A temporary of `to_bytes` would be gone before it arrived."""
+    return _receive, (x._laid_out, x.format, x._sizes, x.dtype, isinstance(x, torch.nn.Parameter))
+
+
+def _receive(laid_out: Tensor, format: str, sizes: tuple[int, int], dtype: torch.dtype, is_parameter: bool) -> Tensor:
+    return _frozen(PackedTensor(laid_out, format, sizes, dtype), is_parameter)
+
+
 torch.serialization.add_safe_globals([restore])
+ForkingPickler.register(PackedTensor, _send)
 
 
 def _require_matrix(what: str, x: Tensor, block_size: int, unit: str) -> None:
