@@ -44,14 +44,15 @@ def gpu_products():
     for rows in (1, 8, 16, 32, 128, 512, 4096):
         x = torch.randn(rows, DEPTH, dtype=torch.bfloat16, device="cuda")
         products = {name: in_turn(partial(ops.quantized_linear, x), weights) for name, weights in packed.items()}
-        blocks = ops.ggml_quantize(x, "q8_1")
-        products["ggml_gemm"] = in_turn(partial(ops.ggml_gemm, blocks, a_qtype="q8_1", b_qtype="q4_0"), raw)
-        for name, product in products.items():
-            check(product, x, packed.get(name, packed["q4_0"])[0])
-        products["cuBLAS"] = in_turn(partial(F.linear, x), dense)
-        compare(f"{rows} rows", products, "cuBLAS", "cuda", in_graph=True)
+        on_blocks = in_turn(partial(ops.ggml_gemm, ops.ggml_quantize(x, "q8_1"), a_qtype="q8_1", b_qtype="q4_0"), raw)
+        for name, product in [*products.items(), ("q4_0", on_blocks)]:
+            check(product, x, packed[name][0])
+        rival = {"cuBLAS": in_turn(partial(F.linear, x), dense)}
+        compare(f"{rows} rows", products | rival, "cuBLAS", "cuda", in_graph=True)
         if rows == 1:
-            compare("1 row, from Python", products, "cuBLAS", "cuda")
+            compare("The same from Python", products | rival, "cuBLAS", "cuda")
+        # Apart, since it draws less power, and whichever ran next would start on a cooler card.
+        compare("The same on raw blocks", {"ggml_gemm": on_blocks} | rival, "cuBLAS", "cuda", in_graph=True)
 
 
 def mat_mul_n_bits(weight):
