@@ -2,7 +2,10 @@ import logging
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 from support.checkpoints import TINY, add_word_tokenizer, copy_of_tiny
 
 import pentode
@@ -41,9 +44,42 @@ def test_answers_go_to_standard_output_and_warnings_do_not(run, tmp_path):
     assert "4 of 4 answers stopped at --max-new-tokens 4" in said
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_encode_writes_either_kind_of_file(run, tmp_path, dtype):
+    folder, texts = add_word_tokenizer(copy_of_tiny(tmp_path)), ["w5", "w6 w7 w8"]
+    for name in ("a.safetensors", "b.NPY"):
+        assert run("encode", folder, *texts, "--dtype", dtype, "--output", tmp_path / name)[:2] == (0, "")
+    wanted, written = pentode.load(folder, dtype=dtype).encode(texts).cpu(), load_file(tmp_path / "a.safetensors")
+    assert torch.equal(written["embeddings"], wanted)
+    assert written["lengths"].tolist() == [2, 4]
+    assert np.array_equal(np.load(tmp_path / "b.NPY"), wanted.float().numpy())
+
+
+def test_a_failed_encode_leaves_the_old_file_and_nothing_else(run, tmp_path):
+    def poison(tensors):
+        tensors["encoder.final_layer_norm.weight"][3] = torch.nan
+
+    folder, old = add_word_tokenizer(copy_of_tiny(tmp_path, edit=poison)), tmp_path / "old.npy"
+    old.write_text("kept")
+    status, _, said = run("encode", folder, "w5", "--output", old)
+    assert (status, old.read_text(), sorted(tmp_path.iterdir())) == (2, "kept", [folder, old])
+    assert "NaN" in said
+
+
+@pytest.mark.parametrize("targets", [["w9"], ["w9", "w4 w3"]])
+def test_score_prints_a_line_for_each_pair(run, tmp_path, targets):
+    folder, texts = add_word_tokenizer(copy_of_tiny(tmp_path)), ["w5", "w6 w7"]
+    status, output, _ = run("score", folder, *texts, *(f"--target={target}" for target in targets))
+    wanted = [float(x.sum()) for x in pentode.load(folder).score(texts, [targets[0], targets[-1]])]
+    assert (status, list(map(float, output.splitlines()))) == (0, pytest.approx(wanted, rel=1e-5))
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
+        (["encode", TINY, "text", "--output", "out.txt"], "must end in"),
+        (["encode", TINY, "text", "--output", "/no/such/folder/out.npy"], "cannot write /no/such/folder/out.npy"),
+        (["score", TINY, "a", "b", "c", "--target", "x", "--target", "y"], "each of the 3 texts"),
         (["generate", "/no/such/folder", "text"], "there is no folder"),
         (["generate", TINY, "text", "--device", "cpu"], "no tokenizer.json"),
         (["generate", TINY, "text", "--quant", "q5"], "unknown format"),

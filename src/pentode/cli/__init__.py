@@ -9,11 +9,15 @@ import typer
 
 from pentode import __version__
 from pentode.cli.doctor import doctor
+from pentode.cli.encode import encode
 from pentode.cli.generate import generate
+from pentode.cli.score import score
 from pentode.core.errors import PentodeError, first_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
+app.command()(encode)
+app.command()(score)
 app.command()(doctor)
 
 

@@ -6,20 +6,21 @@ import sys
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import pentode
+from pentode.cli.options import Device, Dtype, ModelName, Quant, Texts, TokenizerName
 
 log = logging.getLogger("pentode")
 
 
 def generate(
-    model: Annotated[str, Argument(help="A Hugging Face hub id, or a folder.")],
-    texts: Annotated[list[str], Argument(help="One or more inputs.")],
-    quant: Annotated[str | None, Option(help="Quantise while loading: q8_0 or q4_0.")] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. The GPU if there is one.")] = None,
-    dtype: Annotated[str | None, Option(help="float32 (the CPU's default), bfloat16 (a GPU's) or float16.")] = None,
-    tokenizer: Annotated[str | None, Option(help="A hub id, folder or tokenizer.json, if not the model's own.")] = None,
+    model: ModelName,
+    texts: Texts,
+    quant: Quant = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    tokenizer: TokenizerName = None,
     max_new_tokens: Annotated[int, Option(help="Stop after this many tokens.")] = 256,
     min_new_tokens: Annotated[int, Option(help="Forbid the end token until this many are written.")] = 0,
     num_beams: Annotated[int, Option(help="More than 1 for beam search.")] = 1,

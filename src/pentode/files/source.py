@@ -100,13 +100,18 @@ def open_source(source: str | os.PathLike[str]) -> Source:
     raise ModelNotFoundError(f"there is no folder {path}")
 
 
-def read_text(path: Path) -> str:
-    """The text of a JSON file, in any of the Unicode encodings that editors save."""
+def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return path.read_bytes()
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    """The text of a JSON file, in any of the Unicode encodings that editors save."""
+    data = read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise ModelError(f"{path} is not Unicode text: save it as UTF-8") from None
 

@@ -1,45 +1,105 @@
-"""Text to ids and back, by a checkpoint's own tokenizer.json."""
+"""Text to ids and back, by a checkpoint's own tokenizer."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
-from pentode.core.errors import ArgumentError, ModelError, first_line
-from pentode.files.source import open_source, read_text
+from pentode.core.errors import ArgumentError, ModelError, PentodeError, first_line
+from pentode.files.source import Folder, Source, open_source, read_bytes, read_json, read_text
+from pentode.files.spiece import parse_spiece
+from pentode.files.vocabulary import byte_tokenizer, unigram_tokenizer
 
-FILENAME = "tokenizer.json"
+FILENAMES = "tokenizer.json or spiece.model"
+_USUAL_SENTINELS, _MOST_SENTINELS = 100, 2**16
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        text = read_text(path)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(text)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # a Rust panic is not an Exception
-            raise ModelError(f"{path} is truncated or damaged: download it again ({first_line(error)})") from None
+    def __init__(self, tokenizer: tokenizers.Tokenizer, where: object) -> None:
+        self._tokenizer, self._where = tokenizer, where
         # A file saved after training often carries these, and would cut input short without a word.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-    @classmethod
-    def open(cls, source: str | os.PathLike[str]) -> "Tokenizer":
-        """From a hub id, a folder, or the file itself."""
-        is_file = isinstance(source, str | os.PathLike) and os.path.isfile(source)
-        return cls(Path(source) if is_file else open_source(source).require(FILENAME))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
 
     def encode(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode at character {error.start}: give it as UTF-8") from None
-        ids: list[int] = self._tokenizer.encode(text).ids
+        with _blaming(self._where):  # damage to its normalisation rules shows only here
+            ids: list[int] = self._tokenizer.encode(text).ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens, and ids of spare embedding rows, give no text."""
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
         return text
+
+
+def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
+    """From a hub id, a folder, or the file itself."""
+    if isinstance(name, str | os.PathLike) and os.path.isfile(name):
+        path = Path(name)
+        return _from_spiece(path, Folder(path.parent)) if path.suffix.lower() == ".model" else _from_json(path)
+    source = open_source(name)
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise source.lacks(FILENAMES)
+    return tokenizer
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    if path := source.find("tokenizer.json"):
+        return _from_json(path)
+    if path := source.find("spiece.model"):
+        return _from_spiece(path, source)
+    return Tokenizer(byte_tokenizer(), source.name) if _setting(source, "tokenizer_class") == "ByT5Tokenizer" else None
+
+
+def _from_json(path: Path) -> Tokenizer:
+    with _blaming(path):
+        return Tokenizer(tokenizers.Tokenizer.from_str(read_text(path)), path)
+
+
+def _from_spiece(path: Path, beside: Source) -> Tokenizer:
+    sentinels = _setting(beside, "extra_ids", _USUAL_SENTINELS)
+    if type(sentinels) is not int or not 0 <= sentinels <= _MOST_SENTINELS:
+        raise ModelError(f"{beside.name}: extra_ids must be an integer from 0 to {_MOST_SENTINELS}, not {sentinels!r}")
+    with _blaming(path):
+        tokenizer = unigram_tokenizer(parse_spiece(read_bytes(path)), sentinels)
+    _add_later_tokens(tokenizer, beside)
+    return Tokenizer(tokenizer, path)
+
+
+def _add_later_tokens(tokenizer: tokenizers.Tokenizer, source: Source) -> None:
+    """Those of a fine-tuned model, which transformers lists beside the spiece.model."""
+    if not (path := source.find("added_tokens.json")):
+        return
+    ids, described = read_json(path), _setting(source, "added_tokens_decoder", {})
+    with _blaming(path):
+        for text in sorted(ids, key=ids.__getitem__):
+            if tokenizer.token_to_id(text) is None:
+                tokenizer.add_tokens([tokenizers.AddedToken(**described.get(str(ids[text]), {"content": text}))])
+            if (found := tokenizer.token_to_id(text)) != ids[text]:
+                raise ModelError(f"{path} gives {text!r} the id {ids[text]}, but after spiece.model it is {found}")
+
+
+def _setting(source: Source, name: str, default: object = None) -> Any:
+    for filename in ("tokenizer_config.json", "config.json"):
+        if (path := source.find(filename)) and (value := read_json(path).get(name)) is not None:
+            return value
+    return default
+
+
+@contextmanager
+def _blaming(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError, PentodeError):
+        raise
+    except NotImplementedError as wanted:
+        raise ModelError(f"{where} is not {wanted}: give its tokenizer.json") from None
+    except BaseException as error:  # a Rust panic is not an Exception
+        raise ModelError(f"{where} is truncated or damaged: download it again ({first_line(error)})") from None

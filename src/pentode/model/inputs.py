@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError
-from pentode.files.tokenizer import Tokenizer
+from pentode.files.tokenizer import FILENAMES, Tokenizer
 from pentode.generation.options import MAX_TOKENS
 
 MAX_CHARACTERS = 32 * MAX_TOKENS  # longer text is refused without the wait for its tokens
@@ -23,7 +23,7 @@ class InputReader:
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise ModelError(
-                "this checkpoint has no tokenizer.json: name one with --tokenizer, or in Python use tokenizer= or ids"
+                f"this checkpoint has no {FILENAMES}: name one with --tokenizer, or in Python use tokenizer= or ids"
             )
         return self.tokenizer
 

@@ -8,10 +8,9 @@ from pentode.backends.base import Backend
 from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS, dtype_name, require_float
-from pentode.files import tokenizer as tokenizer_file
 from pentode.files.source import open_source, read_json
 from pentode.files.tensors import read_tensors
-from pentode.files.tokenizer import Tokenizer
+from pentode.files.tokenizer import find_tokenizer, open_tokenizer
 from pentode.formats import FORMATS, BlockFormat, named_format
 from pentode.model.model import Model
 from pentode.t5.checkpoint import Checkpoint
@@ -37,7 +36,7 @@ def load(
         device: The GPU if there is one, unless given.
         quant: "q8_0" or "q4_0" to quantise while loading. With "q4_0" the head and the embedding are Q8_0.
         dtype: Of what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
-        tokenizer: A hub id, a folder or a tokenizer.json, to use instead of the checkpoint's own.
+        tokenizer: A hub id, a folder, a tokenizer.json or a spiece.model, to use instead of the checkpoint's own.
     """
     block_format = None if quant is None else named_format(quant, FORMATS)
     backend = backend_for(resolve_device(device))
@@ -55,8 +54,7 @@ def load_on(
     files = open_source(source)
     config_path, generation_path = files.require("config.json"), files.find("generation_config.json")
     config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
-    tokenizer = files.find(tokenizer_file.FILENAME) if tokenizer is None else tokenizer
-    text_codec = None if tokenizer is None else Tokenizer.open(tokenizer)
+    text_codec = find_tokenizer(files) if tokenizer is None else open_tokenizer(tokenizer)
 
     weights = load_weights(Checkpoint(config, read_tensors(files), files.name), backend, quant, dtype)
     network = Network(

@@ -1,0 +1,78 @@
+"""Tokenizers for checkpoints that give only their vocabulary, built as T5's own tokenizer.json is."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+_END = "</s>"
+_BYTE_SENTINELS = 125
+
+
+class Kind(IntEnum):
+    """Numbered as in SentencePiece and GGUF."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class Piece(NamedTuple):
+    text: str
+    score: float
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pieces: list[Piece]
+    character_map: bytes  # SentencePiece's compiled normalisation rules
+    adds_prefix: bool
+    collapses_spaces: bool
+
+
+def unigram_tokenizer(vocabulary: Vocabulary, sentinels: int) -> Tokenizer:
+    """The sentinels follow the pieces, from the last to the first, unless the pieces include them as mT5's do."""
+    pieces = vocabulary.pieces
+    if not any(piece.text.endswith("<extra_id_0>") for piece in pieces):
+        pieces = pieces + [Piece(f"<extra_id_{i}>", 0.0, Kind.CONTROL) for i in reversed(range(sentinels))]
+    kinds = [piece.kind for piece in pieces]
+    if Kind.UNKNOWN not in kinds or all(piece.text != _END for piece in pieces):
+        raise ValueError(f"it lacks the unknown token or {_END}")
+    scores = [(piece.text, piece.score) for piece in pieces]
+    tokenizer = Tokenizer(models.Unigram(scores, kinds.index(Kind.UNKNOWN), byte_fallback=Kind.BYTE in kinds))
+
+    rules: list[Any] = [normalizers.Precompiled(vocabulary.character_map)] if vocabulary.character_map else []
+    if vocabulary.collapses_spaces:
+        rules.append(normalizers.Replace(Regex(" {2,}"), " "))
+    scheme = "always" if vocabulary.adds_prefix else "never"
+    tokenizer.normalizer = normalizers.Sequence(rules)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme=scheme)])
+    whole = (piece for piece in pieces if piece.kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
+    tokenizer.add_tokens([AddedToken(p.text, normalized=False, special=p.kind != Kind.USER_DEFINED) for p in whole])
+    return _with_end_token(tokenizer)
+
+
+def byte_tokenizer() -> Tokenizer:
+    """ByT5's: three special tokens, the 256 bytes, then the sentinels."""
+    special, letters = ["<pad>", _END, "<unk>"], sorted(pre_tokenizers.ByteLevel.alphabet())
+    # ByteLevel spells a printable byte as itself, and the others in turn from U+0100.
+    stand_ins = (letter for letter in letters if ord(letter) >= 256)
+    spelt = [chr(byte) if chr(byte) in letters else next(stand_ins) for byte in range(256)]
+    tokenizer = Tokenizer(models.BPE({text: index for index, text in enumerate(special + spelt)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([AddedToken(text, lstrip=True, rstrip=True) for text in special])
+    tokenizer.add_special_tokens([f"<extra_id_{i}>" for i in range(_BYTE_SENTINELS)])
+    return _with_end_token(tokenizer)
+
+
+def _with_end_token(tokenizer: Tokenizer) -> Tokenizer:
+    end = _END, tokenizer.token_to_id(_END)
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"$A {_END}", special_tokens=[end])
+    return tokenizer
