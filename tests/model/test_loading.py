@@ -200,7 +200,7 @@ def test_missing_models(tmp_path):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         pentode.load(tmp_path / "absent")
     assert "has no config.json" in refusal(tmp_path)
-    assert "is a file" in refusal(TINY / "config.json")
+    assert "is no GGUF" in refusal(TINY / "config.json")
     assert "is empty" in refusal("")
     shutil.copy(TINY / "config.json", tmp_path)
     assert "has no weights" in refusal(tmp_path)

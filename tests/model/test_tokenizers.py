@@ -4,7 +4,9 @@ import random
 
 import pytest
 import sentencepiece
-from support.checkpoints import copy_of_tiny
+import torch
+from safetensors.torch import save_file
+from support.checkpoints import copy_of_tiny, random_t5
 
 import pentode
 from pentode.files.source import open_source
@@ -88,6 +90,14 @@ def test_a_model_finds_either(tmp_path):
     assert pentode.load(folder, device="cpu").tokenize("AB") == [68, 69, 1]
     theirs = trained(folder)
     assert pentode.load(folder, device="cpu").tokenize("the house") == [*theirs.encode("the house"), 1]
+
+
+def test_an_encoders_file_may_hold_its_own(tmp_path):
+    theirs, held = trained(tmp_path), random_t5(tmp_path).state_dict()
+    tensors = {name: x for name, x in held.items() if name.startswith("encoder")}
+    spiece = torch.tensor(list(theirs.serialized_model_proto()), dtype=torch.uint8)
+    save_file(tensors | {"spiece_model": spiece}, path := tmp_path / "encoder.safetensors")
+    assert pentode.load(path, device="cpu").tokenize("the house") == [*theirs.encode("the house"), 1]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-ModelName = Annotated[str, Argument(help="A Hugging Face hub id, or a folder.")]
+ModelName = Annotated[str, Argument(help="A Hugging Face hub id, a folder, a GGUF or an encoder's one file.")]
 Texts = Annotated[list[str], Argument(help="One or more inputs.")]
 Quant = Annotated[str | None, Option(help="Quantise while loading: q8_0 or q4_0.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The GPU if there is one.")]

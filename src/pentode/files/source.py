@@ -19,6 +19,10 @@ class Source(ABC):
     def find(self, filename: str) -> Path | None:
         """A local path to the file, or None if the checkpoint has no such file."""
 
+    def is_here(self, filename: str) -> bool:
+        """Whether the file is on this machine already."""
+        return self.find(filename) is not None
+
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
@@ -37,6 +41,17 @@ class Folder(Source):
         return self._path / filename if (self._path / filename).is_file() else None
 
 
+class Subfolder(Source):
+    def __init__(self, whole: Source, folder: str) -> None:
+        self.name, self._whole, self._folder = f"{whole.name}/{folder}", whole, folder
+
+    def find(self, filename: str) -> Path | None:
+        return self._whole.find(f"{self._folder}/{filename}")
+
+    def lacks(self, what: str) -> ModelNotFoundError:
+        return self._whole.lacks(f"{what} in {self._folder}")
+
+
 class Hub(Source):
     """Uses what is already downloaded without asking the hub, and takes every file from the same commit."""
 
@@ -46,22 +61,28 @@ class Hub(Source):
         self._is_offline = False  # once the hub has failed to answer, the checkpoint is what was downloaded
 
     def find(self, filename: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            known = try_to_load_from_cache(self.name, filename, revision=self._commit)
-        except (OSError, ValueError) as error:
-            raise self._unreachable(filename, error) from None
+        known = self._cached(filename)
         found = self._download(filename) if known is None and not self._is_offline else known
         if not isinstance(found, str):  # the cache also remembers which files are absent
             return None
-        self._commit = Path(found).parent.name
+        self._commit = Path(found).parents[filename.count("/")].name
         return Path(found)
+
+    def is_here(self, filename: str) -> bool:
+        return isinstance(self._cached(filename), str)
 
     def lacks(self, what: str) -> ModelNotFoundError:
         if self._is_offline:
             return ModelNotFoundError(f"the hub cannot be reached, and the copy of {self.name} here has no {what}")
         return super().lacks(what)
+
+    def _cached(self, filename: str) -> object:
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            return try_to_load_from_cache(self.name, filename, revision=self._commit)
+        except (OSError, ValueError) as error:
+            raise self._unreachable(filename, error) from None
 
     def _download(self, filename: str) -> str | None:
         from huggingface_hub import errors, hf_hub_download
@@ -85,6 +106,11 @@ class Hub(Source):
         )
 
 
+def local_file(name: object) -> Path | None:
+    is_file = isinstance(name, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(name))
+    return Path(path) if is_file else None
+
+
 def open_source(source: str | os.PathLike[str]) -> Source:
     if not isinstance(source, str | os.PathLike):
         raise ArgumentTypeError(f"a checkpoint is named by a hub id or a path, not by {source!r}")
@@ -93,16 +119,15 @@ def open_source(source: str | os.PathLike[str]) -> Source:
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         return Folder(path)
-    if os.path.exists(path):
-        raise ModelError(f"{path} is a file: give the folder that holds config.json and the weights")
-    if isinstance(source, str) and _HUB_ID.fullmatch(source):
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith((".gguf", ".safetensors")):
         return Hub(source)
-    raise ModelNotFoundError(f"there is no folder {path}")
+    raise ModelNotFoundError(f"there is no folder or plain file {path}")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, most: int = -1) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(most)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
 

@@ -1,6 +1,5 @@
 """SentencePiece's model file. It is a protocol buffer, of which too few fields matter to need that library."""
 
-import math
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -37,8 +36,6 @@ def parse_spiece(data: bytes) -> Vocabulary:
 
 def _piece(fields: dict[int, Any]) -> Piece:
     (score,) = struct.unpack("<f", fields.get(_SCORE, bytes(4)))
-    if not math.isfinite(score):
-        raise ValueError(f"a piece's score is {score}")
     return Piece(fields[_TEXT].decode(), score, Kind(fields.get(_KIND, Kind.NORMAL)))
 
 

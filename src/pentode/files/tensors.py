@@ -25,6 +25,14 @@ def read_tensors(source: Source) -> Tensors:
     raise source.lacks("weights: expected model.safetensors, pytorch_model.bin or shards")
 
 
+def read_file(path: Path) -> Tensors:
+    if path.suffix.lower() in (".safetensors", ".sft"):
+        return _read_safetensors(path)
+    if path.suffix.lower() in (".pth", ".pt", ".bin"):
+        return _read_pickle(path)
+    raise ModelError(f"{path} is no GGUF, .safetensors or .pth file: give one, or the folder that holds config.json")
+
+
 def _read_shards(source: Source, index: Path, read: Callable[[Path], Tensors]) -> Tensors:
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(f, str) and Path(f).name == f for f in homes.values()):

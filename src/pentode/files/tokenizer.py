@@ -1,17 +1,18 @@
 """Text to ids and back, by a checkpoint's own tokenizer."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ModelError, PentodeError, first_line
-from pentode.files.source import Folder, Source, open_source, read_bytes, read_json, read_text
+from pentode.files.source import Folder, Source, local_file, open_source, read_bytes, read_json, read_text
 from pentode.files.spiece import parse_spiece
-from pentode.files.vocabulary import byte_tokenizer, unigram_tokenizer
+from pentode.files.vocabulary import Kind, Piece, Vocabulary, byte_tokenizer, unigram_tokenizer
 
 FILENAMES = "tokenizer.json or spiece.model"
 _USUAL_SENTINELS, _MOST_SENTINELS = 100, 2**16
@@ -41,8 +42,7 @@ class Tokenizer:
 
 def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     """From a hub id, a folder, or the file itself."""
-    if isinstance(name, str | os.PathLike) and os.path.isfile(name):
-        path = Path(name)
+    if path := local_file(name):
         return _from_spiece(path, Folder(path.parent)) if path.suffix.lower() == ".model" else _from_json(path)
     source = open_source(name)
     if (tokenizer := find_tokenizer(source)) is None:
@@ -56,6 +56,26 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
     if path := source.find("spiece.model"):
         return _from_spiece(path, source)
     return Tokenizer(byte_tokenizer(), source.name) if _setting(source, "tokenizer_class") == "ByT5Tokenizer" else None
+
+
+def embedded_tokenizer(spiece: Tensor, path: Path) -> Tokenizer:
+    with _blaming(path):
+        return Tokenizer(unigram_tokenizer(parse_spiece(spiece.numpy().tobytes()), _USUAL_SENTINELS), path)
+
+
+def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
+    """llama.cpp marks the sentinels' rows as unused, along with the spare ones after them."""
+    values = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if str(values.get("model")) != "t5":
+        return None
+    with _blaming(path):
+        columns = values["tokens"], values["scores"].tolist(), map(Kind, values["token_type"].tolist())
+        pieces = [Piece(*row) for row in zip(*columns, strict=True)]
+        used = 1 + max(index for index, piece in enumerate(pieces) if piece.kind != Kind.UNUSED)
+        rules = bytes(values["precompiled_charsmap"].data) if "precompiled_charsmap" in values else b""
+        flags = bool(values.get("add_space_prefix", True)), bool(values.get("remove_extra_whitespaces", True))
+        sentinels = _USUAL_SENTINELS if len(pieces) - used >= _USUAL_SENTINELS else 0
+        return Tokenizer(unigram_tokenizer(Vocabulary(pieces[:used], rules, *flags), sentinels), path)
 
 
 def _from_json(path: Path) -> Tokenizer:

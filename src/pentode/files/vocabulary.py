@@ -1,5 +1,6 @@
 """Tokenizers for checkpoints that give only their vocabulary, built as T5's own tokenizer.json is."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -43,6 +44,8 @@ def unigram_tokenizer(vocabulary: Vocabulary, sentinels: int) -> Tokenizer:
     kinds = [piece.kind for piece in pieces]
     if Kind.UNKNOWN not in kinds or all(piece.text != _END for piece in pieces):
         raise ValueError(f"it lacks the unknown token or {_END}")
+    if not all(math.isfinite(piece.score) for piece in pieces):
+        raise ValueError("a piece's score is not finite")
     scores = [(piece.text, piece.score) for piece in pieces]
     tokenizer = Tokenizer(models.Unigram(scores, kinds.index(Kind.UNKNOWN), byte_fallback=Kind.BYTE in kinds))
 

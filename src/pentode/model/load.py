@@ -8,13 +8,11 @@ from pentode.backends.base import Backend
 from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS, dtype_name, require_float
-from pentode.files.source import open_source, read_json
-from pentode.files.tensors import read_tensors
-from pentode.files.tokenizer import find_tokenizer, open_tokenizer
+from pentode.files.stored import Blocks
+from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import FORMATS, BlockFormat, named_format
 from pentode.model.model import Model
-from pentode.t5.checkpoint import Checkpoint
-from pentode.t5.config import parse_config
+from pentode.model.opening import open_checkpoint
 from pentode.t5.network import Network
 from pentode.t5.weights import load_weights
 
@@ -32,7 +30,7 @@ def load(
     """Load a T5 checkpoint.
 
     Args:
-        source: A Hugging Face hub id, or a folder.
+        source: A Hugging Face hub id or a folder, of a model or a diffusers pipeline; a GGUF; or an encoder's one file.
         device: The GPU if there is one, unless given.
         quant: "q8_0" or "q4_0" to quantise while loading. With "q4_0" the head and the embedding are Q8_0.
         dtype: Of what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
@@ -50,16 +48,11 @@ def load_on(
     dtype: torch.dtype = torch.float32,
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
-    # The small files come first, so that a wrong model is refused before its weights are downloaded.
-    files = open_source(source)
-    config_path, generation_path = files.require("config.json"), files.find("generation_config.json")
-    config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
-    text_codec = find_tokenizer(files) if tokenizer is None else open_tokenizer(tokenizer)
-
-    weights = load_weights(Checkpoint(config, read_tensors(files), files.name), backend, quant, dtype)
-    network = Network(
-        config, weights, backend, backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant))
-    )
+    checkpoint, text_codec = open_checkpoint(source, None if tokenizer is None else open_tokenizer(tokenizer))
+    weights = load_weights(checkpoint, backend, quant, dtype)
+    is_packed = bool(quant) or any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())
+    dtypes = backend.activation_dtype(dtype), backend.cache_dtype(dtype, is_packed)
+    network = Network(checkpoint.config, weights, backend, *dtypes)
     return Model(network, text_codec, dtype)
 
 

@@ -1,18 +1,18 @@
 """The tensors that a T5 checkpoint must hold, under the names that transformers gives them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from pentode.core.errors import ModelError
 from pentode.core.facts import FLOATS, dtype_name
+from pentode.files.stored import Stored, are_equal
 from pentode.t5.config import Config
 
 EMBEDDING = "shared.weight"
 HEAD = "lm_head.weight"
-_EMBEDDING_ALIASES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+EMBEDDING_ALIASES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 # Early T5 files hold this table, which nothing has ever read.
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
@@ -49,25 +49,29 @@ def final_norm(stack: str) -> str:
     return f"{stack}.final_layer_norm.weight"
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a is b or torch.equal(a, b)
+def renamed(tensors: Mapping[str, Stored], rename: Callable[[str], str], where: str) -> dict[str, Stored]:
+    result: dict[str, Stored] = {}
+    for name, tensor in tensors.items():
+        if result.setdefault(rename(name), tensor) is not tensor:
+            raise ModelError(f"{where} holds {name!r} under another name too")
+    return result
 
 
 class Checkpoint:
     """Tensors that fit their config. Construction names everything that does not, in one error."""
 
-    def __init__(self, config: Config, tensors: Mapping[str, Tensor], where: str) -> None:
-        self.config = config
-        self.tensors = {name: t for name, t in tensors.items() if name not in (*_EMBEDDING_ALIASES, _UNUSED)}
-        for alias in _EMBEDDING_ALIASES:
-            if alias in tensors and not _same(self.tensors.setdefault(EMBEDDING, tensors[alias]), tensors[alias]):
+    def __init__(self, config: Config, tensors: Mapping[str, Stored], where: str) -> None:
+        self.config, self.where = config, where
+        self.tensors = {name: t for name, t in tensors.items() if name not in (*EMBEDDING_ALIASES, _UNUSED)}
+        for alias in EMBEDDING_ALIASES:
+            if alias in tensors and not are_equal(self.tensors.setdefault(EMBEDDING, tensors[alias]), tensors[alias]):
                 raise ModelError(f"{where}: {alias} differs from the other embedding, and T5's stacks must share one")
         self.has_decoder = any(name.startswith("decoder.") for name in self.tensors)
         self.is_gated = any(".wi_0." in name or ".wi_1." in name for name in self.tensors)
         if not self.has_decoder:
             self.tensors.pop(HEAD, None)
         if complaints := self._complaints():
-            raise ModelError(f"the weights of {where} do not fit its config.json. {'. '.join(complaints)}")
+            raise ModelError(f"the weights of {where} do not fit its config. {'. '.join(complaints)}")
 
     def depth(self, stack: str) -> int:
         return self.config.encoder_layers if stack == "encoder" else self.config.decoder_layers
@@ -78,7 +82,7 @@ class Checkpoint:
 
     @property
     def head_is_embedding(self) -> bool:
-        return HEAD not in self.tensors or _same(self.tensors[HEAD], self.tensors[EMBEDDING])
+        return HEAD not in self.tensors or are_equal(self.tensors[HEAD], self.tensors[EMBEDDING])
 
     def _complaints(self) -> list[str]:
         wanted, held = dict(self._shapes()), self.tensors

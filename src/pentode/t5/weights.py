@@ -10,7 +10,9 @@ from torch import Tensor
 from pentode.backends.base import Backend
 from pentode.backends.plan import Matrix, Norm
 from pentode.core.buckets import bias_line
-from pentode.formats import BLOCK, Q8_0, BlockFormat, Format
+from pentode.core.errors import ModelError
+from pentode.files.stored import Blocks, Stored, floats
+from pentode.formats import BLOCK, FORMATS, Q8_0, BlockFormat, Format
 from pentode.formula import Formula, epilogues
 from pentode.t5 import checkpoint as names
 from pentode.t5.checkpoint import Checkpoint, Sublayer
@@ -102,7 +104,7 @@ class _Loader:
         sublayer = Sublayer(stack, layer, names.SELF_ATTENTION)
         owner = sublayer if self.checkpoint.has_bias_in_every_layer(stack) else Sublayer(stack, 0, sublayer.kind)
         if owner not in self._bias_lines:
-            table = self.checkpoint.tensors[owner.bias_table]
+            table = floats(self.checkpoint.tensors[owner.bias_table])
             line = bias_line(table, self.checkpoint.config.max_distance, bidirectional=stack == "encoder")
             self._bias_lines[owner] = line.to(self.backend.device)
         return SelfAttention(
@@ -131,7 +133,7 @@ class _Loader:
         )
 
     def norm(self, name: str, scale: float = 1) -> Norm:
-        weight = self.checkpoint.tensors[name].to(self.backend.device, torch.float32) * scale
+        weight = floats(self.checkpoint.tensors[name]).to(self.backend.device, torch.float32) * scale
         return Norm(weight, self.checkpoint.config.epsilon)
 
     def vocabulary_matrix(self, name: str) -> Matrix:
@@ -143,13 +145,27 @@ class _Loader:
 
     def _matrix(self, parts: list[str], quant: BlockFormat | None, alternate: bool = False) -> Matrix:
         tensors = [self.checkpoint.tensors[name] for name in parts]
-        stored_as: Format = quant or self.dtype
+        stored_as: Format = quant or self._own_format(parts)
         if quant and tensors[0].shape[1] % BLOCK:
             _warn_unquantized(tensors[0].shape[1])
             stored_as = self.dtype
-        encoded = [self.backend.encode(tensor, stored_as) for tensor in tensors]
+        encoded = [self._encoded(tensor, stored_as) for tensor in tensors]
         joined = encoded[0] if len(encoded) == 1 else torch.stack(encoded, int(alternate)).flatten(0, 1)
         return self.backend.lay_out(joined, stored_as)
+
+    def _own_format(self, parts: list[str]) -> Format:
+        """Blocks stay as the file has them."""
+        kinds = [x.kind if isinstance(x := self.checkpoint.tensors[name], Blocks) else "float" for name in parts]
+        if len(set(kinds)) > 1 or kinds[0] not in (*FORMATS, "float"):
+            found = ", ".join(f"{name} is {kind}" for name, kind in zip(parts, kinds, strict=True))
+            cure = "convert it while loading, with --quant q8_0 or in Python quant="
+            raise ModelError(f"{self.checkpoint.where}: {found}, which Pentode's products do not read: {cure}")
+        return FORMATS.get(kinds[0], self.dtype)
+
+    def _encoded(self, tensor: Stored, stored_as: Format) -> Tensor:
+        if isinstance(tensor, Blocks) and FORMATS.get(tensor.kind) == stored_as:
+            return tensor.data.to(self.backend.device)
+        return self.backend.encode(floats(tensor), stored_as)
 
 
 @cache

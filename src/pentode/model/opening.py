@@ -1,0 +1,51 @@
+"""From a checkpoint's name, in any of its forms, to its checked tensors and its tokenizer."""
+
+import os
+from pathlib import Path
+
+from pentode.core.errors import ModelError
+from pentode.files.gguf import is_gguf, read_gguf
+from pentode.files.source import Source, Subfolder, local_file, open_source, read_json
+from pentode.files.tensors import read_file, read_tensors
+from pentode.files.tokenizer import Tokenizer, embedded_tokenizer, find_tokenizer, gguf_tokenizer
+from pentode.t5.checkpoint import Checkpoint
+from pentode.t5.config import parse_config
+from pentode.t5.from_gguf import gguf_checkpoint
+from pentode.t5.lone_encoder import SPIECE, lone_encoder
+
+_ENCODER_CLASSES = "T5EncoderModel", "MT5EncoderModel", "UMT5EncoderModel"
+
+
+def open_checkpoint(name: str | os.PathLike[str], tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
+    """Its own tokenizer is read only if none is given."""
+    if path := local_file(name):
+        return _open_file(path, tokenizer)
+    # The small files come first, so that a wrong model is refused before its weights are downloaded.
+    files, tokenizer_files = _parts_of(open_source(name))
+    config_path, generation_path = files.require("config.json"), files.find("generation_config.json")
+    config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
+    tokenizer = tokenizer or find_tokenizer(tokenizer_files)
+    return Checkpoint(config, read_tensors(files), files.name), tokenizer
+
+
+def _open_file(path: Path, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
+    if is_gguf(path):
+        file = read_gguf(path)
+        return gguf_checkpoint(file, str(path)), tokenizer or gguf_tokenizer(file.metadata, path)
+    if path.stem in ("model", "pytorch_model") and path.with_name("config.json").exists():
+        raise ModelError(f"{path} has a config.json beside it: give the folder")
+    tensors = read_file(path)
+    checkpoint = lone_encoder(tensors, str(path))
+    return checkpoint, tokenizer or (embedded_tokenizer(tensors[SPIECE], path) if SPIECE in tensors else None)
+
+
+def _parts_of(source: Source) -> tuple[Source, Source]:
+    """Where the model and its tokenizer are. A diffusers pipeline has a folder for each."""
+    may_be_pipeline = source.is_here("model_index.json") or not source.find("config.json")
+    if not (may_be_pipeline and (index := source.find("model_index.json"))):
+        return source, source
+    classes = {name: part[-1] for name, part in read_json(index).items() if isinstance(part, list) and part}
+    folders = [name for name, kind in classes.items() if kind in _ENCODER_CLASSES and name.isidentifier()]
+    if len(folders) != 1:
+        raise ModelError(f"the pipeline {source.name} has {len(folders)} T5 encoders: give the folder of one")
+    return Subfolder(source, folders[0]), Subfolder(source, folders[0].replace("text_encoder", "tokenizer"))
