@@ -47,12 +47,14 @@ def test_answers_go_to_standard_output_and_warnings_do_not(run, tmp_path):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_encode_writes_either_kind_of_file(run, tmp_path, dtype):
     folder, texts = add_word_tokenizer(copy_of_tiny(tmp_path)), ["w5", "w6 w7 w8"]
+    (tmp_path / "b.NPY").touch(0o600)
     for name in ("a.safetensors", "b.NPY"):
         assert run("encode", folder, *texts, "--dtype", dtype, "--output", tmp_path / name)[:2] == (0, "")
     wanted, written = pentode.load(folder, dtype=dtype).encode(texts).cpu(), load_file(tmp_path / "a.safetensors")
     assert torch.equal(written["embeddings"], wanted)
     assert written["lengths"].tolist() == [2, 4]
     assert np.array_equal(np.load(tmp_path / "b.NPY"), wanted.float().numpy())
+    assert (tmp_path / "b.NPY").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_failed_encode_leaves_the_old_file_and_nothing_else(run, tmp_path):

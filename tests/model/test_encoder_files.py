@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 from support.checkpoints import TINY, add_word_tokenizer, copy_of_tiny, random_t5
 from support.rig import assert_close
+from torch import Tensor
 
 import pentode
 
@@ -94,9 +95,32 @@ def test_refusals(tmp_path, change, words):
         pentode.load(path, device="cpu")
 
 
-def test_a_config_is_not_passed_over():
-    with pytest.raises(ValueError, match="give the folder"):
-        pentode.load(TINY / "model.safetensors", device="cpu")
+def test_a_config_beside_it_is_used(tmp_path):
+    model = random_t5(tmp_path, feed_forward_proj="gated-silu", relative_attention_max_distance=20)
+    tensors = {name: x.to(torch.float8_e4m3fn) for name, x in encoder_of(model).items()}
+    model.load_state_dict(tensors, strict=False)
+    for filename in ("model.fp8.safetensors", "model.safetensors"):
+        save_file(tensors, tmp_path / filename)
+    for path in (tmp_path / "model.fp8.safetensors", tmp_path):
+        check(path, model)
+
+
+@pytest.mark.parametrize("scale", [{}, {f"{QUERY}.scale_weight": torch.tensor(torch.nan)}])
+def test_a_lost_scale_is_not_taken_for_1(tmp_path, scale):
+    key = QUERY[:-1] + "k"
+    tensors = {f"{name}.weight": torch.ones(32, 64).to(torch.float8_e5m2) for name in (QUERY, key)}
+    tensors |= {f"{key}.scale_weight": torch.ones(1)} | scale
+    save_file(encoder_of(random_t5(tmp_path)) | tensors, path := tmp_path / "t5.safetensors")
+    with pytest.raises(ValueError, match=f"the scale of {QUERY}"):
+        pentode.load(path, device="cpu")
+
+
+@pytest.mark.parametrize("hollow", [Tensor.to_sparse, lambda x: x.to("meta"), lambda x: x[:1].expand(10**6, -1)])
+def test_a_pickle_must_hold_its_values(tmp_path, hollow):
+    tensors = encoder_of(random_t5(tmp_path))
+    torch.save(tensors | {"shared.weight": hollow(tensors["shared.weight"])}, tmp_path / "t5.pth")
+    with pytest.raises(ValueError, match="every value of shared"):
+        pentode.load(tmp_path / "t5.pth", device="cpu")
 
 
 def test_a_diffusers_pipeline(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from support.rig import assert_close
 
 import pentode
 from pentode.files.gguf import TENSOR_TYPES
+from pentode.files.tokenizer import open_tokenizer
 
 SOURCE, TARGET = [7, 50, 31, 1], [9, 10, 1]
 GATED = {"feed_forward_proj": "gated-gelu"}
@@ -24,10 +25,11 @@ def write(path, model, kind_of=lambda name: "F32", architecture="t5", head=False
     writer.add_block_count(config.num_layers)
     writer.add_layer_norm_rms_eps(config.layer_norm_epsilon)
     writer.add_tokenizer_model("t5")
-    spare = config.vocab_size - len(PIECES)
-    writer.add_token_list(PIECES + [f"[PAD{i}]" for i in range(spare)])
+    writer.add_decoder_block_count(config.num_decoder_layers)
+    rest = [("<hl>", 4) if i == 160 else (f"[PAD{i}]", 5) for i in range(len(PIECES), config.vocab_size)]
+    writer.add_token_list(PIECES + [text for text, _ in rest])
     writer.add_token_scores([-1.0] * config.vocab_size)
-    writer.add_token_types([3, 3, 2] + [1] * (len(PIECES) - 3) + [5] * spare)
+    writer.add_token_types([3, 3, 2] + [1] * (len(PIECES) - 3) + [kind for _, kind in rest])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5, 4)
     for name, weight in model.state_dict().items():
         is_wanted = head if name == "lm_head.weight" else "embed_tokens" not in name
@@ -90,7 +92,24 @@ def test_other_blocks_are_converted_only_when_asked(tmp_path, kind_of):
 def test_the_sentinels_come_back(tmp_path):
     model = pentode.load(write(tmp_path / "model.gguf", random_t5(tmp_path, vocab_size=188)), device="cpu")
     assert model.tokenize("w7 w59<extra_id_0><extra_id_99>") == [7, 59, 159, 60, 1]
-    assert model.detokenize([7, 159, 187, 8]) == "w7 w8"
+    assert model.detokenize([7, 159, 187, 8, 160]) == "w7 w8<hl>"
+    assert open_tokenizer(tmp_path / "model.gguf").encode("<hl>") == [160, 1]
+
+
+def test_a_head_that_is_only_near_the_embedding_is_not_scaled(tmp_path):
+    model = untied(tmp_path)
+    model.lm_head.weight.mul_(0.05).add_(model.shared.weight)
+    path = write(tmp_path / "model.gguf", model, head=True)
+    assert_close(pentode.load(path, device="cpu").logits(SOURCE, TARGET), logits_of(model), 2e-5)
+
+
+def test_a_lost_head_or_layer_is_noticed(tmp_path, caplog):
+    model = untied(tmp_path)
+    pentode.load(write(tmp_path / "headless.gguf", model), device="cpu")
+    assert "output.weight is lost" in caplog.text
+    del model.decoder.block[1]
+    with pytest.raises(ValueError, match=r"Missing: decoder\.block\.1"):
+        pentode.load(write(tmp_path / "short.gguf", model), device="cpu")
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,13 @@ def test_flan_t5s_spiece_model_gives_the_ids_of_its_tokenizer_json():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"byte_fallback": True}, {"add_dummy_prefix": False}, {"normalization_rule_name": "identity"}],
+    [
+        {},
+        {"byte_fallback": True},
+        {"split_by_whitespace": False},
+        {"add_dummy_prefix": False},
+        {"normalization_rule_name": "identity"},
+    ],
     ids=str,
 )
 def test_against_sentencepiece(tmp_path, settings):
@@ -77,12 +83,16 @@ def test_bytes_against_transformers(tmp_path):
     import transformers
 
     theirs = transformers.ByT5Tokenizer()
+    theirs.add_tokens(["Straße"])
     theirs.save_pretrained(tmp_path)
     ours = open_tokenizer(tmp_path)
     for text in [*texts_of(AWKWARD), "".join(map(chr, range(0x800)))]:
         ids = theirs.encode(text, add_special_tokens=False)
         assert ours.encode(text) == [*ids, 1]
-        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert 384 in ids or ours.decode(ids) == theirs.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+    assert ours.decode(ours.encode("aStraße é")) == "aStraße é"
 
 
 def test_a_model_finds_either(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 
 from pentode.core.errors import ArgumentTypeError, ModelError, ModelNotFoundError, first_line
 
+_FILE_ENDINGS = ".gguf", ".safetensors", ".pth"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -119,7 +120,7 @@ def open_source(source: str | os.PathLike[str]) -> Source:
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         return Folder(path)
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith((".gguf", ".safetensors")):
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith(_FILE_ENDINGS):
         return Hub(source)
     raise ModelNotFoundError(f"there is no folder or plain file {path}")
 

@@ -36,6 +36,10 @@ class Float8:
 Stored = Tensor | Blocks | Float8
 
 
+def kind_of(stored: Stored) -> str:
+    return stored.kind if isinstance(stored, Blocks) else "float"
+
+
 def floats(stored: Stored, rows: int | None = None) -> Tensor:
     """Its values, or those of its first rows."""
     if isinstance(stored, Tensor):

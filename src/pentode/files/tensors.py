@@ -59,4 +59,7 @@ def _read_pickle(path: Path) -> Tensors:
         isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in content.items()
     ):
         raise ModelError(f"{path} should hold a state dict: tensors by name, and nothing else")
+    for name, tensor in content.items():
+        if tensor.layout != torch.strided or not tensor.is_cpu or tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise ModelError(f"{path} does not hold every value of {name}: it is sparse, expanded or a meta tensor")
     return {name: tensor.detach() for name, tensor in content.items()}

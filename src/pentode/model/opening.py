@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from pentode.core.errors import ModelError
+from pentode.files.float8 import with_scales
 from pentode.files.gguf import is_gguf, read_gguf
 from pentode.files.source import Source, Subfolder, local_file, open_source, read_json
 from pentode.files.tensors import read_file, read_tensors
@@ -18,25 +19,30 @@ _ENCODER_CLASSES = "T5EncoderModel", "MT5EncoderModel", "UMT5EncoderModel"
 
 def open_checkpoint(name: str | os.PathLike[str], tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
     """Its own tokenizer is read only if none is given."""
-    if path := local_file(name):
-        return _open_file(path, tokenizer)
+    path = local_file(name)
+    if path and is_gguf(path):
+        file = read_gguf(path)
+        return gguf_checkpoint(file, str(path)), tokenizer or gguf_tokenizer(file.metadata, path)
+    if path and not _has_config(path):
+        return _open_lone_encoder(path, tokenizer)
     # The small files come first, so that a wrong model is refused before its weights are downloaded.
-    files, tokenizer_files = _parts_of(open_source(name))
+    files, tokenizer_files = _parts_of(open_source(path.parent if path else name))
     config_path, generation_path = files.require("config.json"), files.find("generation_config.json")
     config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
     tokenizer = tokenizer or find_tokenizer(tokenizer_files)
-    return Checkpoint(config, read_tensors(files), files.name), tokenizer
+    tensors = with_scales(read_file(path) if path else read_tensors(files), files.name)
+    return Checkpoint(config, tensors, files.name), tokenizer
 
 
-def _open_file(path: Path, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
-    if is_gguf(path):
-        file = read_gguf(path)
-        return gguf_checkpoint(file, str(path)), tokenizer or gguf_tokenizer(file.metadata, path)
-    if path.stem in ("model", "pytorch_model") and path.with_name("config.json").exists():
-        raise ModelError(f"{path} has a config.json beside it: give the folder")
+def _has_config(path: Path) -> bool:
+    """As model.fp16.safetensors has. Under another name, it may lie among other models' files."""
+    return path.name.startswith(("model.", "pytorch_model.")) and path.with_name("config.json").exists()
+
+
+def _open_lone_encoder(path: Path, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
     tensors = read_file(path)
-    checkpoint = lone_encoder(tensors, str(path))
-    return checkpoint, tokenizer or (embedded_tokenizer(tensors[SPIECE], path) if SPIECE in tensors else None)
+    checkpoint, own = lone_encoder(tensors, str(path)), [x for name, x in tensors.items() if name.endswith(SPIECE)]
+    return checkpoint, tokenizer or (embedded_tokenizer(own[0], path) if len(own) == 1 else None)
 
 
 def _parts_of(source: Source) -> tuple[Source, Source]:

@@ -11,7 +11,7 @@ from pentode.backends.base import Backend
 from pentode.backends.plan import Matrix, Norm
 from pentode.core.buckets import bias_line
 from pentode.core.errors import ModelError
-from pentode.files.stored import Blocks, Stored, floats
+from pentode.files.stored import Blocks, Stored, floats, kind_of
 from pentode.formats import BLOCK, FORMATS, Q8_0, BlockFormat, Format
 from pentode.formula import Formula, epilogues
 from pentode.t5 import checkpoint as names
@@ -155,7 +155,7 @@ class _Loader:
 
     def _own_format(self, parts: list[str]) -> Format:
         """Blocks stay as the file has them."""
-        kinds = [x.kind if isinstance(x := self.checkpoint.tensors[name], Blocks) else "float" for name in parts]
+        kinds = [kind_of(self.checkpoint.tensors[name]) for name in parts]
         if len(set(kinds)) > 1 or kinds[0] not in (*FORMATS, "float"):
             found = ", ".join(f"{name} is {kind}" for name, kind in zip(parts, kinds, strict=True))
             cure = "convert it while loading, with --quant q8_0 or in Python quant="

@@ -1,0 +1,37 @@
+"""Float8 weights, and the scales that ComfyUI's files keep beside them."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pentode.core.errors import ModelError
+from pentode.files.stored import Float8, Stored
+
+_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
+_WEIGHT_SCALES = "scale_weight", "weight_scale"
+_FOR_FLOAT8_ARITHMETIC = "scale_input", "input_scale", "comfy_quant"  # Pentode's is wider, and needs none
+_MARKER = "scaled_fp8"
+_TABLES = "shared", "embed", "attention_bias"  # which a scaled file may leave unscaled
+
+
+def with_scales(tensors: Mapping[str, Tensor], where: str) -> dict[str, Stored]:
+    """Any scale that is not one number for a float8 weight stays as it is, to be refused."""
+    weights: dict[str, Stored] = {name: x for name, x in tensors.items() if name != _MARKER}
+    is_scaled = any(name.endswith(_WEIGHT_SCALES) for name in tensors)
+    for name, data in tensors.items():
+        if data.dtype not in _DTYPES or not name.endswith(".weight"):
+            continue
+        layer, scale = name.removesuffix("weight"), 1.0
+        found = [layer + end for end in _WEIGHT_SCALES if layer + end in tensors]
+        if len(found) == 1 and tensors[found[0]].numel() == 1 and tensors[found[0]].is_floating_point():
+            scale = float(tensors[found[0]])
+            del weights[found[0]]
+        is_lost = is_scaled and not found and data.dim() == 2 and not any(word in name for word in _TABLES)
+        if is_lost or not math.isfinite(scale):
+            raise ModelError(f"{where}: the scale of {name} is missing or not finite")
+        for end in _FOR_FLOAT8_ARITHMETIC:
+            weights.pop(layer + end, None)
+        weights[name] = Float8(data, scale)
+    return weights
