@@ -10,7 +10,7 @@ from pentode.t5.checkpoint import EMBEDDING, EMBEDDING_ALIASES, FEED_FORWARD, SE
 
 
 def inferred_fields(tensors: Mapping[str, Stored], where: str) -> dict[str, Any]:
-    """Sizes follow from shapes. The activation is that of every published T5: tanh GELU if gated, or else ReLU."""
+    """Sizes follow from shapes. The activation is the usual one: tanh GELU if gated, or else ReLU."""
 
     def sizes_of(*names: str) -> tuple[int, ...]:
         if not (shapes := [tensors[name].shape for name in names if name in tensors]) or len(shapes[0]) != 2:
