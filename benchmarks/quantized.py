@@ -17,10 +17,9 @@ from workloads import compare
 
 import pentode
 from pentode import ops
+from pentode.formats.decoders import GGML_DECODERS
 
 FEATURES, DEPTH, COPIES = 10240, 4096, 10
-BLOCK_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36}
-BLOCK_BYTES |= {"q3_k": 110, "q4_k": 144, "q5_k": 176, "q6_k": 210}
 
 
 def in_turn(function, operands):
@@ -60,7 +59,7 @@ def mat_mul_n_bits(weight):
     import onnx
     import onnxruntime
 
-    blocks = weight.to_bytes().view(FEATURES, -1, BLOCK_BYTES["q4_0"])
+    blocks = weight.to_bytes().view(FEATURES, -1, GGML_DECODERS["q4_0"].block_bytes)
     codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
     constants = {
         "codes": codes[..., ::2] | codes[..., 1::2] << 4,
@@ -104,9 +103,9 @@ def cpu_streaming():
         compare(f"1 row times {title}", reads, "read", "cpu", calls=COPIES)
 
 
-def dequantising(name, device):
-    blocks = (2**28 if device == "cuda" else 2**25) // (256 if name.endswith("k") else 32)
-    data = torch.randint(0, 64, (blocks * BLOCK_BYTES[name],), dtype=torch.uint8, device=device)
+def dequantising(name, decoder, device):
+    blocks = (2**28 if device == "cuda" else 2**25) // decoder.values
+    data = torch.randint(0, 64, (blocks * decoder.block_bytes,), dtype=torch.uint8, device=device)
     expand = partial(ops.ggml_dequantize, data, name)
     source, target = torch.rand(2, (data.nbytes + expand().nbytes) // 8, device=device)
     compare(name, {"ggml_dequantize": expand, "copy": partial(target.copy_, source)}, "copy", device)
@@ -118,8 +117,8 @@ def main():
     device = parser.parse_args().device
     for products in [gpu_products] if device == "cuda" else [cpu_products, cpu_streaming]:
         products()
-    for name in BLOCK_BYTES:
-        dequantising(name, device)
+    for name, decoder in GGML_DECODERS.items():
+        dequantising(name, decoder, device)
 
 
 if __name__ == "__main__":

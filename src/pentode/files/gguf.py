@@ -13,7 +13,7 @@ import torch
 
 from pentode.core.errors import ModelError
 from pentode.core.sizes import round_up
-from pentode.files.source import read_bytes
+from pentode.files.source import damaged, read_bytes
 from pentode.files.stored import Blocks, Stored
 from pentode.formats.decoders import GGML_DECODERS
 
@@ -91,7 +91,7 @@ def read_gguf(path: Path) -> Gguf:
     except OSError as error:
         raise ModelError(f"cannot map {path} into memory: {error.strerror}") from None
     except _DamageError as damage:
-        raise ModelError(f"{path} is truncated or damaged: download it again ({damage})") from None
+        raise damaged(path, damage) from None
 
 
 def _parse(cursor: "_Cursor", path: Path) -> Gguf:

@@ -125,6 +125,10 @@ def open_source(source: str | os.PathLike[str]) -> Source:
     raise ModelNotFoundError(f"there is no folder or plain file {path}")
 
 
+def damaged(where: object, error: BaseException) -> ModelError:
+    return ModelError(f"{where} is truncated or damaged: download it again ({first_line(error)})")
+
+
 def read_bytes(path: Path, most: int = -1) -> bytes:
     try:
         with path.open("rb") as file:

@@ -17,8 +17,7 @@ class Blocks:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        decoder = GGML_DECODERS[self.kind]
-        return *self.data.shape[:-1], self.data.shape[-1] // decoder.block_bytes * decoder.values
+        return GGML_DECODERS[self.kind].decoded_shape(self.data.shape)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def floats(stored: Stored, rows: int | None = None) -> Tensor:
         return stored.data[:rows].float().mul_(stored.scale)
     from pentode.ops.ggml import ggml_dequantize  # which most loads need not wait for
 
-    return ggml_dequantize(stored.data if rows is None else stored.data[:rows], stored.kind)
+    return ggml_dequantize(stored.data[:rows], stored.kind)
 
 
 def are_equal(a: Stored, b: Stored) -> bool:

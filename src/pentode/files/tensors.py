@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from pentode.core.errors import ModelError, first_line
-from pentode.files.source import Source, read_json
+from pentode.core.errors import ModelError
+from pentode.files.source import Source, damaged, read_json
 
 Tensors = dict[str, Tensor]
 
@@ -45,7 +45,7 @@ def _read_safetensors(path: Path) -> Tensors:
     try:
         return load_file(path)
     except (SafetensorError, OSError, RuntimeError) as error:
-        raise ModelError(f"{path} is truncated or damaged: download it again ({first_line(error)})") from None
+        raise damaged(path, error) from None
 
 
 def _read_pickle(path: Path) -> Tensors:

@@ -9,9 +9,9 @@ from typing import Any
 import tokenizers
 from torch import Tensor
 
-from pentode.core.errors import ArgumentError, ModelError, PentodeError, first_line
+from pentode.core.errors import ArgumentError, ModelError, PentodeError
 from pentode.files.gguf import is_gguf, read_gguf
-from pentode.files.source import Folder, Source, local_file, open_source, read_bytes, read_json, read_text
+from pentode.files.source import Folder, Source, damaged, local_file, open_source, read_bytes, read_json, read_text
 from pentode.files.spiece import parse_spiece
 from pentode.files.vocabulary import Kind, Piece, Vocabulary, byte_tokenizer, missing_sentinels, unigram_tokenizer
 
@@ -138,4 +138,4 @@ def _blaming(where: object) -> Iterator[None]:
     except NotImplementedError as wanted:
         raise ModelError(f"{where} is not {wanted}: give its tokenizer.json") from None
     except BaseException as error:  # a Rust panic is not an Exception
-        raise ModelError(f"{where} is truncated or damaged: download it again ({first_line(error)})") from None
+        raise damaged(where, error) from None

@@ -62,9 +62,9 @@ def unigram_tokenizer(vocabulary: Vocabulary, sentinels: int) -> Tokenizer:
     tokenizer.normalizer = normalizers.Sequence(rules)
     spans_words = any(_SPACE in piece.text[1:] for piece in pieces)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=not spans_words)
-    unprefix = decoders.Replace(Regex(r"\A "), "" if vocabulary.adds_prefix else " ")
+    unprefix = [decoders.Replace(Regex(r"\A "), "")] if vocabulary.adds_prefix else []
     tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), unprefix]
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *unprefix]
     )
     whole = (piece for piece in pieces if piece.kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))
     tokenizer.add_tokens([AddedToken(p.text, normalized=False, special=p.kind != Kind.USER_DEFINED) for p in whole])

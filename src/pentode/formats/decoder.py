@@ -5,7 +5,7 @@ each value or to the whole strip.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -64,6 +64,10 @@ class Decoder:
     @property
     def name(self) -> str:
         return self.formula.name
+
+    def decoded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the values in bytes of this shape."""
+        return *shape[:-1], shape[-1] // self.block_bytes * self.values
 
 
 def decoder(values: int, block_bytes: int) -> Callable[[Callable[..., Expr]], Decoder]:

@@ -60,14 +60,9 @@ def _run_quantize(x: Tensor, qtype: str) -> Tensor:
     return out
 
 
-def _dequantized_shape(data: Tensor, qtype: str) -> tuple[int, ...]:
-    decoder = GGML_DECODERS[qtype]
-    return *data.shape[:-1], data.shape[-1] // decoder.block_bytes * decoder.values
-
-
 def _run_dequantize(data: Tensor, qtype: str) -> Tensor:
     backend, decoder = backend_for(data.device), GGML_DECODERS[qtype]
-    out = backend.result(_dequantized_shape(data, qtype), torch.float32)
+    out = backend.result(decoder.decoded_shape(data.shape), torch.float32)
     if out.numel():
         blocks = with_even_rows(data.contiguous().view(-1, decoder.block_bytes))
         backend.perform(Decoding(blocks, out.view(-1, decoder.values), decoder))
@@ -83,7 +78,7 @@ _quantize = Opaque(
 _dequantize = Opaque(
     "ggml_dequantize",
     "(Tensor data, str qtype) -> Tensor",
-    lambda data, qtype: data.new_empty(_dequantized_shape(data, qtype), dtype=torch.float32),
+    lambda data, qtype: data.new_empty(GGML_DECODERS[qtype].decoded_shape(data.shape), dtype=torch.float32),
     _run_dequantize,
 )
 
