@@ -3,11 +3,11 @@
 import argparse
 
 import torch
-from prompts import PROMPTS
 from transformers import AutoTokenizer, T5ForConditionalGeneration
 from workloads import MODEL
 
 import pentode
+from pentode.quantize.prompts import PROMPTS
 
 SETTINGS = {
     "float32": {"dtype": "float32"},

@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 import tempfile
 
 import pytest
@@ -13,6 +15,7 @@ if "PENTODE_CACHE" not in os.environ:
 
 from support.backends import BACKENDS, COMPILED, TWIN, open_backend
 
+from pentode.cli import main
 from pentode.kernels import call
 from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
 
@@ -45,3 +48,17 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     return request.param
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """The command line: its status, its standard output and its standard error."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["pentode", *map(str, arguments)])
+        monkeypatch.setattr(logging.getLogger("pentode"), "handlers", [])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 
@@ -11,19 +10,6 @@ from support.checkpoints import TINY, add_word_tokenizer, copy_of_tiny
 import pentode
 from pentode.backends.cache import cache_folder
 from pentode.backends.cpu import isa
-from pentode.cli import main
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["pentode", *map(str, arguments)])
-        monkeypatch.setattr(logging.getLogger("pentode"), "handlers", [])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.hub

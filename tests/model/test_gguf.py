@@ -106,7 +106,7 @@ def test_a_head_that_is_only_near_the_embedding_is_not_scaled(tmp_path):
 def test_a_lost_head_or_layer_is_noticed(tmp_path, caplog):
     model = untied(tmp_path)
     pentode.load(write(tmp_path / "headless.gguf", model), device="cpu")
-    assert "output.weight is lost" in caplog.text
+    assert "its own head is lost" in caplog.text
     del model.decoder.block[1]
     with pytest.raises(ValueError, match=r"Missing: decoder\.block\.1"):
         pentode.load(write(tmp_path / "short.gguf", model), device="cpu")

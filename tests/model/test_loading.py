@@ -115,7 +115,7 @@ def test_what_may_change_the_answer_is_said(tmp_path, caplog):
     folder = copy_of_tiny(tmp_path, config, edit=lambda tensors: tensors.pop("lm_head.weight"))
     (folder / "generation_config.json").write_text(json.dumps({"forced_bos_token_id": 0, "num_beams": 1}))
     pentode.load(folder, device="cpu")
-    assert "lm_head.weight is lost" in caplog.text
+    assert "its own head is lost" in caplog.text
     assert f"of {folder}: forced_bos_token_id\n" in caplog.text
 
 

@@ -11,6 +11,8 @@ from pentode import __version__
 from pentode.cli.doctor import doctor
 from pentode.cli.encode import encode
 from pentode.cli.generate import generate
+from pentode.cli.inspect import inspect
+from pentode.cli.quantize import quantize
 from pentode.cli.score import score
 from pentode.core.errors import PentodeError, first_line
 
@@ -18,6 +20,8 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(generate)
 app.command()(encode)
 app.command()(score)
+app.command()(quantize)
+app.command()(inspect)
 app.command()(doctor)
 
 

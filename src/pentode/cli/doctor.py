@@ -8,18 +8,16 @@ from pathlib import Path
 from typing import get_args
 
 from pentode import __version__
+from pentode.cli.tables import Rows, print_sections
 from pentode.core.errors import DeviceError
 
 
 def doctor() -> None:
     """Show the devices, the instruction set, the kernels that each operator takes, and the cache folder."""
-    for heading, rows in _sections():
-        print(heading)
-        for name, value in rows:
-            print(f"  {name:<18}{value}")
+    print_sections(_sections())
 
 
-def _sections() -> Iterator[tuple[str, list[tuple[str, str]]]]:
+def _sections() -> Iterator[tuple[str, Rows]]:
     import torch  # loaded here, and not for --help
 
     from pentode.backends.cache import cache_folder

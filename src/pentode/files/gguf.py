@@ -56,7 +56,8 @@ TENSOR_TYPES = {
     35: "tq2_0",
     39: "mxfp4",
 }
-_DENSE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+DENSE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+ALIGNMENT = 32  # unless the file says otherwise
 _MOST_AXES = 4
 
 
@@ -104,7 +105,7 @@ def _parse(cursor: "_Cursor", path: Path) -> Gguf:
     if len(metadata) < key_count or len({entry.name for entry in entries}) < tensor_count:
         raise _DamageError("a name is used twice")
 
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment <= 0 or alignment % 8:
         raise _DamageError("its alignment is no multiple of 8")
     start = round_up(cursor.at, alignment)
@@ -125,8 +126,8 @@ def _entry(cursor: "_Cursor", path: Path) -> _Entry:
     shape = tuple(reversed([cursor.number("Q") for _ in range(axes)]))
     number, offset = cursor.number("I"), cursor.number("Q")
     kind = TENSOR_TYPES.get(number, f"number {number}")
-    if kind in _DENSE:
-        values, nbytes = 1, _DENSE[kind].itemsize
+    if kind in DENSE:
+        values, nbytes = 1, DENSE[kind].itemsize
     elif kind in GGML_DECODERS:
         values, nbytes = GGML_DECODERS[kind].values, GGML_DECODERS[kind].block_bytes
     else:
@@ -139,7 +140,7 @@ def _entry(cursor: "_Cursor", path: Path) -> _Entry:
 def _tensor(data: mmap.mmap, start: int, entry: _Entry) -> Stored:
     raw = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=start + entry.offset)
     rows = raw.view(*entry.shape[:-1], -1)
-    return rows.view(_DENSE[entry.kind]) if entry.kind in _DENSE else Blocks(rows, entry.kind)
+    return rows.view(DENSE[entry.kind]) if entry.kind in DENSE else Blocks(rows, entry.kind)
 
 
 class _Cursor:

@@ -1,11 +1,15 @@
 """A tensor as a file holds it. It becomes floats only when they are asked for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from pentode.core.sizes import ceil_div
 from pentode.formats.decoders import GGML_DECODERS
+
+_SLAB = 2**20  # values
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,28 @@ def kind_of(stored: Stored) -> str:
     return stored.kind if isinstance(stored, Blocks) else "float"
 
 
-def floats(stored: Stored, rows: int | None = None) -> Tensor:
-    """Its values, or those of its first rows."""
+def floats(stored: Stored, rows: slice = slice(None)) -> Tensor:
     if isinstance(stored, Tensor):
-        return stored[:rows]
+        return stored[rows]
     if isinstance(stored, Float8):
-        return stored.data[:rows].float().mul_(stored.scale)
+        return stored.data[rows].float().mul_(stored.scale)
     from pentode.ops.ggml import ggml_dequantize  # which most loads need not wait for
 
-    return ggml_dequantize(stored.data[:rows], stored.kind)
+    return ggml_dequantize(stored.data[rows], stored.kind)
+
+
+def slabs(stored: Stored) -> Iterator[Tensor]:
+    """A matrix's values, a few rows at a time."""
+    rows, columns = stored.shape
+    height = ceil_div(_SLAB, columns)
+    return (floats(stored, slice(first, first + height)) for first in range(0, rows, height))
+
+
+def data_of(stored: Stored) -> Tensor:
+    return stored if isinstance(stored, Tensor) else stored.data
 
 
 def are_equal(a: Stored, b: Stored) -> bool:
-    return a is b or (
-        a.shape == b.shape and torch.equal(floats(a, 1), floats(b, 1)) and torch.equal(floats(a), floats(b))
-    )
+    if a is b or a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
+        return a.shape == b.shape  # the rest are refused for their shapes
+    return all(map(torch.equal, slabs(a), slabs(b)))

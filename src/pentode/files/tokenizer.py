@@ -11,12 +11,13 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ModelError, PentodeError
 from pentode.files.gguf import is_gguf, read_gguf
+from pentode.files.gguf_vocabulary import WHOLE_TOKENIZER, read_vocabulary
 from pentode.files.source import Folder, Source, damaged, local_file, open_source, read_bytes, read_json, read_text
 from pentode.files.spiece import parse_spiece
-from pentode.files.vocabulary import Kind, Piece, Vocabulary, byte_tokenizer, missing_sentinels, unigram_tokenizer
+from pentode.files.vocabulary import USUAL_SENTINELS, byte_tokenizer, unigram_tokenizer
 
 FILENAMES = "tokenizer.json or spiece.model"
-_USUAL_SENTINELS, _MOST_SENTINELS = 100, 2**16
+_MOST_SENTINELS = 2**16
 
 
 class Tokenizer:
@@ -38,6 +39,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens, and ids of spare embedding rows, give no text."""
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
+        return text
+
+    def to_json(self) -> str:
+        text: str = self._tokenizer.to_str()
         return text
 
 
@@ -63,27 +68,15 @@ def find_tokenizer(source: Source) -> Tokenizer | None:
 
 def embedded_tokenizer(spiece: Tensor, path: Path) -> Tokenizer:
     with _blaming(path):
-        return Tokenizer(unigram_tokenizer(parse_spiece(spiece.numpy().tobytes()), _USUAL_SENTINELS), path)
+        return Tokenizer(unigram_tokenizer(parse_spiece(spiece.numpy().tobytes()), USUAL_SENTINELS), path)
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
-    values = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    if str(values.get("model")) != "t5":
-        return None
     with _blaming(path):
-        columns = values["tokens"], values["scores"].tolist(), map(Kind, values["token_type"].tolist())
-        pieces = [Piece(*row) for row in zip(*columns, strict=True)]
-        rules = bytes(values["precompiled_charsmap"].data) if "precompiled_charsmap" in values else b""
-        flags = bool(values.get("add_space_prefix", True)), bool(values.get("remove_extra_whitespaces", True))
-        return Tokenizer(unigram_tokenizer(Vocabulary(_restored(pieces), rules, *flags), 0), path)
-
-
-def _restored(pieces: list[Piece]) -> list[Piece]:
-    """llama.cpp marks the sentinels' rows as unused, like the spare ones at the end. Added tokens may lie between."""
-    first = bytes(piece.kind for piece in pieces).find(bytes([Kind.UNUSED] * _USUAL_SENTINELS))
-    if first >= 0 and (sentinels := missing_sentinels(pieces, _USUAL_SENTINELS)):
-        pieces[first : first + len(sentinels)] = sentinels
-    return pieces[: 1 + max(index for index, piece in enumerate(pieces) if piece.kind != Kind.UNUSED)]
+        if WHOLE_TOKENIZER in metadata:
+            return Tokenizer(tokenizers.Tokenizer.from_str(metadata[WHOLE_TOKENIZER]), path)
+        vocabulary = read_vocabulary(metadata)
+        return Tokenizer(unigram_tokenizer(vocabulary, 0), path) if vocabulary else None
 
 
 def _from_file(path: Path) -> Tokenizer:
@@ -100,7 +93,7 @@ def _from_json(path: Path) -> Tokenizer:
 
 
 def _from_spiece(path: Path, beside: Source) -> Tokenizer:
-    sentinels = _setting(beside, "extra_ids", _USUAL_SENTINELS)
+    sentinels = _setting(beside, "extra_ids", USUAL_SENTINELS)
     if type(sentinels) is not int or not 0 <= sentinels <= _MOST_SENTINELS:
         raise ModelError(f"{beside.name}: extra_ids must be an integer from 0 to {_MOST_SENTINELS}, not {sentinels!r}")
     with _blaming(path):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 _END, _SPACE = "</s>", "\N{LOWER ONE EIGHTH BLOCK}"
-_BYTE_SENTINELS = 125
+USUAL_SENTINELS, _BYTE_SENTINELS = 100, 125
 
 
 class Kind(IntEnum):

@@ -9,10 +9,11 @@ from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS, dtype_name, require_float
 from pentode.files.stored import Blocks
-from pentode.files.tokenizer import open_tokenizer
+from pentode.files.tokenizer import Tokenizer, open_tokenizer
 from pentode.formats import FORMATS, BlockFormat, named_format
 from pentode.model.model import Model
 from pentode.model.opening import open_checkpoint
+from pentode.t5.checkpoint import Checkpoint
 from pentode.t5.network import Network
 from pentode.t5.weights import load_weights
 
@@ -49,11 +50,17 @@ def load_on(
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
     checkpoint, text_codec = open_checkpoint(source, None if tokenizer is None else open_tokenizer(tokenizer))
+    return model_of(checkpoint, text_codec, backend, quant, dtype)
+
+
+def model_of(
+    checkpoint: Checkpoint, tokenizer: Tokenizer | None, backend: Backend, quant: BlockFormat | None, dtype: torch.dtype
+) -> Model:
     weights = load_weights(checkpoint, backend, quant, dtype)
     is_packed = bool(quant) or any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())
     dtypes = backend.activation_dtype(dtype), backend.cache_dtype(dtype, is_packed)
     network = Network(checkpoint.config, weights, backend, *dtypes)
-    return Model(network, text_codec, dtype)
+    return Model(network, tokenizer, dtype)
 
 
 def _resolve_dtype(dtype: torch.dtype | str | None, backend: Backend) -> torch.dtype:

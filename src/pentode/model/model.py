@@ -1,5 +1,6 @@
 """The public Model: text or ids in, text or tensors out."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +15,7 @@ from pentode.generation.batch import require_number
 from pentode.generation.generator import Generator
 from pentode.generation.options import Options
 from pentode.model.inputs import InputReader, Inputs, read_mask, without_padding
+from pentode.model.saving import gguf_path, save_network
 from pentode.t5 import passes
 from pentode.t5.network import Network
 
@@ -157,6 +159,10 @@ class Model:
     def detokenize(self, ids: Sequence[int] | Tensor) -> str:
         """The text of some ids, without special tokens."""
         return self._reader.require_tokenizer().decode(self._reader.ids(ids, "ids"))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a GGUF of the weights as they are held, with the tokenizer. It appears whole or not at all."""
+        save_network(gguf_path(path), self._network, self._reader.tokenizer)
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a Model cannot be pickled or copied: call pentode.load in each process")

@@ -31,7 +31,10 @@ def open_checkpoint(name: str | os.PathLike[str], tokenizer: Tokenizer | None) -
     config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
     tokenizer = tokenizer or find_tokenizer(tokenizer_files)
     tensors = with_scales(read_file(path) if path else read_tensors(files), files.name)
-    return Checkpoint(config, tensors, files.name), tokenizer
+    checkpoint = Checkpoint(config, tensors, files.name)
+    if config.scales_output is False:
+        checkpoint.warn_if_headless()
+    return checkpoint, tokenizer
 
 
 def _has_config(path: Path) -> bool:

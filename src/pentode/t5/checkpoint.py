@@ -1,14 +1,19 @@
 """The tensors that a T5 checkpoint must hold, under the names that transformers gives them."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from pentode.core.errors import ModelError
 from pentode.core.facts import FLOATS, dtype_name
-from pentode.files.stored import Stored, are_equal
+from pentode.files.stored import Stored, are_equal, floats
 from pentode.t5.config import Config
+
+log = logging.getLogger("pentode")
 
 EMBEDDING = "shared.weight"
 HEAD = "lm_head.weight"
@@ -29,6 +34,12 @@ class Sublayer:
     layer: int
     kind: str
 
+    @classmethod
+    def of(cls, name: str) -> "Sublayer":
+        """The one that holds a tensor."""
+        stack, _, layer, _, place = name.split(".")[:5]
+        return cls(stack, int(layer), _SUBLAYERS[stack][int(place)])
+
     @property
     def norm(self) -> str:
         return f"{self._prefix}.layer_norm.weight"
@@ -47,6 +58,10 @@ class Sublayer:
 
 def final_norm(stack: str) -> str:
     return f"{stack}.final_layer_norm.weight"
+
+
+def is_table(name: str) -> bool:
+    return name.endswith(("layer_norm.weight", "relative_attention_bias.weight"))
 
 
 def renamed(tensors: Mapping[str, Stored], rename: Callable[[str], str], where: str) -> dict[str, Stored]:
@@ -80,9 +95,28 @@ class Checkpoint:
         later_layers = range(1, self.depth(stack))
         return any(Sublayer(stack, layer, SELF_ATTENTION).bias_table in self.tensors for layer in later_layers)
 
-    @property
+    @cached_property
     def head_is_embedding(self) -> bool:
         return HEAD not in self.tensors or are_equal(self.tensors[HEAD], self.tensors[EMBEDDING])
+
+    @property
+    def scales_output(self) -> bool:
+        return self.head_is_embedding if self.config.scales_output is None else self.config.scales_output
+
+    @property
+    def names(self) -> list[str]:
+        """In the model's order, and without a head that only repeats the embedding."""
+        return [name for name, _ in self._shapes() if not (name == HEAD and self.head_is_embedding)]
+
+    def table(self, name: str) -> Tensor:
+        """A norm's weights or a bias table, as a float32 copy. The decoder's last norm takes in the head's scale."""
+        is_scaled = name == final_norm("decoder") and self.scales_output
+        return floats(self.tensors[name]).float() * (self.config.width**-0.5 if is_scaled else 1)
+
+    def warn_if_headless(self) -> None:
+        """For a model of a kind that should have a head of its own."""
+        if self.has_decoder and HEAD not in self.tensors:
+            log.warning("Using the embedding as the head. If this is a Flan, v1.1 or mT5 model, its own head is lost")
 
     def _complaints(self) -> list[str]:
         wanted, held = dict(self._shapes()), self.tensors

@@ -21,6 +21,7 @@ ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {
     "swish": activations.silu,
 }
 
+USUAL_MAX_DISTANCE = 128
 _MODEL_TYPES = ("t5", "mt5", "umt5")
 _ARCHITECTURES = [
     family + kind
@@ -80,7 +81,7 @@ def parse_config(config: Mapping[str, Any], generation_config: Mapping[str, Any]
     if activation not in ACTIVATIONS:
         raise ModelError(f"{where}: the activation {activation!r} is not one of {', '.join(ACTIVATIONS)}")
     buckets = fields.integer("relative_attention_num_buckets", 32, most=1024)
-    max_distance = fields.integer("relative_attention_max_distance", 128, most=2**16)
+    max_distance = fields.integer("relative_attention_max_distance", USUAL_MAX_DISTANCE, most=2**16)
     try:
         for bidirectional in (True, False):
             first_distances(buckets, max_distance, bidirectional)

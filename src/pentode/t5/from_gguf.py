@@ -1,7 +1,5 @@
 """A T5 as llama.cpp writes it, and the facts that it leaves out."""
 
-import logging
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,54 +7,28 @@ from pentode.core.errors import ModelError
 from pentode.files.gguf import Gguf
 from pentode.files.stored import Stored, are_equal, floats, kind_of
 from pentode.t5 import checkpoint as names
-from pentode.t5.checkpoint import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, Checkpoint, Sublayer
+from pentode.t5.checkpoint import Checkpoint
 from pentode.t5.config import parse_config
+from pentode.t5.gguf_names import ENCODER, KEYS, VERSION, VERSION_KEY, WHOLE, checkpoint_name
 from pentode.t5.inferred import inferred_fields
-
-log = logging.getLogger("pentode")
-
-_ARCHITECTURES = "t5", "t5encoder"
-_STACKS = {"enc": "encoder", "dec": "decoder"}
-_KINDS = {"attn": SELF_ATTENTION, "cross_attn": CROSS_ATTENTION, "ffn": FEED_FORWARD}
-_ROLES = {"rel_b": "relative_attention_bias", "gate": "wi_0", "down": "wo"}
-_OUTSIDE_LAYERS = {"token_embd.weight": names.EMBEDDING, "output.weight": names.HEAD} | {
-    f"{short}.output_norm.weight": names.final_norm(stack) for short, stack in _STACKS.items()
-}
-_IN_LAYER = re.compile(r"(enc|dec)\.blk\.(\d{1,4})\.(attn|ffn|cross_attn)_(\w+)\.weight", re.ASCII)
-# config.json's fields, and their keys. {} is the architecture.
-_KEYS = {
-    "num_layers": "{}.block_count",
-    "num_decoder_layers": "{}.decoder_block_count",
-    "num_heads": "{}.attention.head_count",
-    "layer_norm_epsilon": "{}.attention.layer_norm_rms_epsilon",
-    "decoder_start_token_id": "{}.decoder_start_token_id",
-    "eos_token_id": "tokenizer.ggml.eos_token_id",
-    "pad_token_id": "tokenizer.ggml.padding_token_id",
-}
 
 
 def gguf_checkpoint(file: Gguf, where: str) -> Checkpoint:
-    if (architecture := str(file.metadata.get("general.architecture"))) not in _ARCHITECTURES:
-        raise ModelError(f"{where} has the architecture {architecture[:40]!r}: Pentode runs t5 and t5encoder")
+    if (architecture := str(file.metadata.get("general.architecture"))) not in (WHOLE, ENCODER):
+        raise ModelError(f"{where} has the architecture {architecture[:40]!r}: Pentode runs {WHOLE} and {ENCODER}")
     if str(file.metadata.get("split.count", 0)) not in ("0", "1"):
         raise ModelError(f"{where} is one part of a split GGUF: join the parts with llama-gguf-split --merge")
-    is_gated = "enc.blk.0.ffn_gate.weight" in file.tensors
-    tensors = names.renamed(file.tensors, lambda name: _name_of(name, is_gated), where)
-    if is_gated and names.final_norm("decoder") in tensors and names.HEAD not in tensors:
-        log.warning("Using the embedding as the head. If this is a Flan, v1.1 or mT5 model, its output.weight is lost")
-    stated: dict[str, Any] = {field: file.metadata.get(key.format(architecture)) for field, key in _KEYS.items()}
-    fields = inferred_fields(tensors, where) | {field: value for field, value in stated.items() if value is not None}
-    return Checkpoint(parse_config(fields | {"tie_word_embeddings": _is_tied(tensors)}, {}, where), tensors, where)
-
-
-def _name_of(name: str, is_gated: bool) -> str:
-    """One that is not known stays as it is, to be refused."""
-    if not (parts := _IN_LAYER.fullmatch(name)) or (parts[1], parts[3]) == ("enc", "cross_attn"):
-        return _OUTSIDE_LAYERS.get(name, name)
-    sublayer, role = Sublayer(_STACKS[parts[1]], int(parts[2]), _KINDS[parts[3]]), parts[4]
-    if role == "up":
-        return sublayer.matrix("wi_1" if is_gated else "wi")
-    return sublayer.norm if role == "norm" else sublayer.matrix(_ROLES.get(role, role))
+    if (version := str(file.metadata.get(VERSION_KEY, VERSION))) != str(VERSION):
+        raise ModelError(f"{where} has {VERSION_KEY} {version[:20]}, and this release reads {VERSION}: upgrade Pentode")
+    is_gated, is_ours = "enc.blk.0.ffn_gate.weight" in file.tensors, VERSION_KEY in file.metadata
+    tensors = names.renamed(file.tensors, lambda name: checkpoint_name(name, is_gated), where)
+    stated = ((field, file.metadata.get(key.format(architecture))) for key, field in KEYS.items())
+    fields: dict[str, Any] = inferred_fields(tensors, where) | {field: x for field, x in stated if x is not None}
+    fields |= {"scale_decoder_outputs": False} if is_ours else {"tie_word_embeddings": _is_tied(tensors)}
+    checkpoint = Checkpoint(parse_config(fields, {}, where), tensors, where)
+    if is_gated and not is_ours:
+        checkpoint.warn_if_headless()
+    return checkpoint
 
 
 def _is_tied(tensors: Mapping[str, Stored]) -> bool:
@@ -66,5 +38,5 @@ def _is_tied(tensors: Mapping[str, Stored]) -> bool:
         return True
     if kind_of(head) == kind_of(embedding):
         return are_equal(head, embedding)
-    of_head, of_embedding = floats(head, 64).float(), floats(embedding, 64).float()
+    of_head, of_embedding = (floats(x, slice(64)).float() for x in (head, embedding))
     return bool((of_head - of_embedding).norm() < 0.2 * of_embedding.norm())  # Q3_K is off by 0.15

@@ -59,15 +59,33 @@ class Decoder:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Where one of the checkpoint's matrices went."""
+
+    matrix: Matrix
+    rows: slice
+
+
+@dataclass(frozen=True)
 class Weights:
     embedding: Matrix
     encoder: Encoder
     decoder: Decoder | None
+    by_name: dict[str, Part | Tensor]  # with each of `Checkpoint.table`
+
+
+def quantized_format(name: str, columns: int, quant: BlockFormat) -> BlockFormat | None:
+    """Of one matrix in a model that is quantised to `quant`. None if it must stay dense."""
+    if columns % BLOCK:
+        _warn_unquantized(columns)
+        return None
+    # The head is the sensitive tensor: alone in Q4_0 it costs twice the KL of the whole body.
+    return Q8_0 if name in (names.EMBEDDING, names.HEAD) else quant
 
 
 def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | None, dtype: torch.dtype) -> Weights:
     config, loader = checkpoint.config, _Loader(checkpoint, backend, quant, dtype)
-    embedding = loader.vocabulary_matrix(names.EMBEDDING)
+    embedding = loader.matrix([names.EMBEDDING])
     encoder = Encoder(
         [
             (loader.self_attention("encoder", i), loader.feed_forward("encoder", i))
@@ -76,20 +94,16 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | 
         loader.norm(names.final_norm("encoder")),
     )
     if not checkpoint.has_decoder:
-        return Weights(embedding, encoder, None)
-    is_tied = checkpoint.head_is_embedding
-    is_scaled = is_tied if config.scales_output is None else config.scales_output
-    if names.HEAD not in checkpoint.tensors and not is_scaled:
-        log.warning("Using the embedding as the head. If this is a Flan, v1.1 or mT5 model, its %s is lost", names.HEAD)
+        return Weights(embedding, encoder, None, loader.by_name)
     decoder = Decoder(
         [
             (loader.self_attention("decoder", i), loader.cross_attention(i), loader.feed_forward("decoder", i))
             for i in range(config.decoder_layers)
         ],
-        loader.norm(names.final_norm("decoder"), scale=config.width**-0.5 if is_scaled else 1),
-        embedding if is_tied else loader.vocabulary_matrix(names.HEAD),
+        loader.norm(names.final_norm("decoder")),
+        embedding if checkpoint.head_is_embedding else loader.matrix([names.HEAD]),
     )
-    return Weights(embedding, encoder, decoder)
+    return Weights(embedding, encoder, decoder, loader.by_name)
 
 
 @dataclass(frozen=True)
@@ -98,13 +112,14 @@ class _Loader:
     backend: Backend
     quant: BlockFormat | None
     dtype: torch.dtype
+    by_name: dict[str, Part | Tensor] = field(default_factory=dict)
     _bias_lines: dict[Sublayer, Tensor] = field(default_factory=dict)  # by the sublayer that holds the table
 
     def self_attention(self, stack: str, layer: int) -> SelfAttention:
         sublayer = Sublayer(stack, layer, names.SELF_ATTENTION)
         owner = sublayer if self.checkpoint.has_bias_in_every_layer(stack) else Sublayer(stack, 0, sublayer.kind)
         if owner not in self._bias_lines:
-            table = floats(self.checkpoint.tensors[owner.bias_table])
+            table = self._table(owner.bias_table)
             line = bias_line(table, self.checkpoint.config.max_distance, bidirectional=stack == "encoder")
             self._bias_lines[owner] = line.to(self.backend.device)
         return SelfAttention(
@@ -132,26 +147,30 @@ class _Loader:
             self._body_matrix(sublayer, "wo"),
         )
 
-    def norm(self, name: str, scale: float = 1) -> Norm:
-        weight = floats(self.checkpoint.tensors[name]).to(self.backend.device, torch.float32) * scale
-        return Norm(weight, self.checkpoint.config.epsilon)
+    def norm(self, name: str) -> Norm:
+        return Norm(self._table(name).to(self.backend.device), self.checkpoint.config.epsilon)
 
-    def vocabulary_matrix(self, name: str) -> Matrix:
-        # The head is the sensitive tensor: alone in Q4_0 it costs twice the KL of the whole body.
-        return self._matrix([name], Q8_0 if self.quant else None)
-
-    def _body_matrix(self, sublayer: Sublayer, *roles: str, alternate: bool = False) -> Matrix:
-        return self._matrix([sublayer.matrix(role) for role in roles], self.quant, alternate)
-
-    def _matrix(self, parts: list[str], quant: BlockFormat | None, alternate: bool = False) -> Matrix:
+    def matrix(self, parts: list[str], alternate: bool = False) -> Matrix:
         tensors = [self.checkpoint.tensors[name] for name in parts]
-        stored_as: Format = quant or self._own_format(parts)
-        if quant and tensors[0].shape[1] % BLOCK:
-            _warn_unquantized(tensors[0].shape[1])
-            stored_as = self.dtype
+        rows, columns = tensors[0].shape
+        if self.quant:
+            stored_as: Format = quantized_format(parts[0], columns, self.quant) or self.dtype
+        else:
+            stored_as = self._own_format(parts)
         encoded = [self._encoded(tensor, stored_as) for tensor in tensors]
         joined = encoded[0] if len(encoded) == 1 else torch.stack(encoded, int(alternate)).flatten(0, 1)
-        return self.backend.lay_out(joined, stored_as)
+        matrix = self.backend.lay_out(joined, stored_as)
+        for index, name in enumerate(parts):
+            place = slice(index, None, len(parts)) if alternate else slice(index * rows, (index + 1) * rows)
+            self.by_name[name] = Part(matrix, place)
+        return matrix
+
+    def _table(self, name: str) -> Tensor:
+        self.by_name[name] = table = self.checkpoint.table(name)
+        return table
+
+    def _body_matrix(self, sublayer: Sublayer, *roles: str, alternate: bool = False) -> Matrix:
+        return self.matrix([sublayer.matrix(role) for role in roles], alternate)
 
     def _own_format(self, parts: list[str]) -> Format:
         """Blocks stay as the file has them."""

@@ -1,0 +1,49 @@
+"""pentode inspect"""
+
+from collections.abc import Iterator
+
+from pentode.cli.options import ModelName
+from pentode.cli.tables import Rows, print_sections, scaled
+
+
+def inspect(model: ModelName) -> None:
+    """Show a model's architecture, formats, size and cost for each token, without loading its weights."""
+    print_sections(_sections(model))
+
+
+def _sections(name: str) -> Iterator[tuple[str, Rows]]:
+    from pentode.model.opening import open_checkpoint  # these load here, and not for --help
+    from pentode.t5 import census
+
+    checkpoint, tokenizer = open_checkpoint(name, None)
+    config, has_decoder = checkpoint.config, checkpoint.has_decoder
+    tables = "each layer" if checkpoint.has_bias_in_every_layer("encoder") else "each stack"
+    head = "the embedding" if checkpoint.head_is_embedding else "its own"
+    architecture = [
+        ("encoder layers", str(config.encoder_layers)),
+        ("decoder layers", str(config.decoder_layers) if has_decoder else "none"),
+        ("width", str(config.width)),
+        ("attention", f"{config.heads} heads of {config.head_size}"),
+        ("feed-forward", f"{config.feed_forward_width}, {'gated ' * checkpoint.is_gated}{config.activation}"),
+        ("position bias", f"{config.buckets} buckets to distance {config.max_distance}, a table for {tables}"),
+        ("vocabulary", f"{config.vocabulary}, with {'a' if tokenizer else 'no'} tokenizer"),
+        ("head", head if has_decoder else "none"),
+    ]
+    yield "architecture", architecture
+
+    def size(tally: census.Tally) -> str:
+        tensors = f"{tally.tensors} tensor{'s' * (tally.tensors > 1)}"
+        return f"{scaled(tally.nbytes, 'B')}: {tally.weights:,} weights in {tensors}"
+
+    tallies = census.by_format(checkpoint) | {"total": census.total(checkpoint)}
+    yield "size", [(kind, size(tally)) for kind, tally in tallies.items()]
+
+    def cost(tally: census.Tally) -> str:
+        return f"{scaled(2 * tally.weights, 'FLOP')} over {scaled(tally.nbytes, 'B')} of weights"
+
+    of_input, of_output = census.per_token(checkpoint)
+    costs = [("input", cost(of_input))]
+    if has_decoder:
+        cached = 2 * config.decoder_layers * config.attention_width
+        costs += [("output", cost(of_output)), ("cache", f"{cached:,} values, for either")]
+    yield "cost of a token", costs

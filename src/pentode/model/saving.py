@@ -1,0 +1,38 @@
+"""From loaded weights back to a file."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pentode.backends.base import Backend
+from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.files.gguf_writer import Pending
+from pentode.files.output import require_writable
+from pentode.files.tokenizer import Tokenizer
+from pentode.t5.network import Network
+from pentode.t5.to_gguf import write_t5
+from pentode.t5.weights import Part
+
+
+def gguf_path(name: str | os.PathLike[str]) -> Path:
+    """The suffix keeps a slip from replacing a checkpoint's own files."""
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentTypeError(f"a file is named by a path, not by {name!r}")
+    if (path := Path(os.path.expanduser(name))).suffix.lower() != ".gguf":
+        raise ArgumentError(f"the file to write must end in .gguf, but is {str(name)!r}")
+    require_writable(path)
+    return path
+
+
+def save_network(path: Path, network: Network, tokenizer: Tokenizer | None) -> None:
+    tensors = {name: _pending(held, network.backend) for name, held in network.weights.by_name.items()}
+    write_t5(path, network.config, tensors, tokenizer)
+
+
+def _pending(held: Part | Tensor, backend: Backend) -> Pending:
+    if isinstance(held, Tensor):
+        return Pending(held.shape, torch.float32, lambda: held)
+    shape = len(range(held.matrix.rows)[held.rows]), held.matrix.columns
+    return Pending(shape, held.matrix.format, lambda: backend.canonical(held.matrix)[held.rows])

@@ -1,0 +1,1 @@
+"""Quantised files, and what their rounding costs."""

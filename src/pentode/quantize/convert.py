@@ -1,0 +1,62 @@
+"""From a checkpoint to a quantised GGUF, a few rows at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pentode.backends.select import backend_for
+from pentode.core.errors import ModelError
+from pentode.files.gguf_writer import Pending
+from pentode.files.pages import page_out
+from pentode.files.stored import Stored, data_of, floats, kind_of, slabs
+from pentode.files.tokenizer import Tokenizer
+from pentode.formats import BlockFormat, Format
+from pentode.t5.checkpoint import Checkpoint, is_table
+from pentode.t5.to_gguf import write_t5
+from pentode.t5.weights import quantized_format
+
+
+def write_quantized(
+    path: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, quant: BlockFormat, advance: Callable[[], None]
+) -> None:
+    """The weights are those that `load` makes with `quant`. `advance` is called for each of the checkpoint's names."""
+
+    def made(name: str, stored_as: Format) -> Tensor:
+        stored = checkpoint.tensors[name]
+        if isinstance(stored_as, BlockFormat):
+            result = _blocks(stored, name, stored_as)
+        else:
+            result = _finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
+        page_out(data_of(stored))
+        advance()
+        return result
+
+    def pending(name: str) -> Pending:
+        shape = checkpoint.tensors[name].shape
+        stored_as = torch.float32 if is_table(name) else quantized_format(name, shape[1], quant) or torch.float32
+        return Pending(shape, stored_as, partial(made, name, stored_as))
+
+    write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, tokenizer)
+
+
+def _blocks(stored: Stored, name: str, quant: BlockFormat) -> Tensor:
+    if kind_of(stored) == quant.name:
+        blocks = data_of(stored).clone()  # or writing it would map the source's pages again
+    else:
+        backend, (rows, columns), first = backend_for(torch.device("cpu")), stored.shape, 0
+        blocks = backend.empty(rows, quant.bytes_for(columns), dtype=torch.uint8)
+        for slab in slabs(stored):
+            blocks[first : first + len(slab)] = backend.encode(_finite(slab, name), quant)
+            first += len(slab)
+    _finite(quant.split(blocks)[0], name)
+    return blocks
+
+
+def _finite(values: Tensor, name: str) -> Tensor:
+    """A block's codes would hide a NaN, and its scale overflows long before float32 does."""
+    if not all(bound.isfinite() for bound in values.aminmax()):
+        raise ModelError(f"{name} holds NaN, infinity or values too large to quantise: the weights are damaged")
+    return values

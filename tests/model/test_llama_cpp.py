@@ -1,0 +1,43 @@
+"""llama.cpp runs the files that Pentode writes."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.checkpoints import add_word_tokenizer, random_t5
+from support.rig import assert_close
+
+import pentode
+
+pytestmark = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on the PATH")
+
+
+def llama(program, path, prompt, *flags):
+    command = [f"llama-{program}", "--model", path, "--prompt", prompt, "--threads", "1", *flags]
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("quant", ["q4_0", "q8_0"])
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
+def test_it_gives_the_same_answer(run, tmp_path, name, quant):
+    path, text = tmp_path / "model.gguf", "translate English to German: The house is wonderful."
+    assert run("quantize", name, path, "--quant", quant)[0] == 0
+    theirs = llama("completion", path, text, "--temp", "0", "--predict", "20", "-no-cnv", "--no-display-prompt")
+    (ours,) = pentode.load(path, device="cpu").generate(text)
+    assert ours.text.startswith("Das Haus ist")
+    assert theirs.strip() == f"{ours.text} [end of text]"
+
+
+@pytest.mark.parametrize("family", ["T5", "UMT5"])
+def test_it_gives_the_same_embeddings(tmp_path, family):
+    encoder = random_t5(tmp_path, family=family, vocab_size=96, eos_token_id=2, feed_forward_proj="gated-gelu").encoder
+    weights = {f"encoder.{name}": x.clone() for name, x in encoder.state_dict().items()}
+    save_file(weights, add_word_tokenizer(tmp_path) / "model.safetensors")
+    pentode.load(tmp_path, device="cpu").save(path := tmp_path / "encoder.gguf")
+    flags = "--pooling", "none", "--embd-normalize", "-1", "--embd-output-format", "array"
+    theirs = torch.tensor(json.loads(llama("embedding", path, "w5 w40 w7", *flags)))
+    assert_close(theirs, encoder(torch.tensor([[5, 40, 7, 2]])).last_hidden_state[0], 5e-3)
