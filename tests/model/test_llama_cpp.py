@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from support.checkpoints import add_word_tokenizer, random_t5
+from support.checkpoints import add_word_tokenizer, random_t5, save_encoder
 from support.rig import assert_close
 
 import pentode
@@ -35,8 +34,7 @@ def test_it_gives_the_same_answer(run, tmp_path, name, quant):
 @pytest.mark.parametrize("family", ["T5", "UMT5"])
 def test_it_gives_the_same_embeddings(tmp_path, family):
     encoder = random_t5(tmp_path, family=family, vocab_size=96, eos_token_id=2, feed_forward_proj="gated-gelu").encoder
-    weights = {f"encoder.{name}": x.clone() for name, x in encoder.state_dict().items()}
-    save_file(weights, add_word_tokenizer(tmp_path) / "model.safetensors")
+    save_encoder(add_word_tokenizer(tmp_path), encoder)
     pentode.load(tmp_path, device="cpu").save(path := tmp_path / "encoder.gguf")
     flags = "--pooling", "none", "--embd-normalize", "-1", "--embd-output-format", "array"
     theirs = torch.tensor(json.loads(llama("embedding", path, "w5 w40 w7", *flags)))

@@ -8,8 +8,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny, random_t5
+from safetensors.torch import load_file
+from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny, random_t5, save_encoder
 from support.rig import assert_close
 
 import pentode
@@ -178,8 +178,7 @@ def test_evaluate_gives_an_encoders_cosine_and_warns_of_a_large_loss(run, tmp_pa
     for layer in encoder.block:  # weights that set their blocks' scales, and whose inputs are always zero
         layer.layer[1].DenseReluDense.wi.weight[::32] = 0
         layer.layer[1].DenseReluDense.wo.weight[:, ::32] = 10 * outlier
-    weights = {f"encoder.{name}": x.clone() for name, x in encoder.state_dict().items()}
-    save_file(weights, add_word_tokenizer(tmp_path) / "model.safetensors")
+    save_encoder(add_word_tokenizer(tmp_path), encoder)
     _, output, said = run("quantize", tmp_path, path, "--quant=q4_0", "--evaluate", "--device=cpu")
     exact = torch.cat([encoder(torch.tensor([ids])).last_hidden_state[0] for ids in few_prompts])
     rounded = torch.cat([pentode.load(path, device="cpu").encode([ids])[0] for ids in few_prompts])

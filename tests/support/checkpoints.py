@@ -30,6 +30,11 @@ def random_t5(folder, seed=0, family="T5", **fields):
     return model
 
 
+def save_encoder(folder, encoder):
+    """In place of the folder's whole model."""
+    save_file({f"encoder.{name}": x.clone() for name, x in encoder.state_dict().items()}, folder / "model.safetensors")
+
+
 def copy_of_tiny(tmp_path, config=None, edit=None):
     """The tiny golden checkpoint, with other config fields and after `edit(tensors)`."""
     folder = shutil.copytree(TINY, tmp_path / "model")

@@ -15,7 +15,7 @@ def _sections(name: str) -> Iterator[tuple[str, Rows]]:
     from pentode.model.opening import open_checkpoint  # these load here, and not for --help
     from pentode.t5 import census
 
-    checkpoint, tokenizer = open_checkpoint(name, None)
+    checkpoint, tokenizer = open_checkpoint(name)
     config, has_decoder = checkpoint.config, checkpoint.has_decoder
     tables = "each layer" if checkpoint.has_bias_in_every_layer("encoder") else "each stack"
     head = "the embedding" if checkpoint.head_is_embedding else "its own"

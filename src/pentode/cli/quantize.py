@@ -28,7 +28,6 @@ def quantize(
 
     from pentode.backends.select import resolve_device
     from pentode.files.source import local_file
-    from pentode.files.tokenizer import open_tokenizer
     from pentode.formats import FORMATS, named_format
     from pentode.model.opening import open_checkpoint
     from pentode.model.saving import gguf_path
@@ -42,7 +41,7 @@ def quantize(
         raise ArgumentError(f"{output} is the model itself, whose precision would be lost: write another file")
     if device is not None:
         resolve_device(device)
-    checkpoint, text_codec = open_checkpoint(model, None if tokenizer is None else open_tokenizer(tokenizer))
+    checkpoint, text_codec = open_checkpoint(model, tokenizer)
     if evaluate and not text_codec:
         raise ArgumentError(f"--evaluate needs a tokenizer, and {model} has none: give --tokenizer")
 

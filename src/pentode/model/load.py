@@ -9,7 +9,7 @@ from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS, dtype_name, require_float
 from pentode.files.stored import Blocks
-from pentode.files.tokenizer import Tokenizer, open_tokenizer
+from pentode.files.tokenizer import Tokenizer
 from pentode.formats import FORMATS, BlockFormat, named_format
 from pentode.model.model import Model
 from pentode.model.opening import open_checkpoint
@@ -49,7 +49,7 @@ def load_on(
     dtype: torch.dtype = torch.float32,
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
-    checkpoint, text_codec = open_checkpoint(source, None if tokenizer is None else open_tokenizer(tokenizer))
+    checkpoint, text_codec = open_checkpoint(source, tokenizer)
     return model_of(checkpoint, text_codec, backend, quant, dtype)
 
 

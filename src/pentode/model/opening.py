@@ -8,7 +8,7 @@ from pentode.files.float8 import with_scales
 from pentode.files.gguf import is_gguf, read_gguf
 from pentode.files.source import Source, Subfolder, local_file, open_source, read_json
 from pentode.files.tensors import read_file, read_tensors
-from pentode.files.tokenizer import Tokenizer, embedded_tokenizer, find_tokenizer, gguf_tokenizer
+from pentode.files.tokenizer import Tokenizer, embedded_tokenizer, find_tokenizer, gguf_tokenizer, open_tokenizer
 from pentode.t5.checkpoint import Checkpoint
 from pentode.t5.config import parse_config
 from pentode.t5.from_gguf import gguf_checkpoint
@@ -17,8 +17,11 @@ from pentode.t5.lone_encoder import SPIECE, lone_encoder
 _ENCODER_CLASSES = "T5EncoderModel", "MT5EncoderModel", "UMT5EncoderModel"
 
 
-def open_checkpoint(name: str | os.PathLike[str], tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
-    """Its own tokenizer is read only if none is given."""
+def open_checkpoint(
+    name: str | os.PathLike[str], tokenizer_name: str | os.PathLike[str] | None = None
+) -> tuple[Checkpoint, Tokenizer | None]:
+    """Its own tokenizer is read only if none is named."""
+    tokenizer = None if tokenizer_name is None else open_tokenizer(tokenizer_name)
     path = local_file(name)
     if path and is_gguf(path):
         file = read_gguf(path)

@@ -1,12 +1,14 @@
 """From loaded weights back to a file."""
 
 import os
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from pentode.backends.base import Backend
+from pentode.backends.plan import Matrix
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.files.gguf_writer import Pending
 from pentode.files.output import require_writable
@@ -27,12 +29,13 @@ def gguf_path(name: str | os.PathLike[str]) -> Path:
 
 
 def save_network(path: Path, network: Network, tokenizer: Tokenizer | None) -> None:
-    tensors = {name: _pending(held, network.backend) for name, held in network.weights.by_name.items()}
+    canonical = lru_cache(maxsize=1)(network.backend.canonical)  # a joined matrix's parts are written in a row
+    tensors = {name: _pending(held, canonical) for name, held in network.weights.by_name.items()}
     write_t5(path, network.config, tensors, tokenizer)
 
 
-def _pending(held: Part | Tensor, backend: Backend) -> Pending:
+def _pending(held: Part | Tensor, canonical: Callable[[Matrix], Tensor]) -> Pending:
     if isinstance(held, Tensor):
         return Pending(held.shape, torch.float32, lambda: held)
     shape = len(range(held.matrix.rows)[held.rows]), held.matrix.columns
-    return Pending(shape, held.matrix.format, lambda: backend.canonical(held.matrix)[held.rows])
+    return Pending(shape, held.matrix.format, lambda: canonical(held.matrix)[held.rows])

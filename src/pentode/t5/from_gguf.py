@@ -9,7 +9,7 @@ from pentode.files.stored import Stored, are_equal, floats, kind_of
 from pentode.t5 import checkpoint as names
 from pentode.t5.checkpoint import Checkpoint
 from pentode.t5.config import parse_config
-from pentode.t5.gguf_names import ENCODER, KEYS, VERSION, VERSION_KEY, WHOLE, checkpoint_name
+from pentode.t5.gguf_names import ENCODER, FIRST_GATE, KEYS, VERSION, VERSION_KEY, WHOLE, checkpoint_name
 from pentode.t5.inferred import inferred_fields
 
 
@@ -20,7 +20,7 @@ def gguf_checkpoint(file: Gguf, where: str) -> Checkpoint:
         raise ModelError(f"{where} is one part of a split GGUF: join the parts with llama-gguf-split --merge")
     if (version := str(file.metadata.get(VERSION_KEY, VERSION))) != str(VERSION):
         raise ModelError(f"{where} has {VERSION_KEY} {version[:20]}, and this release reads {VERSION}: upgrade Pentode")
-    is_gated, is_ours = "enc.blk.0.ffn_gate.weight" in file.tensors, VERSION_KEY in file.metadata
+    is_gated, is_ours = FIRST_GATE in file.tensors, VERSION_KEY in file.metadata
     tensors = names.renamed(file.tensors, lambda name: checkpoint_name(name, is_gated), where)
     stated = ((field, file.metadata.get(key.format(architecture))) for key, field in KEYS.items())
     fields: dict[str, Any] = inferred_fields(tensors, where) | {field: x for field, x in stated if x is not None}

@@ -6,6 +6,7 @@ from pentode.t5 import checkpoint as names
 from pentode.t5.checkpoint import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, Sublayer
 
 WHOLE, ENCODER = "t5", "t5encoder"  # the architectures
+FIRST_GATE = "enc.blk.0.ffn_gate.weight"  # no key says whether a model is gated
 # From version 1, a tied head's scale is part of the decoder's last norm, where llama.cpp applies it too.
 VERSION_KEY, VERSION = "pentode.version", 1
 # Keys, and the fields of config.json that they give. {} is the architecture. A later key overrides an earlier one.
