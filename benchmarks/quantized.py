@@ -17,7 +17,7 @@ from workloads import compare
 
 import pentode
 from pentode import ops
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import GGML_FORMATS
 
 FEATURES, DEPTH, COPIES = 10240, 4096, 10
 
@@ -59,7 +59,7 @@ def mat_mul_n_bits(weight):
     import onnx
     import onnxruntime
 
-    blocks = weight.to_bytes().view(FEATURES, -1, GGML_DECODERS["q4_0"].block_bytes)
+    blocks = weight.to_bytes().view(FEATURES, -1, GGML_FORMATS["q4_0"].block_bytes)
     codes = torch.cat([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
     constants = {
         "codes": codes[..., ::2] | codes[..., 1::2] << 4,
@@ -103,9 +103,9 @@ def cpu_streaming():
         compare(f"1 row times {title}", reads, "read", "cpu", calls=COPIES)
 
 
-def dequantising(name, decoder, device):
-    blocks = (2**28 if device == "cuda" else 2**25) // decoder.values
-    data = torch.randint(0, 64, (blocks * decoder.block_bytes,), dtype=torch.uint8, device=device)
+def dequantising(name, block_format, device):
+    blocks = (2**28 if device == "cuda" else 2**25) // block_format.values
+    data = torch.randint(0, 64, (blocks * block_format.block_bytes,), dtype=torch.uint8, device=device)
     expand = partial(ops.ggml_dequantize, data, name)
     source, target = torch.rand(2, (data.nbytes + expand().nbytes) // 8, device=device)
     compare(name, {"ggml_dequantize": expand, "copy": partial(target.copy_, source)}, "copy", device)
@@ -117,8 +117,8 @@ def main():
     device = parser.parse_args().device
     for products in [gpu_products] if device == "cuda" else [cpu_products, cpu_streaming]:
         products()
-    for name, decoder in GGML_DECODERS.items():
-        dequantising(name, decoder, device)
+    for name, block_format in GGML_FORMATS.items():
+        dequantising(name, block_format, device)
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ import torch
 from support.golden import arrays_of, cases_of
 
 from pentode.core.buckets import LINE_MARGIN, bias_line
-from pentode.formats import Q4_0, Q8_0, Q8_1, format_name
+from pentode.formats import GGML_FORMATS, Q4_0, Q8_0, Q8_1, format_name
 
 WRITTEN = {block_format.name: block_format for block_format in (Q4_0, Q8_0, Q8_1)}
 
 
 def cases(op):
-    ours = [c for c in cases_of(op) if "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in WRITTEN]
+    ours = [c for c in cases_of(op) if "outputs" in c and c["attrs"].get("qtype", "q4_0").lower() in GGML_FORMATS]
     return pytest.mark.parametrize("case", ours, ids=lambda case: case["key"])
 
 
@@ -29,7 +29,7 @@ def test_the_reference_codec_quantises_as_ggml_does(case):
 @cases("ggml_dequantize")
 def test_the_reference_codec_dequantises_as_ggml_does(case):
     data, wanted = arrays(case)
-    got = WRITTEN[case["attrs"]["qtype"].lower()].decode(data)
+    got = GGML_FORMATS[case["attrs"]["qtype"].lower()].decode(data)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 

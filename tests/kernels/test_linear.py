@@ -3,10 +3,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.formats import READ_ONLY
 from support.rig import Rig, assert_close, exactness, rounding, whole_codes, with_twin
 
 from pentode.backends.plan import Linear, Norm
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
+from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.formula import activations, epilogues
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -45,6 +47,14 @@ def check(backend, case, tolerance, seed=0):
 def test_products_are_exact_to_float32(backend, stored_as, role):
     for size in SIZES:
         check(backend, linear_case(size, stored_as, role, whole=True), exactness(backend, stored_as))
+
+
+@pytest.mark.parametrize("float_input", [False, True], ids=["rounded", "float"])
+@pytest.mark.parametrize("stored_as", READ_ONLY, ids=format_name)
+def test_products_in_the_formats_that_are_only_read(backend, stored_as, float_input):
+    for rows, features, superblocks in [(1, 70, 3), (7, 34, 1), (19, 34, 2)]:
+        size = rows, features, superblocks * stored_as.values
+        check(backend, linear_case(size, stored_as, "residual", whole=True, float_input=float_input), 1e-5)
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
@@ -98,21 +108,28 @@ def test_random_shapes(backend, seed):
     [
         *((stored_as, F32, "gate") for stored_as in (F32, Q8_0, Q4_0)),
         *[(Q4_0, BF16, "gate"), (Q4_0, F16, "residual"), (Q8_0, BF16, "residual"), (INT8, F16, "project")],
+        *((stored_as, BF16, "gate") for stored_as in READ_ONLY),
+        *((stored_as, F16, "residual") for stored_as in READ_ONLY),
     ],
     ids=lambda x: x if isinstance(x, str) else format_name(x),
 )
 def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
     if not hasattr(backend, "routes"):
         pytest.skip("only GPU backends choose among routes")
+    if stored_as in READ_ONLY and backend.device.type == "cpu":
+        pytest.skip("Triton's routes share one decoder, and its interpreter is slow")
     from pentode.backends.triton import backend as lowering
 
     rig = Rig(backend, seed=0)
-    step = Linear(rig.output(1, 32, dtype), rig.matrix(rig.normal(1, 32), stored_as), rig.output(1, 1), precision=dtype)
+    step = Linear(
+        rig.output(1, 256, dtype), rig.matrix(rig.normal(1, 256), stored_as), rig.output(1, 1), precision=dtype
+    )
     routes = backend.routes(step) + backend.routes(replace(step, float_input=True))
     for route in dict.fromkeys(routes):
         monkeypatch.setattr(lowering, "choose_route", lambda step, routes, route=route: route)
         rows = 9 * route.rows + 5 if hasattr(route, "rows") else route.most_rows  # more than one band of tiles
-        for size in [(rows, 134, 160), *[(min(rows, 21), 70, 4128)] * (backend.device.type != "cpu")]:
+        shallow, deep = (512, 4352) if getattr(stored_as, "blocks", 1) > 1 else (160, 4128)
+        for size in [(rows, 134, shallow), *[(min(rows, 21), 70, deep)] * (backend.device.type != "cpu")]:
             check(backend, linear_case(size, stored_as, role, dtype, dtype, whole=True), rounding(dtype))
 
 
@@ -130,6 +147,18 @@ def test_extreme_codes_do_not_saturate(backend, stored_as, rows):
         return [out]
 
     check(backend, case, exactness(backend, stored_as))
+
+
+@pytest.mark.parametrize("stored_as", [Q5_K, Q6_K], ids=format_name)
+def test_the_largest_k_quant_codes_do_not_saturate(backend, stored_as):
+    def case(rig):
+        data = torch.full((32, stored_as.block_bytes), 0xFF, dtype=torch.uint8)
+        data.view(torch.float16)[:, [part.offset // 2 for part in stored_as.coefficients]] = 1
+        x, out = rig.rows(torch.tensor([[127.0], [-127.0]]).expand(2, 256)), rig.output(2, 32)
+        rig.run(Linear(x, rig.backend.lay_out(rig.place(data), stored_as), out))
+        return [out]
+
+    check(backend, case, 1e-5)
 
 
 @pytest.mark.parametrize("rows", [3, 20])

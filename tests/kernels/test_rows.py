@@ -2,24 +2,29 @@
 
 import pytest
 import torch
+from support.formats import READ_ONLY
 from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.backends.plan import Embed, Norm, Normalize
 from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
+from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-STORED = pytest.mark.parametrize("stored_as", [F32, F16, BF16, Q8_0, Q4_0], ids=format_name)
+STORED = pytest.mark.parametrize("stored_as", [F32, F16, BF16, Q8_0, Q4_0, *READ_ONLY], ids=format_name)
 
 
 def awkward_width(stored_as):
-    return 288 if isinstance(stored_as, BlockFormat) else 277
+    return (768 if stored_as.blocks > 1 else 288) if isinstance(stored_as, BlockFormat) else 277
 
 
 @STORED
 def test_a_layout_loses_nothing(backend, stored_as):
     rig = Rig(backend, seed=0)
-    canonical = backend.encode(rig.normal(37, awkward_width(stored_as)), stored_as)
-    assert torch.equal(backend.canonical(backend.lay_out(canonical, stored_as)), canonical)
+    columns = awkward_width(stored_as)
+    nbytes = stored_as.bytes_for(columns) if isinstance(stored_as, BlockFormat) else columns * stored_as.itemsize
+    noise = rig.place(rig.integers(0, 256, 37, nbytes), torch.uint8)
+    canonical = noise if isinstance(stored_as, BlockFormat) else noise.view(stored_as)
+    assert torch.equal(backend.canonical(backend.lay_out(canonical, stored_as)).view(torch.uint8), noise)
 
 
 @STORED
@@ -33,6 +38,14 @@ def test_embedding_gives_the_stored_values_exactly(backend, stored_as):
 
     ((got, wanted),) = with_twin(backend, case)
     assert torch.equal(got, wanted)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8_FORMATS, ids=format_name)
+def test_every_8_bit_float_widens_exactly(backend, dtype):
+    every, rig = torch.arange(256, dtype=torch.uint8).view(dtype).view(4, 64), Rig(backend, seed=0)
+    table, out = backend.lay_out(rig.place(float8_blocks(every, 0.3)), FLOAT8_FORMATS[dtype]), rig.output(4, 64)
+    rig.run(Embed(table, rig.place(torch.arange(4), torch.int32), out))
+    torch.testing.assert_close(out.cpu(), every.float() * 0.3, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("columns", [1, 33, 768, 8200])

@@ -2,17 +2,20 @@
 
 import random
 import struct
+from itertools import cycle
 
 import gguf
 import numpy as np
 import pytest
 import torch
 from support.checkpoints import random_t5
+from support.formats import random_blocks
 from support.rig import assert_close
 
 import pentode
 from pentode.files.gguf import TENSOR_TYPES
 from pentode.files.tokenizer import open_tokenizer
+from pentode.formats import GGML_FORMATS
 
 SOURCE, TARGET = [7, 50, 31, 1], [9, 10, 1]
 GATED = {"feed_forward_proj": "gated-gelu"}
@@ -36,7 +39,10 @@ def write(path, model, kind_of=lambda name: "F32", architecture="t5", head=False
         if is_wanted and not (architecture == "t5encoder" and name.startswith("decoder")):
             name = names.get_name(name, [".weight"])
             kind = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 or "rel_b" in name else kind_of(name)]
-            data = gguf.quantize(weight.numpy().copy(), kind)
+            if kind.name.endswith("_K"):  # which the package can read but not make
+                data = random_blocks(GGML_FORMATS[kind.name.lower()], *weight.shape, float(weight.std())).numpy()
+            else:
+                data = gguf.quantize(weight.numpy().copy(), kind)
             weight.copy_(torch.from_numpy(gguf.dequantize(data, kind)))
             writer.add_tensor(name, data, raw_dtype=kind)
     for name, (data, kind) in (extra or {}).items():
@@ -81,12 +87,27 @@ def test_blocks_stay_packed_and_unchanged(tmp_path):
     assert np.array_equal(network.backend.canonical(down), stored["enc.blk.1.ffn_down.weight"])
 
 
-@pytest.mark.parametrize("kind_of", [lambda name: "Q5_1", lambda name: "Q4_0" if "attn_v" in name else "F16"])
-def test_other_blocks_are_converted_only_when_asked(tmp_path, kind_of):
-    path = write(tmp_path / "model.gguf", model := random_t5(tmp_path), kind_of)
-    with pytest.raises(ValueError, match=r"weight is q[45]_.*--quant q8_0"):
-        pentode.load(path, device="cpu")
-    assert_close(pentode.load(path, device="cpu", quant="q8_0").logits(SOURCE, TARGET), logits_of(model), 0.05)
+def test_any_mix_of_types_stays_packed_and_is_saved_unchanged(tmp_path, device):
+    """Most neighbours in a layer differ. The gguf package says what the blocks mean."""
+    model = random_t5(tmp_path, d_model=256, d_kv=64, num_heads=4, d_ff=256, num_layers=1, **GATED)
+    kinds = cycle(["Q5_K", "Q4_K", "Q4_K", "Q6_K", "Q3_K", "Q4_1", "F16", "Q5_0", "Q5_1", "Q6_K", "Q8_0", "Q8_0"])
+    path = write(tmp_path / "model.gguf", model, lambda name: next(kinds))
+    loaded = pentode.load(path, device=device, dtype="float32")
+    assert_close(loaded.logits(SOURCE, TARGET).cpu(), logits_of(model), 0.03)
+    (answer,) = loaded.generate([SOURCE], max_new_tokens=3)
+    odds = model(torch.tensor([SOURCE]), labels=torch.tensor([answer.ids])).logits[0].log_softmax(-1)
+    assert answer.score == pytest.approx(float(odds[range(len(answer.ids)), answer.ids].sum()), rel=0.05, abs=0.02)
+
+    loaded.save(tmp_path / "saved.gguf")
+    before, after = ({t.name: t.data for t in gguf.GGUFReader(p).tensors} for p in (path, tmp_path / "saved.gguf"))
+    assert [name for name in before if not np.array_equal(before[name], after[name])] == ["dec.output_norm.weight"]
+
+
+def test_blocks_are_converted_when_asked(tmp_path):
+    path = write(tmp_path / "model.gguf", model := random_t5(tmp_path), lambda name: "Q5_1")
+    loaded = pentode.load(path, device="cpu", quant="q8_0")
+    assert_close(loaded.logits(SOURCE, TARGET), logits_of(model), 0.05)
+    assert loaded._network.weights.embedding.format.name == "q8_0"
 
 
 def test_the_sentinels_come_back(tmp_path):

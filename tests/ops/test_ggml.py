@@ -10,8 +10,7 @@ from support.rig import assert_close
 
 import pentode
 from pentode import ops
-from pentode.formats import Q4_0, Q8_1
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import GGML_FORMATS, Q4_0, Q8_1
 
 
 def blocks(stored_as, *shape):
@@ -81,12 +80,12 @@ def test_t5s_shapes(device, rows, features, depth):
     check_product((rows, depth), (features, depth), device)
 
 
-@pytest.mark.parametrize("name", GGML_DECODERS)
+@pytest.mark.parametrize("name", GGML_FORMATS)
 def test_many_blocks_decode_as_each_does_alone(routed_device, name):
     """The golden cases check the values. These are longer than a kernel's share, and oddly placed."""
-    decoder = GGML_DECODERS[name]
-    few = torch.randint(0, 256, (7, decoder.block_bytes), dtype=torch.uint8, generator=torch.manual_seed(0))
-    picks = torch.randint(0, 7, (3, 23000 // decoder.values))
+    block_format = GGML_FORMATS[name]
+    few = torch.randint(0, 256, (7, block_format.block_bytes), dtype=torch.uint8, generator=torch.manual_seed(0))
+    picks = torch.randint(0, 7, (3, 23000 // block_format.values))
     got = ops.ggml_dequantize(shifted(few[picks].flatten(1), 1, 0, routed_device), name).cpu()
     wanted = ops.ggml_dequantize(few.to(routed_device), name).cpu()[picks].flatten(1)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)

@@ -9,7 +9,7 @@ from offline import offline_backend
 
 import pentode
 from pentode import ops
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import GGML_FORMATS
 from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
 
 
@@ -27,8 +27,8 @@ def main(card):
         ops.relative_attention(q, q, q, bias, **settings).sum().backward()
     ops.relative_position_bias(table, 99)
 
-    for name, decoder in GGML_DECODERS.items():
-        ops.ggml_dequantize(torch.ones(decoder.block_bytes, dtype=torch.uint8), name)
+    for name, block_format in GGML_FORMATS.items():
+        ops.ggml_dequantize(torch.ones(block_format.block_bytes, dtype=torch.uint8), name)
     x = torch.ones(99, 64, dtype=torch.float16)
     inputs, weights = ops.ggml_quantize(x, "Q8_1"), ops.ggml_quantize(x, "Q4_0")
     grouped = pentode.PackedTensor.from_bytes(inputs, "int8")

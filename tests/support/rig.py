@@ -6,6 +6,7 @@ from pentode.backends.cpu import isa
 from pentode.backends.plan import Spans
 from pentode.backends.slots import Field, Slots
 from support.backends import TWIN
+from support.formats import READ_ONLY, random_blocks
 
 SENTINEL = -77.0
 _BORDER = 16
@@ -39,6 +40,10 @@ class Rig:
         return self.rows(torch.full((rows, columns), torch.nan), dtype)
 
     def matrix(self, values, stored_as):
+        """In a format that cannot be written, other values of the same size."""
+        if stored_as in READ_ONLY:
+            data = random_blocks(stored_as, *values.shape, float(values.std()), self.random)
+            return self.backend.lay_out(self.place(data), stored_as)
         return self.backend.lay_out(self.place(TWIN.encode(values, stored_as)), stored_as)
 
     def spans(self, lengths):

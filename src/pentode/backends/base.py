@@ -11,7 +11,7 @@ from pentode.backends.loops import Job, Runner
 from pentode.backends.plan import Matrix, Plan
 from pentode.backends.work import Attention, BiasGradient, BlockWork, DenseBias, Encoding, Expansion, Gradients
 from pentode.core.facts import FLOATS
-from pentode.formats import BLOCK, BlockFormat, Format
+from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
 
 Program = Callable[[], None]  # runs a plan, or queues it on the device; it keeps the plan's buffers alive
 
@@ -60,9 +60,9 @@ class Backend(ABC):
         """Facts about the device, for `pentode doctor`."""
         return {}
 
-    def encode(self, values: Tensor, stored_as: Format) -> Tensor:
+    def encode(self, values: Tensor, stored_as: WritableFormat | torch.dtype) -> Tensor:
         """Float weights on any device -> the canonical form on this one."""
-        if not isinstance(stored_as, BlockFormat):
+        if isinstance(stored_as, torch.dtype):
             return values.to(self.device).to(stored_as)
         values = values.to(self.device, values.dtype if values.dtype in FLOATS else torch.float32).contiguous()
         out = self.empty(len(values), stored_as.bytes_for(values.shape[1]), dtype=torch.uint8)
@@ -71,12 +71,11 @@ class Backend(ABC):
 
     def slabs(self, matrix: Matrix, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """Runs of a packed matrix's rows, and their values. Each overwrites the one before."""
-        assert isinstance(matrix.format, BlockFormat)
         height = min(matrix.rows, max(self.most_expanded // matrix.columns // 128, 1) * 128)
         buffer = torch.empty(height, matrix.columns, dtype=dtype, device=self.device)
         for first in range(0, matrix.rows, height):
             values = buffer[: matrix.rows - first]
-            self.perform(Expansion(matrix.data, values, matrix.format, matrix.rows, first))
+            self.perform(Expansion(matrix.data, values, matrix.block_format, matrix.rows, first))
             yield slice(first, first + height), values
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:

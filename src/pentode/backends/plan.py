@@ -27,6 +27,11 @@ class Matrix:
     def is_packed(self) -> bool:
         return isinstance(self.format, BlockFormat)
 
+    @property
+    def block_format(self) -> BlockFormat:
+        assert isinstance(self.format, BlockFormat)
+        return self.format
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -70,11 +75,11 @@ class Linear:
     norm: Norm | None = None
     epilogue: Formula = epilogues.plain
     precision: torch.dtype = torch.float32  # a backend may round both operands to this
-    float_input: bool = False  # otherwise a backend may round the input of packed weights to 8-bit blocks
+    float_input: bool = False  # otherwise a backend may round the input of integer codes to 8-bit blocks
 
     @property
     def may_round_input(self) -> bool:
-        return self.weight.is_packed and not self.float_input
+        return self.weight.is_packed and not self.weight.block_format.code_dtype and not self.float_input
 
     @property
     def is_aligned(self) -> bool:

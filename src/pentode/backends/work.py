@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.plan import Linear, Matrix
-from pentode.formats import BlockFormat
-from pentode.formats.decoder import Decoder
+from pentode.formats import BlockFormat, WritableFormat
 
 # Dropout keeps a weight if a hash of its query's and its key's random words reaches a threshold. So the mask takes
 # linear memory, and every backend and both passes agree on it. The multipliers: the golden ratio and MurmurHash3's.
@@ -75,13 +74,13 @@ class DenseBias(NamedTuple):
 class Encoding(NamedTuple):
     values: Tensor  # float [blocks, 32], contiguous
     out: Tensor  # uint8 [blocks, block bytes], contiguous
-    format: BlockFormat
+    format: WritableFormat
 
 
 class Decoding(NamedTuple):
     data: Tensor  # uint8 [blocks, block bytes], contiguous and at an even address
     out: Tensor  # float32 [blocks, values], contiguous
-    decoder: Decoder
+    format: BlockFormat
 
 
 class BlockProduct(NamedTuple):

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from pentode.core.errors import ModelError
 from pentode.files.stored import Float8, Stored
+from pentode.formats.float8 import FLOAT8_FORMATS
 
-_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
 _WEIGHT_SCALES = "scale_weight", "weight_scale"
 _FOR_FLOAT8_ARITHMETIC = "scale_input", "input_scale", "comfy_quant"  # Pentode's is wider, and needs none
 _MARKER = "scaled_fp8"
@@ -21,7 +20,7 @@ def with_scales(tensors: Mapping[str, Tensor], where: str) -> dict[str, Stored]:
     weights: dict[str, Stored] = {name: x for name, x in tensors.items() if name != _MARKER}
     is_scaled = any(name.endswith(_WEIGHT_SCALES) for name in tensors)
     for name, data in tensors.items():
-        if data.dtype not in _DTYPES or not name.endswith(".weight"):
+        if data.dtype not in FLOAT8_FORMATS or not name.endswith(".weight"):
             continue
         layer, scale = name.removesuffix("weight"), 1.0
         found = [layer + end for end in _WEIGHT_SCALES if layer + end in tensors]

@@ -15,7 +15,7 @@ from pentode.core.errors import ModelError
 from pentode.core.sizes import round_up
 from pentode.files.source import damaged, read_bytes
 from pentode.files.stored import Blocks, Stored
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import GGML_FORMATS, Q8_1
 
 _MAGIC = b"GGUF"
 _VERSIONS = 2, 3
@@ -57,6 +57,7 @@ TENSOR_TYPES = {
     39: "mxfp4",
 }
 DENSE = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_PACKED = {name: packed for name, packed in GGML_FORMATS.items() if packed is not Q8_1}  # which is for activations
 ALIGNMENT = 32  # unless the file says otherwise
 _MOST_AXES = 4
 
@@ -65,6 +66,12 @@ _MOST_AXES = 4
 class Gguf:
     metadata: dict[str, Any]  # an array of numbers is NumPy's, and one of strings a list
     tensors: dict[str, Stored]  # mapped into memory, not read
+    mapping: mmap.mmap
+
+    def release(self) -> None:
+        """Stop holding the pages read so far. The system may keep them cached, and they come back when needed."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class _Entry(NamedTuple):
@@ -112,7 +119,7 @@ def _parse(cursor: "_Cursor", path: Path) -> Gguf:
     for entry, end in zip(entries, _limits(entries, len(cursor.data) - start), strict=False):
         if entry.offset % alignment or entry.offset + entry.nbytes > end:
             raise _DamageError(f"{entry.name!r} does not fit its place")
-    return Gguf(metadata, {entry.name: _tensor(cursor.data, start, entry) for entry in entries})
+    return Gguf(metadata, {entry.name: _tensor(cursor.data, start, entry) for entry in entries}, cursor.data)
 
 
 def _limits(entries: list[_Entry], end: int) -> list[int]:
@@ -128,8 +135,8 @@ def _entry(cursor: "_Cursor", path: Path) -> _Entry:
     kind = TENSOR_TYPES.get(number, f"number {number}")
     if kind in DENSE:
         values, nbytes = 1, DENSE[kind].itemsize
-    elif kind in GGML_DECODERS:
-        values, nbytes = GGML_DECODERS[kind].values, GGML_DECODERS[kind].block_bytes
+    elif kind in _PACKED:
+        values, nbytes = _PACKED[kind].values, _PACKED[kind].block_bytes
     else:
         raise ModelError(f"{path}: {name!r} has the type {kind}, which Pentode does not read: choose another file")
     if 0 in shape or shape[-1] % values:
@@ -140,7 +147,7 @@ def _entry(cursor: "_Cursor", path: Path) -> _Entry:
 def _tensor(data: mmap.mmap, start: int, entry: _Entry) -> Stored:
     raw = torch.frombuffer(data, dtype=torch.uint8, count=entry.nbytes, offset=start + entry.offset)
     rows = raw.view(*entry.shape[:-1], -1)
-    return rows.view(DENSE[entry.kind]) if entry.kind in DENSE else Blocks(rows, entry.kind)
+    return rows.view(DENSE[entry.kind]) if entry.kind in DENSE else Blocks(rows, _PACKED[entry.kind])
 
 
 class _Cursor:

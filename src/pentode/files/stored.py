@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from pentode.core.sizes import ceil_div
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import BLOCK, BlockFormat, Format
+from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
 
 _SLAB = 2**20  # values
 
@@ -15,13 +16,13 @@ _SLAB = 2**20  # values
 @dataclass(frozen=True)
 class Blocks:
     data: Tensor  # uint8 [..., bytes]
-    kind: str  # GGML's name for them
+    format: BlockFormat
 
     dtype = torch.float32
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return GGML_DECODERS[self.kind].decoded_shape(self.data.shape)
+        return self.format.decoded_shape(self.data.shape)
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,16 @@ class Float8:
 Stored = Tensor | Blocks | Float8
 
 
-def kind_of(stored: Stored) -> str:
-    return stored.kind if isinstance(stored, Blocks) else "float"
+def format_of(stored: Stored) -> Format:
+    """The one that holds a matrix without loss or waste."""
+    if isinstance(stored, Float8) and stored.shape[1] % BLOCK == 0:
+        return FLOAT8_FORMATS[stored.data.dtype]
+    return stored.format if isinstance(stored, Blocks) else stored.dtype
+
+
+def blocks_of(stored: Stored) -> Tensor:
+    """The canonical bytes of a matrix whose `format_of` is in blocks."""
+    return float8_blocks(stored.data, stored.scale) if isinstance(stored, Float8) else data_of(stored)
 
 
 def floats(stored: Stored, rows: slice = slice(None)) -> Tensor:
@@ -50,7 +59,7 @@ def floats(stored: Stored, rows: slice = slice(None)) -> Tensor:
         return stored.data[rows].float().mul_(stored.scale)
     from pentode.ops.ggml import ggml_dequantize  # which most loads need not wait for
 
-    return ggml_dequantize(stored.data[rows], stored.kind)
+    return ggml_dequantize(stored.data[rows], stored.format.name)
 
 
 def slabs(stored: Stored) -> Iterator[Tensor]:

@@ -1,74 +1,98 @@
-"""A block format that Pentode writes: 32 small integers and the scale they share."""
+"""A block format, as a description from which every backend makes its decoder."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from pentode.formats.fields import Bits, Coefficient, Integers
+
 BLOCK = 32
+SMALLEST_GROUP = 16
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BlockFormat:
-    """A block's canonical bytes are its scale, then its packed codes. A value is `scale * code`."""
+    """A value is `scale * code + minimum`. A row is stored as superblocks, each of one or more blocks of 32."""
 
     name: str
-    bits: int
-    # float32 [..., 32] -> (float32 scales [..., 1], int8 codes [..., 32])
-    round: Callable[[Tensor], tuple[Tensor, Tensor]] = field(repr=False)
-    # int8 [..., 32] -> uint8 [..., code_bytes], and back
-    pack: Callable[[Tensor], Tensor] = field(repr=False)
-    unpack: Callable[[Tensor], Tensor] = field(repr=False)
-    scale_dtype: torch.dtype = torch.float16
-    has_sum: bool = False  # of the block's values, after the scale. It is written for others, and never read.
+    values: int = BLOCK  # in a superblock
+    block_bytes: int  # likewise
+    group: int = BLOCK  # values that share their scale and their minimum: 16 or 32
+    codes: Integers
+    scale: Coefficient
+    minimum: Coefficient | None = None  # in place of a zero point
+    scale_dtype: torch.dtype = torch.float16  # and the minimum's
+    code_dtype: torch.dtype | None = None  # if the codes are the bits of 8-bit floats
+
+    def __repr__(self) -> str:
+        return self.name
 
     @property
-    def header_bytes(self) -> int:
-        return self.scale_dtype.itemsize * (1 + self.has_sum)
+    def bits(self) -> int:
+        return self.codes.width
 
     @property
-    def code_bytes(self) -> int:
-        return BLOCK * self.bits // 8
+    def blocks(self) -> int:
+        return self.values // BLOCK
 
     @property
-    def block_bytes(self) -> int:
-        return self.header_bytes + self.code_bytes
+    def groups(self) -> int:
+        """In a block."""
+        return BLOCK // self.group
+
+    @property
+    def coefficients(self) -> tuple[Coefficient, ...]:
+        return (self.scale, self.minimum) if self.minimum else (self.scale,)
+
+    @property
+    def float_bytes(self) -> int:
+        """In a superblock."""
+        return len(self.coefficients) * self.scale_dtype.itemsize
+
+    @property
+    def factor_count(self) -> int:
+        """In a block."""
+        return self.groups * sum(coefficient.factors is not None for coefficient in self.coefficients)
 
     def values_in(self, nbytes: int) -> int:
-        return nbytes // self.block_bytes * BLOCK
+        return nbytes // self.block_bytes * self.values
 
     def bytes_for(self, values: int) -> int:
-        return values // BLOCK * self.block_bytes
+        return values // self.values * self.block_bytes
 
-    def encode(self, values: Tensor) -> Tensor:
-        """Float [..., K] -> uint8 [..., K / 32 * block_bytes], byte for byte as GGML writes them."""
-        scales, codes = self.round(values.float().contiguous().unflatten(-1, (-1, BLOCK)))
-        header = torch.cat([scales, scales * codes.sum(-1, keepdim=True)], -1) if self.has_sum else scales
-        return self.join(header.to(self.scale_dtype), self.pack(codes))
+    def decoded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the values in bytes of this shape."""
+        return *shape[:-1], self.values_in(shape[-1])
+
+    def evaluate(self, codes: Any, read_float: Callable[[int], Any], read_factors: Callable[[Bits], Any]) -> Any:
+        """The values, in any backend's arithmetic. It is in GGML's order, so they match to the bit."""
+
+        def read(coefficient: Coefficient) -> Any:
+            number = read_float(coefficient.offset)
+            return number * coefficient.factors.assemble(read_factors) if coefficient.factors else number
+
+        scaled = read(self.scale) * codes
+        if not self.minimum:
+            return scaled
+        return scaled - read(self.minimum) if self.minimum.is_negated else scaled + read(self.minimum)
 
     def decode(self, data: Tensor) -> Tensor:
-        scales, packed = self.split(data)
-        return (scales.float() * self.unpack(packed)).flatten(-2)
+        """The reference decoder: uint8 [..., bytes] -> float32 [..., values]."""
+        superblocks, index = data.unflatten(-1, (-1, self.block_bytes)), torch.arange(self.values, device=data.device)
 
-    def split(self, data: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the scales [..., blocks, 1] and the packed codes [..., blocks, code_bytes]."""
-        blocks = data.unflatten(-1, (-1, self.block_bytes))
-        return blocks.view(self.scale_dtype)[..., :1], blocks[..., self.header_bytes :]
+        def read_bits(bits: Bits, index: Tensor) -> Tensor:
+            byte, shift = bits.place(index)
+            numbers: Tensor = superblocks[..., byte] >> shift.to(torch.uint8) & bits.mask
+            return numbers.short()
 
-    def join(self, header: Tensor, packed: Tensor) -> Tensor:
-        return torch.cat([as_pairs(header), packed.view(torch.int16)], -1).flatten(-2).view(torch.uint8)
+        def read_float(offset: int) -> Tensor:
+            return superblocks.view(self.scale_dtype)[..., offset // self.scale_dtype.itemsize, None].float()
 
-
-def as_pairs(x: Tensor) -> Tensor:
-    """Its bytes, two to an element. `contiguous` could leave an axis of size 1 with a stride that bars the view."""
-    return x.clone(memory_format=torch.contiguous_format).view(torch.int16)
-
-
-def divide(x: Tensor, divisor: float) -> Tensor:
-    # Given a Python number, CUDA multiplies by its reciprocal, which rounds differently.
-    return x / x.new_full((), divisor)
-
-
-def reciprocal_or_zero(scales: Tensor) -> Tensor:
-    return torch.where(scales == 0, 0, 1 / scales)
+        codes = self.codes.assemble(lambda bits: read_bits(bits, index))
+        if self.code_dtype:
+            codes = codes.to(torch.uint8).view(self.code_dtype).float()
+        values: Tensor = self.evaluate(codes, read_float, lambda bits: read_bits(bits, index // self.group))
+        return values.flatten(-2)

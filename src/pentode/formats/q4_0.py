@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from pentode.formats.block import BlockFormat, divide, reciprocal_or_zero
+from pentode.formats.fields import Coefficient, Integers, runs
+from pentode.formats.writable import WritableFormat, divide, reciprocal_or_zero
 
 
 def _round(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,8 +19,11 @@ def _pack(codes: Tensor) -> Tensor:
     return low | high << 4
 
 
-def _unpack(packed: Tensor) -> Tensor:
-    return torch.cat([packed & 15, packed >> 4], -1).view(torch.int8) - 8
-
-
-Q4_0 = BlockFormat("q4_0", bits=4, round=_round, pack=_pack, unpack=_unpack)
+Q4_0 = WritableFormat(
+    name="q4_0",
+    block_bytes=18,
+    scale=Coefficient(0),
+    codes=Integers((runs(2, width=4, run=16),), zero=8),
+    round=_round,
+    pack=_pack,
+)

@@ -28,6 +28,11 @@ def add_residual(product: Expr, residual: Expr) -> Expr:
     return residual + product
 
 
+@_epilogue
+def scale_residual(product: Expr, residual: Expr) -> Expr:
+    return residual * product
+
+
 @cache
 def activation(function: Callable[[Expr], Expr], gated: bool) -> Formula:
     def activate(product: Expr) -> Expr:

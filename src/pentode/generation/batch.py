@@ -51,10 +51,8 @@ class Shape:
 
     def nbytes(self, network: Network) -> int:
         """An estimate, from the buffers that dominate."""
-        config = network.config
-        encoder_row = 4 * (config.width + 4 * config.attention_width + 2 * config.feed_forward_width)
-        slot = self.capacity * network.key_value_bytes + 8 * config.vocabulary
-        return self.slots * slot + self.source_rows * (network.key_value_bytes + encoder_row)
+        slot = self.capacity * network.key_value_bytes + 8 * network.config.vocabulary
+        return self.slots * slot + self.source_rows * (network.key_value_bytes + network.activation_bytes)
 
 
 class Batch:
@@ -108,8 +106,7 @@ class Batch:
 
     def _start(self, sources: Sequence[Ids], searches: Sequence[Search]) -> None:
         shape, slots, beams = self.shape, self._slots, self.shape.rules.num_beams
-        spans = np.zeros((shape.searches, 2), np.int32)
-        spans[: len(sources)] = span_table(sources).numpy()
+        spans = span_table(sources, shape.searches).numpy()
         state = np.zeros((shape.searches, beams, len(Field)), np.int32)
         state[..., Field.TOKEN] = self._network.config.start_token
         state[len(searches) :, :, Field.DONE] = 1

@@ -10,7 +10,7 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS, dtype_name, require_float
 from pentode.files.stored import Blocks
 from pentode.files.tokenizer import Tokenizer
-from pentode.formats import FORMATS, BlockFormat, named_format
+from pentode.formats import FORMATS, WritableFormat, named_format
 from pentode.model.model import Model
 from pentode.model.opening import open_checkpoint
 from pentode.t5.checkpoint import Checkpoint
@@ -45,7 +45,7 @@ def load(
 def load_on(
     backend: Backend,
     source: str | os.PathLike[str],
-    quant: BlockFormat | None = None,
+    quant: WritableFormat | None = None,
     dtype: torch.dtype = torch.float32,
     tokenizer: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -54,7 +54,11 @@ def load_on(
 
 
 def model_of(
-    checkpoint: Checkpoint, tokenizer: Tokenizer | None, backend: Backend, quant: BlockFormat | None, dtype: torch.dtype
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    backend: Backend,
+    quant: WritableFormat | None,
+    dtype: torch.dtype,
 ) -> Model:
     weights = load_weights(checkpoint, backend, quant, dtype)
     is_packed = bool(quant) or any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())

@@ -18,6 +18,7 @@ from pentode.model.inputs import InputReader, Inputs, read_mask, without_padding
 from pentode.model.saving import gguf_path, save_network
 from pentode.t5 import passes
 from pentode.t5.network import Network
+from pentode.t5.pool import Pool
 
 # One pass takes no more rows than these, unless a single sequence has more.
 _SOURCE_ROWS = 8192
@@ -43,7 +44,7 @@ class Model:
     def __init__(self, network: Network, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
         self._network, self._dtype = network, dtype
         self._reader = InputReader(tokenizer, network.config.vocabulary)
-        self._generator = Generator(network)
+        self._generator, self._encoder_passes = Generator(network), Pool(network, passes.EncoderPass)
 
     @property
     def device(self) -> torch.device:
@@ -123,10 +124,10 @@ class Model:
         shape = len(sources), max(lengths, default=0), self._network.config.width
         encoded = torch.zeros(shape, dtype=self._dtype, device=self.device)
         for run in _runs([length / _SOURCE_ROWS for length in lengths]):
-            visible = None if mask is None else list(chain.from_iterable(mask[run]))
-            packed = passes.encode(self._network, sources[run], self._dtype, visible)
-            for padded, rows in zip(encoded[run], packed.split(lengths[run]), strict=True):
-                padded[: len(rows)] = rows
+            visible = list(chain.from_iterable(mask[run])) if mask else []
+            sizes = passes.EncodingShape.holding(self._network.backend, lengths[run], bool(mask), self._dtype)
+            with self._encoder_passes.borrow(sizes) as encoder_pass:
+                encoder_pass.run(sources[run], visible, encoded[run])
         return encoded
 
     def logits(self, source_ids: Sequence[int] | Tensor, target_ids: Sequence[int] | Tensor) -> Tensor:

@@ -30,12 +30,16 @@ def gguf_path(name: str | os.PathLike[str]) -> Path:
 
 def save_network(path: Path, network: Network, tokenizer: Tokenizer | None) -> None:
     canonical = lru_cache(maxsize=1)(network.backend.canonical)  # a joined matrix's parts are written in a row
-    tensors = {name: _pending(held, canonical) for name, held in network.weights.by_name.items()}
+    tensors = {
+        name: _pending(held, canonical, network.activation_dtype) for name, held in network.weights.by_name.items()
+    }
     write_t5(path, network.config, tensors, tokenizer)
 
 
-def _pending(held: Part | Tensor, canonical: Callable[[Matrix], Tensor]) -> Pending:
+def _pending(held: Part | Tensor, canonical: Callable[[Matrix], Tensor], dtype: torch.dtype) -> Pending:
     if isinstance(held, Tensor):
         return Pending(held.shape, torch.float32, lambda: held)
     shape = len(range(held.matrix.rows)[held.rows]), held.matrix.columns
+    if held.matrix.is_packed and (stored_as := held.matrix.block_format).code_dtype:  # GGUF has no 8-bit floats
+        return Pending(shape, dtype, lambda: stored_as.decode(canonical(held.matrix)[held.rows]).to(dtype))
     return Pending(shape, held.matrix.format, lambda: canonical(held.matrix)[held.rows])

@@ -11,8 +11,7 @@ from pentode.backends.select import backend_for
 from pentode.backends.work import Decoding, Encoding
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
-from pentode.formats import BLOCK, Q4_0, Q8_0, Q8_1, named_format
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_0, Q8_1, named_format
 from pentode.ops.checks import require_tensor
 from pentode.ops.opaque import Opaque
 
@@ -31,9 +30,9 @@ def ggml_quantize(x: Tensor, qtype: str) -> Tensor:
 def ggml_dequantize(data: Tensor, qtype: str) -> Tensor:
     """uint8 blocks along the last axis, as float32 [..., K]."""
     require_tensor("ggml_dequantize: data", data, [torch.uint8])
-    decoder = named_format(qtype, GGML_DECODERS, "ggml_dequantize")
-    require_blocks("ggml_dequantize: data", data, decoder.block_bytes, "bytes")
-    values: Tensor = _dequantize(data, decoder.name)
+    block_format = named_format(qtype, GGML_FORMATS, "ggml_dequantize")
+    require_blocks("ggml_dequantize: data", data, block_format.block_bytes, "bytes")
+    values: Tensor = _dequantize(data, block_format.name)
     return values
 
 
@@ -61,11 +60,11 @@ def _run_quantize(x: Tensor, qtype: str) -> Tensor:
 
 
 def _run_dequantize(data: Tensor, qtype: str) -> Tensor:
-    backend, decoder = backend_for(data.device), GGML_DECODERS[qtype]
-    out = backend.result(decoder.decoded_shape(data.shape), torch.float32)
+    backend, block_format = backend_for(data.device), GGML_FORMATS[qtype]
+    out = backend.result(block_format.decoded_shape(data.shape), torch.float32)
     if out.numel():
-        blocks = with_even_rows(data.contiguous().view(-1, decoder.block_bytes))
-        backend.perform(Decoding(blocks, out.view(-1, decoder.values), decoder))
+        blocks = with_even_rows(data.contiguous().view(-1, block_format.block_bytes))
+        backend.perform(Decoding(blocks, out.view(-1, block_format.values), block_format))
     return out
 
 
@@ -78,7 +77,7 @@ _quantize = Opaque(
 _dequantize = Opaque(
     "ggml_dequantize",
     "(Tensor data, str qtype) -> Tensor",
-    lambda data, qtype: data.new_empty(GGML_DECODERS[qtype].decoded_shape(data.shape), dtype=torch.float32),
+    lambda data, qtype: data.new_empty(GGML_FORMATS[qtype].decoded_shape(data.shape), dtype=torch.float32),
     _run_dequantize,
 )
 

@@ -12,8 +12,7 @@ from pentode.backends.select import backend_for
 from pentode.backends.work import BlockProduct
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name
-from pentode.formats import BLOCK, Q4_0, Q8_1
-from pentode.formats.decoders import GGML_DECODERS
+from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_1
 from pentode.ops.checks import plain, require_dense, require_device, require_tensor, require_type
 from pentode.ops.ggml import require_blocks, with_even_rows
 from pentode.ops.opaque import Opaque
@@ -77,7 +76,7 @@ def _type_of(name: str, x: Tensor, qtype: str | None) -> str:
         require_dense(f"ggml_gemm: {name}", x)
         return dtype_name(x.dtype)
     require_type(f"ggml_gemm: {name}_qtype", qtype, str)
-    if qtype.lower() not in GGML_DECODERS:
+    if qtype.lower() not in GGML_FORMATS:
         raise ArgumentError(f"ggml_gemm: {name}_qtype is {qtype!r}, which is no block format")
     require_tensor(f"ggml_gemm: {name}, being {qtype},", x, [torch.uint8])
     return qtype.lower()

@@ -14,7 +14,7 @@ from torch import Tensor
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, INT8
-from pentode.formats.block import divide
+from pentode.formats.writable import divide
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, round, where
 from pentode.kernels import kernel

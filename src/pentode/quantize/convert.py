@@ -11,22 +11,22 @@ from pentode.backends.select import backend_for
 from pentode.core.errors import ModelError
 from pentode.files.gguf_writer import Pending
 from pentode.files.pages import page_out
-from pentode.files.stored import Stored, data_of, floats, kind_of, slabs
+from pentode.files.stored import Stored, data_of, floats, format_of, slabs
 from pentode.files.tokenizer import Tokenizer
-from pentode.formats import BlockFormat, Format
+from pentode.formats import Format, WritableFormat
 from pentode.t5.checkpoint import Checkpoint, is_table
 from pentode.t5.to_gguf import write_t5
 from pentode.t5.weights import quantized_format
 
 
 def write_quantized(
-    path: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, quant: BlockFormat, advance: Callable[[], None]
+    path: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, quant: WritableFormat, advance: Callable[[], None]
 ) -> None:
     """The weights are those that `load` makes with `quant`. `advance` is called for each of the checkpoint's names."""
 
     def made(name: str, stored_as: Format) -> Tensor:
         stored = checkpoint.tensors[name]
-        if isinstance(stored_as, BlockFormat):
+        if isinstance(stored_as, WritableFormat):
             result = _blocks(stored, name, stored_as)
         else:
             result = _finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
@@ -42,8 +42,8 @@ def write_quantized(
     write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, tokenizer)
 
 
-def _blocks(stored: Stored, name: str, quant: BlockFormat) -> Tensor:
-    if kind_of(stored) == quant.name:
+def _blocks(stored: Stored, name: str, quant: WritableFormat) -> Tensor:
+    if format_of(stored) == quant:
         blocks = data_of(stored).clone()  # or writing it would map the source's pages again
     else:
         backend, (rows, columns), first = backend_for(torch.device("cpu")), stored.shape, 0

@@ -44,4 +44,4 @@ def _tally(checkpoint: Checkpoint, names: Iterable[str]) -> Tally:
 
 
 def _format_of(stored: Stored) -> str:
-    return stored.kind if isinstance(stored, Blocks) else dtype_name(data_of(stored).dtype)
+    return stored.format.name if isinstance(stored, Blocks) else dtype_name(data_of(stored).dtype)

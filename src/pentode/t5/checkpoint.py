@@ -75,8 +75,11 @@ def renamed(tensors: Mapping[str, Stored], rename: Callable[[str], str], where: 
 class Checkpoint:
     """Tensors that fit their config. Construction names everything that does not, in one error."""
 
-    def __init__(self, config: Config, tensors: Mapping[str, Stored], where: str) -> None:
-        self.config, self.where = config, where
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Stored], where: str, release: Callable[[], None] = lambda: None
+    ) -> None:
+        """`release` gives back the memory of what has been read from the file."""
+        self.config, self.where, self.release = config, where, release
         self.tensors = {name: t for name, t in tensors.items() if name not in (*EMBEDDING_ALIASES, _UNUSED)}
         for alias in EMBEDDING_ALIASES:
             if alias in tensors and not are_equal(self.tensors.setdefault(EMBEDDING, tensors[alias]), tensors[alias]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from pentode.core.errors import ModelError
 from pentode.files.gguf import Gguf
-from pentode.files.stored import Stored, are_equal, floats, kind_of
+from pentode.files.stored import Stored, are_equal, floats, format_of
 from pentode.t5 import checkpoint as names
 from pentode.t5.checkpoint import Checkpoint
 from pentode.t5.config import parse_config
@@ -25,7 +25,7 @@ def gguf_checkpoint(file: Gguf, where: str) -> Checkpoint:
     stated = ((field, file.metadata.get(key.format(architecture))) for key, field in KEYS.items())
     fields: dict[str, Any] = inferred_fields(tensors, where) | {field: x for field, x in stated if x is not None}
     fields |= {"scale_decoder_outputs": False} if is_ours else {"tie_word_embeddings": _is_tied(tensors)}
-    checkpoint = Checkpoint(parse_config(fields, {}, where), tensors, where)
+    checkpoint = Checkpoint(parse_config(fields, {}, where), tensors, where, file.release)
     if is_gated and not is_ours:
         checkpoint.warn_if_headless()
     return checkpoint
@@ -36,7 +36,7 @@ def _is_tied(tensors: Mapping[str, Stored]) -> bool:
     head, embedding = tensors.get(names.HEAD), tensors.get(names.EMBEDDING)
     if head is None or embedding is None or head.shape != embedding.shape:
         return True
-    if kind_of(head) == kind_of(embedding):
+    if format_of(head) == format_of(embedding):
         return are_equal(head, embedding)
     of_head, of_embedding = (floats(x, slice(64)).float() for x in (head, embedding))
     return bool((of_head - of_embedding).norm() < 0.2 * of_embedding.norm())  # Q3_K is off by 0.15

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Backend
-from pentode.backends.plan import Attend, AttendSlots, Embed, Linear, Normalize, Plan, Spans, Step
+from pentode.backends.plan import Attend, AttendSlots, Embed, Linear, Norm, Normalize, Plan, Spans, Step
 from pentode.backends.slots import Field, Slots
 from pentode.core.errors import ModelError
 from pentode.formula.epilogues import add_residual
 from pentode.t5.config import Config
-from pentode.t5.weights import CrossAttention, Decoder, FeedForward, SelfAttention, Weights
+from pentode.t5.weights import CrossAttention, Decoder, FeedForward, Joined, SelfAttention, Weights
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Network:
         """Encode, and project each decoder layer's cross-attention keys and values into its memory."""
         rows, plan = self._encoder_layers(source)
         for (_, cross, _), memory in zip(self.require_decoder().layers, memories, strict=True):
-            plan.append(rows.linear(rows.residual, cross.key_value, memory, self.weights.encoder.norm))
+            plan += rows.project(cross.key_value, memory, self.weights.encoder.norm)
         return plan
 
     def decode(self, target: Tokens, source: Tokens, memories: list[Tensor], logits: Tensor) -> Plan:
@@ -84,6 +84,11 @@ class Network:
         """Of one token, over all decoder layers."""
         return self.config.decoder_layers * 2 * self.config.attention_width * self.cache_dtype.itemsize
 
+    @property
+    def activation_bytes(self) -> int:
+        """Of one token: an estimate, with room for the backend's scratch."""
+        return 4 * (self.config.width + 4 * self.config.attention_width + 2 * self.config.feed_forward_width)
+
     def _encoder_layers(self, source: Tokens, key_mask: Tensor | None = None) -> tuple["_Rows", Plan]:
         rows = _Rows(self, len(source.ids))
         plan: Plan = [Embed(self.weights.embedding, source.ids, rows.residual)]
@@ -116,9 +121,13 @@ class _Rows:
         keys, values = self.keys_values.chunk(2, -1)
         return Attend(self.queries, keys, values, self.context, self._heads, spans, spans, bias, causal, key_mask)
 
+    def project(self, matrices: Joined, out: Tensor, norm: Norm) -> Plan:
+        shares = out.split([matrix.rows for matrix in matrices], 1)
+        return [self.linear(self.residual, matrix, share, norm) for matrix, share in zip(matrices, shares, strict=True)]
+
     def self_attention(self, weights: SelfAttention, attend: Step) -> Plan:
         return [
-            self.linear(self.residual, weights.query_key_value, self._projected, weights.norm),
+            *self.project(weights.query_key_value, self._projected, weights.norm),
             attend,
             self.linear(self.context, weights.output, self.residual, epilogue=add_residual),
         ]
@@ -131,7 +140,8 @@ class _Rows:
         ]
 
     def feed_forward(self, weights: FeedForward) -> Plan:
+        ups = zip(weights.up, weights.epilogues, strict=True)
         return [
-            self.linear(self.residual, weights.up, self._hidden, weights.norm, weights.activation),
+            *(self.linear(self.residual, up, self._hidden, weights.norm, epilogue) for up, epilogue in ups),
             self.linear(self._hidden, weights.down, self.residual, epilogue=add_residual),
         ]

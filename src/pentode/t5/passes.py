@@ -1,6 +1,7 @@
 """Whole-sequence passes over one batch: the encoder alone, and teacher forcing."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate, chain
 
 import numpy as np
@@ -20,20 +21,52 @@ def packed_ids(sequences: Sequence[Ids], rows: int = 0) -> Tensor:
     return torch.from_numpy(np.pad(ids, (0, max(0, rows - len(ids)))))
 
 
-def span_table(sequences: Sequence[Ids]) -> Tensor:
-    lengths = [len(ids) for ids in sequences]
+def span_table(sequences: Sequence[Ids], count: int = 0) -> Tensor:
+    """With empty spans after theirs, up to `count`."""
+    lengths = [len(ids) for ids in sequences] + [0] * (count - len(sequences))
     return torch.from_numpy(np.array(list(zip(accumulate(lengths, initial=0), lengths, strict=False)), np.int32))
 
 
-def encode(network: Network, sources: Sequence[Ids], dtype: torch.dtype, visible: list[bool] | None = None) -> Tensor:
-    """[source rows, width]. `visible` says of each packed row whether it may be attended to."""
-    backend, source = network.backend, _tokens(network.backend, sources)
-    out = backend.empty(len(source.ids), network.config.width, dtype=dtype)
-    key_mask = None
-    if visible is not None:
-        key_mask = torch.from_numpy(np.where(visible, 0, -np.inf).astype(np.float32)).to(backend.device)
-    backend.compile(network.encode(source, out, key_mask))()
-    return out
+@dataclass(frozen=True)
+class EncodingShape:
+    rows: int
+    sequences: int
+    longest: int
+    is_masked: bool
+    dtype: torch.dtype
+
+    @classmethod
+    def holding(cls, backend: Backend, lengths: list[int], is_masked: bool, dtype: torch.dtype) -> "EncodingShape":
+        rows, sequences, longest = map(backend.bucket, (sum(lengths), len(lengths), max(lengths)))
+        return cls(rows, sequences, longest, is_masked, dtype)
+
+    def nbytes(self, network: Network) -> int:
+        return self.rows * network.activation_bytes
+
+
+class EncoderPass:
+    """The buffers and the program for batches of one shape. On a GPU, making them takes longer than running it."""
+
+    def __init__(self, network: Network, shape: EncodingShape) -> None:
+        self._backend, empty = network.backend, network.backend.empty
+        spans = Spans(empty(shape.sequences, 2, dtype=torch.int32), shape.longest)
+        self._source = Tokens(empty(shape.rows, dtype=torch.int32), spans)
+        self._key_mask = empty(shape.rows) if shape.is_masked else None
+        self._encoded = empty(shape.rows, network.config.width, dtype=shape.dtype)
+        self._program = self._backend.compile(network.encode(self._source, self._encoded, self._key_mask))
+
+    def run(self, sources: Sequence[Ids], visible: list[bool], out: Tensor) -> None:
+        """Fills the start of each of out [sources, length, width]. `visible` has a flag for each token, if masked."""
+        ids, spans = self._source.ids, self._source.spans.table
+        ids.copy_(packed_ids(sources, len(ids)))
+        spans.copy_(span_table(sources, len(spans)))
+        if self._key_mask is not None:
+            self._key_mask[: len(visible)] = torch.from_numpy(np.where(visible, 0, -np.inf).astype(np.float32))
+        self._program()
+        lengths = [len(source) for source in sources]
+        for padded, rows in zip(out, self._encoded[: sum(lengths)].split(lengths), strict=True):
+            padded[: len(rows)] = rows
+        self._backend.look(spans)()  # the next user may be on another stream
 
 
 def teacher_force(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> Tensor:

@@ -14,7 +14,9 @@ from pentode.t5.gguf_names import ENCODER, FIRST_GATE, VERSION, VERSION_KEY, WHO
 
 log = logging.getLogger("pentode")
 
-_FILE_TYPES = {"q4_0": 2, "q8_0": 7, "bf16": 32, "f16": 1, "f32": 0}  # a file is named after the first that it holds
+# A file is named after the first that it holds.
+_FILE_TYPES = {"q3_k": 12, "q4_0": 2, "q4_1": 3, "q4_k": 15, "q5_k": 17, "q5_0": 8, "q5_1": 9, "q6_k": 18, "q8_0": 7}
+_FILE_TYPES |= {"bf16": 32, "f16": 1, "f32": 0}
 _TRAINED_LENGTH = 512
 
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -10,9 +11,8 @@ from torch import Tensor
 from pentode.backends.base import Backend
 from pentode.backends.plan import Matrix, Norm
 from pentode.core.buckets import bias_line
-from pentode.core.errors import ModelError
-from pentode.files.stored import Blocks, Stored, floats, kind_of
-from pentode.formats import BLOCK, FORMATS, Q8_0, BlockFormat, Format
+from pentode.files.stored import blocks_of, floats, format_of
+from pentode.formats import BLOCK, Q8_0, BlockFormat, Format, WritableFormat
 from pentode.formula import Formula, epilogues
 from pentode.t5 import checkpoint as names
 from pentode.t5.checkpoint import Checkpoint, Sublayer
@@ -20,11 +20,13 @@ from pentode.t5.config import ACTIVATIONS
 
 log = logging.getLogger("pentode")
 
+Joined = tuple[Matrix, ...]  # one, unless a file has its parts in different formats
+
 
 @dataclass(frozen=True)
 class SelfAttention:
     norm: Norm
-    query_key_value: Matrix
+    query_key_value: Joined
     output: Matrix
     bias: Tensor
 
@@ -33,15 +35,15 @@ class SelfAttention:
 class CrossAttention:
     norm: Norm
     query: Matrix
-    key_value: Matrix
+    key_value: Joined
     output: Matrix
 
 
 @dataclass(frozen=True)
 class FeedForward:
     norm: Norm
-    up: Matrix  # if gated, the rows alternate between gate and up
-    activation: Formula
+    up: Joined  # where gate and up are in one matrix, its rows alternate between them
+    epilogues: tuple[Formula, ...]  # for each of those
     down: Matrix
 
 
@@ -74,7 +76,7 @@ class Weights:
     by_name: dict[str, Part | Tensor]  # with each of `Checkpoint.table`
 
 
-def quantized_format(name: str, columns: int, quant: BlockFormat) -> BlockFormat | None:
+def quantized_format(name: str, columns: int, quant: WritableFormat) -> WritableFormat | None:
     """Of one matrix in a model that is quantised to `quant`. None if it must stay dense."""
     if columns % BLOCK:
         _warn_unquantized(columns)
@@ -83,9 +85,11 @@ def quantized_format(name: str, columns: int, quant: BlockFormat) -> BlockFormat
     return Q8_0 if name in (names.EMBEDDING, names.HEAD) else quant
 
 
-def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | None, dtype: torch.dtype) -> Weights:
+def load_weights(checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype) -> Weights:
     config, loader = checkpoint.config, _Loader(checkpoint, backend, quant, dtype)
-    embedding = loader.matrix([names.EMBEDDING])
+    # A matrix is in memory twice while it is laid out, so the largest go first.
+    embedding = loader.matrix(names.EMBEDDING)
+    head = embedding if checkpoint.head_is_embedding else loader.matrix(names.HEAD)
     encoder = Encoder(
         [
             (loader.self_attention("encoder", i), loader.feed_forward("encoder", i))
@@ -101,7 +105,7 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | 
             for i in range(config.decoder_layers)
         ],
         loader.norm(names.final_norm("decoder")),
-        embedding if checkpoint.head_is_embedding else loader.matrix([names.HEAD]),
+        head,
     )
     return Weights(embedding, encoder, decoder, loader.by_name)
 
@@ -110,7 +114,7 @@ def load_weights(checkpoint: Checkpoint, backend: Backend, quant: BlockFormat | 
 class _Loader:
     checkpoint: Checkpoint
     backend: Backend
-    quant: BlockFormat | None
+    quant: WritableFormat | None
     dtype: torch.dtype
     by_name: dict[str, Part | Tensor] = field(default_factory=dict)
     _bias_lines: dict[Sublayer, Tensor] = field(default_factory=dict)  # by the sublayer that holds the table
@@ -124,8 +128,8 @@ class _Loader:
             self._bias_lines[owner] = line.to(self.backend.device)
         return SelfAttention(
             self.norm(sublayer.norm),
-            self._body_matrix(sublayer, "q", "k", "v"),
-            self._body_matrix(sublayer, "o"),
+            self._joined(sublayer, "q", "k", "v"),
+            self.matrix(sublayer.matrix("o")),
             self._bias_lines[owner],
         )
 
@@ -133,33 +137,32 @@ class _Loader:
         sublayer = Sublayer("decoder", layer, names.CROSS_ATTENTION)
         return CrossAttention(
             self.norm(sublayer.norm),
-            self._body_matrix(sublayer, "q"),
-            self._body_matrix(sublayer, "k", "v"),
-            self._body_matrix(sublayer, "o"),
+            self.matrix(sublayer.matrix("q")),
+            self._joined(sublayer, "k", "v"),
+            self.matrix(sublayer.matrix("o")),
         )
 
     def feed_forward(self, stack: str, layer: int) -> FeedForward:
         sublayer = Sublayer(stack, layer, names.FEED_FORWARD)
-        return FeedForward(
-            self.norm(sublayer.norm),
-            self._body_matrix(sublayer, *self.checkpoint.feed_forward_inputs, alternate=True),
-            epilogues.activation(ACTIVATIONS[self.checkpoint.config.activation], self.checkpoint.is_gated),
-            self._body_matrix(sublayer, "wo"),
-        )
+        norm, function = self.norm(sublayer.norm), ACTIVATIONS[self.checkpoint.config.activation]
+        up = self._joined(sublayer, *self.checkpoint.feed_forward_inputs, alternate=True)
+        activate = epilogues.activation(function, gated=self.checkpoint.is_gated and len(up) == 1)
+        finishes = (activate,) if len(up) == 1 else (activate, epilogues.scale_residual)
+        return FeedForward(norm, up, finishes, self.matrix(sublayer.matrix("wo")))
 
     def norm(self, name: str) -> Norm:
         return Norm(self._table(name).to(self.backend.device), self.checkpoint.config.epsilon)
 
-    def matrix(self, parts: list[str], alternate: bool = False) -> Matrix:
-        tensors = [self.checkpoint.tensors[name] for name in parts]
-        rows, columns = tensors[0].shape
-        if self.quant:
-            stored_as: Format = quantized_format(parts[0], columns, self.quant) or self.dtype
-        else:
-            stored_as = self._own_format(parts)
-        encoded = [self._encoded(tensor, stored_as) for tensor in tensors]
-        joined = encoded[0] if len(encoded) == 1 else torch.stack(encoded, int(alternate)).flatten(0, 1)
+    def matrix(self, *parts: str, alternate: bool = False) -> Matrix:
+        """Of parts that have one format."""
+        stored_as, (rows, _) = self._format(parts[0]), self.checkpoint.tensors[parts[0]].shape
+        joined = self._encoded(parts[0], stored_as)
+        if len(parts) > 1:
+            others = (self._encoded(name, stored_as) for name in parts[1:])
+            joined = torch.stack([joined, *others], int(alternate)).flatten(0, 1)
+            self.checkpoint.release()
         matrix = self.backend.lay_out(joined, stored_as)
+        self.checkpoint.release()
         for index, name in enumerate(parts):
             place = slice(index, None, len(parts)) if alternate else slice(index * rows, (index + 1) * rows)
             self.by_name[name] = Part(matrix, place)
@@ -169,21 +172,22 @@ class _Loader:
         self.by_name[name] = table = self.checkpoint.table(name)
         return table
 
-    def _body_matrix(self, sublayer: Sublayer, *roles: str, alternate: bool = False) -> Matrix:
-        return self.matrix([sublayer.matrix(role) for role in roles], alternate)
+    def _joined(self, sublayer: Sublayer, *roles: str, alternate: bool = False) -> Joined:
+        runs = groupby(map(sublayer.matrix, roles), key=self._format)
+        return tuple(self.matrix(*parts, alternate=alternate) for _, parts in runs)
 
-    def _own_format(self, parts: list[str]) -> Format:
-        """Blocks stay as the file has them."""
-        kinds = [kind_of(self.checkpoint.tensors[name]) for name in parts]
-        if len(set(kinds)) > 1 or kinds[0] not in (*FORMATS, "float"):
-            found = ", ".join(f"{name} is {kind}" for name, kind in zip(parts, kinds, strict=True))
-            cure = "convert it while loading, with --quant q8_0 or in Python quant="
-            raise ModelError(f"{self.checkpoint.where}: {found}, which Pentode's products do not read: {cure}")
-        return FORMATS.get(kinds[0], self.dtype)
+    def _format(self, name: str) -> Format:
+        tensor = self.checkpoint.tensors[name]
+        if self.quant:
+            return quantized_format(name, tensor.shape[1], self.quant) or self.dtype
+        own = format_of(tensor)  # the kernels widen it exactly, so widening it here would only cost memory
+        return own if isinstance(own, BlockFormat) or own.itemsize < self.dtype.itemsize else self.dtype
 
-    def _encoded(self, tensor: Stored, stored_as: Format) -> Tensor:
-        if isinstance(tensor, Blocks) and FORMATS.get(tensor.kind) == stored_as:
-            return tensor.data.to(self.backend.device)
+    def _encoded(self, name: str, stored_as: Format) -> Tensor:
+        tensor = self.checkpoint.tensors[name]
+        if isinstance(stored_as, BlockFormat) and format_of(tensor) == stored_as:
+            return blocks_of(tensor).to(self.backend.device)
+        assert isinstance(stored_as, WritableFormat | torch.dtype)
         return self.backend.encode(floats(tensor), stored_as)
 
 

@@ -20,9 +20,11 @@ from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.jit import Task
 from pentode.backends.cpu.linear import linear_tasks, records_shape
+from pentode.backends.cpu.lookup import embed_task, expand_task
 from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
-from pentode.backends.cpu.panels import Panels, embed_task, expand_task, rearrange_task
+from pentode.backends.cpu.panels import PackedPanels, StoredPanels, panels_of
+from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.slot_attention import attend_slots_task
 from pentode.backends.cpu.threads import Schedule, pool_name
 from pentode.backends.cpu.tiles import Tile, choose_tile, integer_tile
@@ -42,7 +44,7 @@ from pentode.backends.work import (
     Product,
 )
 from pentode.core.sizes import ceil_div
-from pentode.formats import BLOCK, Q4_0, BlockFormat, Format
+from pentode.formats import Q4_0, BlockFormat, Format
 
 _SMALL_BYTES = 4096
 
@@ -101,7 +103,7 @@ class CpuBackend(Backend):
 
     def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:
         panels, rows, columns = self._panels(stored_as), len(canonical), columns_of(canonical, stored_as)
-        data = self._arena.zeros(ceil_div(rows, panels.rows), ceil_div(columns, BLOCK) * panels.block_bytes)
+        data = self._arena.zeros(ceil_div(rows, panels.rows), panels.panel_bytes(columns))
         matrix = steps.Matrix(rows, columns, stored_as, data)
         self._run(rearrange_task(matrix, panels, canonical.contiguous(), into_panels=True))
         return matrix
@@ -168,7 +170,7 @@ class CpuBackend(Backend):
             case Decoding():
                 return [decode_task(work)]
             case BlockProduct():
-                return block_product_tasks(work, integer_tile(self._panels(Q4_0), self.isa), threads)
+                return block_product_tasks(work, integer_tile(PackedPanels(self.isa.lanes, Q4_0), self.isa), threads)
             case Product():
                 records = work.x.new_empty(prod(self._records_shape(work.step)), dtype=torch.int8)
                 return self._tasks(work.step, records, threads)
@@ -179,8 +181,8 @@ class CpuBackend(Backend):
     def _records_shape(self, step: steps.Linear) -> tuple[int, int]:
         return records_shape(len(step.x), step.weight.columns, self._tile(step))
 
-    def _panels(self, stored_as: Format) -> Panels:
-        return Panels(stored_as, self.isa.lanes)
+    def _panels(self, stored_as: Format) -> StoredPanels:
+        return panels_of(stored_as, self.isa.lanes)
 
     def _tile(self, step: steps.Linear) -> Tile:
         return choose_tile(self._panels(step.weight.format), self.isa, step.may_round_input)

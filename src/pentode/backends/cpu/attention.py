@@ -28,7 +28,7 @@ from pentode.backends.cpu.ir import (
 )
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import exp, fma, log, reciprocal_or_zero
-from pentode.backends.cpu.panels import VECTORS, Panels
+from pentode.backends.cpu.panels import VECTORS, DensePanels
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_sums
 from pentode.backends.plan import Attend
@@ -201,7 +201,7 @@ class _State:
     """The running softmax of a chunk's queries. Queries and outputs are [tile][head size][queries in a tile]."""
 
     def __init__(self, scratch: Pointer, head_size: int) -> None:
-        self._panels, self._head_size = Panels(F32, target().lanes), head_size
+        self._panels, self._head_size = DensePanels(target().lanes, F32), head_size
         self._height = float_tile_height(target())
         self.width = VECTORS * target().lanes
         sizes = _scratch_floats(head_size)

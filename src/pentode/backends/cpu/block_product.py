@@ -110,14 +110,14 @@ def _gather(raw: Pointer, count: Value, following: Pointer, blocks: Value, panel
     portion = round_up(max(panels.block_bytes - swept, 0), CACHE_LINE)
     for index in loop(0, blocks):
         (following + blocks * swept + index * portion).prefetch(portion)
-        block = into + index * panels.block_bytes
+        block = panels.block(into, index)
         for first in range(0, VECTORS * lanes, lanes):
             sources = [raw + index * Q4_0.block_bytes + offsets[first + lane] for lane in range(lanes)]
             words = _transposed([(source + Q4_0.header_bytes).view(I32).load(4) for source in sources])
             for word, vector in enumerate(words):
-                (block.view(I32, panels.rows).row(word) + first).store(vector)
+                (block.start.view(I32, panels.rows).row(word) + first).store(vector)
             for lane, source in enumerate(sources):
-                panels.first_scale(block).view(I16)[first + lane] = source.view(I16)[0]
+                block.floats.view(I16)[first + lane] = source.view(I16)[0]
 
 
 def _transposed(rows: list[Value]) -> list[Value]:

@@ -1,16 +1,14 @@
 """Floats to canonical blocks, and back."""
 
-from typing import assert_never
-
-from pentode.backends.cpu.codecs import CODECS
-from pentode.backends.cpu.ir import F16, I32, Value, constant, share, vector
+from pentode.backends.cpu.codecs import ROUNDINGS
+from pentode.backends.cpu.ir import F16, I32, Value, share, vector
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import RULES
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.work import Decoding, Encoding
 from pentode.core.sizes import ceil_div
-from pentode.formats import BLOCK, BlockFormat
-from pentode.formats.decoder import STRIP, Bits, Decoder, Field, Number, Part
+from pentode.formats import BLOCK, BlockFormat, WritableFormat
+from pentode.formats.block import SMALLEST_GROUP
+from pentode.formats.fields import Bits
 
 _CHUNK_VALUES = 2**16
 
@@ -21,9 +19,9 @@ def encode_task(work: Encoding) -> Task:
 
 
 @kernel
-def encode(chunk: Chunk, values: Pointer, out: Pointer, blocks: Value, block_format: BlockFormat) -> None:
+def encode(chunk: Chunk, values: Pointer, out: Pointer, blocks: Value, block_format: WritableFormat) -> None:
     for block in share(chunk.index, _CHUNK_VALUES // BLOCK, blocks):
-        scale, codes = CODECS[block_format].round(values.row(block).load(BLOCK))
+        scale, codes = ROUNDINGS[block_format](values.row(block).load(BLOCK))
         header = out.row(block).view(block_format.scale_dtype)
         header[0] = scale
         if block_format.has_sum:
@@ -33,35 +31,30 @@ def encode(chunk: Chunk, values: Pointer, out: Pointer, blocks: Value, block_for
 
 def decode_task(work: Decoding) -> Task:
     chunks = ceil_div(work.out.numel(), _CHUNK_VALUES)
-    return decode.task(chunks, data=work.data, out=work.out, blocks=len(work.out), decoder=work.decoder)
+    return decode.task(chunks, data=work.data, out=work.out, blocks=len(work.out), block_format=work.format)
 
 
 @kernel
-def decode(chunk: Chunk, data: Pointer, out: Pointer, blocks: Value, decoder: Decoder) -> None:
-    for block in share(chunk.index, _CHUNK_VALUES // decoder.values, blocks):
-        start = data.row(block)
-        for first in range(0, decoder.values, STRIP):
-            (values,) = decoder.formula.evaluate(RULES, *(_read(field, start, first) for field in decoder.fields))
-            (out.row(block) + first).store(values)
+def decode(chunk: Chunk, data: Pointer, out: Pointer, blocks: Value, block_format: BlockFormat) -> None:
+    for block in share(chunk.index, _CHUNK_VALUES // block_format.values, blocks):
+        for first in range(0, block_format.values, SMALLEST_GROUP):
+            (out.row(block) + first).store(_decoded(data.row(block), first, block_format))
 
 
-def _read(field: Field, block: Pointer, first: int) -> Value:
-    """For the strip from `first`: a vector, or a scalar if the strip shares it."""
-    match field:
-        case Number():
-            return (block + field.offset).view(F16)[0]
-        case Part():
-            return constant(first // field.shared_by, I32)
-        case Bits(shared_by=shared_by) if shared_by >= STRIP:
-            byte, shift = field.place(first)
-            return _bits(block[byte], shift, field)
-        case Bits():
-            places, shifts = zip(*map(field.place, range(first, first + STRIP)), strict=True)
-            run = (block + min(places)).load(len(set(places)))
-            return _bits(run.shuffle(place - min(places) for place in places), vector(shifts), field)
-    assert_never(field)
+def _decoded(superblock: Pointer, first: int, block_format: BlockFormat) -> Value:
+    def read_codes(bits: Bits) -> Value:
+        places, shifts = zip(*map(bits.place, range(first, first + SMALLEST_GROUP)), strict=True)
+        run = (superblock + min(places)).load(len(set(places)))
+        return _field(run.shuffle(place - min(places) for place in places), vector(shifts), bits)
+
+    def read_factor(bits: Bits) -> Value:
+        byte, shift = bits.place(first // block_format.group)
+        return _field(superblock[byte], shift, bits)
+
+    codes = block_format.codes.assemble(read_codes)
+    values: Value = block_format.evaluate(codes, lambda offset: (superblock + offset).view(F16)[0], read_factor)
+    return values
 
 
-def _bits(packed: Value, shifts: Value | int, field: Bits) -> Value:
-    bits: Value = packed.to(I32) >> shifts & field.mask
-    return bits
+def _field(packed: Value, shifts: Value | int, bits: Bits) -> Value:
+    return packed.to(I32) >> shifts & bits.mask

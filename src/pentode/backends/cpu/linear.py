@@ -1,6 +1,7 @@
 """A linear step as two tasks: write the activations' records, then sweep tiles over the panels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from torch import Tensor
@@ -64,7 +65,7 @@ def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> lis
         ),
         multiply.task(
             ceil_div(rows, chunk_rows) * ceil_div(panels, chunk_panels),
-            scratch_bytes=blocks * tile.staged.panels.block_bytes if tile.staged else 0,
+            scratch_bytes=tile.staging.panel_bytes(columns) if tile.staging else 0,
             multiply_adds=rows * columns * step.weight.rows,
             records=records,
             weights=step.weight.data,
@@ -152,7 +153,8 @@ class Sweep:
         portion = block_bytes // most_streams
         for index in loop(0, self._blocks):
             for stream in loop(0, count):
-                block, products = panels.row(stream) + index * block_bytes, self._products.row(stream * self._height)
+                block = tile.panels.block(panels.row(stream), index)
+                products = self._products.row(stream * self._height)
                 # Each turn fetches a little of every stream, so that all of them are always in flight.
                 for line, start in product(range(0, portion, CACHE_LINE), ahead):
                     (start + index * block_bytes + stream * portion + line).prefetch(CACHE_LINE)
@@ -164,21 +166,18 @@ class Sweep:
 
     def many_rows(self, panel: Pointer, next_panel: Pointer, destination: Pointer, scratch: Pointer) -> Pointer:
         """One panel, staged if the tile gains by it, while the next one and the output's lines are fetched."""
-        tile, block_bytes = self._tile, self._tile.panels.block_bytes
-        portion = self.prefetched_by_tile(tile.panels)
-        if tile.staged:
+        tile, portion = self._tile, self.prefetched_by_tile(self._tile.panels)
+        if staging := tile.staging:
             for index in loop(0, self._blocks):
-                expanded = scratch.view(F32, tile.panels.rows).row(index * BLOCK)
-                for column, weights in tile.panels.values(panel + index * block_bytes):
-                    tile.panels.store_across(expanded.row(column), weights)
-            tile, panel = tile.staged, scratch
+                staging.fill(staging.block(scratch, index), tile.panels, tile.panels.block(panel, index))
+            tile, panel = replace(tile, panels=staging), scratch
         for row, height in self._tiles(tile.height):
             sums, turn = zero_sums(height, tile.isa.lanes), minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
             for i in range(height):
                 destination.row(row + i).prefetch(tile.panels.rows * destination.dtype.itemsize)
             for index in loop(0, self._blocks):
                 (next_panel + (turn * self._blocks + index) * portion).prefetch(portion)
-                tile.accumulate(panel + index * tile.panels.block_bytes, self._records_at(row, height, index), sums)
+                tile.accumulate(tile.panels.block(panel, index), self._records_at(row, height, index), sums)
             self._store(sums, self._products.row(row))
         return self._products
 

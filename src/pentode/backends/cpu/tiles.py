@@ -4,7 +4,7 @@ Activations are rewritten once, as a record for each block of 32, in the form th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pentode.backends.cpu.codecs import largest_magnitude
@@ -24,11 +24,12 @@ from pentode.backends.cpu.ir import (
 )
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.maths import fma, round_to_integer
-from pentode.backends.cpu.panels import VECTORS, Panels
+from pentode.backends.cpu.panels import VECTORS, Block, CodedPanels, DensePanels, Panels, StagedPanels
 from pentode.backends.cpu.pointer import Pointer
-from pentode.formats import BLOCK, BlockFormat
+from pentode.formats import BLOCK
 
-Sums = list[list[Variable]]  # [row][vector]
+Sums = list[list[Variable]]  # [row][vector], as is the next
+Dots = list[list[Value]]
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,19 @@ class Tile(ABC):
     def write_record(self, values: Value, record: Pointer) -> None: ...
 
     @abstractmethod
-    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None: ...
+    def accumulate(self, block: Block, records: list[Pointer], sums: Sums) -> None: ...
 
     @property
-    def staged(self) -> "Tile | None":
-        """With many rows, the tile to use on a copy of the panel expanded to float32, if that is quicker."""
-        return None
+    @abstractmethod
+    def staging(self) -> DensePanels | StagedPanels | None:
+        """With many rows, the form to decode each panel into first, if that is quicker."""
 
 
 def choose_tile(panels: Panels, isa: Isa, round_input: bool) -> Tile:
-    return integer_tile(panels, isa) if round_input else FloatTile(panels, isa)
+    return integer_tile(panels, isa) if round_input and isinstance(panels, CodedPanels) else FloatTile(panels, isa)
 
 
-def integer_tile(panels: Panels, isa: Isa) -> "IntegerTile":
+def integer_tile(panels: CodedPanels, isa: Isa) -> "IntegerTile":
     return (VnniTile if isa.has_vnni else PortableTile if isa.is_portable else Avx2Tile)(panels, isa)
 
 
@@ -92,45 +93,83 @@ class FloatTile(Tile):
     def write_record(self, values: Value, record: Pointer) -> None:
         record.view(F32).store(values)
 
-    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
-        if len(records) == 1 and isinstance(self.panels.format, BlockFormat):
-            self._accumulate_one_row(block, records[0].view(F32), sums[0])
+    def accumulate(self, block: Block, records: list[Pointer], sums: Sums) -> None:
+        if len(records) == 1 and isinstance(self.panels, CodedPanels):
+            self._accumulate_one_row(self.panels, block, records[0].view(F32), sums[0])
             return
         for column, weights in self.panels.values(block):
             rank_one_update(sums, (record.view(F32)[column] for record in records), weights)
 
-    def _accumulate_one_row(self, block: Pointer, inputs: Pointer, sums: list[Variable]) -> None:
+    def _accumulate_one_row(self, panels: CodedPanels, block: Block, inputs: Pointer, sums: list[Variable]) -> None:
         """With no other row to share it, scaling each weight would be a quarter of the work: scale the sum instead."""
-        parts = zero_sums(4, self.isa.lanes)  # a chain for each byte of a quad, to hide the adder's latency
-        for column, codes in self.panels.float_codes(block):
-            rank_one_update([parts[column % 4]], [inputs[column]], codes)
-        offset = inputs.load(BLOCK).sum() * self.panels.zero_point
-        for total, scale, (a, b, c, d) in zip(sums, self.panels.scales(block), zip(*parts, strict=True), strict=True):
-            total.value = fma((a.value + b.value) + (c.value + d.value) - offset, scale, total.value)
+        for group in range(panels.format.groups):
+            parts = zero_sums(4, self.isa.lanes)  # a chain for each byte of a quad, to hide the adder's latency
+            for column, codes in panels.float_codes(block, group):
+                rank_one_update([parts[column % 4]], [inputs[column]], codes)
+            input_sum = (inputs + group * panels.format.group).load(panels.format.group).sum()
+            for total, scale, *chains in zip(sums, panels.scales(block, group), *parts, strict=True):
+                a, b, c, d = (chain.value for chain in chains)
+                total.value = fma((a + b) + (c + d) - input_sum * panels.zero, scale, total.value)
+            if minima := panels.minima(block, group):
+                rank_one_update([sums], [input_sum], minima)
 
     @property
-    def staged(self) -> Tile | None:
-        return None if self.panels.format == F32 else FloatTile(Panels(F32, self.isa.lanes), self.isa)
+    def staging(self) -> DensePanels | None:
+        expanded = DensePanels(self.isa.lanes, F32)
+        return None if self.panels == expanded else expanded
 
 
 class IntegerTile(Tile):
-    """Activations rounded to 8-bit blocks. A block's sum is an integer, scaled once.
+    """Activations rounded to 8-bit blocks. A group's sum is an integer, scaled once.
 
-    A record is the codes, their scale, and the term that cancels the weights' zero point.
+    A record is the codes and their scale. Then, for each group, come the term that cancels the weights' zero point
+    and, if they have a minimum, the sum of the rounded values.
     """
 
+    panels: CodedPanels
     height = 4
+    code_bytes = BLOCK
+
+    @property
+    def record_bytes(self) -> int:
+        return self.code_bytes + 4 + 4 * self.panels.format.groups * len(self.panels.format.coefficients)
+
+    @property
+    def staging(self) -> StagedPanels | None:
+        stored_as = self.panels.format
+        return StagedPanels(self.isa.lanes, stored_as) if stored_as.bits not in (4, 8) or stored_as.blocks > 1 else None
 
     def write_record(self, values: Value, record: Pointer) -> None:
         self._round(values, largest_magnitude(values), record)
 
     def write_codes(self, codes: Value, scale: Value, record: Pointer) -> None:
+        stored_as = self.panels.format
         self._store_codes(codes, record)
         self._scale(record)[0] = scale
-        self._term(record)[0] = codes.sum() * -self.panels.zero_point
+        for group in range(stored_as.groups):
+            total = codes.shuffle(range(group * stored_as.group, (group + 1) * stored_as.group)).sum()
+            self._terms(record)[group] = total * -self.panels.zero
+            if stored_as.minimum:
+                self._input_sums(record)[group] = scale * total
+
+    def accumulate(self, block: Block, records: list[Pointer], sums: Sums) -> None:
+        for group in range(self.panels.format.groups):
+            terms = [[self._terms(record)[group].spread(self.isa.lanes)] * VECTORS for record in records]
+            dots = self._dots(terms, block, self.panels.quads_of(group), records)
+            scales = self.panels.scales(block, group)
+            for row_dots, record, row_sums in zip(dots, records, sums, strict=True):
+                record_scale = self._scale(record)[0]
+                for dot, scale, total in zip(row_dots, scales, row_sums, strict=True):
+                    total.value = fma(dot.to(F32), scale * record_scale, total.value)
+            if minima := self.panels.minima(block, group):
+                rank_one_update(sums, (self._input_sums(record)[group] for record in records), minima)
 
     @abstractmethod
-    def _store_codes(self, codes: Value, record: Pointer) -> None: ...
+    def _dots(self, dots: Dots, block: Block, quads: Sequence[int], records: list[Pointer]) -> Dots:
+        """Add the products of these quads."""
+
+    def _store_codes(self, codes: Value, record: Pointer) -> None:
+        record.store(codes.to(I8))
 
     def _round(self, values: Value, largest: Value, record: Pointer) -> Value:
         """Write the record in which `largest` would be 127. Returns the codes."""
@@ -139,32 +178,21 @@ class IntegerTile(Tile):
         return codes
 
     def _scale(self, record: Pointer) -> Pointer:
-        return (record + (self.record_bytes - 8)).view(F32)
+        return (record + self.code_bytes).view(F32)
 
-    def _term(self, record: Pointer) -> Pointer:
-        return (record + (self.record_bytes - 4)).view(I32)
+    def _terms(self, record: Pointer) -> Pointer:
+        return self._scale(record).view(I32) + 1
 
-    def _terms(self, records: list[Pointer]) -> list[list[Value]]:
-        return [[self._term(record)[0].spread(self.isa.lanes)] * VECTORS for record in records]
-
-    def _add_scaled(self, dots: list[list[Value]], block: Pointer, records: list[Pointer], sums: Sums) -> None:
-        scales = self.panels.scales(block)
-        for row_dots, record, row_sums in zip(dots, records, sums, strict=True):
-            record_scale = self._scale(record)[0]
-            for dot, scale, total in zip(row_dots, scales, row_sums, strict=True):
-                total.value = fma(dot.to(F32), scale * record_scale, total.value)
+    def _input_sums(self, record: Pointer) -> Pointer:
+        return self._terms(record).view(F32) + self.panels.format.groups
 
 
 class _ByteTile(IntegerTile):
     """Unsigned codes times signed bytes, four to a lane."""
 
-    record_bytes = BLOCK + 8
-
-    def _store_codes(self, codes: Value, record: Pointer) -> None:
-        record.store(codes.to(I8))
-
-    def _dots(self, dots: list[list[Value]], block: Pointer, records: list[Pointer]) -> list[list[Value]]:
-        for quad, codes in self.panels.quads(block):
+    def _dots(self, dots: Dots, block: Block, quads: Sequence[int], records: list[Pointer]) -> Dots:
+        for quad in quads:
+            codes = self.panels.quad(block, quad)
             for row, record in enumerate(records):
                 inputs = record.view(I32)[quad].spread(self.isa.lanes)
                 dots[row] = [self._dot(dot, vector, inputs) for dot, vector in zip(dots[row], codes, strict=True)]
@@ -177,15 +205,12 @@ class _ByteTile(IntegerTile):
 class VnniTile(_ByteTile):
     """Bytes multiplied and summed in 32 bits, by one instruction."""
 
-    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
-        self._add_scaled(self._dots(self._terms(records), block, records), block, records, sums)
-
     def _dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
         return Value(call("llvm.x86.avx512.vpdpbusd.512", total.ref.type, total.ref, unsigned.ref, signed.ref), I32)
 
 
 class Avx2Tile(_ByteTile):
-    """Bytes multiplied in pairs and summed in 16 bits. For 4-bit codes that is exact.
+    """Bytes multiplied in pairs and summed in 16 bits, for as many quads as fit. Under 8 bits that is exact.
 
     For 8-bit codes, two changes keep it from saturating. The activations' scale also covers the sum of each pair, so a
     pair of products is at most 255 * 128. And each pair is shifted right before the eight are added, with an error
@@ -194,7 +219,7 @@ class Avx2Tile(_ByteTile):
 
     @property
     def _shift(self) -> int:
-        return 0 if self.panels.block_format.bits <= 4 else 3
+        return 3 if self.panels.format.bits == 8 else 0
 
     def write_record(self, values: Value, record: Pointer) -> None:
         if not self._shift:
@@ -204,16 +229,18 @@ class Avx2Tile(_ByteTile):
         codes = self._round(values, largest_magnitude(maximum(abs(pair_sums), abs(values))), record)
         # Put back what the shifts drop on average. A pair's products are multiples of its lowest set bit.
         bits = codes | _neighbours(codes) | 1 << self._shift
-        self._term(record)[0] += ((1 << self._shift) - (bits & -bits)).sum() >> 2
+        self._terms(record)[0] += ((1 << self._shift) - (bits & -bits)).sum() >> 2
 
-    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
+    def _dots(self, dots: Dots, block: Block, quads: Sequence[int], records: list[Pointer]) -> Dots:
         zeros, units = (constant(n, I16, 2 * self.isa.lanes) for n in (0, 1 << self._shift))
-        halves = self._dots([[zeros] * VECTORS for _ in records], block, records)
-        dots = [
-            [term + self._widen(half, units) for term, half in zip(*row, strict=True)]
-            for row in zip(self._terms(records), halves, strict=True)
-        ]
-        self._add_scaled(dots, block, records, sums)
+        fitting = len(quads) if self._shift else 128 >> self.panels.format.bits
+        for first in range(0, len(quads), fitting):
+            halves = super()._dots([[zeros] * VECTORS for _ in records], block, quads[first:][:fitting], records)
+            dots = [
+                [dot + self._widen(half, units) for dot, half in zip(*row, strict=True)]
+                for row in zip(dots, halves, strict=True)
+            ]
+        return dots
 
     def _dot(self, total: Value, unsigned: Value, signed: Value) -> Value:
         pairs = call("llvm.x86.avx2.pmadd.ub.sw", total.ref.type, unsigned.view(I8).ref, signed.view(I8).ref)
@@ -226,20 +253,20 @@ class Avx2Tile(_ByteTile):
 class PortableTile(IntegerTile):
     """Codes widened to 16 bits, in plain IR: a quad's even pair (w0, w2), then its odd pair (w1, w3)."""
 
-    record_bytes = 2 * BLOCK + 8
+    code_bytes = 2 * BLOCK
 
     def _store_codes(self, codes: Value, record: Pointer) -> None:
         record.view(I16).store(codes.shuffle(4 * quad + i for quad in range(8) for i in (0, 2, 1, 3)))
 
-    def accumulate(self, block: Pointer, records: list[Pointer], sums: Sums) -> None:
-        dots = self._terms(records)
-        for quad, codes in self.panels.quads(block):
+    def _dots(self, dots: Dots, block: Block, quads: Sequence[int], records: list[Pointer]) -> Dots:
+        for quad in quads:
+            codes = self.panels.quad(block, quad)
             for parity in range(2):
                 pairs = [vector.view(I16) >> 8 * parity & 255 for vector in codes]
                 for row, record in enumerate(records):
                     inputs = record.view(I32)[2 * quad + parity].spread(self.isa.lanes).view(I16)
                     dots[row] = [dot + self._dot(pair, inputs) for dot, pair in zip(dots[row], pairs, strict=True)]
-        self._add_scaled(dots, block, records, sums)
+        return dots
 
     def _dot(self, a: Value, b: Value) -> Value:
         products, count = a.to(I32) * b.to(I32), 2 * self.isa.lanes

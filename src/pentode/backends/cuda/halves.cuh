@@ -1,9 +1,52 @@
 // What the products of packed weights and 16-bit activations share: decoding, and storing the results.
 //
-// Compiled with these defined: Input and Output (element types), INPUT_PTX (PTX's name for an input), Scale, BITS (of
-// a code), GATED, READS_RESIDUAL, and EPILOGUE (a body).
+// Compiled with these defined: Input and Output (element types), INPUT_PTX (PTX's name for an input), GATED,
+// READS_RESIDUAL and EPILOGUE (a body). The format is Scale (a type), LOW_BITS and HIGH_BITS (of a code), SUPERBLOCK
+// (in blocks), BLOCK_GROUPS and FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (0 if there is no minimum).
 
 #include "common.cuh"
+
+constexpr int BITS = LOW_BITS + HIGH_BITS, PIECES = LOW_BITS / 4;  // of 16 bytes, in a block's low bits
+constexpr int FLOATS = MINIMUM_SIGN ? 2 : 1, HIGH_WORDS = HIGH_BITS ? HIGH_BITS : 1;
+
+template <class T, int N> struct alignas(N * sizeof(T)) Array { T at[N]; };
+using Highs = Array<unsigned, HIGH_WORDS>;
+using Floats = Array<Scale, FLOATS>;
+using Factors = Array<unsigned char, FACTORS ? FACTORS : 1>;
+
+// All of a block but its low bits. With zeros, the codes count for nothing.
+struct Header {
+  Highs highs;
+  Floats floats;
+  Factors factors;
+
+  // The scale of a group or, with number 1, the size of its minimum.
+  __device__ float coefficient(int number, int group) const {
+    const float factor = __int_as_float(ROUNDER_BITS + factors.at[FACTORS ? number * BLOCK_GROUPS + group : 0]);
+    return widen(floats.at[number]) * (FACTORS ? factor - (ROUNDER + (number ? 0 : FACTOR_ZERO)) : 1);
+  }
+};
+
+// The planes of a matrix, from some row on. triton/planes.py describes them.
+struct Planes {
+  const uint4* lows;
+  const Highs* highs;
+  const Floats* floats;
+  const Factors* factors;
+
+  __device__ Planes(const char* weights, int features, int blocks, int first_row) {
+    const size_t all = (size_t)features * blocks, before = (size_t)first_row * blocks;
+    const auto* all_floats = reinterpret_cast<const Floats*>(weights + all * 4 * BITS);
+    lows = reinterpret_cast<const uint4*>(weights) + before * PIECES;
+    highs = reinterpret_cast<const Highs*>(weights + all * 4 * LOW_BITS) + before;
+    floats = all_floats + before / SUPERBLOCK;
+    factors = reinterpret_cast<const Factors*>(all_floats + all / SUPERBLOCK) + before;
+  }
+
+  __device__ Header header(unsigned block) const {
+    return {HIGH_BITS ? highs[block] : Highs{}, floats[block / SUPERBLOCK], FACTORS ? factors[block] : Factors{}};
+  }
+};
 
 // Two inputs in a register, and arithmetic on both.
 struct Pair {
@@ -21,17 +64,17 @@ struct Pair {
     return result;
   }
 
-  // By one half of the other pair.
-  __device__ Pair times(Pair other, int half) const {
+  __device__ Pair twice(int half) const {
     unsigned short halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(other.bits));
-    asm("mov.b32 %0, {%1, %1};" : "=r"(other.bits) : "h"(halves[half]));
-    return fma(other, {0x80008000});  // plus -0, since Ampere has no plain product of bfloat16
+    Pair pair;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bits));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair.bits) : "h"(halves[half]));
+    return pair;
   }
 };
 
 // A byte n put under the bits HIGH is the float BASE + n * UNIT. One multiply-add then gives exactly code / GAIN.
-constexpr int ZERO_POINT = 1 << (BITS - 1);
+constexpr int ZERO_POINT = 1 << (BITS - 1);  // even with a minimum: a small one loses less to rounding
 template <class T> struct Embedding;
 template <> struct Embedding<float16> {
   static constexpr unsigned HIGH = 0x64006400;
@@ -43,12 +86,43 @@ template <> struct Embedding<bfloat16> {
 };
 using Embedded = Embedding<Input>;
 
-__device__ Pair scale_pair(Scale low, Scale high) {
-  return Pair::of(widen(low) * float(Embedded::GAIN), widen(high) * float(Embedded::GAIN));
+// What takes a block's codes to its weights, for two rows: one in each half.
+struct Mapping {
+  Pair groups[BLOCK_GROUPS][FLOATS];  // the scale, and any offset
+
+  static __device__ Mapping of(const Header (&rows)[2]) {
+    Mapping mapping;
+#pragma unroll
+    for (int group = 0; group < BLOCK_GROUPS; group++) {
+      auto scale = [&](int half) { return rows[half].coefficient(0, group); };
+      auto offset = [&](int half) {
+        return scale(half) * ZERO_POINT + MINIMUM_SIGN * rows[half].coefficient(FLOATS - 1, group);
+      };
+      mapping.groups[group][0] = Pair::of(scale(0) * float(Embedded::GAIN), scale(1) * float(Embedded::GAIN));
+      if (MINIMUM_SIGN) mapping.groups[group][FLOATS - 1] = Pair::of(offset(0), offset(1));
+    }
+    return mapping;
+  }
+
+  // For codes among the block's `eight`th eight values. Ampere has no plain product of bfloat16, so it may add -0.
+  __device__ Pair apply(Pair codes, int half, int eight) const {
+    const Pair* own = groups[eight * BLOCK_GROUPS / 4];
+    return codes.fma(own[0].twice(half), MINIMUM_SIGN ? own[FLOATS - 1].twice(half) : Pair{0x80008000});
+  }
+};
+
+// The low half of each byte of `low`, under the high half of each of `high`.
+__device__ unsigned merge_nibbles(unsigned low, unsigned high) {
+  unsigned bytes;
+  asm("lop3.b32 %0, %1, %2, 0x0F0F0F0F, 0xE4;" : "=r"(bytes) : "r"(low), "r"(high));
+  return bytes;
 }
 
-// Two weights, from the codes that start at bit LOW of one half of `bits` and at bit HIGH of the other.
-template <int LOW, int HIGH> __device__ Pair decode_pair(unsigned bits, Pair scales, int half) {
+// Moves the field that starts at bit `start` of each byte to bit 4.
+__device__ unsigned above_nibble(unsigned bits, int start) { return start < 4 ? bits << 4 - start : bits >> start - 4; }
+
+// The two codes that start at bit LOW of one half of `bits` and at bit HIGH of the other, over GAIN.
+template <int LOW, int HIGH> __device__ Pair decode_pair(unsigned bits) {
   constexpr unsigned CODE = (1 << BITS) - 1, FLIP = Embedded::HIGH | (BITS == 8 ? 0x00800080 : 0);
   constexpr double STEP = 1 / (Embedded::UNIT * Embedded::GAIN), LOW_STEP = STEP / (1 << LOW);
   constexpr double HIGH_STEP = STEP / (1 << HIGH), ZERO = ZERO_POINT / Embedded::GAIN;
@@ -56,7 +130,7 @@ template <int LOW, int HIGH> __device__ Pair decode_pair(unsigned bits, Pair sca
   Pair codes;
   asm("lop3.b32 %0, %1, %2, %3, 0x6A;"  // (bits & mask) ^ FLIP
       : "=r"(codes.bits) : "r"(bits), "r"(CODE << LOW | CODE << (16 + HIGH)), "r"(FLIP));
-  return codes.fma(Pair::of(LOW_STEP, HIGH_STEP), origin).times(scales, half);
+  return codes.fma(Pair::of(LOW_STEP, HIGH_STEP), origin);
 }
 
 __device__ float epilogue(float first, float second) { EPILOGUE }

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pentode.backends.cuda.epilogues import epilogue_defines
 from pentode.backends.plan import Linear
+from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
 from pentode.formats import BLOCK
 
@@ -15,25 +16,37 @@ PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def accepts(step: Linear) -> bool:
-    if step.norm:
-        return step.weight.is_packed and step.precision in PTX_TYPES
-    return step.weight.is_packed and step.x.dtype in PTX_TYPES and step.is_aligned
+    if not step.weight.is_packed or step.weight.block_format.code_dtype or planes_of(step).low_bits < 4:
+        return False
+    return step.precision in PTX_TYPES if step.norm else step.x.dtype in PTX_TYPES and step.is_aligned
 
 
-def header_defines(step: Linear, x: Tensor, weights: dict[str, Any]) -> tuple[tuple[str, object], ...]:
+def planes_of(step: Linear) -> Planes:
+    return Planes(step.weight.block_format)
+
+
+def header_defines(step: Linear, x: Tensor) -> tuple[tuple[str, object], ...]:
+    planes, stored_as = planes_of(step), step.weight.block_format
+    factors, minimum = stored_as.scale.factors, stored_as.minimum
     return (
         *epilogue_defines(step),
         ("Input", dtype_name(x.dtype)),
         ("INPUT_PTX", f'"{PTX_TYPES[x.dtype]}"'),
-        ("Scale", dtype_name(weights["scales"].dtype)),
-        ("BITS", weights["BITS"]),
+        ("Scale", dtype_name(stored_as.scale_dtype)),
+        ("LOW_BITS", planes.low_bits),
+        ("HIGH_BITS", planes.high_bits),
+        ("SUPERBLOCK", stored_as.blocks),
+        ("BLOCK_GROUPS", stored_as.groups),
+        ("FACTORS", stored_as.factor_count),
+        ("FACTOR_ZERO", factors.zero if factors else 0),
+        ("MINIMUM_SIGN", 0 if not minimum else -1 if minimum.is_negated else 1),
     )
 
 
-def last_arguments(step: Linear, weights: dict[str, Any]) -> dict[str, Any]:
-    """Those that follow the activations and the codes."""
+def last_arguments(step: Linear) -> dict[str, Any]:
+    """Those that follow the activations."""
     return {
-        "scales": weights["scales"],
+        "weights": step.weight.data,
         "blocks": step.weight.columns // BLOCK,
         "tokens": len(step.x),
         "features": step.weight.rows,

@@ -8,10 +8,10 @@ from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.epilogues import epilogue_defines
 from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch
-from pentode.backends.triton.planes import weight_arguments
+from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, round_up
-from pentode.formats import BLOCK, format_name
+from pentode.formats import BLOCK, PACKED_FORMATS, format_name
 
 _SOURCE = "packed_product.cu"
 # As in the source.
@@ -45,10 +45,10 @@ class Int8Product:
             kernel = CudaKernel(_SOURCE, "round_rows", defines)
             before.append(Launch(kernel, (rows,), inputs | rounded, warps=min(ceil_div(blocks, 8), 16)))
 
-        weights = weight_arguments(step.weight)
+        codes, _, scales, _ = Planes(step.weight.block_format).of(step.weight.data, step.weight.rows)
         arguments = {
-            "weight_codes": weights["weights"],
-            "weight_scales": weights["scales"],
+            "weight_codes": codes,
+            "weight_scales": scales,
             "features": step.weight.rows,
             "out": step.out,
             "out_stride": step.out.stride(0),
@@ -78,4 +78,4 @@ INT8_ROUTES = (
 
 
 def accepts(step: Linear) -> bool:
-    return step.may_round_input and step.is_aligned
+    return step.may_round_input and step.is_aligned and step.weight.format in PACKED_FORMATS.values()

@@ -8,7 +8,7 @@
 
 #include "halves.cuh"
 
-constexpr int FEATURES = 16 * TILES, EIGHTS = TOKENS / 8, PIECES = BITS / 4;
+constexpr int FEATURES = 16 * TILES, EIGHTS = TOKENS / 8;
 constexpr int ROUND = 4 * WARPS;  // blocks that the warps take at once
 
 union Shared {
@@ -23,8 +23,11 @@ struct Place {
   const int first_feature = FEATURES * blockIdx.x;
 };
 
-__device__ void prefetch_run(const void* start, unsigned bytes) {
+// The instruction takes whole pieces of 16 bytes.
+template <class T> __device__ void prefetch_run(const T* items, unsigned count) {
 #if __CUDA_ARCH__ >= 900
+  const size_t start = reinterpret_cast<size_t>(items) / 16 * 16;
+  const unsigned bytes = count * sizeof(T) / 16 * 16;
   if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif
 }
@@ -39,41 +42,48 @@ __device__ uint4 load_once(const uint4* from) {
 // A lane's block of a tile's rows `group` and `group + 8`.
 struct Held {
   uint4 codes[2][PIECES];
-  Scale scales[2];
+  Header headers[2];
 
-  // Of the block's `index`th eight values, pair i is values i and i + 4.
-  __device__ void decode(int half, int index, Pair (&pairs)[4]) const {
-    const Pair both = scale_pair(scales[0], scales[1]);
-    const unsigned* words = &codes[half][0].x + index * PIECES;
+  // Of the block's `eight`th eight values, pair i is values i and i + 4.
+  __device__ Pair pair(int half, int eight, int i) const {
+    const unsigned* words = &codes[half][0].x + eight * PIECES;
+    if (BITS == 8) return decode_pair<0, 0>(__byte_perm(*words, words[PIECES - 1], 0x400 + 0x101 * i));
+    if (BITS == 4) return i % 2 ? decode_pair<4, 4>(*words >> i / 2 * 8) : decode_pair<0, 0>(*words >> i / 2 * 8);
+    const int start = (2 * eight + i % 2) * HIGH_BITS;
+    const unsigned highs = above_nibble(headers[half].highs.at[start / 8], start % 8);
+    return decode_pair<0, 0>(merge_nibbles(*words >> i % 2 * 4, highs) >> i / 2 * 8);
+  }
+
+  __device__ void decode(int half, int eight, Pair (&pairs)[4]) const {
+    const Mapping mapping = Mapping::of(headers);
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const unsigned bits = BITS == 8 ? __byte_perm(*words, words[PIECES - 1], 0x400 + 0x101 * i) : *words >> i / 2 * 8;
-      pairs[i] = BITS == 4 && i % 2 ? decode_pair<4, 4>(bits, both, half) : decode_pair<0, 0>(bits, both, half);
-    }
+    for (int i = 0; i < 4; i++) pairs[i] = mapping.apply(pair(half, eight, i), half, eight);
   }
 };
 
 // This thread block's rows. Those past the matrix repeat its last.
 struct Weights {
-  const uint4* codes;
-  const Scale* scales;
+  Planes planes;
   int blocks, rows;
 
-  // The scales and each row's start, into L2, which is safe even while the kernel before is writing them.
+  // The headers and each row's start, into L2, which is safe even while the kernel before is writing them.
   __device__ void prefetch_start() const {
     const int height = min(FEATURES, rows);
-    if (threadIdx.x < height) prefetch_run(codes + threadIdx.x * blocks * PIECES, min(512, blocks * PIECES * 16));
-    if (threadIdx.x == 32 * WARPS - 1) prefetch_run(scales, height * blocks * sizeof(Scale) / 16 * 16);
+    if (threadIdx.x < height) prefetch_run(planes.lows + threadIdx.x * blocks * PIECES, min(32, blocks * PIECES));
+    if (threadIdx.x == 32 * WARPS - 1) {
+      prefetch_run(planes.floats, height * blocks / SUPERBLOCK);
+      if (FACTORS) prefetch_run(planes.factors, height * blocks);
+      if (HIGH_BITS) prefetch_run(planes.highs, height * blocks);
+    }
   }
 
-  // Past the last block, a zero scale makes the codes count for nothing.
   __device__ Held fetch(int tile, int block) const {
     Held held = {};
 #pragma unroll
     for (int half = 0; half < 2 && block < blocks; half++) {
       const unsigned index = min(16 * tile + 8 * half + Place().group, rows - 1) * blocks + block;
-      for (int i = 0; i < PIECES; i++) held.codes[half][i] = load_once(codes + index * PIECES + i);
-      held.scales[half] = scales[index];
+      for (int i = 0; i < PIECES; i++) held.codes[half][i] = load_once(planes.lows + index * PIECES + i);
+      held.headers[half] = planes.header(index);
     }
     return held;
   }
@@ -145,11 +155,10 @@ __device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long 
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-stream_product(const Input* x, long long x_stride, const uint4* codes, const Scale* scales, int blocks, int tokens,
-               int features, Output* out, long long out_stride) {
+stream_product(const Input* x, long long x_stride, const char* all_weights, int blocks, int tokens, int features,
+               Output* out, long long out_stride) {
   const Place at;
-  const size_t before = (size_t)at.first_feature * blocks;
-  const Weights weights{codes + before * PIECES, scales + before, blocks, features - at.first_feature};
+  const Weights weights{{all_weights, features, blocks, at.first_feature}, blocks, features - at.first_feature};
   const Inputs source{x, x_stride, blocks, tokens};
   weights.prefetch_start();
   await_previous();

@@ -7,9 +7,8 @@ from pentode.backends.cuda.halves import PROCESSORS, header_defines, last_argume
 from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.linear import normalized
-from pentode.backends.triton.planes import weight_arguments
 from pentode.core.sizes import ceil_div
-from pentode.formats import BLOCK
+from pentode.formats import BLOCK, Q4_0
 
 _TILE = 16  # features, as in the source
 _MOST_TILES = 5  # that a lane's registers hold
@@ -24,19 +23,18 @@ class StreamProduct:
         return len(step.x) <= self.most_rows and not spills
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
-        (x, before), weights, tiles = normalized(step, scratch), weight_arguments(step.weight), _tiles(step)
+        (x, before), tiles = normalized(step, scratch), _tiles(step)
         warps = min(ceil_div(step.weight.columns, 4 * BLOCK), 12 if self._burden(step) == 1 else 8)
         sizes = ("TOKENS", self.most_rows), ("TILES", tiles), ("WARPS", warps)
         shared_bytes = 4 * warps * self.most_rows * max(_TILE * tiles + 4, 64)
-        defines = *header_defines(step, x, weights), *sizes
+        defines = *header_defines(step, x), *sizes
         kernel = CudaKernel("stream_product.cu", "stream_product", defines, shared_bytes, awaits_first=True)
-        arguments = rows_of(x=x) | {"codes": weights["weights"]} | last_arguments(step, weights)
+        arguments = rows_of(x=x) | last_arguments(step)
         return [*before, Launch(kernel, (ceil_div(step.weight.rows, _TILE * tiles),), arguments, warps)]
 
     def _burden(self, step: Linear) -> int:
-        """On a lane's registers: 1 for four bits and eight rows."""
-        bits: int = weight_arguments(step.weight)["BITS"]
-        return self.most_rows * bits // 32
+        """On a lane's registers: 1 for Q4_0 and eight rows."""
+        return self.most_rows // (8 if step.weight.format is Q4_0 else 4)
 
 
 STREAM_ROUTES = StreamProduct(8), StreamProduct(16), StreamProduct(32)

@@ -10,7 +10,7 @@
 #include "halves.cuh"
 
 constexpr int DEPTH = 128;  // columns in a stage
-constexpr int FEATURES = 64 * GROUPS, THREADS = 128 * GROUPS, ROW_BYTES = DEPTH * BITS / 8;
+constexpr int FEATURES = 64 * GROUPS, THREADS = 128 * GROUPS, ROW_BYTES = DEPTH * LOW_BITS / 8;
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
@@ -32,15 +32,26 @@ struct Shared {
 extern __shared__ __align__(1024) Shared shared_memory[];
 
 // Of a block's values, the instruction wants this lane to hold 8j + 2 * part and the next, for each j.
-__device__ void decode(const uint4 (&block)[BITS / 4], Pair scales, int half, Pair (&values)[4]) {
+__device__ void decode(const uint4 (&block)[PIECES], Highs highs, Mapping mapping, int half, Pair (&values)[4]) {
   const unsigned* words = &block[0].x;
-  const unsigned part = threadIdx.x % 4, selector = BITS == 4 ? 0x101 * part : 0x202 * part + 0x100;
+  auto permute = [](unsigned first, unsigned second, unsigned selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
+    return first;
+  };
+  const unsigned part = threadIdx.x % 4, own_bytes = 0x101 * part + 0x400;
 #pragma unroll
   for (int j = 0; j < 4; j++) {
-    unsigned bytes;
-    asm("prmt.b32 %0, %1, %2, %3;"
-        : "=r"(bytes) : "r"(words[j * BITS / 4]), "r"(words[j * BITS / 4 + BITS / 8]), "r"(selector));
-    values[j] = decode_pair<0, BITS % 8>(bytes, scales, half);
+    Pair codes;
+    if (BITS == 8) {
+      codes = decode_pair<0, 0>(permute(words[j * PIECES], words[j * PIECES + PIECES - 1], 0x202 * part + 0x100));
+    } else if (BITS == 4) {
+      codes = decode_pair<0, 4>(permute(words[j], words[j], own_bytes));
+    } else {
+      const unsigned high = highs.at[2 * j * HIGH_BITS / 8], fields = permute(high, high >> HIGH_BITS, own_bytes);
+      const unsigned nibbles = permute(words[j], words[j] >> 4, own_bytes);
+      codes = decode_pair<0, 0>(merge_nibbles(nibbles, above_nibble(fields, 2 * j * HIGH_BITS % 8)));
+    }
+    values[j] = mapping.apply(codes, half, j);
   }
 }
 
@@ -114,30 +125,46 @@ struct Ring {
   }
 };
 
-// Rows of scales are not aligned as the copy engine needs. Each part reads every fourth of its two rows, a step early.
-struct Scales {
-  const Scale* rows[2];
+// Rows of headers are not aligned as the copy engine needs. Each part reads every fourth of its two rows, a step early.
+struct Headers {
+  const Planes planes;
   const int blocks;
-  Scale coming[2];
+  unsigned rows[2];  // their first blocks
+  Header coming[2];
 
-  __device__ Scales(const Scale* all, int features, int blocks, const Ring& ring) : blocks(blocks) {
+  __device__ Headers(const char* weights, int features, int blocks, const Ring& ring)
+      : planes(weights, features, blocks, Place().first_feature), blocks(blocks) {
     const Place at;
-    constexpr int SECTOR = 32 / sizeof(Scale);
     const int start = ring.first * (DEPTH / 32), end = min(start + ring.count * (DEPTH / 32), blocks);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      rows[half] = all + (size_t)min(at.first_feature + at.row + 8 * half, features - 1) * blocks;
-#pragma unroll 1
-      for (int block = start + SECTOR * at.part; block < end; block += 4 * SECTOR) prefetch(rows[half] + block);
+      rows[half] = min(at.row + 8 * half, features - 1 - at.first_feature) * blocks;
+      prefetch_run(planes.floats, (rows[half] + start) / SUPERBLOCK, (rows[half] + end) / SUPERBLOCK);
+      if (FACTORS) prefetch_run(planes.factors, rows[half] + start, rows[half] + end);
+      if (HIGH_BITS) prefetch_run(planes.highs, rows[half] + start, rows[half] + end);
     }
     fetch(ring.first);
   }
 
+  template <class T> static __device__ void prefetch_run(const T* plane, unsigned start, unsigned end) {
+    constexpr int SECTOR = 32 / sizeof(T);
+#pragma unroll 1
+    for (unsigned index = start + SECTOR * Place().part; index < end; index += 4 * SECTOR) prefetch(plane + index);
+  }
+
   __device__ void fetch(int step) {
     const int block = step * (DEPTH / 32) + Place().part;
-    for (int half = 0; half < 2; half++) coming[half] = block < blocks ? rows[half][block] : Scale{};
+    for (int half = 0; half < 2; half++) coming[half] = block < blocks ? planes.header(rows[half] + block) : Header{};
   }
 };
+
+// The copy that another part of the same rows has.
+template <class T> __device__ T from_part(T own, int part) {
+  auto* words = reinterpret_cast<unsigned*>(&own);
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 4; i++) words[i] = __shfl_sync(ALL_LANES, words[i], part, 4);
+  return own;
+}
 
 // sums += the two rows' values of two blocks, times 64 columns of x. It returns once the call before has finished.
 __device__ void multiply(const Pair (&values)[2][2][4], const void* x, float (&sums)[TOKENS / 2]) {
@@ -190,13 +217,13 @@ __device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long o
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes, const Scale* all_scales,
+warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes, const char* weights,
                   int blocks, int tokens, int features, Output* out, long long out_stride) {
   const Place at;
   const int steps = (blocks + DEPTH / 32 - 1) / (DEPTH / 32), first = steps * blockIdx.z / gridDim.z;
   const Ring ring{x, codes, first_token_of(tokens), first, int(steps * (blockIdx.z + 1) / gridDim.z) - first};
   release_next();
-  Scales scales(all_scales, features, blocks, ring);
+  Headers headers(weights, features, blocks, ring);
   ring.start();
 
   const int swizzle = at.row * ROW_BYTES / 128 % (ROW_BYTES / 16);
@@ -204,21 +231,22 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
   int step = 0;
 #pragma unroll 1
   do {  // with a way around the loop, the assembler would wait for each instruction by itself
-    const Pair own_scales = scale_pair(scales.coming[0], scales.coming[1]);
-    scales.fetch(first + step + 1);
+    const Mapping own_mapping = Mapping::of(headers.coming);
+    const Highs own_highs[] = {headers.coming[0].highs, headers.coming[1].highs};
+    headers.fetch(first + step + 1);
     const Stage& stage = ring.enter(step);
 #pragma unroll
     for (int slice = 0; slice < DEPTH / 64; slice++) {
       Pair values[2][2][4];
 #pragma unroll
       for (int block = 2 * slice; block < 2 * slice + 2; block++) {
-        const Pair both_scales = {__shfl_sync(ALL_LANES, own_scales.bits, block, 4)};
+        const Mapping mapping = from_part(own_mapping, block);
 #pragma unroll
         for (int half = 0; half < 2; half++) {
           const auto* pieces = reinterpret_cast<const uint4*>(stage.codes[at.row + 8 * half]);
-          uint4 packed[BITS / 4];
-          for (int i = 0; i < BITS / 4; i++) packed[i] = pieces[(block * BITS / 4 + i) ^ swizzle];
-          decode(packed, both_scales, half, values[block % 2][half]);
+          uint4 packed[PIECES];
+          for (int i = 0; i < PIECES; i++) packed[i] = pieces[(block * PIECES + i) ^ swizzle];
+          decode(packed, HIGH_BITS ? from_part(own_highs[half], block) : Highs{}, mapping, half, values[block % 2][half]);
         }
       }
       multiply(values, stage.x[slice], sums);

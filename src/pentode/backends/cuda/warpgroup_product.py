@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.halves import PROCESSORS, PTX_TYPES, header_defines, last_arguments
+from pentode.backends.cuda.halves import PROCESSORS, PTX_TYPES, header_defines, last_arguments, planes_of
 from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch, Tiled
 from pentode.backends.triton.linear import normalized
-from pentode.backends.triton.planes import weight_arguments
 from pentode.core.sizes import ceil_div
 
 _DEPTH = 128  # as in the source
@@ -28,12 +27,12 @@ class WarpgroupProduct:
         return self is min(WARPGROUP_ROUTES, key=lambda route: route._quickest(step))
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
-        (x, before), weights = normalized(step, scratch), weight_arguments(step.weight)
-        features, row_bytes = 64 * self.groups, _DEPTH * weights["BITS"] // 8
+        (x, before), planes = normalized(step, scratch), planes_of(step)
+        features, row_bytes = 64 * self.groups, _DEPTH * planes.low_bits // 8
         stage = self.rows * _DEPTH * x.itemsize + features * row_bytes
         stages = self.stage_bytes // stage
         defines = (
-            *header_defines(step, x, weights),
+            *header_defines(step, x),
             ("GROUPS", self.groups),
             ("TOKENS", self.rows),
             ("STAGES", stages),
@@ -42,9 +41,10 @@ class WarpgroupProduct:
         )
         shared_bytes = max(stages * stage, 4 * self.rows * (features + 4)) + _BARRIER_BYTES
         kernel = CudaKernel("warpgroup_product.cu", "warpgroup_product", defines, shared_bytes)
-        tiled = {"x": Tiled(x, self.rows, 128), "codes": Tiled(weights["weights"].flatten(1), features, row_bytes)}
+        codes = planes.of(step.weight.data, step.weight.rows)[0].flatten(1)
+        tiled = {"x": Tiled(x, self.rows, 128), "codes": Tiled(codes, features, row_bytes)}
         _, grid = self._quickest(step)
-        return [*before, Launch(kernel, grid, tiled | last_arguments(step, weights), 4 * self.groups, cluster=grid[2])]
+        return [*before, Launch(kernel, grid, tiled | last_arguments(step), 4 * self.groups, cluster=grid[2])]
 
     def _quickest(self, step: Linear) -> tuple[float, tuple[int, int, int]]:
         """The best grid, and its time."""

@@ -1,13 +1,16 @@
-"""Canonical blocks to floats, by a kernel written from the format's decoder."""
+"""Canonical blocks to floats, by a kernel written from the format's description."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import Any, assert_never
+from typing import Any
 
-from pentode.backends.triton.formulas import define, function_source
+from pentode.backends.triton.formulas import define
 from pentode.backends.triton.launch import Launch
 from pentode.backends.work import Decoding
 from pentode.core.sizes import ceil_div
-from pentode.formats.decoder import STRIP, Bits, Decoder, Field, Number, Part
+from pentode.formats import BlockFormat
+from pentode.formats.block import SMALLEST_GROUP
+from pentode.formats.fields import Bits
 
 _VALUES = 1024  # in a program
 _WARPS = 4
@@ -21,53 +24,49 @@ def decode(data, out, blocks):
     last = tl.minimum(blocks - first_block, {blocks}).to(tl.int32) - 1
     start = data + first_block * {block_bytes} + tl.minimum(block, last) * {block_bytes}
     index = first + tl.arange(0, {strip})[None, :]
-    values = decoded({fields})
-    tl.store(out + first_block * {values} + (block * {values} + index), values, mask=block <= last)
+    tl.store(out + first_block * {values} + (block * {values} + index), {decoded}, mask=block <= last)
 """
 
 
 def decode_launches(work: Decoding) -> list[Launch]:
     arguments = {"data": work.data, "out": work.out, "blocks": len(work.data)}
-    return [Launch(_kernel(work.decoder), (ceil_div(work.out.numel(), _VALUES),), arguments, _WARPS, is_exact=True)]
+    return [Launch(_kernel(work.format), (ceil_div(work.out.numel(), _VALUES),), arguments, _WARPS, is_exact=True)]
 
 
 @cache
-def _kernel(decoder: Decoder) -> Any:
+def _kernel(block_format: BlockFormat) -> Any:
+    codes = block_format.codes.assemble(lambda bits: _read_bits(bits, _Source("index")))
+    group = _Source("first") // block_format.group
     kernel = _KERNEL.format(
-        blocks=_VALUES // decoder.values,
-        strips=_VALUES // STRIP,
-        strips_in_block=decoder.values // STRIP,
-        strip=STRIP,
-        values=decoder.values,
-        block_bytes=decoder.block_bytes,
-        fields=", ".join(map(_read, decoder.fields)),
+        blocks=_VALUES // block_format.values,
+        strips=_VALUES // SMALLEST_GROUP,
+        strips_in_block=block_format.values // SMALLEST_GROUP,
+        strip=SMALLEST_GROUP,
+        values=block_format.values,
+        block_bytes=block_format.block_bytes,
+        decoded=block_format.evaluate(codes, _read_float, lambda bits: _read_bits(bits, group)),
     )
-    return define(function_source(decoder.formula, "decoded") + kernel, "decode")
+    return define(kernel, "decode")
 
 
-def _read(field: Field) -> str:
-    match field:
-        case Number():
-            return f"tl.load((start + {field.offset}).to(tl.pointer_type(tl.float16))).to(tl.float32)"
-        case Part():
-            return f"first // {field.shared_by}"
-        case Bits():
-            byte, shift = field.place(_Source("index" if field.shared_by < STRIP else "first"))
-            return f"tl.load(start + {byte}).to(tl.int32) >> {shift} & {field.mask}"
-    assert_never(field)
+def _read_float(offset: int) -> "_Source":
+    return _Source(f"tl.load((start + {offset}).to(tl.pointer_type(tl.float16))).to(tl.float32)")
+
+
+def _read_bits(bits: Bits, index: "_Source") -> "_Source":
+    byte, shift = bits.place(index)
+    return _Source(f"(tl.load(start + {byte}).to(tl.int32) >> {shift} & {bits.mask})")
+
+
+def _operator(symbol: str, identity: int) -> Callable[["_Source", object], "_Source"]:
+    return lambda self, other: self if other == identity else _Source(f"({self} {symbol} {other})")
 
 
 class _Source(str):
     """Arithmetic on it gives the source of that arithmetic."""
 
-    def __add__(self, other: object) -> "_Source":
-        return _Source(f"({self} + {other})")
-
-    def __mul__(self, other: object) -> "_Source":
-        return _Source(f"({self} * {other})")
-
-    def __floordiv__(self, other: object) -> "_Source":
-        return self if other == 1 else _Source(f"({self} // {other})")
+    __add__, __sub__, __or__, __xor__, __lshift__ = (_operator(symbol, 0) for symbol in ("+", "-", "|", "^", "<<"))
+    __mul__, __floordiv__ = _operator("*", 1), _operator("//", 1)
 
     def __mod__(self, other: object) -> "_Source":
         return _Source("0" if other == 1 else f"({self} % {other})")

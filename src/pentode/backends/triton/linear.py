@@ -10,9 +10,9 @@ from torch import Tensor
 from pentode.backends.plan import Linear, Matrix, Normalize
 from pentode.backends.triton.formulas import epilogue_function
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
-from pentode.backends.triton.planes import weight_arguments
 from pentode.backends.triton.products import matrix_product, vector_product
 from pentode.backends.triton.rowwise import expand_launch, normalize_launch
+from pentode.backends.triton.weights import weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.formula import epilogues
 
@@ -111,7 +111,6 @@ def _output_arguments(step: Linear) -> dict[str, Any]:
     return dict(
         rows_of(out=step.out),
         count=len(step.x),
-        features=step.weight.rows,
         EPILOGUE=epilogue_function(epilogue),
         READS=reads,
     )

@@ -1,112 +1,127 @@
-"""The GPU's layout of a matrix, and its decoders.
+"""The GPU's layout of a matrix. A dense one is row-major, and a packed one is row-major planes in one buffer:
 
-A dense matrix is row-major. A packed one is two row-major planes in one buffer: the codes, in the order of their
-values, and then the scales. Codes are signed bytes; 4-bit codes are stored plus 8, the first in the low half.
+    low       the first piece of each code, in the order of the values, from the lowest bits of a byte up
+    high      the rest of each code. Of a block's values 8j + 2p + e, byte p holds field 2j + e, or its share of them.
+    floats    each superblock's scale, then any minimum
+    factors   each block's, as unsigned bytes: those of the scale, then those of the minimum
+
+So the high bits of a value lie in the same byte of a word as its low four do.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate, zip_longest
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from pentode.backends.base import columns_of
 from pentode.backends.plan import Matrix
-from pentode.formats import BLOCK, INT8, Q4_0, Q8_0, BlockFormat, Format
-from pentode.formats.block import as_pairs
+from pentode.core.sizes import ceil_div
+from pentode.formats import BlockFormat, Format
+from pentode.formats.fields import Bits, Coefficient, Integers, runs
+from pentode.formats.moves import Unit, recipes
 
-
-@triton.jit
-def _q4_codes(packed: tl.tensor) -> tl.tensor:
-    return tl.interleave(_to_float(packed & 15, 8), _to_float(packed >> 4, 8))
-
-
-@triton.jit
-def _q8_codes(packed: tl.tensor) -> tl.tensor:
-    return _to_float(packed ^ 128, 128)
-
-
-@triton.jit
-def _to_float(x: tl.tensor, ZERO_POINT: tl.constexpr) -> tl.tensor:
-    # Written into the mantissa of 2^23: the conversion instruction runs at a fraction of this rate.
-    return (x.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + ZERO_POINT)
+_BYTES_AT_ONCE = 2**24  # bounds the temporaries
 
 
 @dataclass(frozen=True)
-class Codec:
-    pack: Callable[[Tensor], Tensor]  # int8 codes -> the plane's bytes
-    unpack: Callable[[Tensor], Tensor]
-    decode: Any  # on the device: the plane's bytes -> float32 codes
+class Planes:
+    format: BlockFormat
 
+    @property
+    def low_bits(self) -> int:
+        return self.format.codes.pieces[0].width
 
-CODECS = {
-    Q4_0: Codec(
-        pack=lambda codes: (codes[..., ::2] + 8).view(torch.uint8) | (codes[..., 1::2] + 8).view(torch.uint8) << 4,
-        unpack=lambda packed: torch.stack([packed & 15, packed >> 4], -1).flatten(-2).view(torch.int8) - 8,
-        decode=_q4_codes,
-    ),
-    **dict.fromkeys([Q8_0, INT8], Codec(pack=Q8_0.pack, unpack=Q8_0.unpack, decode=_q8_codes)),
-}
+    @property
+    def high_bits(self) -> int:
+        return self.format.bits - self.low_bits
+
+    @property
+    def sizes(self) -> list[int]:
+        """A superblock's bytes in each plane."""
+        stored_as, eights = self.format, self.format.values // 8
+        factors = stored_as.blocks * stored_as.factor_count
+        return [eights * self.low_bits, eights * self.high_bits, stored_as.float_bytes, factors]
+
+    def of(self, data: Tensor, rows: int) -> list[Tensor]:
+        """Each as uint8 [rows, superblocks, bytes]."""
+        count = len(data) // sum(self.sizes)
+        flat = data.split([count * size for size in self.sizes])
+        return [plane.view(rows, count // rows, size) for plane, size in zip(flat, self.sizes, strict=True)]
+
+    @property
+    def joined(self) -> BlockFormat:
+        """One superblock's share of the planes, end to end."""
+        stored_as, width = self.format, self.high_bits
+        high, floats, factors, end = accumulate(self.sizes)
+
+        def place_high(index: int) -> tuple[int, int]:
+            word, shift = divmod((index // 8 * 2 + index % 2) * width, 8)
+            return high + 4 * word + index % 8 // 2, shift
+
+        def moved(number: int, coefficient: Coefficient) -> Coefficient:
+            def place(index: int) -> tuple[int, int]:
+                block, group = divmod(index, stored_as.groups)
+                return factors + block * stored_as.factor_count + number * stored_as.groups + group, 0
+
+            unsigned = Integers((Bits(coefficient.factors.width, place),)) if coefficient.factors else None
+            return Coefficient(floats + number * stored_as.scale_dtype.itemsize, unsigned)
+
+        pieces = (runs(0, self.low_bits, run=1), *[Bits(width, place_high)] * (width > 0))
+        return replace(
+            stored_as,
+            block_bytes=end,
+            codes=replace(stored_as.codes, pieces=pieces),
+            scale=moved(0, stored_as.scale),
+            minimum=moved(1, stored_as.minimum) if stored_as.minimum else None,
+        )
 
 
 def lay_out(canonical: Tensor, stored_as: Format) -> Matrix:
-    data = canonical.contiguous()
-    if isinstance(stored_as, BlockFormat):
-        scales, packed = stored_as.split(data)
-        codes = CODECS[stored_as].pack(stored_as.unpack(packed))
-        data = torch.cat([codes.flatten().view(torch.int16), as_pairs(scales).flatten()]).view(torch.uint8)
-    return Matrix(len(canonical), columns_of(canonical, stored_as), stored_as, data)
+    rows, columns = len(canonical), columns_of(canonical, stored_as)
+    if not isinstance(stored_as, BlockFormat):
+        return Matrix(rows, columns, stored_as, canonical.contiguous())
+    layout, superblocks = Planes(stored_as), canonical.unflatten(1, (-1, stored_as.block_bytes))
+    data = canonical.new_empty(rows * superblocks.shape[1] * sum(layout.sizes))
+    for slab, *planes in _slabs(superblocks, *layout.of(data, rows)):
+        for plane, share in zip(planes, _moved(slab, layout, into_planes=True).split(layout.sizes, 2), strict=True):
+            plane.copy_(share)
+    return Matrix(rows, columns, stored_as, data)
 
 
 def canonical(matrix: Matrix) -> Tensor:
-    if not isinstance(matrix.format, BlockFormat):
+    if not isinstance(stored_as := matrix.format, BlockFormat):
         return matrix.data
-    codes, scales = planes(matrix, matrix.format)
-    return matrix.format.join(scales, matrix.format.pack(CODECS[matrix.format].unpack(codes)))
+    layout = Planes(stored_as)
+    superblocks = matrix.data.new_empty(matrix.rows, matrix.columns // stored_as.values, stored_as.block_bytes)
+    for slab, *planes in _slabs(superblocks, *layout.of(matrix.data, matrix.rows)):
+        slab.copy_(_moved(torch.cat(planes, 2), layout, into_planes=False))
+    return superblocks.flatten(1)
 
 
-def planes(matrix: Matrix, block_format: BlockFormat) -> tuple[Tensor, Tensor]:
-    """The codes [rows, blocks, code bytes] and the scales [rows, blocks, 1]."""
-    blocks = matrix.columns // BLOCK
-    boundary = matrix.rows * blocks * block_format.code_bytes
-    codes = matrix.data[:boundary].view(matrix.rows, blocks, block_format.code_bytes)
-    return codes, matrix.data[boundary:].view(block_format.scale_dtype).view(matrix.rows, blocks, 1)
+def _slabs(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    height = ceil_div(_BYTES_AT_ONCE, tensors[0][0].numel())
+    return list(zip(*(tensor.split(height) for tensor in tensors), strict=True))
 
 
-def weight_arguments(matrix: Matrix) -> dict[str, Any]:
-    """What a kernel passes on to `load_weights`."""
-    if not isinstance(matrix.format, BlockFormat):
-        return {"weights": matrix.data, "scales": None, "depth": matrix.columns, "BITS": 0, "DECODE": None}
-    codes, scales = planes(matrix, matrix.format)
-    decode = CODECS[matrix.format].decode
-    return {"weights": codes, "scales": scales, "depth": matrix.columns, "BITS": matrix.format.bits, "DECODE": decode}
+def _moved(source: Tensor, layout: Planes, into_planes: bool) -> Tensor:
+    result, turns = _recipe(layout, into_planes, source.device)
+    for places, right, left, mask in turns:
+        result = result ^ (source.index_select(2, places) >> right << left & mask)
+    return result
 
 
-@triton.jit
-def load_weights(
-    weights: tl.tensor,
-    scales: tl.tensor,
-    depth: tl.tensor,
-    rows: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    BITS: tl.constexpr,
-    DECODE: tl.constexpr,
-) -> tl.tensor:
-    """A tile [rows, WIDTH] from column `first`, zero past the last column. Packed weights come as float32."""
-    rows = rows.to(tl.int64)[:, None]
-    if DECODE is None:
-        columns = first + tl.arange(0, WIDTH)[None, :]
-        tile = tl.load(weights + rows * depth + columns, mask=columns < depth, other=0)
-    else:
-        blocks, first_block = depth // 32, first // 32
-        row_bytes = blocks * (4 * BITS)
-        offsets = first_block * (4 * BITS) + tl.arange(0, WIDTH * BITS // 8)[None, :]
-        codes = DECODE(tl.load(weights + rows * row_bytes + offsets, mask=offsets < row_bytes, other=0))
-        indices = first_block + tl.arange(0, WIDTH // 32)[None, :]
-        factors = tl.load(scales + rows * blocks + indices, mask=indices < blocks, other=0).to(tl.float32)
-        tile = (codes.reshape(rows.shape[0], WIDTH // 32, 32) * factors[:, :, None]).reshape(rows.shape[0], WIDTH)
-    return tile
+@cache
+def _recipe(layout: Planes, into_planes: bool, device: torch.device) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
+    """Each byte's flips, and turns in which each byte takes some bits from one other."""
+    source, target = (layout.format, layout.joined) if into_planes else (layout.joined, layout.format)
+    source_bytes, target_bytes = ([Unit(i, 1) for i in range(form.block_bytes)] for form in (source, target))
+    by_byte = recipes(source, source_bytes, target, target_bytes).values()
+    takings = (
+        [(unit.offset, max(-shift, 0), max(shift, 0), mask) for (unit, shift), mask in recipe.masks.items()]
+        for recipe in by_byte
+    )
+    turns = torch.tensor(list(zip_longest(*takings, fillvalue=(0, 0, 0, 0))), device=device).mT.contiguous()
+    flips = torch.tensor([recipe.flip for recipe in by_byte], dtype=torch.uint8, device=device)
+    return flips, [(turn[0], *turn[1:].to(torch.uint8)) for turn in turns]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pentode.backends.triton.common import await_previous, dot, release_next, rounded, store_rounded, take_turn
-from pentode.backends.triton.planes import load_weights
+from pentode.backends.triton.weights import load_weights
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -14,14 +14,12 @@ def vector_product(
     norm_weight: tl.tensor,
     epsilon: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
     depth: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
     features: tl.tensor,
-    BITS: tl.constexpr,
-    DECODE: tl.constexpr,
+    PLANES: tl.constexpr,
     EPILOGUE: tl.constexpr,
     READS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -32,13 +30,13 @@ def vector_product(
     row, first_feature = tl.program_id(0) % count, tl.program_id(0) // count * FEATURES
     wanted = tl.minimum(first_feature + tl.arange(0, FEATURES), features - 1)
     release_next(OVERLAP)
-    tile = load_weights(weights, scales, depth, wanted, 0, DEPTH, BITS, DECODE)
+    tile = load_weights(weights, features, depth, wanted, 0, DEPTH, PLANES)
     await_previous(OVERLAP)
     x += row.to(tl.int64) * x_stride
     inputs, squares = _load_inputs(x, norm_weight, 0, depth, DEPTH)
     sums = tl.sum(tile.to(tl.float32) * inputs, 1)
     for first in range(DEPTH, depth, DEPTH):
-        tile = load_weights(weights, scales, depth, wanted, first, DEPTH, BITS, DECODE)
+        tile = load_weights(weights, features, depth, wanted, first, DEPTH, PLANES)
         inputs, more_squares = _load_inputs(x, norm_weight, first, depth, DEPTH)
         sums += tl.sum(tile.to(tl.float32) * inputs, 1)
         squares += more_squares
@@ -64,14 +62,12 @@ def matrix_product(
     x: tl.tensor,
     x_stride: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
     depth: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
     features: tl.tensor,
-    BITS: tl.constexpr,
-    DECODE: tl.constexpr,
+    PLANES: tl.constexpr,
     EPILOGUE: tl.constexpr,
     READS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -92,13 +88,13 @@ def matrix_product(
     wanted = tl.minimum(first_feature + tl.arange(0, FEATURES), features - 1)
     x += tl.minimum(rows, count - 1).to(tl.int64)[:, None] * x_stride
     # Decoded weights are in registers, where the tensor cores take only their left operand from.
-    sums = tl.zeros((ROWS, FEATURES) if DECODE is None else (FEATURES, ROWS), tl.float32)
+    sums = tl.zeros((ROWS, FEATURES) if PLANES is None else (FEATURES, ROWS), tl.float32)
     for first in range(0, depth, DEPTH):
         columns = first + tl.arange(0, DEPTH)[None, :]
         inputs = tl.load(x + columns, mask=columns < depth, other=0)
-        tile = rounded(load_weights(weights, scales, depth, wanted, first, DEPTH, BITS, DECODE), inputs.dtype)
-        sums = dot(inputs, tile.T, sums, PRECISION) if DECODE is None else dot(tile, inputs.T, sums, PRECISION)
-    _finish(sums if DECODE is None else sums.T, out, out_stride, rows, count, first_feature, features, EPILOGUE, READS)
+        tile = rounded(load_weights(weights, features, depth, wanted, first, DEPTH, PLANES), inputs.dtype)
+        sums = dot(inputs, tile.T, sums, PRECISION) if PLANES is None else dot(tile, inputs.T, sums, PRECISION)
+    _finish(sums if PLANES is None else sums.T, out, out_stride, rows, count, first_feature, features, EPILOGUE, READS)
 
 
 @triton.jit

@@ -1,7 +1,5 @@
 """Kernels that make one row of output from one row of input: embedding, expansion of packed weights, RMS norm."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,50 +7,49 @@ from torch import Tensor
 from pentode.backends.plan import Embed, Matrix, Normalize
 from pentode.backends.triton.common import store_rounded, take_turn
 from pentode.backends.triton.launch import Launch, rows_of
-from pentode.backends.triton.planes import load_weights, weight_arguments
+from pentode.backends.triton.weights import load_weights, weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
 
 _WIDTH = 256
 
 
 def embed_launch(step: Embed) -> Launch:
-    return _look_up_launch(weight_arguments(step.table), step.ids, step.out, height=1, warps=1)
+    return _look_up_launch(step.table, step.ids, 0, step.out, height=1, warps=1)
 
 
 def expand_launch(matrix: Matrix, out: Tensor, first_row: int = 0) -> Launch:
-    weights = {name: x[first_row:] if isinstance(x, Tensor) else x for name, x in weight_arguments(matrix).items()}
-    return _look_up_launch(weights, None, out, height=8, warps=4)
+    return _look_up_launch(matrix, None, first_row, out, height=8, warps=4)
 
 
-def _look_up_launch(weights: dict[str, Any], ids: Tensor | None, out: Tensor, height: int, warps: int) -> Launch:
-    arguments = weights | rows_of(ids=ids, out=out)
+def _look_up_launch(matrix: Matrix, ids: Tensor | None, first_row: int, out: Tensor, height: int, warps: int) -> Launch:
+    arguments = weight_arguments(matrix) | rows_of(ids=ids, out=out) | {"first_row": first_row}
     grid = ceil_div(len(out), height), ceil_div(out.shape[1], _WIDTH)
     return Launch(look_up, grid, dict(arguments, count=len(out), HEIGHT=height, WIDTH=_WIDTH), warps)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "first_row"])
 def look_up(
     weights: tl.tensor,
-    scales: tl.tensor,
+    features: tl.tensor,
     depth: tl.tensor,
     ids: tl.tensor,
     ids_stride: tl.tensor,
+    first_row: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
-    BITS: tl.constexpr,
-    DECODE: tl.constexpr,
+    PLANES: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """out[i] = weights[ids[i]], or weights[i] if there are no ids."""
+    """out[i] = weights[ids[i]], or weights[first_row + i] if there are no ids."""
     take_turn(OVERLAP)
     rows, first = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1) * WIDTH
     wanted = tl.minimum(rows, count - 1)
     if ids is not None:
         wanted = tl.load(ids + wanted * ids_stride)
-    tile = load_weights(weights, scales, depth, wanted, first, WIDTH, BITS, DECODE)
+    tile = load_weights(weights, features, depth, first_row + wanted, first, WIDTH, PLANES)
     columns = first + tl.arange(0, WIDTH)[None, :]
     inside = (rows[:, None] < count) & (columns < depth)
     store_rounded(out + rows.to(tl.int64)[:, None] * out_stride + columns, tile.to(tl.float32), inside)

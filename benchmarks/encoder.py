@@ -1,0 +1,107 @@
+"""T5-XXL's encoder from GGUF files on a GPU, beside transformers in bfloat16 with the same random weights."""
+
+import argparse
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from workloads import print_table, repeated, time_in_turns
+
+import pentode
+from pentode.files.gguf_writer import Pending
+from pentode.files.stored import Blocks, floats
+from pentode.formats import GGML_FORMATS, Q8_0
+from pentode.model.opening import open_checkpoint
+from pentode.t5.checkpoint import EMBEDDING, Sublayer, is_table
+from pentode.t5.config import parse_config
+from pentode.t5.to_gguf import write_t5
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.formats import random_blocks
+
+RIVAL = "transformers bf16"
+XXL = {"d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "feed_forward_proj": "gated-gelu"}
+
+
+def format_in(mix, name, layers):
+    """As llama-quantize mixes them: "_m" gives six bits to the embedding, and to some layers' values and outputs."""
+    if not mix.endswith("_m"):
+        return GGML_FORMATS[mix]
+    if name != EMBEDDING:
+        layer, eighth = Sublayer.of(name).layer, layers // 8
+        is_favoured = not eighth <= layer < 7 * layers // 8 or (layer - eighth) % 3 == 2
+        if not (is_favoured and name.endswith((".v.weight", ".wo.weight"))):
+            return GGML_FORMATS[mix.removesuffix("_m")]
+    return GGML_FORMATS["q6_k"]
+
+
+def random_matrix(stored_as, name, rows, columns):
+    size = 1 if name == EMBEDDING else (columns * (XXL["d_kv"] if name.endswith(".q.weight") else 1)) ** -0.5
+    with torch.device("cuda"):
+        if stored_as is Q8_0:
+            return pentode.ops.ggml_quantize(torch.randn(rows, columns) * size, "q8_0")
+        return random_blocks(stored_as, rows, columns, size)
+
+
+def write_random(path, config, mix):
+    with torch.device("meta"):
+        shapes = {name: x.shape for name, x in transformers.T5EncoderModel(config).named_parameters()}
+    tensors = {}
+    for name, shape in shapes.items():
+        if is_table(name):
+            tensors[name] = Pending(
+                shape, torch.float32, partial(torch.ones if len(shape) == 1 else torch.randn, shape)
+            )
+        else:
+            stored_as = format_in(mix, name, config.num_layers)
+            tensors[name] = Pending(shape, stored_as, partial(random_matrix, stored_as, name, *shape))
+    write_t5(path, parse_config(config.to_dict(), {}, "XXL"), tensors, None)
+
+
+def rival_of(path, config):
+    with torch.device("meta"):
+        model = transformers.T5EncoderModel(config).bfloat16()
+    weights = model.to_empty(device="cuda").requires_grad_(False).state_dict()
+    for name, stored in open_checkpoint(path)[0].tensors.items():
+        weights[name].copy_(floats(Blocks(stored.data.cuda(), stored.format) if isinstance(stored, Blocks) else stored))
+    weights["encoder.embed_tokens.weight"].copy_(weights[EMBEDDING])
+    return model.eval()
+
+
+def measure(path, config, batches, rounds):
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before, model = torch.cuda.memory_reserved(), pentode.load(path)
+    model.encode(torch.randint(32000, (1, 512)))
+    size, peak = path.stat().st_size / 2**30, (torch.cuda.max_memory_reserved() - before) / 2**30
+    print(f"\n{path.name}: {size:.2f} GiB. Loading it and encoding 512 tokens reserves at most {peak:.2f} GiB")
+
+    rival = rival_of(path, config)
+    for batch in batches:
+        ids = torch.randint(32000, (batch, 512), device="cuda")
+        functions = {RIVAL: lambda ids: rival(ids)[0], "pentode": model.encode}
+        cosines = torch.cosine_similarity(*(function(ids).float() for function in functions.values()), dim=-1)
+        runners = {name: repeated(function, [ids], 1, "cuda") for name, function in functions.items()}
+        print_table(f"batch {batch}; least cosine {cosines.min():.4f}", time_in_turns(runners, rounds), RIVAL)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--mixes", nargs="+", default=["q8_0", "q5_k_m"])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--layers", type=int, default=24)
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    config = transformers.T5Config(num_layers=arguments.layers, **XXL)
+    for mix in arguments.mixes:
+        with tempfile.TemporaryDirectory() as folder:
+            write_random(path := Path(folder, f"{mix}.gguf"), config, mix)
+            measure(path, config, arguments.batches, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
