@@ -39,7 +39,7 @@ def load(
     """
     block_format = None if quant is None else named_format(quant, FORMATS)
     backend = backend_for(resolve_device(device))
-    return load_on(backend, source, block_format, _resolve_dtype(dtype, backend), tokenizer)
+    return load_on(backend, source, block_format, resolve_dtype(dtype, backend), tokenizer)
 
 
 def load_on(
@@ -67,7 +67,7 @@ def model_of(
     return Model(network, tokenizer, dtype)
 
 
-def _resolve_dtype(dtype: torch.dtype | str | None, backend: Backend) -> torch.dtype:
+def resolve_dtype(dtype: torch.dtype | str | None, backend: Backend) -> torch.dtype:
     if isinstance(dtype, str):
         if dtype.lower() not in _DTYPES:
             raise ArgumentError(f"unknown dtype {dtype!r}: choose from {', '.join(_DTYPES)}")
