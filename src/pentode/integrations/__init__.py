@@ -1,0 +1,1 @@
+"""Pentode inside other libraries. Each module imports its library, so none is imported here."""
