@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -74,10 +75,13 @@ def rival_of(path, config):
 def measure(path, config, batches, rounds):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before, model = torch.cuda.memory_reserved(), pentode.load(path)
+    before, start = torch.cuda.memory_reserved(), time.perf_counter()
+    model = pentode.load(path)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
     model.encode(torch.randint(32000, (1, 512)))
     size, peak = path.stat().st_size / 2**30, (torch.cuda.max_memory_reserved() - before) / 2**30
-    print(f"\n{path.name}: {size:.2f} GiB. Loading it and encoding 512 tokens reserves at most {peak:.2f} GiB")
+    print(f"\n{path.name}: {size:.2f} GiB, loaded in {seconds:.1f} s. With 512 tokens, {peak:.2f} GiB reserved at most")
 
     rival = rival_of(path, config)
     for batch in batches:

@@ -82,6 +82,7 @@ class BlockFormat:
     def decode(self, data: Tensor) -> Tensor:
         """The reference decoder: uint8 [..., bytes] -> float32 [..., values]."""
         superblocks, index = data.unflatten(-1, (-1, self.block_bytes)), torch.arange(self.values, device=data.device)
+        floats: Tensor = superblocks.view(self.scale_dtype)
 
         def read_bits(bits: Bits, index: Tensor) -> Tensor:
             byte, shift = bits.place(index)
@@ -89,7 +90,7 @@ class BlockFormat:
             return numbers.short()
 
         def read_float(offset: int) -> Tensor:
-            return superblocks.view(self.scale_dtype)[..., offset // self.scale_dtype.itemsize, None].float()
+            return floats[..., offset // floats.itemsize, None].float()
 
         codes = self.codes.assemble(lambda bits: read_bits(bits, index))
         if self.code_dtype:

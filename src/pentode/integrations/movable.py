@@ -25,7 +25,7 @@ class MovableEncoder:
         self._quant = None if quant is None else named_format(quant, FORMATS)
         whole, self._tokenizer = open_checkpoint(source)
         tensors = {name: tensor for name, tensor in whole.tensors.items() if not name.startswith("decoder.")}
-        self.checkpoint = Checkpoint(whole.config, tensors, whole.where)
+        self.checkpoint = Checkpoint(whole.config, tensors, whole.where, whole.release)
         self._model: Model | None = None
         self._place: tuple[torch.device, torch.dtype] | None = None
         self._loads = 0

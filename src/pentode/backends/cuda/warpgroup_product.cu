@@ -60,13 +60,14 @@ struct Place {
   const int first_feature = FEATURES * blockIdx.x;
 };
 
-// The copy engine is slow to make up rows past the end, so the last tile overlaps the one before.
+// The copy engine is slow to make up rows past the end, so the last tile overlaps the one before. A lone tile's box
+// has only the rows that exist: the sums of the others are never stored.
 __device__ int first_token_of(int tokens) { return min(TOKENS * (int)blockIdx.y, max(tokens - TOKENS, 0)); }
 
 // The stages for this thread block's share of the depth. Whichever warp leaves a stage last has it filled again.
 struct Ring {
   const TensorMap &x, &codes;
-  const int first_token;
+  const int first_token, height;
   const int first, count;  // in steps of DEPTH
 
   __device__ void start() const {
@@ -105,8 +106,8 @@ struct Ring {
   static __device__ unsigned barrier(unsigned step) { return address_of(&shared_memory->arrived[step % STAGES]); }
 
   __device__ void fetch_codes(int step) const {
-    constexpr unsigned BYTES = sizeof(Stage::x) + sizeof(Stage::codes);
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(step)), "n"(BYTES) : "memory");
+    const unsigned bytes = height * DEPTH * sizeof(Input) + sizeof(Stage::codes);
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(step)), "r"(bytes) : "memory");
     copy(stage(step).codes, codes, (first + step) * ROW_BYTES, Place().first_feature, step);
   }
 
@@ -221,7 +222,8 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
                   int blocks, int tokens, int features, Output* out, long long out_stride) {
   const Place at;
   const int steps = (blocks + DEPTH / 32 - 1) / (DEPTH / 32), first = steps * blockIdx.z / gridDim.z;
-  const Ring ring{x, codes, first_token_of(tokens), first, int(steps * (blockIdx.z + 1) / gridDim.z) - first};
+  const int count = steps * (blockIdx.z + 1) / gridDim.z - first;
+  const Ring ring{x, codes, first_token_of(tokens), min(TOKENS, tokens), first, count};
   release_next();
   Headers headers(weights, features, blocks, ring);
   ring.start();

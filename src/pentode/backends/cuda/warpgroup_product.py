@@ -42,7 +42,7 @@ class WarpgroupProduct:
         shared_bytes = max(stages * stage, 4 * self.rows * (features + 4)) + _BARRIER_BYTES
         kernel = CudaKernel("warpgroup_product.cu", "warpgroup_product", defines, shared_bytes)
         codes = planes.of(step.weight.data, step.weight.rows)[0].flatten(1)
-        tiled = {"x": Tiled(x, self.rows, 128), "codes": Tiled(codes, features, row_bytes)}
+        tiled = {"x": Tiled(x, min(self.rows, len(x)), 128), "codes": Tiled(codes, features, row_bytes)}
         _, grid = self._quickest(step)
         return [*before, Launch(kernel, grid, tiled | last_arguments(step), 4 * self.groups, cluster=grid[2])]
 
