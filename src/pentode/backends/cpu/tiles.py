@@ -153,16 +153,18 @@ class IntegerTile(Tile):
                 self._input_sums(record)[group] = scale * total
 
     def accumulate(self, block: Block, records: list[Pointer], sums: Sums) -> None:
+        scaled = [[constant(-0.0, F32, self.isa.lanes)] * VECTORS for _ in records]  # adding that costs nothing
         for group in range(self.panels.format.groups):
             terms = [[self._terms(record)[group].spread(self.isa.lanes)] * VECTORS for record in records]
             dots = self._dots(terms, block, self.panels.quads_of(group), records)
             scales = self.panels.scales(block, group)
-            for row_dots, record, row_sums in zip(dots, records, sums, strict=True):
-                record_scale = self._scale(record)[0]
-                for dot, scale, total in zip(row_dots, scales, row_sums, strict=True):
-                    total.value = fma(dot.to(F32), scale * record_scale, total.value)
+            for row, row_dots in enumerate(dots):
+                scaled[row] = list(map(fma, (dot.to(F32) for dot in row_dots), scales, scaled[row]))
             if minima := self.panels.minima(block, group):
                 rank_one_update(sums, (self._input_sums(record)[group] for record in records), minima)
+        for record, row_scaled, row_sums in zip(records, scaled, sums, strict=True):
+            for part, total in zip(row_scaled, row_sums, strict=True):
+                total.value = fma(part, self._scale(record)[0], total.value)
 
     @abstractmethod
     def _dots(self, dots: Dots, block: Block, quads: Sequence[int], records: list[Pointer]) -> Dots:
