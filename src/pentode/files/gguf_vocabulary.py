@@ -12,11 +12,13 @@ WHOLE_TOKENIZER = "tokenizer.huggingface.json"
 _PREFIX = "tokenizer.ggml."
 
 
-def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
+def has_vocabulary(metadata: Mapping[str, Any]) -> bool:
+    return str(metadata.get(f"{_PREFIX}model")) == "t5"
+
+
+def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     """Damage raises whatever it leads to."""
     values = {key.removeprefix(_PREFIX): value for key, value in metadata.items()}
-    if str(values.get("model")) != "t5":
-        return None
     columns = values["tokens"], values["scores"].tolist(), map(Kind, values["token_type"].tolist())
     pieces = [Piece(*row) for row in zip(*columns, strict=True)]
     rules = bytes(values["precompiled_charsmap"].data) if "precompiled_charsmap" in values else b""

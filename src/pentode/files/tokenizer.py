@@ -1,8 +1,9 @@
 """Text to ids and back, by a checkpoint's own tokenizer."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ModelError, PentodeError
 from pentode.files.gguf import is_gguf, read_gguf
-from pentode.files.gguf_vocabulary import WHOLE_TOKENIZER, read_vocabulary
+from pentode.files.gguf_vocabulary import WHOLE_TOKENIZER, has_vocabulary, read_vocabulary
 from pentode.files.source import Folder, Source, damaged, local_file, open_source, read_bytes, read_json, read_text
 from pentode.files.spiece import parse_spiece
 from pentode.files.vocabulary import USUAL_SENTINELS, byte_tokenizer, unigram_tokenizer
@@ -21,11 +22,18 @@ _MOST_SENTINELS = 2**16
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: tokenizers.Tokenizer, where: object) -> None:
-        self._tokenizer, self._where = tokenizer, where
+    def __init__(self, tokenizer: tokenizers.Tokenizer | Callable[[], tokenizers.Tokenizer], where: object) -> None:
+        """A function is called when the tokenizer is first needed."""
+        self._source, self._where = tokenizer, where
+
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        with _blaming(self._where):
+            tokenizer = self._source() if callable(self._source) else self._source
         # A file saved after training often carries these, and would cut input short without a word.
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        return tokenizer
 
     def encode(self, text: str) -> list[int]:
         try:
@@ -72,11 +80,10 @@ def embedded_tokenizer(spiece: Tensor, path: Path) -> Tokenizer:
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
-    with _blaming(path):
-        if WHOLE_TOKENIZER in metadata:
-            return Tokenizer(tokenizers.Tokenizer.from_str(metadata[WHOLE_TOKENIZER]), path)
-        vocabulary = read_vocabulary(metadata)
-        return Tokenizer(unigram_tokenizer(vocabulary, 0), path) if vocabulary else None
+    """It is built only if text is used: UMT5's takes hundreds of megabytes, and a diffusion pipeline brings its own."""
+    if WHOLE_TOKENIZER in metadata:
+        return Tokenizer(partial(tokenizers.Tokenizer.from_str, metadata[WHOLE_TOKENIZER]), path)
+    return Tokenizer(lambda: unigram_tokenizer(read_vocabulary(metadata), 0), path) if has_vocabulary(metadata) else None
 
 
 def _from_file(path: Path) -> Tokenizer:

@@ -156,16 +156,17 @@ class _Loader:
     def matrix(self, *parts: str, alternate: bool = False) -> Matrix:
         """Of parts that have one format."""
         stored_as, (rows, _) = self._format(parts[0]), self.checkpoint.tensors[parts[0]].shape
-        joined = self._encoded(parts[0], stored_as)
-        if len(parts) > 1:
-            others = (self._encoded(name, stored_as) for name in parts[1:])
-            joined = torch.stack([joined, *others], int(alternate)).flatten(0, 1)
-            self.checkpoint.release()
+        count = len(parts)
+        places = [slice(i, None, count) if alternate else slice(i * rows, (i + 1) * rows) for i in range(count)]
+        joined = first = self._encoded(parts[0], stored_as)
+        if count > 1:
+            joined = self.backend.empty(count * rows, first.shape[1], dtype=first.dtype)
+            for name, place in zip(parts, places, strict=True):
+                joined[place] = first if name == parts[0] else self._encoded(name, stored_as)
+                self.checkpoint.release()
         matrix = self.backend.lay_out(joined, stored_as)
         self.checkpoint.release()
-        for index, name in enumerate(parts):
-            place = slice(index, None, len(parts)) if alternate else slice(index * rows, (index + 1) * rows)
-            self.by_name[name] = Part(matrix, place)
+        self.by_name.update({name: Part(matrix, place) for name, place in zip(parts, places, strict=True)})
         return matrix
 
     def _table(self, name: str) -> Tensor:
