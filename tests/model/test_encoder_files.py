@@ -56,7 +56,7 @@ def test_wans_names(tmp_path, filename, save):
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 @pytest.mark.parametrize("scale_name", [None, "scale_weight", "weight_scale"])
-def test_float8(tmp_path, dtype, scale_name):
+def test_float8(tmp_path, device, dtype, scale_name):
     model, tensors = random_t5(tmp_path), {"scaled_fp8": torch.zeros(2, dtype=dtype)} if scale_name else {}
     for name, weight in encoder_of(model).items():
         scale = weight.abs().max() / 400 if scale_name else 1
@@ -65,7 +65,19 @@ def test_float8(tmp_path, dtype, scale_name):
         if scale_name:
             tensors |= {name[:-6] + scale_name: scale, name[:-6] + "scale_input": torch.tensor(3.0)}
     save_file(tensors, path := tmp_path / "t5.safetensors")
-    check(path, model)
+    loaded = pentode.load(path, device=device, dtype="float32")
+    assert loaded._network.weights.embedding.format.code_dtype == dtype
+    assert_close(loaded.encode([SOURCE]).cpu(), model.encoder(torch.tensor([SOURCE])).last_hidden_state, 2e-5)
+    loaded.save(saved := tmp_path / "t5.gguf")
+    check(saved, model)
+
+
+def test_a_later_call_in_the_same_buffers_leaves_no_trace(tmp_path, device):
+    model = random_t5(tmp_path)
+    loaded, ids = pentode.load(tmp_path, device=device, dtype="float32"), torch.tensor([SOURCE, SOURCE[::-1]])
+    calls = [(ids, ids > 9), (ids.flip(0), ids < 30), (ids[:, 1:], ids[:, 1:] > 0), (ids, ids > 9)]
+    for (ids, mask), got in [(call, loaded.encode(*call)) for call in calls]:
+        assert_close(got.cpu(), model.encoder(ids, mask).last_hidden_state, 2e-5)
 
 
 QUERY = "encoder.block.0.layer.0.SelfAttention.q"

@@ -1,13 +1,17 @@
 """Files are written by the gguf package, under the names that it gives."""
 
 import random
+import re
 import struct
+import subprocess
+import sys
 from itertools import cycle
 
 import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from support.checkpoints import random_t5
 from support.formats import random_blocks
 from support.rig import assert_close
@@ -47,11 +51,15 @@ def write(path, model, kind_of=lambda name: "F32", architecture="t5", head=False
             writer.add_tensor(name, data, raw_dtype=kind)
     for name, (data, kind) in (extra or {}).items():
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+    finish(writer)
+    return path
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
 def logits_of(model):
@@ -103,6 +111,35 @@ def test_any_mix_of_types_stays_packed_and_is_saved_unchanged(tmp_path, device):
     assert [name for name in before if not np.array_equal(before[name], after[name])] == ["dec.output_norm.weight"]
 
 
+LOADING_PEAK = """
+import sys, pentode
+def peak():
+    return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+before = peak()
+pentode.load(sys.argv[1], device="cpu")
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_loading_takes_little_more_than_the_files_size(tmp_path):
+    """At 470 MB, keeping the file's pages or widening its float16 would each pass the limit."""
+    sizes = {"d_model": 2048, "d_kv": 64, "num_heads": 32, "d_ff": 8192, "num_layers": 6, "vocab_size": 64}
+    with torch.device("meta"):
+        model = transformers.T5EncoderModel(transformers.T5Config(**sizes))
+    writer = gguf.GGUFWriter(path := tmp_path / "large.gguf", "t5encoder")
+    for name, weight in model.named_parameters():
+        name = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5, 6).get_name(name, [".weight"])
+        if re.search(r"attn_[qkvo]\.", name):
+            writer.add_tensor(name, np.zeros((2048, 8 * 176), "B"), raw_dtype=gguf.GGMLQuantizationType.Q5_K)
+        else:
+            writer.add_tensor(name, np.zeros(weight.shape, np.float16))
+    finish(writer)
+    done = subprocess.run([sys.executable, "-c", LOADING_PEAK, path], capture_output=True, text=True, check=True)
+    assert path.stat().st_size < int(done.stdout) < 1.1 * path.stat().st_size + 300e6
+    path.unlink()
+
+
 def test_blocks_are_converted_when_asked(tmp_path):
     path = write(tmp_path / "model.gguf", model := random_t5(tmp_path), lambda name: "Q5_1")
     loaded = pentode.load(path, device="cpu", quant="q8_0")
@@ -140,6 +177,7 @@ def test_a_lost_head_or_layer_is_noticed(tmp_path, caplog):
         ({"extra": {"enc.blk.0.attn_q.scale": (np.ones(1, "f"), "F32")}}, "Unexpected: enc.blk.0.attn_q.scale"),
         ({"extra": {"enc.blk.0.cross_attn_q.weight": (np.ones(1, "f"), "F32")}}, "Unexpected: enc.blk.0.cross"),
         ({"extra": {"enc.blk.00.attn_q.weight": (np.ones(1, "f"), "F32")}}, "under another name too"),
+        ({"extra": {"other": (np.ones((1, 40), "B"), "Q8_1")}}, "'other' has the type q8_1"),
         ({"extra": {"other": (np.ones((1, 18), "B"), "IQ4_NL")}}, "'other' has the type iq4_nl"),
     ],
 )

@@ -9,7 +9,10 @@ from offline import offline_backend
 
 import pentode
 from pentode import ops
+from pentode.backends.plan import Embed, Linear
 from pentode.formats import GGML_FORMATS
+from pentode.formats.float8 import FLOAT8_FORMATS
+from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
 
 
@@ -36,6 +39,12 @@ def main(card):
         ops.ggml_gemm(inputs[:rows], weights, "Q8_1", "Q4_0")
         ops.quantized_linear(x[:rows], grouped)
     grouped.dequantize()
+    q5_k, q6_k, float8 = (
+        backend.lay_out(torch.ones(99, stored_as.bytes_for(256), dtype=torch.uint8), stored_as)
+        for stored_as in (Q5_K, Q6_K, FLOAT8_FORMATS[torch.float8_e4m3fn])
+    )
+    rows, ids = torch.ones(99, 256, dtype=torch.bfloat16), torch.ones(99, dtype=torch.int32)
+    backend.compile([Embed(q6_k, ids, rows), Embed(float8, ids, rows), Linear(rows, q5_k, torch.ones(99, 99))])
 
     for kernels in formula_kernels().values():
         for kernel in kernels:

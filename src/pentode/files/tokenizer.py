@@ -83,7 +83,9 @@ def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
     """It is built only if text is used: UMT5's takes hundreds of megabytes, and a diffusion pipeline brings its own."""
     if WHOLE_TOKENIZER in metadata:
         return Tokenizer(partial(tokenizers.Tokenizer.from_str, metadata[WHOLE_TOKENIZER]), path)
-    return Tokenizer(lambda: unigram_tokenizer(read_vocabulary(metadata), 0), path) if has_vocabulary(metadata) else None
+    return (
+        Tokenizer(lambda: unigram_tokenizer(read_vocabulary(metadata), 0), path) if has_vocabulary(metadata) else None
+    )
 
 
 def _from_file(path: Path) -> Tokenizer:

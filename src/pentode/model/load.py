@@ -34,7 +34,7 @@ def load(
         source: A Hugging Face hub id or a folder, of a model or a diffusers pipeline; a GGUF; or an encoder's one file.
         device: The GPU if there is one, unless given.
         quant: "q8_0" or "q4_0" to quantise while loading. With "q4_0" the head and the embedding are Q8_0.
-        dtype: Of what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
+        dtype: Of the arithmetic on what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
         tokenizer: A hub id, a folder, a tokenizer.json, a spiece.model or a GGUF, in place of the checkpoint's own.
     """
     block_format = None if quant is None else named_format(quant, FORMATS)

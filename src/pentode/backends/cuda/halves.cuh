@@ -9,21 +9,36 @@
 constexpr int BITS = LOW_BITS + HIGH_BITS, PIECES = LOW_BITS / 4;  // of 16 bytes, in a block's low bits
 constexpr int FLOATS = MINIMUM_SIGN ? 2 : 1, HIGH_WORDS = HIGH_BITS ? HIGH_BITS : 1;
 
-template <class T, int N> struct alignas(N * sizeof(T)) Array { T at[N]; };
-using Highs = Array<unsigned, HIGH_WORDS>;
-using Floats = Array<Scale, FLOATS>;
-using Factors = Array<unsigned char, FACTORS ? FACTORS : 1>;
+__device__ unsigned short half_of(unsigned word, int half) {
+  unsigned short halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[half];
+}
 
-// All of a block but its low bits. With zeros, the codes count for nothing.
+// Unlike __byte_perm, it does not mask the selector.
+__device__ unsigned permute(unsigned first, unsigned second, unsigned selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
+  return first;
+}
+
+struct alignas(4 * HIGH_WORDS) Highs { unsigned at[HIGH_WORDS]; };
+
+template <int BYTES> struct Word { using Type = unsigned short; };
+template <> struct Word<4> { using Type = unsigned; };
+using Floats = Word<FLOATS * sizeof(Scale)>::Type;
+using Factors = Word<FACTORS>::Type;
+
+// All of a block but its low bits. With zeros, the codes count for nothing. The words are taken apart in assembly, or
+// the compiler would do that as soon as they are asked for, and so wait for them.
 struct Header {
   Highs highs;
-  Floats floats;
-  Factors factors;
+  unsigned floats, factors;
 
   // The scale of a group or, with number 1, the size of its minimum.
   __device__ float coefficient(int number, int group) const {
-    const float factor = __int_as_float(ROUNDER_BITS + factors.at[FACTORS ? number * BLOCK_GROUPS + group : 0]);
-    return widen(floats.at[number]) * (FACTORS ? factor - (ROUNDER + (number ? 0 : FACTOR_ZERO)) : 1);
+    const float value = sizeof(Scale) == 4 ? __uint_as_float(floats) : widen(float16{half_of(floats, number)});
+    const float factor = __uint_as_float(permute(factors, ROUNDER_BITS, 0x7650 + number * BLOCK_GROUPS + group));
+    return FACTORS ? value * (factor - (ROUNDER + (number ? 0 : FACTOR_ZERO))) : value;
   }
 };
 
@@ -44,7 +59,7 @@ struct Planes {
   }
 
   __device__ Header header(unsigned block) const {
-    return {HIGH_BITS ? highs[block] : Highs{}, floats[block / SUPERBLOCK], FACTORS ? factors[block] : Factors{}};
+    return {HIGH_BITS ? highs[block] : Highs{}, floats[block / SUPERBLOCK], FACTORS ? factors[block] : 0u};
   }
 };
 
@@ -65,10 +80,8 @@ struct Pair {
   }
 
   __device__ Pair twice(int half) const {
-    unsigned short halves[2];
     Pair pair;
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(bits));
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair.bits) : "h"(halves[half]));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair.bits) : "h"(half_of(bits, half)));
     return pair;
   }
 };

@@ -34,10 +34,6 @@ extern __shared__ __align__(1024) Shared shared_memory[];
 // Of a block's values, the instruction wants this lane to hold 8j + 2 * part and the next, for each j.
 __device__ void decode(const uint4 (&block)[PIECES], Highs highs, Mapping mapping, int half, Pair (&values)[4]) {
   const unsigned* words = &block[0].x;
-  auto permute = [](unsigned first, unsigned second, unsigned selector) {
-    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
-    return first;
-  };
   const unsigned part = threadIdx.x % 4, own_bytes = 0x101 * part + 0x400;
 #pragma unroll
   for (int j = 0; j < 4; j++) {
@@ -234,7 +230,11 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
 #pragma unroll 1
   do {  // with a way around the loop, the assembler would wait for each instruction by itself
     const Mapping own_mapping = Mapping::of(headers.coming);
-    const Highs own_highs[] = {headers.coming[0].highs, headers.coming[1].highs};
+    Highs highs[DEPTH / 32][2] = {};
+#pragma unroll
+    for (int i = 0; i < DEPTH / 16 && HIGH_BITS; i++) {
+      highs[i / 2][i % 2] = from_part(headers.coming[i % 2].highs, i / 2);
+    }
     headers.fetch(first + step + 1);
     const Stage& stage = ring.enter(step);
 #pragma unroll
@@ -248,7 +248,7 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
           const auto* pieces = reinterpret_cast<const uint4*>(stage.codes[at.row + 8 * half]);
           uint4 packed[PIECES];
           for (int i = 0; i < PIECES; i++) packed[i] = pieces[(block * PIECES + i) ^ swizzle];
-          decode(packed, HIGH_BITS ? from_part(own_highs[half], block) : Highs{}, mapping, half, values[block % 2][half]);
+          decode(packed, highs[block][half], mapping, half, values[block % 2][half]);
         }
       }
       multiply(values, stage.x[slice], sums);
