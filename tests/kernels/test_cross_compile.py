@@ -80,6 +80,17 @@ def test_model_kernels(tmp_path, card, quant, dtype):
     assert report["new for other sizes"] == 0
 
 
+def test_an_empty_nvrtc_log_is_not_written_into_pythons_shared_bytes():
+    pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
+    from pentode.backends.cuda import compilers
+
+    assert compilers._run_nvrtc(
+        compilers.CudaKernel("block_product.cu", "", (("Word", "short"), ("WARPS", 4))), 80
+    ).startswith(b"\x7fELF")
+    assert [bytes([value])[0] for value in range(256)] == list(range(256))
+
+
 def test_a_rocm_build_of_pytorch_takes_triton_and_never_nvrtc():
     pytest.importorskip("triton")
     script = """

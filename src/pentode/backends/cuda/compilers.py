@@ -81,14 +81,15 @@ def _run_nvrtc(kernel: CudaKernel, architecture: int) -> bytes:
         suffix = "a" if architecture == HOPPER else ""  # which unlocks its warpgroup instructions
         options = [f"--gpu-architecture=sm_{architecture}{suffix}".encode(), b"--std=c++17"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        report = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+        # Never bytes: an empty log takes one, and Python shares those among all its users.
+        report = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, report)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(f"NVRTC could not compile {kernel.file}:\n{report.decode()}")
         if b"Performance Loss" in report:
             log.warning("This version of NVRTC makes %s slow: %s", kernel.file, report.decode().strip("\n\0"))
-        cubin: bytes = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin
+        return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
