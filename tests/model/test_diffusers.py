@@ -251,8 +251,10 @@ def test_offloading(t5, flux, kind):
 
 def test_sequential_offloading_holds_the_weights_only_for_a_call(t5, tmp_path):
     from accelerate import cpu_offload
+    from diffusers.utils.torch_utils import get_module_execution_device
 
     encoder, ids = cpu_offload(load(t5.folder, "cpu"), torch.device(DEVICE)), IDS.to(DEVICE)
+    assert get_module_execution_device(encoder).type == DEVICE
     for _ in range(2):
         assert_close(encoder(ids)[0], t5.original(ids)[0], FLOAT)
         assert held(encoder) is None

@@ -26,6 +26,8 @@ def random_t5(folder, seed=0, family="T5", **fields):
             weight.uniform_(0.5, 1.5)
         elif "relative_attention_bias" in name or name.endswith((".o.weight", ".wo.weight")):
             weight *= 4
+    if (config.pad_token_id or 0) < 0:
+        model.generation_config.pad_token_id = None  # or transformers 5.17 refuses to save it
     model.save_pretrained(folder)
     return model
 

@@ -1,9 +1,8 @@
 """A T5 encoder for diffusers' pipelines, in place of transformers' T5EncoderModel and UMT5EncoderModel."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -12,10 +11,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelNotFoundError
-from pentode.core.facts import require_float
 from pentode.integrations.movable import MovableEncoder
 from pentode.model.load import resolve_dtype
-from pentode.model.model import Model
 from pentode.t5.checkpoint import Checkpoint
 
 __all__ = ["T5Encoder"]
@@ -26,19 +23,13 @@ _CURE = "use transformers' own encoder for that"
 
 
 class T5Encoder(PreTrainedModel):
-    """Made by `T5Encoder.load`. For inference only.
+    """Made by `T5Encoder.load`. For inference only."""
 
-    Its weights are not parameters. PyTorch, transformers and accelerate find and change a module's device and dtype
-    through its parameters, so it has one, `placement`, and the weights follow that.
-    """
-
-    def __init__(self, encoder: MovableEncoder, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, encoder: MovableEncoder) -> None:
         super().__init__(_transformers_config(encoder.checkpoint))
-        self._encoder = encoder
-        self.placement = torch.nn.Parameter(torch.zeros(1, device=device, dtype=dtype), requires_grad=False)
+        self._encoder = encoder  # a child, since that is where diffusers looks for an offloading hook's device
         self.post_init()
         self.eval()
-        self._model()
 
     @classmethod
     def load(
@@ -51,8 +42,7 @@ class T5Encoder(PreTrainedModel):
     ) -> Self:
         """The encoder of any checkpoint that `pentode.load` opens, whose arguments these are."""
         backend = backend_for(resolve_device(device))
-        dtype = resolve_dtype(dtype, backend)
-        return cls(MovableEncoder(source, quant), backend.device, dtype)
+        return cls(MovableEncoder(source, quant, backend.device, resolve_dtype(dtype, backend)))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
@@ -71,24 +61,15 @@ class T5Encoder(PreTrainedModel):
         if isinstance(attention_mask, Tensor) and not attention_mask.any(-1).all():
             # There is no right answer to give: transformers' own depends on its kind of attention.
             raise ArgumentError("attention_mask hides a whole prompt: leave at least its end token visible")
-        if self.placement.requires_grad and torch.is_grad_enabled():
+        if self._encoder.placement.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(f"T5Encoder cannot be trained: call requires_grad_(False), or {_CURE}")
-        encoded = self._model().encode(input_ids, attention_mask)
+        encoded = self._encoder(input_ids, attention_mask)
         return (encoded,) if return_dict is False else BaseModelOutput(last_hidden_state=encoded)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().__call__(*args, **kwargs)
-        finally:
-            # The hooks of sequential and group offloading move the parameter around `forward`, without calling `to`.
-            self._encoder.free_unless_at(self.device, self.dtype)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write the weights as they are held, as a GGUF in the folder."""
         Path(save_directory).mkdir(parents=True, exist_ok=True)
-        # Sequential offloading leaves the parameter on the meta device.
-        device = torch.device("cpu") if self.placement.is_meta else self.device
-        self._encoder.model_at(device, self.dtype).save(Path(save_directory, _SAVED_FILE))
+        self._encoder.model().save(Path(save_directory, _SAVED_FILE))
 
     @classmethod
     def from_pretrained(
@@ -106,19 +87,6 @@ class T5Encoder(PreTrainedModel):
 
     add_adapter = load_adapter = load_state_dict = _refuse_editing
     get_input_embeddings = set_input_embeddings = resize_token_embeddings = _refuse_editing
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every move and cast comes through here: `to`, `cuda`, `half` and the rest."""
-        require_float("T5Encoder's dtype", fn(self.placement).dtype)
-        super()._apply(fn, recurse)
-        self._encoder.free_unless_at(self.device, self.dtype)
-        # Offloading parks the encoder on the CPU after every image and never runs it there, so that waits for a call.
-        if self.device.type not in ("cpu", "meta"):
-            self._model()
-        return self
-
-    def _model(self) -> Model:
-        return self._encoder.model_at(resolve_device(self.device), self.dtype)
 
 
 def _is_set(option: object) -> bool:

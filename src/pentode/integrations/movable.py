@@ -2,10 +2,14 @@
 
 import logging
 import os
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
-from pentode.backends.select import backend_for
+from pentode.backends.select import backend_for, resolve_device
+from pentode.core.facts import require_float
 from pentode.formats import FORMATS, named_format
 from pentode.model.load import model_of
 from pentode.model.model import Model
@@ -15,23 +19,30 @@ from pentode.t5.checkpoint import Checkpoint
 log = logging.getLogger("pentode")
 
 
-class MovableEncoder:
+class MovableEncoder(torch.nn.Module):
     """It holds at most one copy of the weights, and makes each from the checkpoint.
 
-    The checkpoint stays mapped. Opening it again by name could find another file, or none.
+    PyTorch, transformers and accelerate find and change a module's device and dtype through its parameters. So it has
+    one, `placement`, and the weights follow that. The checkpoint stays mapped: opening it again by name could find
+    another file, or none.
     """
 
-    def __init__(self, source: str | os.PathLike[str], quant: str | None) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], quant: str | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
         self._quant = None if quant is None else named_format(quant, FORMATS)
         whole, self._tokenizer = open_checkpoint(source)
         tensors = {name: tensor for name, tensor in whole.tensors.items() if not name.startswith("decoder.")}
         self.checkpoint = Checkpoint(whole.config, tensors, whole.where, whole.release)
+        self.placement = torch.nn.Parameter(torch.zeros(1, device=device, dtype=dtype), requires_grad=False)
         self._model: Model | None = None
         self._place: tuple[torch.device, torch.dtype] | None = None
         self._loads = 0
+        self.model()
 
-    def model_at(self, device: torch.device, dtype: torch.dtype) -> Model:
-        self.free_unless_at(device, dtype)
+    def model(self) -> Model:
+        self._free_if_moved()
         if self._model is None:
             self._loads += 1
             if self._quant and self._loads == 2:
@@ -39,10 +50,32 @@ class MovableEncoder:
                     "Each move quantises %s again, which is slow: write a GGUF with `pentode quantize` and load that",
                     self.checkpoint.where,
                 )
-            self._model = model_of(self.checkpoint, self._tokenizer, backend_for(device), self._quant, dtype)
-            self._place = device, dtype
+            device, dtype = self._place = self.placement.device, self.placement.dtype
+            # Sequential offloading leaves the parameter on the meta device.
+            backend = backend_for(resolve_device("cpu" if device.type == "meta" else device))
+            self._model = model_of(self.checkpoint, self._tokenizer, backend, self._quant, dtype)
         return self._model
 
-    def free_unless_at(self, device: torch.device, dtype: torch.dtype) -> None:
-        if self._place != (device, dtype):
+    def forward(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        return self.model().encode(ids, attention_mask)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            # The hooks of sequential and group offloading move the parameter around `forward`, without calling `to`.
+            self._free_if_moved()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move and cast comes through here: `to`, `cuda`, `half` and the rest."""
+        require_float("T5Encoder's dtype", fn(self.placement).dtype)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._free_if_moved()
+        # Offloading parks the encoder on the CPU after every image and never runs it there, so that waits for a call.
+        if self.placement.device.type not in ("cpu", "meta"):
+            self.model()
+        return self
+
+    def _free_if_moved(self) -> None:
+        if self._place != (self.placement.device, self.placement.dtype):
             self._model = self._place = None
