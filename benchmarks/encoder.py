@@ -1,7 +1,6 @@
 """T5-XXL's encoder from GGUF files on a GPU, beside transformers in bfloat16 with the same random weights."""
 
 import argparse
-import sys
 import tempfile
 import time
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from workloads import print_table, repeated, time_in_turns
+from workloads import print_table, random_blocks, repeated, time_in_turns
 
 import pentode
 from pentode.files.gguf_writer import Pending
@@ -19,9 +18,6 @@ from pentode.model.opening import open_checkpoint
 from pentode.t5.checkpoint import EMBEDDING, Sublayer, is_table
 from pentode.t5.config import parse_config
 from pentode.t5.to_gguf import write_t5
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.formats import random_blocks
 
 RIVAL = "transformers bf16"
 XXL = {"d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "feed_forward_proj": "gated-gelu"}

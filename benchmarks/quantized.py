@@ -13,10 +13,12 @@ from itertools import cycle
 
 import torch
 import torch.nn.functional as F
-from workloads import compare
+from workloads import compare, random_blocks
 
 import pentode
 from pentode import ops
+from pentode.backends.select import backend_for
+from pentode.backends.work import Product
 from pentode.formats import GGML_FORMATS
 
 FEATURES, DEPTH, COPIES = 10240, 4096, 10
@@ -32,20 +34,37 @@ def copies(x):
 
 
 def check(product, x, weight):
-    wanted = x.float() @ weight.dequantize().float().T
+    wanted = x.float() @ weight.float().T
     assert (torch.as_tensor(product()) - wanted).norm() < 0.02 * wanted.norm()
+
+
+def random_k_quant(name):
+    """Its values, and copies in the GPU's layout. Only models hold these formats, so there is no public operator."""
+    with torch.device("cuda"):
+        data = random_blocks(GGML_FORMATS[name], FEATURES, DEPTH, 1 / 64)
+    return ops.ggml_dequantize(data, name), copies(backend_for(data.device).lay_out(data, GGML_FORMATS[name]).data)
+
+
+def multiply(x, weights, format):
+    out = x.new_empty(len(x), FEATURES)
+    backend_for(x.device).perform(Product(x, weights, out, GGML_FORMATS[format]))
+    return out
 
 
 def gpu_products():
     dense = copies(torch.randn(FEATURES, DEPTH, dtype=torch.bfloat16, device="cuda") / 64)
     packed = {name: copies(pentode.pack(dense[0], name)) for name in ("q4_0", "q8_0")}
     raw = copies(packed["q4_0"][0].to_bytes())
+    k_quants = {name: random_k_quant(name) for name in ("q4_k", "q5_k", "q6_k")}
     for rows in (1, 8, 16, 32, 128, 512, 4096):
         x = torch.randn(rows, DEPTH, dtype=torch.bfloat16, device="cuda")
         products = {name: in_turn(partial(ops.quantized_linear, x), weights) for name, weights in packed.items()}
         on_blocks = in_turn(partial(ops.ggml_gemm, ops.ggml_quantize(x, "q8_1"), a_qtype="q8_1", b_qtype="q4_0"), raw)
         for name, product in [*products.items(), ("q4_0", on_blocks)]:
-            check(product, x, packed[name][0])
+            check(product, x, packed[name][0].dequantize())
+        for name, (values, weights) in k_quants.items():
+            products[name] = in_turn(partial(multiply, x, format=name), weights)
+            check(products[name], x, values)
         rival = {"cuBLAS": in_turn(partial(F.linear, x), dense)}
         compare(f"{rows} rows", products | rival, "cuBLAS", "cuda", in_graph=True)
         if rows == 1:
@@ -88,7 +107,7 @@ def cpu_products():
             "MatMulNBits": in_turn(lambda session, x=x: session.run(None, {"x": x.numpy()})[0], sessions),
         }
         for product in products.values():
-            check(product, x, weights[0])
+            check(product, x, weights[0].dequantize())
         compare(f"{rows} rows", products, "MatMulNBits", "cpu", calls=COPIES, rest=0.05)
 
 

@@ -2,10 +2,15 @@
 
 import random
 import statistics
+import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.formats import random_blocks as random_blocks
 
 MODEL = "google/flan-t5-base"
 END_TOKEN = 1

@@ -24,7 +24,8 @@ class StreamProduct:
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         (x, before), tiles = normalized(step, scratch), _tiles(step)
-        warps = min(ceil_div(step.weight.columns, 4 * BLOCK), 12 if self._burden(step) == 1 else 8)
+        fitting = 16 if tiles <= 2 and self.most_rows <= 16 else 12 if self._burden(step) == 1 else 8  # in registers
+        warps = min(ceil_div(step.weight.columns, 4 * BLOCK), fitting)
         sizes = ("TOKENS", self.most_rows), ("TILES", tiles), ("WARPS", warps)
         shared_bytes = 4 * warps * self.most_rows * max(_TILE * tiles + 4, 64)
         defines = *header_defines(step, x), *sizes
