@@ -242,7 +242,7 @@ def test_offloading(t5, flux, kind):
     else:
         getattr(pipe, f"enable_{kind}_cpu_offload")(device=DEVICE)
     ran_on = []
-    encoder.register_forward_hook(lambda *_: ran_on.append(held(encoder).device.type))
+    encoder._encoder.register_forward_hook(lambda *_: ran_on.append(held(encoder).device.type))
     for _ in range(2):
         assert_close(images(pipe), flux.images, FLOAT)
         assert held(encoder) is None or DEVICE == "cpu"

@@ -112,7 +112,7 @@ def test_any_mix_of_types_stays_packed_and_is_saved_unchanged(tmp_path, device):
 
 
 LOADING_PEAK = """
-import sys, pentode
+import sys, torch, pentode
 def peak():
     return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
 before = peak()

@@ -22,6 +22,7 @@ class WarpgroupProduct:
     stage_bytes: int  # shared memory for the ring
     resident: int  # thread blocks that fit on a processor
     step_time: float  # microseconds that a thread block keeps its processor busy for _DEPTH columns
+    step_wait: float = 0.28  # and that it leaves it to others
 
     def suits(self, step: Linear) -> bool:
         return self is min(WARPGROUP_ROUTES, key=lambda route: route._quickest(step))
@@ -54,16 +55,16 @@ class WarpgroupProduct:
         return min((self._time(across * down, steps, shares), (across, down, shares)) for shares in choices)
 
     def _time(self, tiles: int, steps: int, shares: int) -> float:
-        """Microseconds, fitted on an H200. The thread blocks of a processor take turns to work, but wait together."""
+        """Microseconds, fitted on Hopper. The thread blocks of a processor take turns to work, but wait together."""
         turns = ceil_div(tiles * shares, PROCESSORS if shares <= 2 else _CLUSTERED_PROCESSORS)
         own_steps = ceil_div(steps, shares)
         work = own_steps * self.step_time + 0.012 * self.rows * self.groups
-        wait = own_steps * 0.28 + (5 if shares > 1 else 3)
+        wait = own_steps * self.step_wait + (5 if shares > 1 else 3)
         return turns * work + ceil_div(turns, self.resident) * wait
 
 
 WARPGROUP_ROUTES = (
-    WarpgroupProduct(rows=64, groups=1, stage_bytes=72 * 1024, resident=3, step_time=0.23),
+    WarpgroupProduct(rows=64, groups=1, stage_bytes=72 * 1024, resident=3, step_time=0.15, step_wait=0.55),
     WarpgroupProduct(rows=128, groups=2, stage_bytes=200 * 1024, resident=1, step_time=0.52),
     WarpgroupProduct(rows=176, groups=2, stage_bytes=220 * 1024, resident=1, step_time=0.63),
     WarpgroupProduct(rows=256, groups=2, stage_bytes=224 * 1024, resident=1, step_time=0.92),
