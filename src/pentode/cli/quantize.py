@@ -18,22 +18,27 @@ def quantize(
     model: ModelName,
     output: Annotated[str, Argument(help="The .gguf file to write.")],
     quant: Annotated[str, Option(help="q8_0 or q4_0.")],
+    calibrate: Annotated[
+        str | None, Option(metavar="FILE", help="Round so as to lose least on this UTF-8 text: one prompt a line.")
+    ] = None,
     evaluate: Annotated[bool, Option("--evaluate", help="Then load both models, and measure what was lost.")] = False,
-    device: Annotated[str | None, Option(help="Where to evaluate. The GPU if there is one.")] = None,
+    device: Annotated[str | None, Option(help="Where to calibrate and evaluate. The GPU if there is one.")] = None,
     tokenizer: TokenizerName = None,
 ) -> None:
     """Write a quantised GGUF that Pentode and llama.cpp run."""
     from rich.console import Console  # these load here, and not for --help
     from rich.progress import Progress
 
-    from pentode.backends.select import resolve_device
+    from pentode.backends.select import backend_for, resolve_device
     from pentode.files.source import local_file
     from pentode.formats import FORMATS, named_format
     from pentode.model.opening import open_checkpoint
     from pentode.model.saving import gguf_path
     from pentode.quantize import quality
+    from pentode.quantize.calibration import calibrated_blocks
     from pentode.quantize.convert import write_quantized
     from pentode.quantize.prompts import PROMPTS
+    from pentode.quantize.text import read_prompts
     from pentode.t5 import census
 
     block_format, path = named_format(quant, FORMATS), gguf_path(output)
@@ -42,12 +47,22 @@ def quantize(
     if device is not None:
         resolve_device(device)
     checkpoint, text_codec = open_checkpoint(model, tokenizer)
-    if evaluate and not text_codec:
-        raise ArgumentError(f"--evaluate needs a tokenizer, and {model} has none: give --tokenizer")
+    if (evaluate or calibrate is not None) and not text_codec:
+        flag = "--evaluate" if calibrate is None else "--calibrate"
+        raise ArgumentError(f"{flag} needs a tokenizer, and {model} has none: give --tokenizer")
+    prompts = [] if calibrate is None else read_prompts(calibrate, text_codec, checkpoint.config.vocabulary)
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        calibrated = {}
+        if prompts:
+            task = progress.add_task("Calibrating", total=len(checkpoint.names))
+            backend = backend_for(resolve_device(device))
+            for name, blocks in calibrated_blocks(checkpoint, prompts, block_format, backend):
+                calibrated[name] = blocks
+                progress.advance(task)
+            progress.remove_task(task)
         task = progress.add_task("Quantising", total=len(checkpoint.names))
-        write_quantized(path, checkpoint, text_codec, block_format, lambda: progress.advance(task))
+        write_quantized(path, checkpoint, text_codec, block_format, calibrated, lambda: progress.advance(task))
     sizes = {"original": census.total(checkpoint).nbytes, block_format.name: path.stat().st_size}
     print_sections([("size", [(name, scaled(nbytes, "B")) for name, nbytes in sizes.items()])])
 

@@ -1,6 +1,6 @@
 """From a checkpoint to a quantised GGUF, a few rows at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -20,14 +20,22 @@ from pentode.t5.weights import quantized_format
 
 
 def write_quantized(
-    path: Path, checkpoint: Checkpoint, tokenizer: Tokenizer | None, quant: WritableFormat, advance: Callable[[], None]
+    path: Path,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    quant: WritableFormat,
+    calibrated: Mapping[str, Tensor],
+    advance: Callable[[], None],
 ) -> None:
-    """The weights are those that `load` makes with `quant`. `advance` is called for each of the checkpoint's names."""
+    """The weights are the `calibrated` blocks, and otherwise those that `load` makes with `quant`.
+
+    `advance` is called for each of the checkpoint's names.
+    """
 
     def made(name: str, stored_as: Format) -> Tensor:
         stored = checkpoint.tensors[name]
         if isinstance(stored_as, WritableFormat):
-            result = _blocks(stored, name, stored_as)
+            result = calibrated[name] if name in calibrated else _blocks(stored, name, stored_as)
         else:
             result = _finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
         page_out(data_of(stored))
@@ -40,6 +48,17 @@ def write_quantized(
         return Pending(shape, stored_as, partial(made, name, stored_as))
 
     write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, tokenizer)
+
+
+def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
+    """To refuse before long work the weights that writing would refuse after it."""
+    for name in checkpoint.names:
+        stored = checkpoint.tensors[name]
+        if not is_table(name) and (stored_as := quantized_format(name, stored.shape[1], quant)):
+            _blocks(stored, name, stored_as)
+        else:
+            _finite(floats(stored).float(), name)
+        page_out(data_of(stored))
 
 
 def _blocks(stored: Stored, name: str, quant: WritableFormat) -> Tensor:

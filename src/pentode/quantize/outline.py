@@ -1,0 +1,82 @@
+"""A checkpoint's plan without its matrices, which are read one at a time as a walk through the plan reaches them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pentode.backends.plan import Attend, Matrix, Plan, Spans
+from pentode.backends.twin import TwinBackend
+from pentode.files.pages import page_out
+from pentode.files.stored import data_of, floats, slabs
+from pentode.formats import Format
+from pentode.t5.checkpoint import EMBEDDING, Checkpoint, is_table
+from pentode.t5.network import Network, Tokens
+from pentode.t5.passes import Ids, packed_ids, span_table
+from pentode.t5.weights import Part, load_weights
+
+
+class Outline:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        blanks = {n: x if is_table(n) else torch.zeros(()).expand(x.shape) for n, x in checkpoint.tensors.items()}
+        blank = Checkpoint(checkpoint.config, blanks, checkpoint.where)
+        weights = load_weights(blank, _ShapesOnly(device), None, torch.float32)
+        self._network = Network(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
+
+    def plan(self, sources: Sequence[Ids], answers: Sequence[Ids]) -> Plan:
+        """Every layer, over new buffers, without the last norm or the head. The arguments are `Samples`."""
+        network, source = self._network, self._tokens(sources)
+        config, unused = network.config, network.backend.empty(0)
+        if not self._checkpoint.has_decoder:
+            return network.encode(source, unused)[:-1]
+
+        # Each layer's keys and values are projected just before they are read, so one buffer serves them all.
+        memory = network.backend.empty(len(source.ids), 2 * config.attention_width)
+        memories = [memory] * config.decoder_layers
+        encoding = network.memorize(source, memories)
+        plan, projections = encoding[: -len(memories)], encoding[-len(memories) :]
+        table = source.spans.table.repeat_interleave(len(answers) // len(sources), 0)
+        repeated = replace(source, spans=replace(source.spans, table=table))
+        target = self._tokens([[config.start_token, *ids[:-1]] for ids in answers])
+        for step in network.decode(target, repeated, memories, unused)[:-1]:
+            if isinstance(step, Attend) and step.key_spans is repeated.spans:
+                plan.append(projections.pop(0))
+            plan.append(step)
+        return plan
+
+    def parts(self, matrix: Matrix) -> dict[str, slice]:
+        """The checkpoint's matrices that were joined into this one, and their rows in it."""
+        held = self._network.weights.by_name.items()
+        return {name: part.rows for name, part in held if isinstance(part, Part) and part.matrix is matrix}
+
+    def values(self, matrix: Matrix) -> Tensor:
+        values = torch.empty(matrix.rows, matrix.columns, device=self._device)
+        for name, rows in self.parts(matrix).items():
+            stored = self._checkpoint.tensors[name]
+            values[rows] = floats(stored).to(self._device)
+            page_out(data_of(stored))
+        return values
+
+    def embedded(self, ids: Tensor) -> Tensor:
+        table, ids, first = self._checkpoint.tensors[EMBEDDING], ids.cpu(), 0
+        rows = torch.empty(len(ids), table.shape[1])
+        for slab in slabs(table):
+            inside = (first <= ids) & (ids < first + len(slab))
+            rows[inside] = slab[ids[inside] - first].float()
+            first += len(slab)
+        page_out(data_of(table))
+        return rows
+
+    def _tokens(self, sequences: Sequence[Ids]) -> Tokens:
+        spans = Spans(span_table(sequences).to(self._device), longest=max(map(len, sequences)))
+        return Tokens(packed_ids(sequences).to(self._device), spans)
+
+
+class _ShapesOnly(TwinBackend):
+    def encode(self, values: Tensor, stored_as: Format) -> Tensor:
+        return values.to("meta")
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
