@@ -1,6 +1,11 @@
 """What each format costs: KL from transformers in float32, teacher-forced on its greedy answers."""
 
 import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer, T5ForConditionalGeneration
@@ -9,6 +14,8 @@ from workloads import MODEL
 import pentode
 from pentode.quantize.prompts import PROMPTS
 
+# Model-written, and none is a translation, a summary or a question, as PROMPTS are.
+CALIBRATION = Path(__file__).with_name("calibration.txt")
 SETTINGS = {
     "float32": {"dtype": "float32"},
     "float16": {"dtype": "float16"},
@@ -34,6 +41,18 @@ def reference_answers(source):
     return pairs, torch.cat(logits).double().log_softmax(-1)
 
 
+def report(name, model, pairs, exact):
+    ours = torch.cat([model.logits(*pair).cpu() for pair in pairs]).double().log_softmax(-1)
+    kl = (exact.exp() * (exact - ours)).sum(-1).mean()
+    agreement = (exact.argmax(-1) == ours.argmax(-1)).double().mean()
+    print(f"  {name:<16} on {model.device}: mean KL {kl:.3g}, same top token {agreement:.1%}", flush=True)
+
+
+def write_calibrated(source, path, device):
+    command = [sys.executable, "-m", "pentode", "quantize", source, path, "--quant=q4_0", f"--calibrate={CALIBRATION}"]
+    subprocess.run(command + ([f"--device={device}"] if device else []), check=True, stdout=subprocess.DEVNULL)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -43,11 +62,13 @@ def main():
     pairs, exact = reference_answers(arguments.model)
     print(f"{arguments.model}: {len(pairs)} prompts, {len(exact)} tokens")
     for name, settings in SETTINGS.items():
-        model = pentode.load(arguments.model, device=arguments.device, **settings)
-        ours = torch.cat([model.logits(*pair).cpu() for pair in pairs]).double().log_softmax(-1)
-        kl = (exact.exp() * (exact - ours)).sum(-1).mean()
-        agreement = (exact.argmax(-1) == ours.argmax(-1)).double().mean()
-        print(f"  {name:<9} on {model.device}: mean KL {kl:.2g}, same top token {agreement:.1%}", flush=True)
+        report(name, pentode.load(arguments.model, device=arguments.device, **settings), pairs, exact)
+    with tempfile.TemporaryDirectory() as folder:
+        path, start = Path(folder, "calibrated.gguf"), time.perf_counter()
+        write_calibrated(arguments.model, path, arguments.device)
+        seconds = time.perf_counter() - start
+        report("q4_0, calibrated", pentode.load(path, device=arguments.device), pairs, exact)
+    print(f"Calibrating took {seconds:.0f} s")
 
 
 if __name__ == "__main__":
