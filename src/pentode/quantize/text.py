@@ -40,9 +40,9 @@ def _distinct_lines(name: str) -> dict[str, int]:
     except OSError as error:
         raise ArgumentError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:  # UTF-16 with no byte order mark passes for UTF-8
-        raise ArgumentError(f"{name} is not UTF-8 text: save it as UTF-8, with one prompt a line")
+        raise ArgumentError(f"{name} is not UTF-8 text: save it as UTF-8") from None
+    if "\0" in text:  # UTF-16 with no byte order mark passes for UTF-8
+        raise ArgumentError(f"{name} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8 without them")
     if len(text) > _MOST_CHARACTERS:
         raise ArgumentError(f"{name} has over {_MOST_CHARACTERS} characters: a few hundred of its lines are enough")
     numbers: dict[str, int] = {}
