@@ -14,7 +14,7 @@ _SOURCE_TOKENS = 10_000  # prompts are repeated up to this, with other answers a
 _ANSWERS = 384
 _SHORTEST_ANSWER, _LONGEST_ANSWER = 24, 48  # left alone, most answers are a word or two
 # A few prompts use little of the vocabulary, and error would be pushed onto the rest. Random tokens in this share
-# took flan-t5-base's KL from 0.0151 to 0.0138.
+# took about a tenth off flan-t5-base's KL.
 _RANDOM_SHARE = 0.15
 
 
