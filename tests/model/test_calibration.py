@@ -12,6 +12,7 @@ from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import Q4_0, Q8_0
 from pentode.quantize import samples, text
 from pentode.quantize.compensation import compensated_blocks
+from pentode.quantize.objective import Residual, objective_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5, 2)
@@ -58,6 +59,20 @@ def test_correlated_inputs_make_up_for_each_others_rounding(quant):
     assert (unseen @ (ours - weights).T).square().sum() < 0.2 * (unseen @ (plain - weights).T).square().sum()
     assert not ours[3].any()
     assert quant is Q4_0 or blocks.view("int8").reshape(-1, 34)[:, 2:].min() == -127
+
+
+@pytest.mark.parametrize("drifts", ["input", "residual"])
+def test_weights_undo_earlier_errors_whatever_a_huge_token_does(drifts):
+    torch.manual_seed(0)
+    weights, inputs = torch.randn(24, 32), torch.randn(2000, 32)
+    error = inputs @ torch.randn(32, 32) / 50
+    exact, drift = (inputs + error, torch.zeros(2000, 24)) if drifts == "input" else (inputs, error[:, :24])
+    wanted = exact @ weights.T + drift
+    inputs[0] *= 1e4
+    wanted[0] *= 1e4
+    corrected = objective_of(weights, exact, inputs, Residual(drift, wanted)).weights
+    before, after = ((inputs @ x.T - wanted)[1:].square().sum() for x in (weights, corrected))
+    assert after < 0.4 * before  # the damping leaves half of each error
 
 
 @pytest.mark.parametrize(
