@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
-from operator import or_
+from operator import add
 from typing import Any
 
 
@@ -45,7 +45,8 @@ class Integers:
         return list(zip(accumulate((piece.width for piece in self.pieces), initial=0), self.pieces, strict=False))
 
     def assemble(self, read: Callable[[Bits], Any]) -> Any:
-        return (reduce(or_, (read(piece) << first for first, piece in self.by_first_bit())) ^ self.flip) - self.zero
+        pieces = (read(piece) * 2**first for first, piece in self.by_first_bit())  # a GPU has one instruction for each
+        return (reduce(add, pieces) ^ self.flip) - self.zero
 
 
 def signed_bytes(offset: int) -> Integers:

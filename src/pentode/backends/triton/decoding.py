@@ -65,7 +65,7 @@ def _operator(symbol: str, identity: int) -> Callable[["_Source", object], "_Sou
 class _Source(str):
     """Arithmetic on it gives the source of that arithmetic."""
 
-    __add__, __sub__, __or__, __xor__, __lshift__ = (_operator(symbol, 0) for symbol in ("+", "-", "|", "^", "<<"))
+    __add__, __sub__, __xor__ = (_operator(symbol, 0) for symbol in "+-^")
     __mul__, __floordiv__ = _operator("*", 1), _operator("//", 1)
 
     def __mod__(self, other: object) -> "_Source":
