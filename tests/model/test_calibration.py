@@ -6,8 +6,11 @@ import random
 import gguf
 import pytest
 import torch
+from safetensors.torch import save_file
 from support.checkpoints import add_word_tokenizer, copy_of_tiny, random_t5, save_encoder
+from support.rig import assert_close
 
+import pentode
 from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import Q4_0, Q8_0
 from pentode.quantize import samples, text
@@ -174,3 +177,13 @@ def test_damaged_weights_are_refused_by_name(run, tmp_path, prompts):
 def test_weights_that_are_already_rounded_are_refused(run, tmp_path, prompts):
     assert run("quantize", add_word_tokenizer(copy_of_tiny(tmp_path)), tmp_path / "in.gguf", "--quant=q4_0")[0] == 0
     assert_refused(run, tmp_path, tmp_path / "in.gguf", prompts, "already in q4_0")
+
+
+def test_an_encoder_that_is_float8_even_in_its_norms(run, tmp_path, prompts):
+    model = random_t5(tmp_path, vocab_size=96, num_layers=1)
+    tensors = {f"encoder.{name}": x.to(torch.float8_e4m3fn) for name, x in model.encoder.state_dict().items()}
+    save_file(tensors, source := tmp_path / "t5.safetensors")
+    flags = "--quant=q8_0", "--calibrate", prompts, "--tokenizer", add_word_tokenizer(tmp_path)
+    assert run("quantize", source, tmp_path / "out.gguf", *flags)[0] == 0
+    original, rounded = (pentode.load(path).encode(words(2, 9)) for path in (source, tmp_path / "out.gguf"))
+    assert_close(rounded.float(), original.float(), 0.1)

@@ -279,6 +279,8 @@ def test_a_saved_pipeline_opens_again(t5, flux, tmp_path):
     pipe = open_flux(flux.folder, text_encoder_2=load(t5.gguf)).to(DEVICE)
     pipe.save_pretrained(tmp_path)
     assert torch.equal(images(open_flux(tmp_path).to(DEVICE)), images(pipe))
+    for folder in (tmp_path, tmp_path / "text_encoder_2"):
+        assert torch.equal(load(folder)(IDS)[0], pipe.text_encoder_2(IDS)[0])
     with pytest.raises(pentode.PentodeError, match="has no device_map"):
         pipe.text_encoder_2.from_pretrained(tmp_path / "text_encoder_2", device_map="auto")
 

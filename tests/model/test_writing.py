@@ -1,8 +1,12 @@
 """`Model.save` and `pentode quantize`."""
 
+import mmap
 import random
 import re
 import resource
+import signal
+import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,6 +18,8 @@ from support.rig import assert_close
 
 import pentode
 from pentode.files import stored
+from pentode.files.pages import page_out
+from pentode.quantize import convert
 
 SOURCE, TARGET = [7, 50, 31, *range(3, 60), 1], [9, 10, 1]
 VERSION_1 = GOLDEN.parent / "tied-q4_0-v1.gguf"
@@ -197,3 +203,26 @@ def test_mutations_of_a_written_file_end_in_a_clear_error_or_another_file(run, t
         path.write_bytes(damaged)
         statuses.add(run("quantize", path, tmp_path / "out.gguf", "--quant", "q8_0")[0])
     assert statuses == {0, 2}
+
+
+def test_being_terminated_leaves_no_partial_file(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "page_out", lambda _: signal.raise_signal(signal.SIGTERM))
+    assert run("quantize", TINY, tmp_path / "out.gguf", "--quant=q8_0")[0] == 128 + signal.SIGTERM
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_only_a_files_pages_are_given_back(tmp_path):
+    def resident_in_files():
+        return int(Path("/proc/self/statm").read_text().split()[2]) * mmap.PAGESIZE
+
+    values = torch.arange(2**23, dtype=torch.int32)
+    values.numpy().tofile(tmp_path / "values")
+    mapped = torch.from_file(str(tmp_path / "values"), size=len(values), dtype=torch.int32)
+    assert torch.equal(mapped, values)
+    before = resident_in_files()
+    for tensor in (mapped, values):
+        page_out(tensor)
+    assert before - resident_in_files() > 0.9 * values.nbytes
+    assert torch.equal(mapped, values)
+    assert values[-1] == len(values) - 1

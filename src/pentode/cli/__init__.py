@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 from typing import Annotated, NoReturn
 
@@ -42,6 +43,8 @@ def main() -> NoReturn:
     to_stderr = logging.StreamHandler()
     to_stderr.setFormatter(logging.Formatter("pentode: %(message)s"))
     logging.getLogger("pentode").addHandler(to_stderr)
+    # As an exception, so that a file being written is removed.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         status = app(args=sys.argv[1:] or ["--help"], prog_name="pentode", standalone_mode=False)
         sys.stdout.flush()
@@ -61,6 +64,8 @@ def main() -> NoReturn:
         if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
             _fail(f"out of memory: try --quant, fewer beams or shorter texts ({first_line(error)})")
         raise
+    finally:
+        signal.signal(signal.SIGTERM, before)
     sys.exit(status or 0)
 
 

@@ -16,6 +16,8 @@ def _sections(name: str) -> Iterator[tuple[str, Rows]]:
     from pentode.t5 import census
 
     checkpoint, tokenizer = open_checkpoint(name)
+    if tokenizer:
+        tokenizer.encode("")  # damage shows only when it is used
     config, has_decoder = checkpoint.config, checkpoint.has_decoder
     tables = "each layer" if checkpoint.has_bias_in_every_layer("encoder") else "each stack"
     head = "the embedding" if checkpoint.head_is_embedding else "its own"

@@ -2,11 +2,14 @@
 
 import base64
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pentode.files.gguf_writer import Metadata
 from pentode.files.vocabulary import USUAL_SENTINELS, Kind, Piece, Vocabulary, missing_sentinels
+
+log = logging.getLogger("pentode")
 
 WHOLE_TOKENIZER = "tokenizer.huggingface.json"
 _PREFIX = "tokenizer.ggml."
@@ -73,4 +76,8 @@ def _pieces(described: dict[str, Any], rows: int) -> list[Piece]:
     for token in described["added_tokens"]:
         pieces[token["id"]] = Piece(token["content"], 0.0, Kind.CONTROL if token["special"] else Kind.USER_DEFINED)
     pieces[model["unk_id"]] = pieces[model["unk_id"]]._replace(kind=Kind.UNKNOWN)
+    if max(pieces) >= rows:
+        log.warning(
+            "The tokenizer has %d ids and the embedding only %d rows: is it this model's?", max(pieces) + 1, rows
+        )
     return [pieces.get(index, Piece(f"[PAD{index}]", -1000.0, Kind.UNUSED)) for index in range(rows)]

@@ -42,7 +42,7 @@ Stored = Tensor | Blocks | Float8
 
 def format_of(stored: Stored) -> Format:
     """The one that holds a matrix without loss or waste."""
-    if isinstance(stored, Float8) and stored.shape[1] % BLOCK == 0:
+    if isinstance(stored, Float8) and stored.shape[-1] % BLOCK == 0:
         return FLOAT8_FORMATS[stored.data.dtype]
     return stored.format if isinstance(stored, Blocks) else stored.dtype
 

@@ -13,11 +13,11 @@ from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelNotFoundError
 from pentode.integrations.movable import MovableEncoder
 from pentode.model.load import resolve_dtype
+from pentode.model.opening import SAVED_ENCODER
 from pentode.t5.checkpoint import Checkpoint
 
 __all__ = ["T5Encoder"]
 
-_SAVED_FILE = "encoder.gguf"
 _FILE_OPTIONS = {"low_cpu_mem_usage", "use_safetensors"}  # diffusers passes them, and they mean nothing for a GGUF
 _CURE = "use transformers' own encoder for that"
 
@@ -69,15 +69,15 @@ class T5Encoder(PreTrainedModel):
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write the weights as they are held, as a GGUF in the folder."""
         Path(save_directory).mkdir(parents=True, exist_ok=True)
-        self._encoder.model().save(Path(save_directory, _SAVED_FILE))
+        self._encoder.model().save(Path(save_directory, SAVED_ENCODER))
 
     @classmethod
     def from_pretrained(
         cls, folder: str | os.PathLike[str], *, dtype: torch.dtype | None = None, **options: object
     ) -> Self:
         """What `save_pretrained` wrote, on the CPU. This is how diffusers opens a saved pipeline's encoder."""
-        if not (path := Path(folder, _SAVED_FILE)).is_file():
-            raise ModelNotFoundError(f"{folder} has no {_SAVED_FILE}: open any other checkpoint with T5Encoder.load")
+        if not (path := Path(folder, SAVED_ENCODER)).is_file():
+            raise ModelNotFoundError(f"{folder} has no {SAVED_ENCODER}: open any other checkpoint with T5Encoder.load")
         if asked := [name for name, value in options.items() if _is_set(value) and name not in _FILE_OPTIONS]:
             raise ArgumentError(f"T5Encoder.from_pretrained has no {asked[0]}: use T5Encoder.load({str(path)!r}, ...)")
         return cls.load(path, device="cpu", dtype=dtype)

@@ -59,10 +59,11 @@ def model_of(
     backend: Backend,
     quant: WritableFormat | None,
     dtype: torch.dtype,
+    expands: bool = False,
 ) -> Model:
-    weights = load_weights(checkpoint, backend, quant, dtype)
-    is_packed = bool(quant) or any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())
-    dtypes = backend.activation_dtype(dtype), backend.cache_dtype(dtype, is_packed)
+    weights = load_weights(checkpoint, backend, quant, dtype, expands)
+    keeps_blocks = not expands and any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())
+    dtypes = backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant) or keeps_blocks)
     network = Network(checkpoint.config, weights, backend, *dtypes)
     return Model(network, tokenizer, dtype)
 

@@ -14,7 +14,8 @@ from pentode.t5.config import parse_config
 from pentode.t5.from_gguf import gguf_checkpoint
 from pentode.t5.lone_encoder import SPIECE, lone_encoder
 
-_ENCODER_CLASSES = "T5EncoderModel", "MT5EncoderModel", "UMT5EncoderModel"
+SAVED_ENCODER = "encoder.gguf"  # in the folder of a pipeline's T5Encoder
+_ENCODER_CLASSES = "T5EncoderModel", "MT5EncoderModel", "UMT5EncoderModel", "T5Encoder"
 
 
 def open_checkpoint(
@@ -24,12 +25,13 @@ def open_checkpoint(
     tokenizer = None if tokenizer_name is None else open_tokenizer(tokenizer_name)
     path = local_file(name)
     if path and is_gguf(path):
-        file = read_gguf(path)
-        return gguf_checkpoint(file, str(path)), tokenizer or gguf_tokenizer(file.metadata, path)
+        return _open_gguf(path, tokenizer)
     if path and not _has_config(path):
         return _open_lone_encoder(path, tokenizer)
     # The small files come first, so that a wrong model is refused before its weights are downloaded.
     files, tokenizer_files = _parts_of(open_source(path.parent if path else name))
+    if not files.find("config.json") and (saved := files.find(SAVED_ENCODER)):
+        return _open_gguf(saved, tokenizer or find_tokenizer(tokenizer_files))
     config_path, generation_path = files.require("config.json"), files.find("generation_config.json")
     config = parse_config(read_json(config_path), read_json(generation_path) if generation_path else {}, files.name)
     tokenizer = tokenizer or find_tokenizer(tokenizer_files)
@@ -38,6 +40,11 @@ def open_checkpoint(
     if config.scales_output is False:
         checkpoint.warn_if_headless()
     return checkpoint, tokenizer
+
+
+def _open_gguf(path: Path, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer | None]:
+    file = read_gguf(path)
+    return gguf_checkpoint(file, str(path)), tokenizer or gguf_tokenizer(file.metadata, path)
 
 
 def _has_config(path: Path) -> bool:

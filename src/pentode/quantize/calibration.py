@@ -29,8 +29,10 @@ def calibrated_blocks(
     checkpoint: Checkpoint, prompts: list[list[int]], quant: WritableFormat, backend: Backend
 ) -> Iterator[tuple[str, Tensor]]:
     """The name and canonical bytes of each matrix that can be in blocks, but for the embedding and the head."""
-    if any(format_of(x) == quant for name, x in checkpoint.tensors.items() if name not in (EMBEDDING, HEAD)):
-        raise ArgumentError(f"{checkpoint.where} is already in {quant.name}: calibrate from the original weights")
+    for name, tensor in checkpoint.tensors.items():
+        if format_of(tensor) == quant and name not in (EMBEDDING, HEAD):
+            cure = "calibrate from the original weights"
+            raise ArgumentError(f"{checkpoint.where} has {name} already in {quant.name}: {cure}")
     require_sound(checkpoint, quant)
     samples, outline = samples_of(checkpoint, prompts, backend), Outline(checkpoint, backend.device)
     for exact, rounded in zip(outline.plan(*samples), outline.plan(*samples), strict=True):

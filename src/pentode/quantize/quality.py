@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from pentode.backends.select import backend_for, resolve_device
-from pentode.files.stored import Blocks, floats
 from pentode.files.tokenizer import Tokenizer
 from pentode.model.load import model_of
 from pentode.model.model import Model
@@ -25,9 +24,7 @@ class Quality(NamedTuple):
 def load_expanded(checkpoint: Checkpoint, tokenizer: Tokenizer | None, device: str | None) -> Model:
     """With no blocks: products with those round their input too, and a reference should not."""
     backend = backend_for(resolve_device(device))
-    dtype = backend.default_dtype
-    dense = {name: floats(x).to(dtype) if isinstance(x, Blocks) else x for name, x in checkpoint.tensors.items()}
-    return model_of(Checkpoint(checkpoint.config, dense, checkpoint.where), tokenizer, backend, None, dtype)
+    return model_of(checkpoint, tokenizer, backend, None, backend.default_dtype, expands=True)
 
 
 def of_answers(original: Model, quantized: Model, prompts: Sequence[str]) -> Quality:

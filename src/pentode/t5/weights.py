@@ -85,8 +85,11 @@ def quantized_format(name: str, columns: int, quant: WritableFormat) -> Writable
     return Q8_0 if name in (names.EMBEDDING, names.HEAD) else quant
 
 
-def load_weights(checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype) -> Weights:
-    config, loader = checkpoint.config, _Loader(checkpoint, backend, quant, dtype)
+def load_weights(
+    checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype, expands: bool = False
+) -> Weights:
+    """Without `quant`, the checkpoint's own blocks are kept, unless it `expands` them."""
+    config, loader = checkpoint.config, _Loader(checkpoint, backend, quant, dtype, expands)
     # A matrix is in memory twice while it is laid out, so the largest go first.
     embedding = loader.matrix(names.EMBEDDING)
     head = embedding if checkpoint.head_is_embedding else loader.matrix(names.HEAD)
@@ -116,6 +119,7 @@ class _Loader:
     backend: Backend
     quant: WritableFormat | None
     dtype: torch.dtype
+    expands: bool
     by_name: dict[str, Part | Tensor] = field(default_factory=dict)
     _bias_lines: dict[Sublayer, Tensor] = field(default_factory=dict)  # by the sublayer that holds the table
 
@@ -181,8 +185,9 @@ class _Loader:
         tensor = self.checkpoint.tensors[name]
         if self.quant:
             return quantized_format(name, tensor.shape[1], self.quant) or self.dtype
-        own = format_of(tensor)  # the kernels widen it exactly, so widening it here would only cost memory
-        return own if isinstance(own, BlockFormat) or own.itemsize < self.dtype.itemsize else self.dtype
+        if isinstance(own := format_of(tensor), BlockFormat):
+            return self.dtype if self.expands else own
+        return min(self.dtype, own, key=lambda dtype: dtype.itemsize)  # the kernels widen it exactly
 
     def _encoded(self, name: str, stored_as: Format) -> Tensor:
         tensor = self.checkpoint.tensors[name]
