@@ -64,8 +64,15 @@ def test_formula_kernels_are_wide_and_exact():
     assert arithmetic == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
 
 
-@pytest.mark.parametrize("card", SHARED_KILOBYTES)
-@pytest.mark.parametrize(("quant", "dtype"), [("q4_0", "bfloat16"), ("q8_0", "float16"), ("none", "float32")])
+@pytest.mark.parametrize(
+    ("card", "quant", "dtype"),
+    [
+        *((card, "q4_0", "bfloat16") for card in SHARED_KILOBYTES),
+        # Each takes half a minute, and the two AMD cards get the same source.
+        *((card, "q8_0", "float16") for card in ("sm_80", "sm_90", "gfx90a")),
+        *((card, "none", "float32") for card in ("sm_80", "sm_90", "gfx942")),
+    ],
+)
 def test_model_kernels(tmp_path, card, quant, dtype):
     shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
     random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)
