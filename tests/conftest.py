@@ -15,6 +15,7 @@ if "PENTODE_CACHE" not in os.environ:
 
 from support.backends import BACKENDS, COMPILED, TWIN, open_backend
 
+from pentode.backends import cache
 from pentode.cli import main
 from pentode.kernels import call
 from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
@@ -57,6 +58,7 @@ def run(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["pentode", *map(str, arguments)])
         monkeypatch.setattr(logging.getLogger("pentode"), "handlers", [])
+        monkeypatch.setattr(cache, "_announce", lambda folder: None)  # which depends on the tests before
         with pytest.raises(SystemExit) as stopped:
             main()
         return stopped.value.code, *capsys.readouterr()
