@@ -81,7 +81,7 @@ def test_score_prints_a_line_for_each_pair(run, tmp_path, targets):
 )
 def test_a_mistake_is_one_line_and_status_2(run, arguments, cause):
     status, output, said = run(*arguments)
-    (line,) = [line for line in said.splitlines() if "Compiling" not in line]
+    (line,) = said.splitlines()
     assert (status, output) == (2, "")
     assert cause in line
 

@@ -7,7 +7,7 @@ import gguf
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.checkpoints import add_word_tokenizer, copy_of_tiny, random_t5, save_encoder
+from support.checkpoints import add_word_tokenizer, copy_of_tiny, random_t5, save_encoder, tensors_of
 from support.rig import assert_close
 
 import pentode
@@ -37,10 +37,6 @@ def prompts(tmp_path, monkeypatch):
     monkeypatch.setattr(samples, "_LONGEST_ANSWER", 24)
     (path := tmp_path / "prompts.txt").write_text(lines(words(40, 30)))
     return path
-
-
-def tensors_of(path):
-    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
 def with_matrices_of(path, model):

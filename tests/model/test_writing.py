@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny, random_t5, save_encoder
+from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny, random_t5, save_encoder, tensors_of
 from support.rig import assert_close
 
 import pentode
@@ -31,10 +31,6 @@ UNUSUAL = {
     "eos_token_id": 5,
     "pad_token_id": -100,
 }
-
-
-def tensors_of(path):
-    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
 def figures(output):

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import gguf
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -30,6 +31,10 @@ def random_t5(folder, seed=0, family="T5", **fields):
         model.generation_config.pad_token_id = None  # or transformers 5.17 refuses to save it
     model.save_pretrained(folder)
     return model
+
+
+def tensors_of(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
 def save_encoder(folder, encoder):

@@ -28,6 +28,10 @@ class Matrix:
         return isinstance(self.format, BlockFormat)
 
     @property
+    def has_integer_codes(self) -> bool:
+        return self.is_packed and not self.block_format.code_dtype
+
+    @property
     def block_format(self) -> BlockFormat:
         assert isinstance(self.format, BlockFormat)
         return self.format
@@ -79,7 +83,7 @@ class Linear:
 
     @property
     def may_round_input(self) -> bool:
-        return self.weight.is_packed and not self.weight.block_format.code_dtype and not self.float_input
+        return self.weight.has_integer_codes and not self.float_input
 
     @property
     def is_aligned(self) -> bool:

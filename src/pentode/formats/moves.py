@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
 from pentode.formats.block import BlockFormat
-from pentode.formats.fields import Integers
+from pentode.formats.fields import Bits, Coefficient, Integers
 
 
 class Unit(NamedTuple):
@@ -21,6 +22,24 @@ class Recipe(NamedTuple):
 
     flip: int
     masks: dict[tuple[Unit, int], int]  # by the source and its shift
+
+
+def relocated(stored_as: BlockFormat, codes: Integers, floats: int, factors: int, stride: int) -> BlockFormat:
+    """With these codes, its floats side by side from `floats`, and each block's factors `stride` after the last's.
+
+    A block's factors become unsigned bytes: those of the scale, then those of the minimum.
+    """
+
+    def moved(number: int, coefficient: Coefficient) -> Coefficient:
+        def place(index: int) -> tuple[int, int]:
+            block, group = divmod(index, stored_as.groups)
+            return factors + block * stride + number * stored_as.groups + group, 0
+
+        unsigned = Integers((Bits(coefficient.factors.width, place),)) if coefficient.factors else None
+        return Coefficient(floats + number * stored_as.scale_dtype.itemsize, unsigned)
+
+    minimum = moved(1, stored_as.minimum) if stored_as.minimum else None
+    return replace(stored_as, codes=codes, scale=moved(0, stored_as.scale), minimum=minimum)
 
 
 def recipes(

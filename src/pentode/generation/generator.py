@@ -32,9 +32,8 @@ class Generator:
             places = {index: place for place, index in enumerate(dict.fromkeys(job // copies for job in jobs))}
             batch_sources = [sources[index] for index in places]
             searches = [_search(places[job // copies], options, seed, *divmod(job, copies)) for job in jobs]
-            with self._pool.borrow(
-                self._shape(len(jobs), [len(ids) for ids in batch_sources], options, rules)
-            ) as batch:
+            shape = self._shape(len(jobs), [len(ids) for ids in batch_sources], options, rules)
+            with self._pool.borrow(shape) as batch:
                 answers.update(zip(jobs, batch.run(batch_sources, searches), strict=True))
         return [answer for job in sorted(answers) for answer in answers[job][: options.num_return_sequences]]
 

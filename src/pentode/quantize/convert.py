@@ -33,19 +33,13 @@ def write_quantized(
     """
 
     def made(name: str, stored_as: Format) -> Tensor:
-        stored = checkpoint.tensors[name]
-        if isinstance(stored_as, WritableFormat):
-            result = calibrated[name] if name in calibrated else _blocks(stored, name, stored_as)
-        else:
-            result = _finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
-        page_out(data_of(stored))
+        result = calibrated[name] if name in calibrated else _converted(checkpoint, name, stored_as)
         advance()
         return result
 
     def pending(name: str) -> Pending:
-        shape = checkpoint.tensors[name].shape
-        stored_as = torch.float32 if is_table(name) else quantized_format(name, shape[1], quant) or torch.float32
-        return Pending(shape, stored_as, partial(made, name, stored_as))
+        stored_as = _format_in_file(checkpoint, name, quant)
+        return Pending(checkpoint.tensors[name].shape, stored_as, partial(made, name, stored_as))
 
     write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, tokenizer)
 
@@ -53,12 +47,23 @@ def write_quantized(
 def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
     """To refuse before long work the weights that writing would refuse after it."""
     for name in checkpoint.names:
-        stored = checkpoint.tensors[name]
-        if not is_table(name) and (stored_as := quantized_format(name, stored.shape[1], quant)):
-            _blocks(stored, name, stored_as)
-        else:
-            _finite(floats(stored).float(), name)
-        page_out(data_of(stored))
+        _converted(checkpoint, name, _format_in_file(checkpoint, name, quant))
+
+
+def _format_in_file(checkpoint: Checkpoint, name: str, quant: WritableFormat) -> Format:
+    if is_table(name):
+        return torch.float32
+    return quantized_format(name, checkpoint.tensors[name].shape[1], quant) or torch.float32
+
+
+def _converted(checkpoint: Checkpoint, name: str, stored_as: Format) -> Tensor:
+    stored = checkpoint.tensors[name]
+    if isinstance(stored_as, WritableFormat):
+        result = _blocks(stored, name, stored_as)
+    else:
+        result = _finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
+    page_out(data_of(stored))
+    return result
 
 
 def _blocks(stored: Stored, name: str, quant: WritableFormat) -> Tensor:

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Attend, Matrix, Plan, Spans
+from pentode.backends.plan import Attend, Matrix, Plan
 from pentode.backends.twin import TwinBackend
 from pentode.files.pages import page_out
 from pentode.files.stored import data_of, floats, slabs
 from pentode.formats import Format
 from pentode.t5.checkpoint import EMBEDDING, Checkpoint, is_table
-from pentode.t5.network import Network, Tokens
-from pentode.t5.passes import Ids, packed_ids, span_table
+from pentode.t5.network import Network
+from pentode.t5.passes import Ids, decoder_inputs, tokens_of
 from pentode.t5.weights import Part, load_weights
 
 
@@ -27,7 +27,7 @@ class Outline:
 
     def plan(self, sources: Sequence[Ids], answers: Sequence[Ids]) -> Plan:
         """Every layer, over new buffers, without the last norm or the head. The arguments are `Samples`."""
-        network, source = self._network, self._tokens(sources)
+        network, source = self._network, tokens_of(self._network.backend, sources)
         config, unused = network.config, network.backend.empty(0)
         if not self._checkpoint.has_decoder:
             return network.encode(source, unused)[:-1]
@@ -39,8 +39,7 @@ class Outline:
         plan, projections = encoding[: -len(memories)], encoding[-len(memories) :]
         table = source.spans.table.repeat_interleave(len(answers) // len(sources), 0)
         repeated = replace(source, spans=replace(source.spans, table=table))
-        target = self._tokens([[config.start_token, *ids[:-1]] for ids in answers])
-        for step in network.decode(target, repeated, memories, unused)[:-1]:
+        for step in network.decode(decoder_inputs(network, answers), repeated, memories, unused)[:-1]:
             if isinstance(step, Attend) and step.key_spans is repeated.spans:
                 plan.append(projections.pop(0))
             plan.append(step)
@@ -68,10 +67,6 @@ class Outline:
             first += len(slab)
         page_out(data_of(table))
         return rows
-
-    def _tokens(self, sequences: Sequence[Ids]) -> Tokens:
-        spans = Spans(span_table(sequences).to(self._device), longest=max(map(len, sequences)))
-        return Tokens(packed_ids(sequences).to(self._device), spans)
 
 
 class _ShapesOnly(TwinBackend):

@@ -45,7 +45,7 @@ class EncodingShape:
 
 
 class EncoderPass:
-    """The buffers and the program for batches of one shape. On a GPU, making them takes longer than running it."""
+    """The buffers and the program for batches of one shape."""
 
     def __init__(self, network: Network, shape: EncodingShape) -> None:
         self._backend, empty = network.backend, network.backend.empty
@@ -71,14 +71,17 @@ class EncoderPass:
 
 def teacher_force(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> Tensor:
     """The logits that predict each target token: float32 [target rows, vocabulary]."""
-    backend, source = network.backend, _tokens(network.backend, sources)
-    shifted = _tokens(backend, [[network.config.start_token, *ids[:-1]] for ids in targets])
+    backend, source, shifted = network.backend, tokens_of(network.backend, sources), decoder_inputs(network, targets)
     memories = network.key_value_buffers(len(source.ids))
     logits = backend.empty(len(shifted.ids), network.config.vocabulary)
     backend.compile(network.memorize(source, memories) + network.decode(shifted, source, memories, logits))()
     return logits
 
 
-def _tokens(backend: Backend, sequences: Sequence[Ids]) -> Tokens:
+def decoder_inputs(network: Network, targets: Sequence[Ids]) -> Tokens:
+    return tokens_of(network.backend, [[network.config.start_token, *ids[:-1]] for ids in targets])
+
+
+def tokens_of(backend: Backend, sequences: Sequence[Ids]) -> Tokens:
     spans = Spans(span_table(sequences).to(backend.device), longest=max(map(len, sequences)))
     return Tokens(packed_ids(sequences).to(backend.device), spans)

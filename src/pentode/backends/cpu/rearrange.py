@@ -1,7 +1,5 @@
 """From a matrix's canonical form to panels, and back."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from pentode.backends.cpu.ir import I8, I16, I32, Value, constant, loop, minimum
@@ -10,8 +8,8 @@ from pentode.backends.cpu.panels import DensePanels, PackedPanels, StoredPanels,
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.plan import Matrix
 from pentode.formats import BLOCK, BlockFormat
-from pentode.formats.fields import Bits, Coefficient, Integers, runs
-from pentode.formats.moves import Unit, recipes
+from pentode.formats.fields import Bits, Integers, runs
+from pentode.formats.moves import Unit, recipes, relocated
 
 _INTEGERS = {1: I8, 2: I16, 4: I32}  # by their sizes
 
@@ -88,25 +86,15 @@ def _row_units(panels: PackedPanels) -> list[Unit]:
 
 def _row_format(panels: PackedPanels) -> BlockFormat:
     """One row's share of a panel, as if the other rows were not there."""
-    stored_as = panels.format
+    stored_as, stride = panels.format, panels.block_row_bytes
 
-    def in_each_block(within: Bits, count: int) -> Bits:
+    def in_each_block(within: Bits) -> Bits:
         def place(index: int) -> tuple[int, int]:
-            byte, shift = within.place(index % count)
-            return stored_as.float_bytes + index // count * panels.block_row_bytes + byte, shift
+            byte, shift = within.place(index % BLOCK)
+            return stored_as.float_bytes + index // BLOCK * stride + byte, shift
 
         return Bits(within.width, place)
 
-    def moved(coefficient: Coefficient) -> Coefficient:
-        if not coefficient.factors:
-            return Coefficient(panels.float_place(coefficient))
-        factors = Bits(coefficient.factors.width, lambda group: (panels.factor_place(coefficient, group), 0))
-        return Coefficient(panels.float_place(coefficient), Integers((in_each_block(factors, stored_as.groups),)))
-
     pieces = (runs(4 * first, piece.width, run=4 * piece.width) for first, piece in stored_as.codes.by_first_bit())
-    return replace(
-        stored_as,
-        codes=Integers(tuple(in_each_block(piece, BLOCK) for piece in pieces)),
-        scale=moved(stored_as.scale),
-        minimum=moved(stored_as.minimum) if stored_as.minimum else None,
-    )
+    codes, factors = Integers(tuple(map(in_each_block, pieces))), panels.factor_place(stored_as.scale, 0)
+    return relocated(stored_as, codes, 0, stored_as.float_bytes + factors, stride)

@@ -16,7 +16,7 @@ PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def accepts(step: Linear) -> bool:
-    if not step.weight.is_packed or step.weight.block_format.code_dtype or planes_of(step).low_bits < 4:
+    if not step.weight.has_integer_codes or planes_of(step).low_bits < 4:
         return False
     return step.precision in PTX_TYPES if step.norm else step.x.dtype in PTX_TYPES and step.is_aligned
 

@@ -8,7 +8,7 @@ from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.linear import normalized
 from pentode.core.sizes import ceil_div
-from pentode.formats import BLOCK, Q4_0
+from pentode.formats import BLOCK
 
 _TILE = 16  # features, as in the source
 _MOST_TILES = 5  # that a lane's registers hold
@@ -34,8 +34,9 @@ class StreamProduct:
         return [*before, Launch(kernel, (ceil_div(step.weight.rows, _TILE * tiles),), arguments, warps)]
 
     def _burden(self, step: Linear) -> int:
-        """On a lane's registers: 1 for Q4_0 and eight rows."""
-        return self.most_rows // (8 if step.weight.format is Q4_0 else 4)
+        """On a lane's registers: 1 for eight rows, and four bits with no minimum."""
+        stored_as = step.weight.block_format
+        return self.most_rows // (8 if stored_as.bits == 4 and not stored_as.minimum else 4)
 
 
 STREAM_ROUTES = StreamProduct(8), StreamProduct(16), StreamProduct(32)

@@ -19,8 +19,8 @@ from pentode.backends.base import columns_of
 from pentode.backends.plan import Matrix
 from pentode.core.sizes import ceil_div
 from pentode.formats import BlockFormat, Format
-from pentode.formats.fields import Bits, Coefficient, Integers, runs
-from pentode.formats.moves import Unit, recipes
+from pentode.formats.fields import Bits, runs
+from pentode.formats.moves import Unit, recipes, relocated
 
 _BYTES_AT_ONCE = 2**24  # bounds the temporaries
 
@@ -60,22 +60,9 @@ class Planes:
             word, shift = divmod((index // 8 * 2 + index % 2) * width, 8)
             return high + 4 * word + index % 8 // 2, shift
 
-        def moved(number: int, coefficient: Coefficient) -> Coefficient:
-            def place(index: int) -> tuple[int, int]:
-                block, group = divmod(index, stored_as.groups)
-                return factors + block * stored_as.factor_count + number * stored_as.groups + group, 0
-
-            unsigned = Integers((Bits(coefficient.factors.width, place),)) if coefficient.factors else None
-            return Coefficient(floats + number * stored_as.scale_dtype.itemsize, unsigned)
-
         pieces = (runs(0, self.low_bits, run=1), *[Bits(width, place_high)] * (width > 0))
-        return replace(
-            stored_as,
-            block_bytes=end,
-            codes=replace(stored_as.codes, pieces=pieces),
-            scale=moved(0, stored_as.scale),
-            minimum=moved(1, stored_as.minimum) if stored_as.minimum else None,
-        )
+        codes = replace(stored_as.codes, pieces=pieces)
+        return replace(relocated(stored_as, codes, floats, factors, stored_as.factor_count), block_bytes=end)
 
 
 def lay_out(canonical: Tensor, stored_as: Format) -> Matrix:
