@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pentode import math, nn, ops, optim
     from pentode.core.errors import PentodeError
+    from pentode.integrations.accelerated import accelerate
     from pentode.kernels import kernel
     from pentode.model.load import load
     from pentode.model.model import Generation, Model
@@ -18,6 +19,7 @@ __all__ = [
     "Model",
     "PackedTensor",
     "PentodeError",
+    "accelerate",
     "cost",
     "facts",
     "kernel",
@@ -35,6 +37,7 @@ _HOMES = {
     "Model": "pentode.model.model",
     "PackedTensor": "pentode.ops.packed",
     "PentodeError": "pentode.core.errors",
+    "accelerate": "pentode.integrations.accelerated",
     "cost": "pentode.ops.analysis",
     "facts": "pentode.ops.analysis",
     "kernel": "pentode.kernels",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
 from pentode.backends.plan import Matrix, Plan
-from pentode.backends.work import Attention, BiasGradient, BlockWork, DenseBias, Encoding, Expansion, Gradients
+from pentode.backends.work import Attention, BiasGradient, DenseBias, Encoding, Expansion, Gradients, Work
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
 
@@ -42,7 +42,7 @@ class Backend(ABC):
     def fill_bias(self, work: DenseBias) -> None: ...
 
     @abstractmethod
-    def perform(self, work: BlockWork) -> None: ...
+    def perform(self, work: Work) -> None: ...
 
     @abstractmethod
     def route(self, step: type) -> str:

@@ -8,12 +8,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Linear, Matrix
+from pentode.backends.plan import Linear, Matrix, Norm, Normalize
 from pentode.formats import BlockFormat, WritableFormat
 
 # Dropout keeps a weight if a hash of its query's and its key's random words reaches a threshold. So the mask takes
 # linear memory, and every backend and both passes agree on it. The multipliers: the golden ratio and MurmurHash3's.
 MIXERS = 0x9E3779B1 - 2**32, 0x85EBCA6B - 2**32
+
+
+def dropout_threshold(rate: float) -> int:
+    return min(round(rate * 2**32) - 2**31, 2**31 - 1)
+
+
+def dropout_boost(rate: float) -> float:
+    """For the values that are kept."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
 
 
 class Attention(NamedTuple):
@@ -34,12 +43,11 @@ class Attention(NamedTuple):
 
     @property
     def threshold(self) -> int:
-        return min(round(self.dropout * 2**32) - 2**31, 2**31 - 1)
+        return dropout_threshold(self.dropout)
 
     @property
     def boost(self) -> float:
-        """For the weights that dropout keeps."""
-        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+        return dropout_boost(self.dropout)
 
 
 class Gradients(NamedTuple):
@@ -119,7 +127,18 @@ class Expansion(NamedTuple):
         return Matrix(self.rows, self.out.shape[1], self.format, self.weights)
 
 
-BlockWork = Encoding | Decoding | BlockProduct | Product | Expansion  # none has an empty tensor
+class Normalization(NamedTuple):
+    x: Tensor  # [rows, columns]
+    weight: Tensor
+    out: Tensor
+    epsilon: float
+
+    @property
+    def step(self) -> Normalize:
+        return Normalize(self.x, Norm(self.weight, self.epsilon), self.out)
+
+
+Work = Encoding | Decoding | BlockProduct | Product | Expansion | Normalization  # none has an empty tensor
 
 
 def along_keys(line: Tensor, queries: int, keys: int, query_offset: int) -> Tensor:

@@ -155,6 +155,11 @@ def cast(x: Operand, dtype: torch.dtype) -> Expr:
     return apply("cast", value, leaf=dtype)
 
 
+def stored_as(x: Operand, dtype: torch.dtype) -> Expr:
+    """Gives a float result its dtype. Unlike `cast`, it does not round the terms of a sum."""
+    return apply("cast", as_kind(x, FLOAT), leaf=dtype)
+
+
 def with_gradient(value: Operand, like: Operand) -> Expr:
     """`value`, differentiated as if it were `like`. `with_gradient(round(x), x)` is a straight-through estimator."""
     return apply("with_gradient", value, like)

@@ -12,6 +12,7 @@ from pentode.backends.work import Attention, Gradients
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.ops.checks import plain, plain_float32, require_device, require_tensor
+from pentode.ops.dropout import draw_noise
 from pentode.ops.opaque import Opaque
 from pentode.ops.position import (
     buckets_within,
@@ -23,7 +24,7 @@ from pentode.ops.position import (
 )
 
 _TITLE = "relative_attention"
-_MOST_HEAD_SIZE = 128
+MOST_HEAD_SIZE = 128
 _LEAST_SCALE = 1e-20  # the GPU divides the bias by it
 
 
@@ -49,7 +50,7 @@ def relative_attention(
     causal, query_offset = plain(f"{_TITLE}: causal", causal, bool), plain(f"{_TITLE}: query_offset", query_offset, int)
     is_bidirectional = not causal if is_bidirectional is None else is_bidirectional
     max_distance, is_bidirectional = plain_settings(_TITLE, max_distance, is_bidirectional)
-    _check_tensors(q, k, v, key_mask)
+    check_tensors(q, k, v, key_mask)
     check_positions(_TITLE, q.shape[2], k.shape[2], query_offset)
     if bias_table is not None:
         check_table(_TITLE, bias_table, max_distance, is_bidirectional)
@@ -61,17 +62,34 @@ def relative_attention(
         given = f"{scale} and {dropout_p}"
         raise ArgumentError(f"{_TITLE}: scale must be at least {_LEAST_SCALE} and dropout_p from 0 to 1, not {given}")
 
-    hidden = None if key_mask is None else torch.where(key_mask.bool(), q.new_zeros((), dtype=torch.float32), -math.inf)
-    noise = None
-    if dropout_p:
-        shape = *q.shape[:2], q.shape[2] + k.shape[2]
-        noise = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=q.device)
-    settings = causal, is_bidirectional, max_distance, query_offset, scale, float(dropout_p)
-    out: Tensor = _forward(q, k, v, bias_table, hidden, noise, *settings)[0]
+    settings = Settings(causal, is_bidirectional, max_distance, query_offset, scale, float(dropout_p))
+    return attend(q, k, v, bias_table, hidden_keys(key_mask), settings)
+
+
+class Settings(NamedTuple):
+    causal: bool
+    is_bidirectional: bool
+    max_distance: int
+    offset: int
+    scale: float
+    dropout: float
+
+
+def hidden_keys(key_mask: Tensor | None) -> Tensor | None:
+    """What the kernels add to the scores."""
+    if key_mask is None:
+        return None
+    return torch.where(key_mask.bool(), key_mask.new_zeros((), dtype=torch.float32), -math.inf)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, hidden: Tensor | None, settings: Settings) -> Tensor:
+    """With no checks."""
+    noise = draw_noise(q, *q.shape[:2], q.shape[2] + k.shape[2]) if settings.dropout else None
+    out: Tensor = _forward(q, k, v, table, hidden, noise, *settings)[0]
     return out
 
 
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> None:
     require_tensor(f"{_TITLE}: q", q, FLOATS)
     require_tensor(f"{_TITLE}: k", k, [q.dtype])
     if q.dim() != 4 or k.dim() != 4 or q.shape[:2] != k.shape[:2] or q.shape[3] != k.shape[3]:
@@ -79,8 +97,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> 
         raise ArgumentError(
             f"{_TITLE}: q and k must be [batch, heads, length, head size], alike but for length: {shapes}"
         )
-    if not 0 < q.shape[3] <= _MOST_HEAD_SIZE:
-        raise ArgumentError(f"{_TITLE}: the head size must be from 1 to {_MOST_HEAD_SIZE}, not {q.shape[3]}")
+    if not 0 < q.shape[3] <= MOST_HEAD_SIZE:
+        raise ArgumentError(f"{_TITLE}: the head size must be from 1 to {MOST_HEAD_SIZE}, not {q.shape[3]}")
     require_tensor(f"{_TITLE}: v", v, [q.dtype], k.shape)
     require_device(f"{_TITLE}: k", k, q)
     require_device(f"{_TITLE}: v", v, q)
@@ -131,7 +149,7 @@ def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
+def run_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = _Inputs(*arguments)
     require_positions(_TITLE, given.q.shape[2], given.k.shape[2], given.offset)
     out, log_totals = _allocate(given.q)
@@ -148,7 +166,7 @@ def _allocate_gradients(
     return _like(q), _like(k), _like(v), table.new_empty(table.shape) if wants_table else q.new_empty(0)
 
 
-def _run_backward(
+def run_attention_backward(
     pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
     given = _Inputs(*arguments)
@@ -185,13 +203,13 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
     "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
 )
-_forward = Opaque(_TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _run, _save, _differentiate)
+_forward = Opaque(_TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, run_attention, _save, _differentiate)
 _backward = Opaque(
     f"{_TITLE}_backward",
     f"(Tensor gradient, Tensor out, Tensor log_totals, bool wants_table, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
-    _run_backward,
+    run_attention_backward,
     lambda ctx, inputs, output: None,
     _refuse_second_derivative,
 )

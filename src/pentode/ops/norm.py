@@ -1,12 +1,19 @@
 """T5's layer norm: no mean is subtracted and no bias is added."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Norm, Normalize, Plan
+from pentode.backends.plan import Norm, Normalize
 from pentode.backends.twin import layers
+from pentode.backends.work import Normalization
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import Cost, Fact, require_float
+from pentode.formula import Expr
+from pentode.formula.functions import cast, mean, rsqrt, stored_as, sum
+from pentode.kernels import kernel
 from pentode.ops.checks import plain_float32
 from pentode.ops.operator import Operator, register
 
@@ -45,16 +52,53 @@ def _twin(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype) -> Tens
 def _derivative(
     x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype, gradient: Tensor
 ) -> tuple[Tensor | None, ...]:
-    factor = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
-    unit, pull = x * factor, gradient.float() * weight
-    along_x = (pull - unit * (pull * unit).mean(-1, keepdim=True)) * factor
-    return along_x.to(x.dtype), (gradient * unit).sum_to_size(weight.shape).to(weight.dtype), None, None
+    matrix = math.prod(x.shape[:-1]), x.shape[-1]
+    along_x, along_weight = norm_gradients(x.reshape(matrix), weight, eps, gradient.reshape(matrix))
+    return along_x.reshape(x.shape), along_weight, None, None
 
 
-def _plan(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype, out: Tensor) -> Plan:
-    rows = x.reshape(-1, len(weight))
+def norm_gradients(x: Tensor, weight: Tensor, eps: float, pull: Tensor, bypass: Tensor | None = None) -> Any:
+    """Of x [rows, columns] and of the weight.
+
+    `bypass` is the gradient of a residual connection round the norm, and joins x's. With it, the norm's result is
+    returned too, in the dtype of `pull`, so that a sublayer need not have kept it.
+    """
+    squares, products = _row_means(x, weight, pull)
+    means = squares.unsqueeze(1), products.unsqueeze(1)
+    return _norm_backward(x, weight, eps, pull, bypass, *means, x.dtype, weight.dtype, pull.dtype)
+
+
+@kernel
+def _row_means(x: Expr, weight: Expr, pull: Expr) -> tuple[Expr, Expr]:
+    return mean(cast(x * x, torch.float32), per=0), mean(cast(x * weight * pull, torch.float32), per=0)
+
+
+@kernel
+def _norm_backward(
+    x: Expr,
+    weight: Expr,
+    eps: Expr,
+    pull: Expr,
+    bypass: Expr | None,
+    squares: Expr,
+    products: Expr,
+    x_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+) -> tuple[Expr, ...]:
+    factor = rsqrt(squares + eps)
+    unit = x * factor
+    along_x = (pull * weight - unit * (products * factor)) * factor
+    along_weight = sum(stored_as(pull * unit, weight_dtype), per=weight)
+    if bypass is None:
+        return cast(along_x, x_dtype), along_weight
+    return cast(along_x + bypass, x_dtype), along_weight, cast(unit * weight, out_dtype)
+
+
+def _work(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype, out: Tensor) -> Normalization:
+    rows = x.reshape(-1, x.shape[-1])
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    return [Normalize(rows, Norm(weight.contiguous(), float(eps)), out.view(rows.shape))]
+    return Normalization(rows, weight.contiguous(), out.view(rows.shape), float(eps))
 
 
 _registered = register(
@@ -65,7 +109,7 @@ _registered = register(
         cost=_cost,
         twin=_twin,
         derivative=_derivative,
-        plan=_plan,
+        work=_work,
         step=Normalize,
     )
 )

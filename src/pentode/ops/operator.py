@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from pentode.backends.plan import Plan
 from pentode.backends.select import backend_for
+from pentode.backends.work import Work
 from pentode.core.errors import DeviceError
 from pentode.core.facts import Cost, Fact
 from pentode.ops.opaque import Opaque
@@ -25,27 +25,28 @@ class Operator:
     cost: Callable[..., Cost]  # likewise
     twin: Callable[..., Tensor]  # the specification, in plain PyTorch
     derivative: Callable[..., tuple[Tensor | None, ...]]  # also takes `gradient`; one result for each argument
-    plan: Callable[..., Plan]  # also takes `out`, contiguous and not empty, and fills it
+    work: Callable[..., Work]  # also takes `out`, contiguous and not empty, which it is to fill
     step: type  # the kind of step whose kernels do the work
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def register(operator: Operator) -> Any:
+def register(operator: Operator) -> Opaque:
     """Make `torch.ops.pentode.<name>`, which works with fake tensors, autograd, torch.compile and FlopCounterMode."""
 
     def allocate(*arguments: Any) -> Tensor:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
-            raise DeviceError(f"{operator.name}: the tensors must share a device, but are on {sorted(devices)}")
+        if any(tensor.device != tensors[0].device for tensor in tensors[1:]):
+            devices = sorted({str(tensor.device) for tensor in tensors})
+            raise DeviceError(f"{operator.name}: the tensors must share a device, but are on {devices}")
         result = operator.facts(*_as_facts(arguments))
         return tensors[0].new_empty(result.shape, dtype=result.dtype)
 
     def run(*arguments: Any) -> Tensor:
         out = allocate(*arguments)
         if out.numel():
-            backend_for(out.device).compile(operator.plan(*arguments, out=out))()
+            backend_for(out.device).perform(operator.work(*arguments, out=out))
         return out
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -61,11 +62,10 @@ def register(operator: Operator) -> Any:
     def count_operations(*arguments: Any, out_val: Tensor) -> int:
         return operator.cost(*_as_facts(arguments)).operations
 
-    Opaque(operator.name, operator.schema, allocate, run, save, backward)
-    overloads = getattr(torch.ops.pentode, operator.name)
-    register_flop_formula(overloads, get_raw=True)(count_operations)
+    opaque = Opaque(operator.name, operator.schema, allocate, run, save, backward)
+    register_flop_formula(getattr(torch.ops.pentode, operator.name), get_raw=True)(count_operations)
     OPERATORS[operator.name] = operator
-    return overloads.default
+    return opaque
 
 
 def _as_facts(arguments: tuple[Any, ...]) -> list[Any]:

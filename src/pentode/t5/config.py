@@ -7,19 +7,9 @@ from typing import Any
 
 from pentode.core.buckets import first_distances
 from pentode.core.errors import ArgumentError, ModelError
-from pentode.formula import Expr, activations
+from pentode.formula.activations import ACTIVATIONS
 
 log = logging.getLogger("pentode")
-
-ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {
-    "relu": activations.relu,
-    "gelu": activations.gelu,
-    "gelu_new": activations.gelu_tanh,
-    "gelu_fast": activations.gelu_tanh,
-    "gelu_pytorch_tanh": activations.gelu_tanh,
-    "silu": activations.silu,
-    "swish": activations.silu,
-}
 
 USUAL_MAX_DISTANCE = 128
 _MODEL_TYPES = ("t5", "mt5", "umt5")

@@ -9,7 +9,7 @@ from pentode.files.gguf_writer import Metadata, Pending, write_gguf
 from pentode.files.tokenizer import Tokenizer
 from pentode.formula import activations
 from pentode.t5.checkpoint import final_norm
-from pentode.t5.config import ACTIVATIONS, USUAL_MAX_DISTANCE, Config
+from pentode.t5.config import USUAL_MAX_DISTANCE, Config
 from pentode.t5.gguf_names import ENCODER, FIRST_GATE, VERSION, VERSION_KEY, WHOLE, gguf_name
 
 log = logging.getLogger("pentode")
@@ -37,7 +37,7 @@ def write_t5(path: Path, config: Config, tensors: Mapping[str, Pending], tokeniz
     }
     write_gguf(path, architecture, metadata, renamed)
     assumed = activations.gelu_tanh if FIRST_GATE in renamed else activations.relu
-    if ACTIVATIONS[config.activation] is not assumed or config.max_distance != USUAL_MAX_DISTANCE:
+    if activations.ACTIVATIONS[config.activation] is not assumed or config.max_distance != USUAL_MAX_DISTANCE:
         log.warning("Only Pentode runs %s rightly: llama.cpp assumes another activation or maximum distance", path)
 
 

@@ -14,9 +14,9 @@ from pentode.core.buckets import bias_line
 from pentode.files.stored import blocks_of, floats, format_of
 from pentode.formats import BLOCK, Q8_0, BlockFormat, Format, WritableFormat
 from pentode.formula import Formula, epilogues
+from pentode.formula.activations import ACTIVATIONS
 from pentode.t5 import checkpoint as names
 from pentode.t5.checkpoint import Checkpoint, Sublayer
-from pentode.t5.config import ACTIVATIONS
 
 log = logging.getLogger("pentode")
 

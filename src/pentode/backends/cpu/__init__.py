@@ -35,13 +35,14 @@ from pentode.backends.work import (
     Attention,
     BiasGradient,
     BlockProduct,
-    BlockWork,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
     Gradients,
+    Normalization,
     Product,
+    Work,
 )
 from pentode.core.sizes import ceil_div
 from pentode.formats import Q4_0, BlockFormat, Format
@@ -82,7 +83,7 @@ class CpuBackend(Backend):
     def fill_bias(self, work: DenseBias) -> None:
         self._run(dense_bias_task(work))
 
-    def perform(self, work: BlockWork) -> None:
+    def perform(self, work: Work) -> None:
         self._calls(self._prepare, work, torch.get_num_threads())
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
@@ -159,11 +160,11 @@ class CpuBackend(Backend):
                 return [advance_beams_task(step)]
         assert_never(step)
 
-    def _prepare(self, work: BlockWork, threads: int) -> Prepared:
-        tasks = self._block_tasks(work, threads)
+    def _prepare(self, work: Work, threads: int) -> Prepared:
+        tasks = self._work_tasks(work, threads)
         return Prepared([x for task in tasks for x in task.tensors.values()], Schedule(tasks, self.isa, threads).run_at)
 
-    def _block_tasks(self, work: BlockWork, threads: int) -> list[Task]:
+    def _work_tasks(self, work: Work, threads: int) -> list[Task]:
         match work:
             case Encoding():
                 return [encode_task(work)]
@@ -176,6 +177,8 @@ class CpuBackend(Backend):
                 return self._tasks(work.step, records, threads)
             case Expansion():
                 return [expand_task(work, self._panels(work.format))]
+            case Normalization():
+                return [normalize_task(work.step)]
         assert_never(work)
 
     def _records_shape(self, step: steps.Linear) -> tuple[int, int]:

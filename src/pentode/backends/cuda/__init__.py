@@ -18,7 +18,7 @@ from pentode.backends.triton.gpu import GpuBackend
 from pentode.backends.triton.launch import Launch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
-from pentode.backends.work import BlockProduct, BlockWork
+from pentode.backends.work import BlockProduct, Work
 
 # Up to here latency decides, and the int8 kernel takes in the norm and loads its weights beside the kernel before.
 _SMALL_MATRIX = 2**22
@@ -46,7 +46,7 @@ class CudaBackend(GpuBackend):
     def upload(self, words: np.ndarray) -> Tensor:
         return self._gpu.upload(words)
 
-    def launches(self, work: BlockWork) -> list[Launch]:
+    def launches(self, work: Work) -> list[Launch]:
         if isinstance(work, BlockProduct) and work.out.shape[1] <= block_product.MOST_ROWS:
             return block_product.block_product_launches(work)
         return super().launches(work)

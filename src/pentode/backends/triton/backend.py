@@ -28,13 +28,14 @@ from pentode.backends.work import (
     Attention,
     BiasGradient,
     BlockProduct,
-    BlockWork,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
     Gradients,
+    Normalization,
     Product,
+    Work,
 )
 from pentode.core.sizes import next_power_of_two, round_up
 from pentode.formats import Format
@@ -73,14 +74,14 @@ class TritonBackend(Backend):
     def fill_bias(self, work: DenseBias) -> None:
         self.queue(dense_bias_launches, work)
 
-    def perform(self, work: BlockWork) -> None:
+    def perform(self, work: Work) -> None:
         if isinstance(work, Product) and len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
             for features, weights in self.slabs(work.step.weight, work.x.dtype):
                 torch.mm(work.x, weights.T, out=work.out[:, features])
         else:
             self.queue(self.launches, work)
 
-    def launches(self, work: BlockWork) -> list[Launch]:
+    def launches(self, work: Work) -> list[Launch]:
         match work:
             case Encoding():
                 return encode_launches(work)
@@ -92,6 +93,8 @@ class TritonBackend(Backend):
                 return self.lower(work.step, Scratch(work.x.device))
             case Expansion():
                 return [expand_launch(work.matrix, work.out, work.first)]
+            case Normalization():
+                return [normalize_launch(work.step)]
         assert_never(work)
 
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:

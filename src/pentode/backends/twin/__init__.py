@@ -10,9 +10,10 @@ from torch import Tensor
 from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.loops import Job, Runner
-from pentode.backends.twin import attention, blocks, choice, layers
+from pentode.backends.twin import attention, choice, layers
 from pentode.backends.twin.formulas import run_jobs
-from pentode.backends.work import Attention, BiasGradient, BlockWork, DenseBias, Gradients
+from pentode.backends.twin.work import perform
+from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients, Work
 from pentode.formats import Format
 
 _TWINS: dict[type, Callable[[Any], None]] = {
@@ -50,8 +51,8 @@ class TwinBackend(Backend):
     def fill_bias(self, work: DenseBias) -> None:
         work.out.copy_(work.spread().unfold(1, work.out.shape[2], 1).flip(1))
 
-    def perform(self, work: BlockWork) -> None:
-        blocks.perform(work)
+    def perform(self, work: Work) -> None:
+        perform(work)
 
     def route(self, step: type) -> str:
         return "plain PyTorch"

@@ -1,15 +1,15 @@
-"""Work on quantised blocks, in plain PyTorch."""
+"""What `Backend.perform` takes, in plain PyTorch."""
 
 from typing import assert_never
 
 from pentode.backends.twin import layers
-from pentode.backends.work import BlockProduct, BlockWork, Decoding, Encoding, Expansion, Product
+from pentode.backends.work import BlockProduct, Decoding, Encoding, Expansion, Normalization, Product, Work
 from pentode.formats import Q4_0, Q8_1
 
 _BLOCKS_AT_ONCE = 2**19  # bounds the float32 temporaries
 
 
-def perform(work: BlockWork) -> None:
+def perform(work: Work) -> None:
     match work:
         case Encoding():
             for values, out in zip(work.values.split(_BLOCKS_AT_ONCE), work.out.split(_BLOCKS_AT_ONCE), strict=True):
@@ -23,5 +23,7 @@ def perform(work: BlockWork) -> None:
             layers.linear(work.step)
         case Expansion():
             work.out.copy_(work.format.decode(work.weights[work.first :][: len(work.out)]))
+        case Normalization():
+            layers.normalize(work.step)
         case _:
             assert_never(work)

@@ -1,0 +1,61 @@
+"""A whole model that is given labels: the loss comes from the fused head, and the logits only if they are read."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from pentode.core.facts import FLOATS
+from pentode.integrations.accelerated.bypass import Forward, product_dtype, weights_of
+from pentode.integrations.accelerated.logits import deferred_logits
+from pentode.integrations.accelerated.notices import say_once
+from pentode.integrations.accelerated.stack import without_default_cache
+from pentode.kernels.call import is_watched
+from pentode.kernels.dispatch import constant_when_compiled
+from pentode.ops.head_loss import head_loss
+
+
+def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any:
+    if labels is None:
+        return stock(model, **given)
+    given = without_default_cache(given)
+    if (weights := weights_of([model.lm_head])) is None or weights[0].dtype not in FLOATS:
+        say_once(model, "the head is not a plain linear layer of float32 or less, so the loss needs all the logits")
+        return stock(model, labels=labels, **given)
+
+    if given.get("decoder_input_ids") is None and given.get("decoder_inputs_embeds") is None:
+        given = given | {"decoder_input_ids": model._shift_right(labels)}
+    source = sys.modules[stock.__module__]
+    headless, scaling_flag = _outline(stock.__module__)
+    # The model with no head has the same modules, and takes the same arguments.
+    results = dict(getattr(source, headless).forward(model, **given | {"return_dict": True}).items())
+    hidden = results.pop("last_hidden_state")
+    if scaling_flag and getattr(model.config, scaling_flag):
+        hidden = hidden * model.model_dim**-0.5
+
+    loss, logits = _loss_and_logits(hidden, weights[0], labels, model.training)
+    output = source.Seq2SeqLMOutput(loss=loss, logits=logits, **results)
+    as_dict = model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
+    return output if as_dict else (loss, logits, *results.values())
+
+
+@constant_when_compiled
+def _outline(source: str) -> tuple[str, str | None]:
+    """The class with no head, and the config's flag for scaling the head's input: it varies by family and release."""
+    family = source.rpartition("modeling_")[2].upper()
+    stock = inspect.unwrap(getattr(sys.modules[source], f"{family}ForConditionalGeneration").forward)
+    flags = (flag for flag in ("scale_decoder_outputs", "tie_word_embeddings") if flag in stock.__code__.co_names)
+    return f"{family}Model", next(flags, None)
+
+
+def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training: bool) -> tuple[Tensor, Tensor | None]:
+    dtype, can_defer = product_dtype(weight), not (is_compiling() or is_watched([hidden, weight]))
+    # A copy, since the logits may be read after an optimizer's step. Autocast would have made one anyway.
+    hidden, weight = hidden.to(weight.device, dtype), weight.to(dtype, copy=can_defer)
+    loss = head_loss(hidden.flatten(0, -2), weight, labels.to(hidden.device).flatten())
+    if can_defer:
+        return loss, deferred_logits(hidden, weight)
+    return loss, None if is_training and is_compiling() else torch.nn.functional.linear(hidden, weight)

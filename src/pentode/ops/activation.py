@@ -1,0 +1,42 @@
+"""A feed-forward layer's activation, its gate and its dropout, as one kernel each way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentode.formula import Expr
+from pentode.formula.activations import ACTIVATIONS
+from pentode.formula.derivatives import gradients_of
+from pentode.formula.functions import cast
+from pentode.kernels import kernel
+from pentode.ops.dropout import NO_DROPOUT, Dropout, draw_noise, dropped
+
+
+def activate(gate: Tensor, up: Tensor | None, activation: str, rate: float, dtype: torch.dtype) -> Tensor:
+    """dropout(activation(gate) * up), which keeps only its arguments for the backward pass."""
+    dropout = NO_DROPOUT
+    if rate:
+        dropout = Dropout.of(rate, draw_noise(gate, *gate.shape[:-1], 1), draw_noise(gate, gate.shape[-1]))
+    hidden: Tensor = activated(gate, up, activation, dtype, *dropout)
+    return hidden
+
+
+@kernel
+def activated(gate: Expr, up: Expr | None, activation: str, dtype: torch.dtype, *dropout: Any) -> Expr:
+    return cast(_hidden(activation, dropout, gate, up), dtype)
+
+
+@kernel
+def activation_gradients(
+    pull: Expr, gate: Expr, up: Expr | None, activation: str, dtype: torch.dtype, gate_dtype: torch.dtype, *dropout: Any
+) -> tuple[Expr, ...]:
+    """The result of `activated` again, then the gradients of the gate and of `up`, if there is one."""
+    inputs = (gate,) if up is None else (gate, up)
+    gradients = gradients_of(lambda *own: _hidden(activation, dropout, *own), pull, *inputs)
+    return cast(_hidden(activation, dropout, *inputs), dtype), *(cast(x, gate_dtype) for x in gradients)
+
+
+def _hidden(activation: str, dropout: tuple[Any, ...], gate: Expr, up: Expr | None = None) -> Expr:
+    opened = ACTIVATIONS[activation](gate)
+    return dropped(opened if up is None else opened * up, *dropout)
