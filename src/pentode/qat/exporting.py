@@ -1,0 +1,74 @@
+"""From a prepared model to a GGUF."""
+
+import logging
+import os
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import tokenizers
+from torch import Tensor
+from torch.nn import Module
+
+from pentode.core.errors import ArgumentTypeError, ModelError, ModelNotFoundError
+from pentode.files.tokenizer import Tokenizer, open_tokenizer
+from pentode.formats import FORMATS, WritableFormat
+from pentode.model.saving import gguf_path
+from pentode.qat.layers import Rounded
+from pentode.qat.ranks import on_first_rank
+from pentode.qat.survey import checkpoint_of, matrix_layers, unwrapped
+from pentode.quantize.convert import write_quantized
+from pentode.t5.weights import quantized_format
+
+log = logging.getLogger("pentode")
+
+
+def export(model: Module, path: str | os.PathLike[str], *, tokenizer: object = None) -> None:
+    """Write the codes and scales that a prepared model computes with, as a GGUF. The model is left as it is.
+
+    `tokenizer` is a tokenizer, a folder or a hub id; the default is that of the checkpoint that the model came from.
+    Among many processes only rank 0 writes, but under FSDP2 all must call this.
+    """
+    model = unwrapped(model)
+    quant = _prepared_format(model)
+
+    def write(weights: dict[str, Tensor]) -> None:
+        target, checkpoint = gguf_path(path), checkpoint_of(model, weights)
+        text_codec = _own_tokenizer(model) if tokenizer is None else _given_tokenizer(tokenizer)
+        if checkpoint.config.scales_output is False:
+            checkpoint.warn_if_headless()
+        write_quantized(target, checkpoint, text_codec, quant, {}, lambda: None)
+
+    on_first_rank(model, write)
+
+
+def _prepared_format(model: Module) -> WritableFormat:
+    """The one in which the file would round every matrix as its layer does."""
+    layers = matrix_layers(model)
+    used = [FORMATS[layer.format] if isinstance(layer, Rounded) else None for _, layer in layers]
+    if not any(used):
+        raise ModelError('the model is not prepared: call pentode.qat.prepare(model, "q4_0") before training it')
+    for quant in FORMATS.values():
+        if used == [quantized_format(name, layer.weight.shape[1], quant) for name, layer in layers]:
+            return quant
+    raise ModelError("layers have been replaced since the model was prepared: call pentode.qat.prepare again")
+
+
+def _given_tokenizer(given: Any) -> Tokenizer:
+    if isinstance(given, str | os.PathLike):
+        return open_tokenizer(given)
+    if isinstance(core := getattr(given, "backend_tokenizer", given), tokenizers.Tokenizer):
+        # A copy, since ours turns truncation and padding off.
+        return Tokenizer(tokenizers.Tokenizer.from_str(core.to_str()), type(given).__name__)
+    if not hasattr(given, "get_vocab"):
+        raise ArgumentTypeError(f"tokenizer must be a tokenizer, a folder or a hub id, not {type(given).__name__}")
+    with tempfile.TemporaryDirectory() as folder:  # ByT5's is written in Python
+        given.save_pretrained(folder)
+        return open_tokenizer(folder)
+
+
+def _own_tokenizer(model: Module) -> Tokenizer | None:
+    with suppress(ModelNotFoundError):
+        return open_tokenizer(getattr(model, "name_or_path", ""))
+    log.warning("Writing no tokenizer, so the file will take ids and not text: give export one as tokenizer=")
+    return None
