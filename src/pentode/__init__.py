@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pentode import math, nn, ops, optim
+    from pentode import math, nn, ops, optim, qat
     from pentode.core.errors import PentodeError
     from pentode.integrations.accelerated import accelerate
     from pentode.kernels import kernel
@@ -29,6 +29,7 @@ __all__ = [
     "ops",
     "optim",
     "pack",
+    "qat",
 ]
 
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
