@@ -35,7 +35,7 @@ class Rounded(torch.nn.Module):
         return f"{super().extra_repr()}, format={self.format}"
 
     def _rounded(self, rows: Tensor) -> Tensor:
-        values: Tensor = _Round.apply(rows, self.format)
+        values: Tensor = _Round.apply(rows, self.format)  # type: ignore[no-untyped-call]
         return values
 
 

@@ -40,7 +40,7 @@ def _is_sharded(module: Module) -> bool:
 def _on_cpu(model: Module) -> dict[str, Tensor]:
     if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise ModelError(f"{absent[0]} has no values, being offloaded or on the meta device: load the whole model")
-    # Always copies: from_pretrained maps its file, and writing pages a mapped tensor out, which would undo the training.
+    # Copies, since from_pretrained maps its file and the writer drops mapped pages, which would undo the training.
     return {plain_name(name): weight.detach().to("cpu", copy=True) for name, weight in model.named_parameters()}
 
 
