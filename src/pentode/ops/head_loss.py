@@ -16,16 +16,18 @@ from pentode.core.sizes import ceil_div, round_up
 from pentode.formula import Expr
 from pentode.formula.functions import cast, exp, sum, where
 from pentode.kernels import kernel
+from pentode.ops.checks import require_tensor
 from pentode.ops.opaque import Opaque
 
 IGNORED = -100
 _LEAST_WIDTH = 1024  # in narrower slabs, adding up the input's gradient would take longer than the products
-_SLAB_LOGITS = {"cpu": 2**21}  # so that the allocator and the cache keep a slab
-_GPU_SLAB_LOGITS = 2**24
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """cross_entropy(hidden @ weight.T, labels) in float32, for rows of `hidden`, leaving out labels of -100."""
+    require_tensor("labels", labels, [torch.int64])
+    if labels.shape != hidden.shape[:1]:
+        raise ArgumentError(f"there are {labels.numel()} labels for the decoder's {hidden.shape[0]} positions")
     counts = labels != IGNORED
     losses: Tensor = _forward(hidden, weight, labels)[0]
     return torch.where(counts, losses, 0).sum() / counts.sum()
@@ -86,12 +88,17 @@ def _softmax_gradient(logit: Expr, token: Expr, log_total: Expr, target: Expr, p
 def _slabs(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Runs of the vocabulary, their token ids and their logits. Each overwrites the one before."""
     rows, vocabulary = len(x), len(weight)
-    most = max(_SLAB_LOGITS.get(x.device.type, _GPU_SLAB_LOGITS) // max(rows, 1), _LEAST_WIDTH)
+    most = max(_slab_logits(x.device) // max(rows, 1), _LEAST_WIDTH)
     width = round_up(ceil_div(vocabulary, ceil_div(vocabulary, most)), 128)
     buffer, ids = x.new_empty(rows, width), torch.arange(vocabulary, dtype=torch.int32, device=x.device)
     for first in range(0, vocabulary, width):
         slab = slice(first, first + width)
         yield slab, ids[slab], torch.mm(x, weight[slab].T, out=buffer[:, : vocabulary - first])
+
+
+def _slab_logits(device: torch.device) -> int:
+    """As many as the last cache holds."""
+    return 2**21 if device.type == "cpu" else 2**24
 
 
 def _rows_that_count(labels: Tensor) -> Any:

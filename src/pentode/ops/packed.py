@@ -230,9 +230,11 @@ def _to_copy(x: PackedTensor, dtype: Any = None, device: Any = None, **_: object
 
 
 def _copy_(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(source, PackedTensor) and not isinstance(x, PackedTensor) and x.dtype in FLOATS:
+        return x.copy_(_like(source, source._laid_out, x.dtype).dequantize())  # as when a float model loads it
     is_alike = isinstance(x, PackedTensor) and isinstance(source, PackedTensor) and x.format == source.format
     if not is_alike or x.shape != source.shape:
-        raise ArgumentTypeError("copy_ takes a PackedTensor only to another of its format and shape")
+        raise ArgumentTypeError("copy_ takes a PackedTensor only to floats, or to another of its format and shape")
     x._laid_out.copy_(source.to(x.device)._laid_out)  # type: ignore[attr-defined]
     return x
 

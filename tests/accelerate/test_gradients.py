@@ -1,0 +1,172 @@
+"""The accelerated model's loss and gradients, against the stock model's."""
+
+import copy
+import random
+
+import pytest
+import torch
+from support.rig import assert_close
+from support.training import assert_all_close, batch_of, loss_and_gradients, nodes_of, stock_and_accelerated
+
+FUSED = {"AttentionSublayerBackward", "FeedForwardSublayerBackward"}
+
+
+@pytest.fixture(params=["fused", "by module"])
+def pair(request, device):
+    """Makes a stock model and an accelerated copy. A hook on its norm keeps a sublayer from being fused."""
+
+    def make(*args, **fields):
+        stock, ours = stock_and_accelerated(*args, device=device, **fields)
+        for name, module in ours.named_modules():
+            if request.param != "fused" and name.endswith(".layer_norm"):
+                module.register_forward_pre_hook(lambda *_: None)
+        return stock, ours
+
+    make.is_fused = request.param == "fused"
+    return make
+
+
+def weighted(tensor):
+    return (tensor * torch.linspace(-1, 2, tensor.numel(), device=tensor.device).view_as(tensor).sin()).sum()
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("T5", {"feed_forward_proj": "relu"}),
+        ("T5", {"tie_word_embeddings": False, "is_tied": False, "num_decoder_layers": 3}),
+        ("T5", {"feed_forward_proj": "gated-silu", "d_model": 50, "d_ff": 37, "d_kv": 24, "num_heads": 3}),
+        (
+            "T5",
+            {"feed_forward_proj": "gelu", "relative_attention_num_buckets": 8, "relative_attention_max_distance": 9},
+        ),
+        ("MT5", {}),
+        ("UMT5", {}),
+    ],
+)
+def test_loss_and_every_gradient(pair, device, family, fields):
+    (stock, ours), batch = pair(family, **fields), batch_of(device)
+    assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch))
+    nodes = set(nodes_of(ours(**batch).loss))
+    assert nodes >= (FUSED if pair.is_fused else {"relative_attentionBackward"}) | {"head_lossBackward"}
+    assert not any("Softmax" in name for name in nodes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sizes_masks_and_frozen_weights(pair, device, seed):
+    draw, (stock, ours) = random.Random(seed), pair()
+    for weights in zip(stock.parameters(), ours.parameters(), strict=True):
+        is_trained = draw.random() < 0.6
+        for weight in weights:
+            weight.requires_grad_(is_trained)
+    batch = batch_of(device, draw.randint(1, 3), draw.choice([3, 64, 150]), draw.choice([12, 65]), seed)
+    batch["decoder_attention_mask"] = (batch["labels"] % 3 > 0).index_fill(1, torch.tensor([0], device=device), True)
+    if seed % 2:
+        del batch["attention_mask"]
+    assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch))
+
+
+@pytest.mark.parametrize("family", ["T5", "MT5", "UMT5"])
+@pytest.mark.parametrize("kind", ["EncoderModel", "Model", "ForSequenceClassification"])
+def test_other_heads(device, family, kind):
+    (stock, ours), batch = stock_and_accelerated(family, kind, device, classifier_dropout=0.0), batch_of(device)
+    labels = batch.pop("labels")
+    batch["input_ids"][:, 10] = stock.config.eos_token_id
+    batch |= {"decoder_input_ids": labels.clamp(min=0)} if kind == "Model" else {}
+    got, wanted = (loss_and_gradients(model, batch, lambda output: weighted(output[0])) for model in (ours, stock))
+    assert_all_close(got, wanted)
+    assert set(nodes_of(ours(**batch)[0])) >= FUSED
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.bfloat16, None), (torch.float16, None), (torch.float32, torch.bfloat16), (torch.float32, torch.float16)],
+    ids=str,
+)
+def test_half_precision_is_as_exact_as_the_stock_models(pair, device, dtype, autocast):
+    (stock, ours), batch = pair(), batch_of(device)
+    for model in (stock, ours):
+        for name, module in model.to(dtype).named_modules():
+            if dtype == torch.float16 and name.endswith(".wo"):
+                module.float()  # as from_pretrained leaves it
+    exact = loss_and_gradients(copy.deepcopy(stock).double(), batch)
+    got, theirs = (loss_and_gradients(model, batch, autocast=autocast) for model in (ours, stock))
+    assert got.pop("loss").item() == pytest.approx(exact["loss"].item(), rel=3e-3)
+    for name, gradient in got.items():
+        assert gradient.dtype == theirs[name].dtype
+        error, their_error = (((x - exact[name]).norm() / exact[name].norm()).item() for x in (gradient, theirs[name]))
+        assert error < min(2 * their_error, 0.1), name
+
+
+def test_a_loss_scale_keeps_small_float16_gradients(device):
+    (stock, ours), batch = stock_and_accelerated(device=device), batch_of(device)
+    exact = loss_and_gradients(stock, batch)
+    got = loss_and_gradients(ours, batch, lambda output: output.loss * 1024, torch.float16)
+    assert_all_close({name: x / 1024 for name, x in got.items()}, exact, 0.02)
+
+
+@pytest.mark.parametrize("family", ["T5", "UMT5"])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointing_repeats_the_dropout(pair, device, family, is_reentrant):
+    (_, ours), batch, results = pair(family, dropout_rate=0.2), batch_of(device), []
+    for _ in range(2):
+        torch.manual_seed(1)
+        results.append(loss_and_gradients(ours, batch))
+        ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    assert_all_close(*results, 1e-5)
+    assert loss_and_gradients(ours, batch)["loss"] != results[0]["loss"]
+
+
+@pytest.mark.parametrize("projection", ["gated-gelu", "gelu"])
+def test_gradients_with_dropout_are_the_slopes_of_the_loss(pair, device, projection):
+    (_, ours), batch = pair(dropout_rate=0.2, feed_forward_proj=projection, num_layers=1), batch_of(device)
+    torch.manual_seed(1)
+    gradients = loss_and_gradients(ours, batch)
+    for name, weight in ours.named_parameters():
+        slope, losses = gradients[name].norm().item(), []
+        step = gradients[name] / slope * min(2e-3 / slope, 0.05)
+        with torch.no_grad():
+            for sign in (1, -2, 1):
+                weight += sign * step
+                torch.manual_seed(1)
+                losses.append(ours(**batch).loss.item())
+        assert (losses[0] - losses[1]) / (2 * step.norm().item()) == pytest.approx(slope, rel=0.02), name
+
+
+@pytest.mark.parametrize(
+    "where", ["SelfAttention", "EncDecAttention", "DenseReluDense.dropout", ".0.dropout", "2.dropout"]
+)
+def test_each_dropout_spreads_the_output_as_the_stock_one_does(pair, device, where):
+    batch, spreads = {name: x.repeat(300, 1) for name, x in batch_of(device, 1, 12, 6).items()}, []
+    for model in pair(num_layers=1):
+        for name, module in model.named_modules():
+            if name.endswith(where):
+                setattr(module, "p" if where.endswith("dropout") else "dropout", 0.3)
+        with torch.no_grad():
+            logits = model(**batch).logits
+        spreads.append((logits.mean(0), logits.std(0).mean()))
+    (their_mean, their_spread), (mean, spread) = spreads
+    assert spread.item() == pytest.approx(their_spread.item(), rel=0.08)
+    assert (mean - their_mean).square().mean().sqrt() < 0.15 * spread
+
+
+@pytest.mark.parametrize("family", ["T5", "UMT5"])
+def test_compiled_as_one_graph(device, family):
+    stock, ours = stock_and_accelerated(family, device=device, num_layers=1)
+    compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    for lengths in [(21, 9), (30, 5)][: 2 if family == "T5" else 1]:
+        batch = batch_of(device, 3, *lengths)
+        assert_all_close(loss_and_gradients(compiled, batch), loss_and_gradients(stock, batch))
+
+
+def test_compiled_with_dropout_and_checkpointing(device):
+    (stock, ours), batch = stock_and_accelerated(device=device, num_layers=1, dropout_rate=0.01), batch_of(device)
+    ours.gradient_checkpointing_enable({"use_reentrant": False})
+    compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert_all_close(loss_and_gradients(compiled, batch), loss_and_gradients(stock.eval(), batch), 0.7)
+
+
+def test_a_compiled_model_gives_logits_beside_its_loss_in_evaluation():
+    (stock, ours), batch = stock_and_accelerated(num_layers=1), batch_of()
+    with torch.no_grad():
+        assert_close(torch.compile(ours.eval(), backend="eager")(**batch).logits, stock(**batch).logits, 1e-4)

@@ -1,0 +1,106 @@
+"""PEFT's adapters over an accelerated model, whose frozen layers may be packed."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support.rig import assert_close
+from support.training import assert_all_close, batch_of, loss_and_gradients, nodes_of, small_model
+
+import pentode
+
+
+def with_lora(model, **settings):
+    import peft
+
+    torch.manual_seed(1)
+    return peft.get_peft_model(
+        model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=32, lora_alpha=2, init_lora_weights=False, **settings)
+    )
+
+
+def packed_names(model):
+    return [name for name, weight in model.named_parameters() if isinstance(weight, pentode.PackedTensor)]
+
+
+def rounded_model(format, device="cpu"):
+    """Packing its blocks' matrices loses nothing."""
+    model = small_model(device=device)
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and name != "lm_head":
+            layer.weight.data = pentode.pack(layer.weight.data, format).dequantize()
+    return model
+
+
+ORDERS = {
+    "before": lambda model, quant, **settings: with_lora(pentode.accelerate(model, quant), **settings),
+    "after": lambda model, quant, **settings: pentode.accelerate(with_lora(model, **settings), quant),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    "settings", [{}, {"target_modules": "all-linear", "use_dora": True}, {"modules_to_save": ["lm_head"]}]
+)
+def test_adapters_train_and_merge(device, order, settings):
+    stock, batch = with_lora(small_model(device=device), **settings), batch_of(device)
+    ours = ORDERS[order](small_model(device=device), None, **settings)
+    assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch))
+    assert "relative_attentionBackward" in nodes_of(ours(**batch).loss)
+    assert_close(ours.merge_and_unload()(**batch).logits, stock(**batch).logits, 1e-4)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("format", ["q4_0", "q8_0"])
+def test_adapters_train_over_packed_layers(device, order, format, tmp_path):
+    import peft
+
+    stock, batch = with_lora(rounded_model(format, device)), batch_of(device)
+    ours = ORDERS[order](small_model(device=device), format)
+    assert len(packed_names(ours)) == 2 * 7 + 2 * 11
+    describe = lambda model: [(name, x.shape, x.dtype) for name, x in model.state_dict().items()]  # noqa: E731
+    assert (describe(ours), ours.dtype, ours.num_parameters()) == (describe(stock), stock.dtype, stock.num_parameters())
+    wanted = loss_and_gradients(stock, batch)
+    assert_all_close(loss_and_gradients(ours, batch), wanted, 0.2)  # the input is rounded to 8 bits
+    ours.gradient_checkpointing_enable()
+    assert_all_close(loss_and_gradients(ours, batch, autocast=torch.bfloat16), wanted, 0.3)
+    assert ours.eval().generate(input_ids=batch["input_ids"], min_new_tokens=3, max_new_tokens=3).shape == (3, 4)
+    ours.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(pentode.accelerate(small_model(device=device), format), tmp_path)
+    assert_close(loaded(**batch).logits, ours(**batch).logits, 1e-6)
+
+
+def test_only_frozen_layers_are_packed_and_others_still_train():
+    model = small_model()
+    model.encoder.block.requires_grad_(False)
+    pentode.accelerate(model, "Q4_0")(**batch_of()).loss.backward()
+    assert {name.split(".")[0] for name in packed_names(model)} == {"encoder"}
+    assert all(weight.grad.any() for weight in [*model.decoder.parameters(), model.shared.weight])
+    with pytest.raises(pentode.PentodeError, match="already packed, as q4_0"):
+        pentode.accelerate(model, "q8_0")
+
+
+def test_a_packed_model_saves_and_loads_as_a_float_one(tmp_path, device):
+    ours, rounded = pentode.accelerate(small_model(device=device), "q4_0"), rounded_model("q4_0")
+    ours.save_pretrained(tmp_path)
+    saved, stock = type(rounded).from_pretrained(tmp_path), small_model()
+    stock.load_state_dict(ours.state_dict())
+    for model in (saved, stock):
+        assert_all_close(model.state_dict(), rounded.state_dict(), 0)
+
+    torch.save(ours.state_dict(), file := io.BytesIO())
+    for state in (saved.state_dict(), torch.load(io.BytesIO(file.getvalue()))):
+        other = pentode.accelerate(small_model(device=device, initializer_factor=0.5), "q4_0")
+        other.load_state_dict(state)
+        assert torch.equal(copy.deepcopy(other)(**batch_of(device)).loss, ours(**batch_of(device)).loss)
+    with pytest.raises(RuntimeError, match=r"weight is \[96, 64\], not \[32, 64\]"):
+        ours.load_state_dict(small_model(d_ff=32).state_dict())
+
+
+def test_a_packed_model_can_be_cast_and_compiled(device):
+    ours, batch = with_lora(pentode.accelerate(small_model(num_layers=1), "q8_0")).to(device), batch_of(device)
+    wanted = loss_and_gradients(ours, batch)
+    assert_all_close(loss_and_gradients(torch.compile(ours, backend="aot_eager"), batch), wanted)
+    assert ours.bfloat16()(**batch).loss.item() == pytest.approx(wanted["loss"].item(), rel=0.01)
+    assert ours.dtype == torch.bfloat16
