@@ -8,6 +8,8 @@ import torch
 from support.rig import assert_close
 from support.training import assert_all_close, batch_of, loss_and_gradients, nodes_of, stock_and_accelerated
 
+import pentode
+
 FUSED = {"AttentionSublayerBackward", "FeedForwardSublayerBackward"}
 
 
@@ -170,3 +172,38 @@ def test_a_compiled_model_gives_logits_beside_its_loss_in_evaluation():
     (stock, ours), batch = stock_and_accelerated(num_layers=1), batch_of()
     with torch.no_grad():
         assert_close(torch.compile(ours.eval(), backend="eager")(**batch).logits, stock(**batch).logits, 1e-4)
+
+
+def test_a_replayed_sublayer_follows_its_tensors(device):
+    """They share memory at first, and then lie apart at odd addresses."""
+    (stock, ours), batch = stock_and_accelerated(device=device), batch_of(device, 2, 13, 6)
+    attention = ours.encoder.block[0].layer[0].SelfAttention
+    own, attention.k.weight = attention.k.weight, attention.q.weight
+    loss_and_gradients(ours, batch)
+    attention.k.weight = own
+    for weight in ours.parameters():
+        weight.data = weight.new_empty(weight.numel() + 1)[1:].view_as(weight).copy_(weight.data)
+    assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_step_runs_on_any_stream_and_in_a_cuda_graph():
+    stock, ours = stock_and_accelerated(device="cuda")
+    batch, later = batch_of("cuda"), batch_of("cuda", seed=1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        got = loss_and_gradients(ours, batch)
+    torch.cuda.synchronize()
+    assert_all_close(got, loss_and_gradients(stock, batch))
+    batch["decoder_input_ids"] = ours.prepare_decoder_input_ids_from_labels(batch["labels"])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = loss_and_gradients(ours, batch)
+    batch["input_ids"].copy_(later["input_ids"])
+    graph.replay()
+    assert_all_close(got, loss_and_gradients(stock, batch))
+
+
+def test_there_is_no_second_derivative():
+    _, ours = stock_and_accelerated()
+    with pytest.raises(pentode.PentodeError, match="no second derivative"):
+        torch.autograd.grad(ours(**batch_of()).loss, ours.shared.weight, create_graph=True)

@@ -1,7 +1,7 @@
 """What a backend does for the layers above, which never ask what device they are on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
 from pentode.backends.plan import Matrix, Plan
+from pentode.backends.tape import Pass, Tensors
 from pentode.backends.work import Attention, BiasGradient, DenseBias, Encoding, Expansion, Gradients, Work
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
@@ -55,6 +56,16 @@ class Backend(ABC):
     @abstractmethod
     def canonical(self, matrix: Matrix) -> Tensor:
         """The inverse of `lay_out`."""
+
+    def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
+        return function(settings, *[x if x is None else x.contiguous() for x in tensors])
+
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, accumulates: bool = False) -> None:
+        """out = a @ b, or out += a @ b, by the vendor's BLAS. If it does not accumulate, `out` may be float32."""
+        if out.dtype == a.dtype:
+            out.addmm_(a, b, beta=accumulates)
+        else:
+            out.copy_(torch.mm(a, b, out=self.result(out.shape, a.dtype)))
 
     def describe(self) -> dict[str, str]:
         """Facts about the device, for `pentode doctor`."""

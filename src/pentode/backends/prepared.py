@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pentode.backends.tape import active
 from pentode.core.sizes import round_up
 
 _MOST_LAYOUTS = 512
@@ -44,9 +45,12 @@ class PreparedCalls(threading.local):
             if len(self._calls) >= _MOST_LAYOUTS:
                 self._calls.clear()
             call = self._calls[layout] = _Call(prepare, operands)
+        scratch = None
         if call.scratch_bytes:
             scratch = tensor.new_empty(call.scratch_bytes, dtype=torch.int8)
             addresses.append(scratch.data_ptr())
+        if active.recording is not None:
+            active.recording.hold([scratch, *tree_leaves(operands)])
         call.run([addresses[owner] + offset for owner, offset in call.places])
 
 

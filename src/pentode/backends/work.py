@@ -61,7 +61,7 @@ class Gradients(NamedTuple):
 
 
 class BiasGradient(NamedTuple):
-    sums: Tensor  # float32 [heads, n]
+    sums: Tensor  # float32 [any, heads, any, n], to be added up along the first and third axes
     distances: tuple[range, ...]  # of those n sums, run after run. A distance may recur.
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from pentode.formula.expression import Expr
-from pentode.formula.functions import exp, sigmoid, where, with_gradient
+from pentode.formula.functions import exp, sigmoid, where
 
 
 def relu(x: Expr) -> Expr:
@@ -12,13 +12,13 @@ def relu(x: Expr) -> Expr:
 
 
 def silu(x: Expr) -> Expr:
-    return _damped(x, -x)
+    return x * sigmoid(x)
 
 
 def gelu_tanh(x: Expr) -> Expr:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u: one exponential, and no cancellation for negative x.
-    scale = -2 * math.sqrt(2 / math.pi)
-    return _damped(x, x * (scale + scale * 0.044715 * (x * x)))
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * sigmoid(x * (scale + scale * 0.044715 * (x * x)))
 
 
 def gelu(x: Expr) -> Expr:
@@ -27,11 +27,6 @@ def gelu(x: Expr) -> Expr:
     series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     tail = series * exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
     return x * where(x < 0, tail, 1 - tail)
-
-
-def _damped(x: Expr, exponent: Expr) -> Expr:
-    # The quotient's own derivative is 0 times infinity once the exponential overflows.
-    return with_gradient(x / (1 + exp(exponent)), x * sigmoid(-exponent))
 
 
 # By their names in transformers.

@@ -1,6 +1,7 @@
 """Attention with T5's learnt relative bias, in memory linear in the lengths."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
-from pentode.backends.work import Attention, Gradients
+from pentode.backends.work import Attention, BiasGradient, Gradients
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.ops.checks import plain, plain_float32, require_device, require_tensor
@@ -74,6 +75,16 @@ class Settings(NamedTuple):
     scale: float
     dropout: float
 
+    def line_of(self, table: Tensor, queries: int, keys: int) -> Tensor:
+        buckets = buckets_within(table, self.max_distance, self.is_bidirectional, max(queries + self.offset, keys))
+        return table.T.index_select(1, buckets)
+
+    def table_gradient(self, table: Tensor, by_distance: BiasGradient) -> Tensor:
+        return table_gradient(table, self.max_distance, self.is_bidirectional, by_distance)
+
+    def work(self, *tensors: Any) -> Attention:
+        return Attention._make((*tensors, self.causal, self.offset, self.scale, self.dropout))
+
 
 def hidden_keys(key_mask: Tensor | None) -> Tensor | None:
     """What the kernels add to the scores."""
@@ -128,30 +139,25 @@ class _Inputs(NamedTuple):
     table: Any  # a tensor or None
     hidden: Tensor | None
     noise: Tensor | None
-    causal: bool
-    is_bidirectional: bool
-    max_distance: int
-    offset: int
-    scale: float
-    dropout: float
+    settings: Settings
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "_Inputs":
+        return _Inputs._make((*arguments[:6], Settings._make(arguments[6:])))
 
     def work(self, out: Tensor, log_totals: Tensor) -> Attention:
-        line, farthest = None, max(self.q.shape[2] + self.offset, self.k.shape[2])
-        if self.table is not None:
-            buckets = buckets_within(self.table, self.max_distance, self.is_bidirectional, farthest)
-            line = self.table.T.index_select(1, buckets)
+        line = None if self.table is None else self.settings.line_of(self.table, self.q.shape[2], self.k.shape[2])
         hidden, noise = (None if x is None else x.contiguous() for x in (self.hidden, self.noise))
-        tensors = _dense_rows(self.q), _dense_rows(self.k), _dense_rows(self.v), out, log_totals, line, hidden, noise
-        return Attention(*tensors, self.causal, self.offset, self.scale, self.dropout)
+        return self.settings.work(*map(_dense_rows, self[:3]), out, log_totals, line, hidden, noise)
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def run_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    given = _Inputs(*arguments)
-    require_positions(_TITLE, given.q.shape[2], given.k.shape[2], given.offset)
+def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given = _Inputs.of(arguments)
+    require_positions(_TITLE, given.q.shape[2], given.k.shape[2], given.settings.offset)
     out, log_totals = _allocate(given.q)
     if not (given.q.numel() and given.k.numel()):
         return out.zero_(), log_totals.fill_(math.inf)
@@ -166,17 +172,17 @@ def _allocate_gradients(
     return _like(q), _like(k), _like(v), table.new_empty(table.shape) if wants_table else q.new_empty(0)
 
 
-def run_attention_backward(
+def _run_backward(
     pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    given = _Inputs(*arguments)
-    along_q, along_k, along_v, along_table = _allocate_gradients(pull, out, log_totals, wants_table, *given)
+    given = _Inputs.of(arguments)
+    along_q, along_k, along_v, along_table = _allocate_gradients(pull, out, log_totals, wants_table, *arguments)
     if not (along_q.numel() and along_k.numel()):
         return along_q.zero_(), along_k.zero_(), along_v.zero_(), along_table.zero_()
     work = given.work(_dense_rows(out), log_totals.contiguous())
     gradients = Gradients(_dense_rows(pull), along_q, along_k, along_v, wants_table)
     if (by_distance := backend_for(out.device).attention_gradients(work, gradients)) is not None:
-        along_table = table_gradient(given.table, given.max_distance, given.is_bidirectional, by_distance)
+        along_table = given.settings.table_gradient(given.table, by_distance)
     return along_q, along_k, along_v, along_table
 
 
@@ -203,13 +209,13 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
     "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
 )
-_forward = Opaque(_TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, run_attention, _save, _differentiate)
+_forward = Opaque(_TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _run, _save, _differentiate)
 _backward = Opaque(
     f"{_TITLE}_backward",
     f"(Tensor gradient, Tensor out, Tensor log_totals, bool wants_table, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
-    run_attention_backward,
+    _run_backward,
     lambda ctx, inputs, output: None,
     _refuse_second_derivative,
 )

@@ -97,8 +97,8 @@ def _slabs(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
 
 
 def _slab_logits(device: torch.device) -> int:
-    """As many as the last cache holds."""
-    return 2**21 if device.type == "cpu" else 2**24
+    """As many as a CPU's last cache holds. On a GPU, each slab costs the host more than it costs the card."""
+    return 2**21 if device.type == "cpu" else 2**25
 
 
 def _rows_that_count(labels: Tensor) -> Any:

@@ -123,6 +123,10 @@ class PackedTensor(Tensor):
         kwargs = kwargs or {}
         if func in _OPERATIONS:
             return return_and_correct_aliasing(func, args, kwargs, _OPERATIONS[func](*args, **kwargs))
+        if func is aten.is_pinned.default:  # which torch.distributed.checkpoint asks
+            return False
+        if func is aten.split.Tensor:
+            raise ArgumentTypeError("a PackedTensor cannot be split or sharded: give it to FSDP2 in ignored_params")
         if (result := func.decompose(*args, **kwargs)) is NotImplemented:
             raise ArgumentTypeError(
                 f"a PackedTensor has no {func.overloadpacket.__name__}: call its dequantize() first"

@@ -12,6 +12,9 @@ from pentode.core.buckets import LINE_MARGIN, first_distances, fit_together, lin
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import next_power_of_two
+from pentode.formula import Expr
+from pentode.formula.functions import stored_as, sum, where
+from pentode.kernels import kernel
 from pentode.ops.checks import plain, require_tensor
 from pentode.ops.declare import register_composite, unless_compiling
 from pentode.ops.opaque import Opaque
@@ -95,8 +98,21 @@ def buckets_within(table: Tensor, max_distance: int, is_bidirectional: bool, far
 
 def table_gradient(table: Tensor, max_distance: int, is_bidirectional: bool, by_distance: BiasGradient) -> Tensor:
     """By a masked sum: index_add would use atomics, and differ from run to run."""
-    members = _members(len(table), max_distance, is_bidirectional, by_distance.distances, table.device)
-    return torch.where(members, by_distance.sums, 0).sum(-1).to(table.dtype)
+    sums, distances = by_distance
+    members = _members(len(table), max_distance, is_bidirectional, distances, table.device)
+    totals = _sum_to(sums, sums.new_empty(sums.shape[1], 1, sums.shape[3]))
+    gradient: Tensor = _sum_members(members, totals, table.new_empty(*table.shape, 1, 1), table.dtype)
+    return gradient.view(table.shape)
+
+
+@kernel
+def _sum_to(x: Expr, like: Expr) -> Expr:
+    return sum(x, per=like)
+
+
+@kernel
+def _sum_members(is_member: Expr, x: Expr, like: Expr, dtype: torch.dtype) -> Expr:
+    return sum(stored_as(where(is_member, x, 0), dtype), per=like)
 
 
 @lru_cache(256)
@@ -108,10 +124,10 @@ def _line_buckets(buckets: int, max_distance: int, bidirectional: bool, reach: i
 def _members(
     buckets: int, max_distance: int, bidirectional: bool, runs: tuple[range, ...], device: torch.device
 ) -> Tensor:
-    """[buckets, 1, distances]: whether each distance is in each bucket."""
+    """[buckets, 1, 1, distances]: whether each distance is in each bucket."""
     distances = torch.cat([torch.arange(run.start, run.stop, run.step, device="cpu") for run in runs])
     owners = _bucket(-distances, buckets, max_distance, bidirectional)
-    return (owners == torch.arange(buckets, device="cpu")[:, None, None]).to(device)
+    return (owners == torch.arange(buckets, device="cpu")[:, None, None, None]).to(device)
 
 
 def _length(what: str, length: int | Tensor) -> int:
@@ -163,7 +179,7 @@ def _run_table_gradient(gradient: Tensor, buckets: int, max_distance: int, bidir
         skewed = padded[:, :-height].unflatten(1, (height, keys + height - 1))
         sums[:, queries - end :][:, : skewed.shape[2]] += skewed.sum(1, dtype=torch.float32)
     distances = range(offset + queries - 1, offset - keys, -1)
-    return table_gradient(table, max_distance, bidirectional, BiasGradient(sums, (distances,)))
+    return table_gradient(table, max_distance, bidirectional, BiasGradient(sums[None, :, None], (distances,)))
 
 
 def _save_for_bias(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -88,4 +88,4 @@ RULES: Rules[Value] = {
     "round_to_float16": lambda x: widen(narrow(x, F16), F16),
     "round_to_bfloat16": lambda x: widen(narrow(x, BF16), BF16),
 }
-EPILOGUE_RULES: Rules[Value] = {**RULES, "exp": exp}
+EPILOGUE_RULES: Rules[Value] = {**RULES, "exp": exp, "sigmoid": lambda x: 1.0 / (1.0 + exp(0.0 - x))}

@@ -1,6 +1,6 @@
 """The NVIDIA backend: Triton's kernels, NVRTC's where they measure faster, and plans replayed as CUDA graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -10,9 +10,11 @@ from pentode.backends.base import Program
 from pentode.backends.cuda import block_product, halves, packed_product
 from pentode.backends.cuda.compilers import HOPPER, kernel_of
 from pentode.backends.cuda.driver import Chain, Gpu, Launcher, Replay
+from pentode.backends.cuda.replay import record_product, replay
 from pentode.backends.cuda.stream_product import STREAM_ROUTES
 from pentode.backends.cuda.warpgroup_product import WARPGROUP_ROUTES
 from pentode.backends.plan import Linear
+from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
 from pentode.backends.triton.launch import Launch
@@ -28,6 +30,7 @@ class CudaBackend(GpuBackend):
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
+        self._launchers: dict[LoopKernel, Launcher] = {}
         if self._gpu.architecture == HOPPER:
             self.rows_for_blas = 3072
 
@@ -35,7 +38,17 @@ class CudaBackend(GpuBackend):
         return Replay(self._gpu, launches)
 
     def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
-        return Launcher(self._gpu, specialize_loop(kernel))
+        if (launcher := self._launchers.get(kernel)) is None:
+            launcher = self._launchers[kernel] = Launcher(self._gpu, specialize_loop(kernel))
+        return launcher
+
+    def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
+        return replay(self._gpu, function, settings, [x if x is None else x.contiguous() for x in tensors])
+
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, accumulates: bool = False) -> None:
+        if active.recording is None:
+            return super().multiply(a, b, out, accumulates)
+        return record_product(active.recording, a, b, out, accumulates)
 
     def relauncher(self, launches: list[Launch]) -> Callable[[list[int]], None]:
         return Chain(self._gpu, launches).queue_at

@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,8 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from pentode.backends.cuda.compilers import Kernel, binary_of, kernel_of
+from pentode.backends.cuda.replay import record_launch
+from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
 from pentode.backends.triton.launch import Launch, Tiled
 
@@ -87,6 +89,7 @@ class Launcher:
         fields = [
             (name, _C_TYPES.get(kind, ctypes.c_int64)) for name, kind, _ in kernel.signature if kind != "constexpr"
         ]
+        self._converters = [_converter(name, kind) for name, kind in fields]
         fields += [("scratch", ctypes.c_int64), ("profile", ctypes.c_int64)]  # Triton's own, unused
         layout = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
         self._arguments, self._lock = layout(), threading.Lock()
@@ -95,10 +98,14 @@ class Launcher:
 
     def __call__(self, programs: int, values: Sequence[float]) -> None:
         shape = programs, 1, 1, self._threads, 1, 1, self._shared_bytes
+        if active.recording is not None:
+            words = [convert(x) for convert, x in zip(self._converters, values, strict=False)]
+            return record_launch(active.recording, self._function, shape, [*words, 0, 0])
         with self._lock, self._gpu:
             self._arguments.__init__(*values)
             addresses = ctypes.addressof(self._addresses)
             _checked(driver.cuLaunchKernel(self._function, *shape, self._gpu.stream(), addresses, 0))
+        return None
 
 
 class _TensorMap:
@@ -144,9 +151,10 @@ class _BoundLaunch:
                 self.aims.append(tensor_map.aim)
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
 
+        self._shape = *(*launch.grid, 1, 1)[:3], 32 * launch.warps, 1, 1, shared_bytes
         self._config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * launch.warps, 1, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._shape[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._shape[3:6]
         config.sharedMemBytes = shared_bytes
         attributes = []
         if overlaps(gpu.architecture) and _may_start_early(kernel, follows_ours):
@@ -161,6 +169,11 @@ class _BoundLaunch:
     def queue(self, stream: Any) -> None:
         self._config.hStream = stream
         _checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._addresses), 0))
+
+    def record(self, recording: Recording, addresses: Iterator[int]) -> None:
+        """For Triton's kernels, which need no cluster and no tensor map."""
+        words = [Address(next(addresses)) if isinstance(x, Tensor) else _word(x) for x in self._arguments]
+        record_launch(recording, self._function, self._shape, words)
 
 
 class Chain:
@@ -177,6 +190,11 @@ class Chain:
 
     def queue_at(self, addresses: list[int]) -> None:
         """On PyTorch's current stream, with the launches' tensors moved to these addresses."""
+        if active.recording is not None:
+            remaining = iter(addresses)
+            for launch in self._launches:
+                launch.record(active.recording, remaining)
+            return
         with self._gpu:
             for aim, address in zip(self._aims, addresses, strict=True):
                 aim(address)
@@ -230,6 +248,13 @@ def _attribute(name: str) -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = getattr(driver.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
     return attribute
+
+
+def _converter(name: str, kind: Any) -> Callable[[Any], int]:
+    """From the value of a formula's parameter to its word."""
+    if name.endswith("_address"):
+        return Address
+    return (lambda number: _word(float(number))) if kind is ctypes.c_float else int
 
 
 def _word(argument: Tensor | Tiled | float | None) -> int:

@@ -7,7 +7,14 @@ from pentode.core.facts import dtype_name
 from pentode.formula import Formula, epilogues
 from pentode.formula.formula import PYTHON, Spelling
 
-SPELLING: Spelling = {**PYTHON, "constant": "{}f", "abs": "fabsf({})", "exp": "__expf({})", "where": "{} ? {} : {}"}
+SPELLING: Spelling = {
+    **PYTHON,
+    "constant": "{}f",
+    "abs": "fabsf({})",
+    "exp": "__expf({})",
+    "sigmoid": "1.f / (1.f + __expf(-{}))",
+    "where": "{} ? {} : {}",
+}
 
 
 def epilogue_defines(step: Linear) -> tuple[tuple[str, object], ...]:

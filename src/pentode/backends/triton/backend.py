@@ -67,9 +67,9 @@ class TritonBackend(Backend):
 
     def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
         slots = batched_attention.Slots(work)
-        partials = work.log_totals.new_zeros(slots.shape) if gradients.wants_bias else None
+        partials = work.log_totals.new_empty(slots.shape) if gradients.wants_bias else None
         self.queue(batched_attention.backward_launches, work, gradients, partials)
-        return None if partials is None else BiasGradient(partials.sum((0, 2)), slots.distances)
+        return None if partials is None else BiasGradient(partials, slots.distances)
 
     def fill_bias(self, work: DenseBias) -> None:
         self.queue(dense_bias_launches, work)

@@ -44,7 +44,7 @@ def forward_launches(work: Attention) -> list[Launch]:
 
 
 def backward_launches(work: Attention, gradients: Gradients, partials: Tensor | None) -> list[Launch]:
-    """`partials` is zeros in the shape that `Slots` gives."""
+    """`partials` has the shape that `Slots` gives."""
     mean_pulls = work.log_totals.new_empty(work.log_totals.shape)
     both, slots = _strided(pull=gradients.out) | {"mean_pulls": mean_pulls}, Slots(work)
     for_queries = _strided(out=work.out, along_queries=gradients.queries)
@@ -196,6 +196,9 @@ def query_gradients(
         query_noise = tl.load(noise + rows, mask=rows < query_count)
     if partials is not None:
         partials += (pair * tl.cdiv(query_count, TILE) + first // TILE) * slots * 2 * TILE
+        for slot in range(slots):  # near either end of the sequence, some get no tile
+            tl.store(partials + slot * 2 * TILE + tl.arange(0, 2 * TILE), 0.0)
+        tl.debug_barrier()
 
     q = load_rows(queries, queries_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     g = load_rows(pull, pull_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)

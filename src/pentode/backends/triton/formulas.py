@@ -31,7 +31,12 @@ SPELLING: Spelling = {
     "round_to_bfloat16": "rounded({}, tl.bfloat16).to(tl.float32)",
 }
 # Beside a product's own error, the hardware's quick forms lose nothing.
-_EPILOGUE_SPELLING: Spelling = {**SPELLING, "divide": "{} / {}", "exp": "tl.exp({})"}
+_EPILOGUE_SPELLING: Spelling = {
+    **SPELLING,
+    "divide": "{} / {}",
+    "exp": "tl.exp({})",
+    "sigmoid": "1 / (1 + tl.exp(-{}))",
+}
 
 
 def function_source(formula: Formula, name: str, spelling: Spelling = SPELLING) -> str:

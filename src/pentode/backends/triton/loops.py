@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.loops import Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.backends.tape import active
 from pentode.backends.triton.loop_source import LoopKernel, vector_length
 from pentode.core.sizes import next_power_of_two
 
@@ -29,10 +30,12 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
     passes, scratch_bytes = plan_passes(jobs, _tiling)
     launches = [launch for one in passes for launch in _launches(one, len(jobs) > 1, device)]
 
-    def run(_: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
+    def run(tensors: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
         if scratch_bytes:
             scratch = torch.empty(scratch_bytes, dtype=torch.int8, device=device.device)
-            addresses = [*addresses, scratch.data_ptr()]
+            tensors, addresses = [*tensors, scratch], [*addresses, scratch.data_ptr()]
+        if active.recording is not None:
+            active.recording.hold(tensors)
         for launch in launches:
             launch(addresses, numbers)
 

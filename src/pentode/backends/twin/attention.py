@@ -73,7 +73,7 @@ def differentiate(work: Attention, gradients: Gradients) -> BiasGradient | None:
     gradients.values.copy_(value_totals)
     largest = work.query_offset + queries - 1
     distances = range(largest, largest - by_distance.shape[1], -1)
-    return BiasGradient(by_distance, (distances,)) if gradients.wants_bias else None
+    return BiasGradient(by_distance[None, :, None], (distances,)) if gradients.wants_bias else None
 
 
 def _softmax_parts(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -36,7 +36,7 @@ def weights_of(layers: Sequence[Any]) -> list[Tensor] | None:
     """If each layer would only multiply by one. A layer of `pentode.qat` multiplies by its weight's rounding."""
     for layer in layers:
         is_linear = type(layer).forward is Linear.forward or hasattr(type(layer), "rounded_weight")
-        if not (is_linear and is_bare(layer) and layer.bias is None):
+        if not (is_linear and is_bare(layer) and layer._parameters.get("bias", True) is None):
             return None
     return [layer.weight if type(layer).forward is Linear.forward else layer.rounded_weight() for layer in layers]
 

@@ -24,15 +24,19 @@ class AttentionCall:
     def __init__(self, layer: Any, x: Tensor, given: dict[str, Any]) -> None:
         self.memory = given.get("key_value_states", given.get("encoder_hidden_states"))
         self.heads, is_causal = layer.n_heads, layer.is_decoder and self.memory is None
-        hidden = given[HIDDEN_KEYS][self.memory is not None]
+        hidden = given[HIDDEN_KEYS][0 if self.memory is None else 1]
+        if hidden is not None and hidden.shape != (x if self.memory is None else self.memory).shape[:2]:
+            raise ModelError(f"an attention layer's keys no longer match their mask of {list(hidden.shape)}")
         self.hidden_keys = None if hidden is None else hidden.to(x.device, torch.float32)  # FSDP2 may have cast it
         # In T5 and mT5 the first layer has the table, and hands it on in place of the dense bias. In UMT5 each has one.
         self._hands_on, self.table = "position_bias" in given, given.get("position_bias")
         if self.table is None and layer.has_relative_attention_bias:
             buckets = torch.arange(layer.relative_attention_num_buckets, device=x.device)
-            self.table = layer.relative_attention_bias(buckets).float()  # so that its gradient adds up in float32
-        if self.table is not None and (self.table.shape[1:] != (self.heads,) or self.table.device != x.device):
-            raise ModelError(f"an attention layer needs a table of biases for its {self.heads} heads, on {x.device}")
+            self.table = layer.relative_attention_bias(buckets)
+        if self.table is not None:
+            if self.table.shape[1:] != (self.heads,):
+                raise ModelError(f"an attention layer needs a table of biases for its {self.heads} heads")
+            self.table = self.table.to(x.device, torch.float32)  # in which its gradient adds up over the layers
         rate = float(layer.dropout) if layer.training else 0.0
         self.settings = Settings(is_causal, not layer.is_decoder, layer.relative_attention_max_distance, 0, 1.0, rate)
 

@@ -19,8 +19,8 @@ from pentode.integrations.accelerated.notices import say_once
 _FORWARDS: dict[str, Callable[..., Any]] = {
     "ForConditionalGeneration": head.forward,
     "Stack": stack.forward,
-    "LayerSelfAttention": fused.self_attention,
-    "LayerCrossAttention": fused.cross_attention,
+    "LayerSelfAttention": fused.attention,
+    "LayerCrossAttention": fused.attention,
     "LayerFF": fused.feed_forward,
     "Attention": layers.attention,
     "DenseActDense": layers.dense,

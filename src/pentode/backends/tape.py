@@ -1,0 +1,129 @@
+"""Work of many launches, recorded once for each layout as bare C calls, and replayed at new addresses.
+
+A CUDA graph would need the same addresses every time. A tape needs only the same shapes, so one serves every layer of
+a model, and its tensors come from PyTorch's allocator and go back to it as usual.
+"""
+
+import ctypes
+import threading
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pentode.core.errors import DeviceError
+from pentode.core.sizes import round_up
+
+Tensors = Sequence[Any]  # each is a tensor or None
+# A function of settings and contiguous tensors that only allocates, takes views, and asks the backend for work.
+Pass = Callable[..., Tensors]
+
+_ALIGNMENT = 256  # of scratch memory
+
+
+class Address(int):
+    """Inside a tensor that the recording holds."""
+
+
+class Recording:
+    """While one is active on a thread, the backend launches nothing there, and notes its calls instead."""
+
+    def __init__(self) -> None:
+        self.storages: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
+        self.calls: list[tuple[Any, Sequence[Any]]] = []
+
+    def hold(self, tensors: Iterable[Any]) -> None:
+        storages = (x.untyped_storage() for x in tensors if isinstance(x, Tensor))
+        self.storages.update((storage.data_ptr(), storage) for storage in storages)
+
+    def call(self, function: Any, *arguments: Any) -> None:
+        """Each argument is for ctypes, or an `Address`, or a list of words to be passed as a pointer to each."""
+        self.calls.append((function, arguments))
+
+
+class _Active(threading.local):
+    recording: Recording | None = None
+
+
+active = _Active()
+
+
+class Tape:
+    """For one thread. `failure` makes an error from a function and the status that it returned."""
+
+    def __init__(self, function: Pass, settings: Hashable, tensors: Tensors, failure: Callable[[Any, int], Exception]):
+        device, *others = {x.device for x in tensors if x is not None}
+        if others:
+            raise DeviceError(f"the tensors must share a device, but are on {sorted(map(str, [device, *others]))}")
+        self._device, self._failure = device, failure
+        # The real tensors might overlap this time and not the next.
+        stand_ins = [None if x is None else torch.empty_like(x) for x in tensors]
+        active.recording = recording = Recording()
+        try:
+            results = function(settings, *stand_ins)
+        finally:
+            active.recording = None
+        assert all(x is None or (x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()) for x in results)
+        self._makers = [None if x is None else _maker(x) for x in results]
+        owned = [x for x in (*stand_ins, *results) if x is not None]
+        self._lay_out_calls(recording.calls, self._places(recording, owned))
+
+    def __call__(self, addresses: list[int]) -> list[Tensor | None]:
+        """Given where its tensors now lie."""
+        results = [make() if make else None for make in self._makers]
+        scratch = torch.empty_strided((self._scratch_bytes,), (1,), dtype=torch.int8, device=self._device)
+        bases = np.array([*addresses, *[x.data_ptr() for x in results if x is not None], scratch.data_ptr(), 0])
+        self._words[self._moving] = bases[self._owners] + self._offsets
+        for function, arguments in self._calls:
+            if status := function(*arguments):
+                raise self._failure(function, status)
+        return results
+
+    def _places(self, recording: Recording, owned: list[Tensor]) -> dict[int, tuple[int, int]]:
+        """From where each storage starts, to which of a replay's bases it will follow, and by how far."""
+        places = {x.data_ptr(): (owner, 0) for owner, x in enumerate(owned)}
+        others = [(start, x.nbytes(), weakref.ref(x)) for start, x in recording.storages.items() if start not in places]
+        recording.storages.clear()
+        self._scratch_bytes, self._constants = 0, []
+        for start, nbytes, reference in others:
+            if (storage := reference()) is None:
+                places[start] = len(owned), self._scratch_bytes
+                self._scratch_bytes += round_up(nbytes, _ALIGNMENT)
+            else:  # it has outlived the pass, so a cache holds it
+                places[start] = len(owned) + 1, start
+                self._constants.append(storage)
+        return places
+
+    def _lay_out_calls(self, calls: list[tuple[Any, Sequence[Any]]], places: dict[int, tuple[int, int]]) -> None:
+        """Every address becomes a word of one array, so that one assignment moves them all."""
+        given = [x for _, arguments in calls for x in arguments if type(x) in (list, Address)]
+        words = [word for x in given for word in (x if type(x) is list else [x])]
+        self._words = np.array(words, np.int64)
+        self._pointers = self._words.ctypes.data + 8 * np.arange(len(words))
+        first_pointer, used = self._pointers.ctypes.data, 0
+
+        def prepared(argument: Any) -> Any:
+            nonlocal used
+            if type(argument) not in (list, Address):
+                return argument
+            offset, used = 8 * used, used + (len(argument) if type(argument) is list else 1)
+            if type(argument) is list:
+                return ctypes.c_void_p(first_pointer + offset)
+            return ctypes.c_void_p.from_buffer(self._words.data, offset)
+
+        self._calls = [(function, tuple(map(prepared, arguments))) for function, arguments in calls]
+        starts, moves = sorted(places), []
+        for index, word in enumerate(words):
+            if type(word) is Address:
+                owner, offset = places[start := starts[bisect_right(starts, word) - 1]]
+                moves.append((index, owner, offset + word - start))
+        self._moving, self._owners, self._offsets = np.array(moves, np.int64).T.copy()
+
+
+def _maker(x: Tensor) -> Callable[[], Tensor]:
+    return partial(torch.empty_strided, tuple(x.shape), x.stride(), dtype=x.dtype, device=x.device)

@@ -1,0 +1,64 @@
+"""A tape's bookkeeping, with C's own memory functions in place of a GPU's launches."""
+
+import ctypes
+
+import pytest
+import torch
+
+import pentode
+from pentode.backends.tape import Address, Tape, active
+
+KEPT = torch.tensor([7.0, 8.0])
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
+def launch(words):
+    """Takes its arguments as a kernel does."""
+    ctypes.memmove(words[0][0], words[1][0], words[2][0])
+    return 0
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
+def move(out, x, nbytes):
+    ctypes.memmove(out, x, nbytes)
+    return 0 if nbytes else 13
+
+
+def note(out, x, function=move):
+    active.recording.hold([out, x])
+    arguments = [Address(out.data_ptr()), Address(x.data_ptr()), x.nbytes]
+    if function is launch:
+        active.recording.call(lambda words: launch(ctypes.cast(words, launch.argtypes[0])), arguments)
+    else:
+        active.recording.call(move, *arguments)
+
+
+def shuffled(cut, a, absent, b):
+    scratch, out = torch.empty(6), torch.empty(6)
+    note(scratch[:2], a[cut : cut + 2], launch)
+    note(scratch[2:4], KEPT)
+    note(scratch[4:], b[:2], launch)
+    note(out[:3], scratch[3:])
+    note(out[3:], scratch[: 3 * bool(cut)])
+    return None, out.view(2, 3)
+
+
+def failure(function, status):
+    return RuntimeError(f"status {status}")
+
+
+def test_a_tape_follows_its_inputs_and_makes_new_results():
+    same = torch.zeros(4)
+    tape = Tape(shuffled, 1, [same, None, same], failure)
+    inputs = [torch.arange(4.0) + 10 * index for index in range(4)]
+    (_, first), (nothing, second) = (tape([a.data_ptr(), b.data_ptr()]) for a, b in (inputs[:2], inputs[2:]))
+    assert (first.tolist(), second.tolist()) == ([[8, 10, 11], [1, 2, 7]], [[8, 30, 31], [21, 22, 7]])
+    assert nothing is active.recording is None
+
+
+def test_failures_are_raised():
+    x = torch.zeros(4)
+    with pytest.raises(RuntimeError, match="status 13"):
+        Tape(shuffled, 0, [x, None, x], failure)([x.data_ptr()] * 2)
+    with pytest.raises(pentode.PentodeError, match="share a device"):
+        Tape(shuffled, 1, [x, None, x.to("meta")], failure)
