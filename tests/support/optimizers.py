@@ -2,6 +2,13 @@
 
 import torch
 
+SHAPES = [(33, 70), (5,), (), (0, 4), (2, 3, 17), (1,)]
+
+
+def drawn(seed, device="cpu", dtype=torch.float32, shapes=SHAPES):
+    random = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=random).bfloat16().to(device, dtype) for shape in shapes]
+
 
 def _shrink(x, threshold):
     return x.sign() * (x.abs() - threshold).clamp(min=0)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import optimizers
 from support.marks import needs_gpu
+from support.optimizers import SHAPES, drawn
 from torch.nn import Parameter
 from torch.testing import assert_close
 
@@ -19,15 +20,9 @@ from pentode.kernels import call
 CASES = optimizers.CASES | {
     "Adafactor": ("Adafactor", {"relative_step": False, "beta1": 0.5, "scale_parameter": False}, None)
 }
-SHAPES = [(33, 70), (5,), (), (0, 4), (2, 3, 17), (1,)]
 STORED = Path(__file__).parents[1] / "data" / "optimizer-state-v1.pt"
 
 every_case = pytest.mark.parametrize("case", CASES)
-
-
-def drawn(seed, device="cpu", dtype=torch.float32, shapes=SHAPES):
-    random = torch.Generator().manual_seed(seed)
-    return [torch.randn(shape, generator=random).bfloat16().to(device, dtype) for shape in shapes]
 
 
 def start(case, device="cpu", dtype=torch.float32, shapes=SHAPES, **changes):

@@ -1,5 +1,7 @@
 """Adafactor (Shazeer and Stern, 2018), with the arguments and the state of transformers' class."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -11,9 +13,12 @@ from pentode.ops.optimizer_steps import average
 from pentode.optim import stored
 from pentode.optim.base import FusedOptimizer, counter, filled
 from pentode.optim.batch import Operands, Settings
+from pentode.optim.exchange import WholeMeans
 from pentode.optim.settings import Number
 from pentode.optim.stages import Values, count_step, squarable
 from pentode.optim.stored import Group, State
+
+_ALL, _ALONG_A_ROW, _DOWN_A_COLUMN = slice(None), slice(-1, None), slice(-2, -1)  # of a parameter's axes
 
 
 class Adafactor(FusedOptimizer):
@@ -56,6 +61,10 @@ class Adafactor(FusedOptimizer):
 
     def _operands(self, param: Tensor, state: State) -> Operands:
         """The factors as a column and a row, and room for the means that one stage leaves for the next."""
+        if hasattr(param, "_fsdp_flattened"):
+            raise ArgumentError(
+                "Adafactor: FullyShardedDataParallel hides the rows and columns: use fully_shard (FSDP2)"
+            )
         operands = state | {name: counter(param, torch.float32) for name in ("var_square", "update_square")}
         if param.dim() >= 2:
             rows, columns = state["exp_avg_sq_row"].unsqueeze(-1), state["exp_avg_sq_col"].unsqueeze(-2)
@@ -107,7 +116,20 @@ class Adafactor(FusedOptimizer):
             update = x.exp_avg = average(x.exp_avg, update, x.beta1)
         x.var = (x.var - x.weight_decay * lr * x.var if x.decays else x.var) - update
 
-    _stages = (count_step, _measure, _note_size, _average_rows, _average_columns, _measure_update, _update)
+    # FSDP2 keeps rows whole, so in this order a step needs two exchanges.
+    _stages = (
+        count_step,
+        _measure,
+        WholeMeans(row_square=_ALONG_A_ROW),
+        _average_rows,
+        WholeMeans(column_square=_DOWN_A_COLUMN, matrix_square=_DOWN_A_COLUMN, var_square=_ALL),
+        _note_size,
+        _average_columns,
+        _measure_update,
+        WholeMeans(update_square=_ALL),
+        _update,
+    )
+    _lost_axes: ClassVar = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}
     _pairs, _optional = ("eps",), ("lr", "beta1")
 
 

@@ -1,6 +1,6 @@
 """What makes a few formulas into a torch.optim.Optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -14,8 +14,9 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.core.facts import require_float
 from pentode.kernels.call import is_virtual
 from pentode.optim import settings as group_settings
-from pentode.optim import stored
+from pentode.optim import shards, stored
 from pentode.optim.batch import Batch, Operands, Settings
+from pentode.optim.exchange import are_zero_everywhere
 from pentode.optim.group import GroupPlan
 from pentode.optim.stages import Stage
 from pentode.optim.stored import Group, State
@@ -37,6 +38,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _takes_sparse: ClassVar[bool] = False
     _pairs: ClassVar[Sequence[str]] = ()  # settings that hold two numbers
     _optional: ClassVar[Sequence[str]] = ()  # and those that may be None
+    _lost_axes: ClassVar[Mapping[str, int]] = {}  # state that lacks one of its parameter's axes
     _step_supports_amp_scaling = True  # GradScaler then leaves the unscaling and the skipping to our kernel
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
@@ -79,7 +81,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for group in groups:
                 stored.check_label(self._title(), group)
                 self._settings(group)
-            restored.update(stored.restore(self._title(), given["state"], groups, self.param_groups, self._start))
+            restored.update(stored.restore(self._title(), given["state"], groups, self.param_groups, self._outline))
             return {"state": {}, "param_groups": groups}
 
         def give(_: object) -> None:
@@ -93,7 +95,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._plans, self._kinds = {}, self._kinds_of(self.defaults)
 
     def _start(self, param: Tensor, group: Group) -> State:
-        """A parameter's state before its first step."""
+        """The state of a parameter, or of its shard, before its first step."""
         return {}
 
     def _operands(self, param: Tensor, state: State) -> Operands:
@@ -112,6 +114,13 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _title(cls) -> str:
         return next(kind.__name__ for kind in cls.__mro__ if kind.__module__.startswith("pentode."))
 
+    def _spread(self, param: Tensor, state: State) -> State:
+        return {name: shards.spread_like(param, x, self._lost_axes.get(name)) for name, x in state.items()}
+
+    def _outline(self, param: Tensor, group: Group) -> State:
+        """The first state, on the meta device."""
+        return self._spread(param, self._start(stored.outline(shards.local(param)), group))
+
     def _kinds_of(self, defaults: Group) -> dict[str, object]:
         names = (name for name in defaults if name not in stored.NOT_SETTINGS)
         return {name: tuple if name in self._pairs else None if name in self._optional else float for name in names}
@@ -122,10 +131,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _is_probe(self) -> bool:
         """torch.distributed.checkpoint has the state made by a step at lr 0 with zero gradients. It must not count."""
-        grads = (param.grad for group in self.param_groups for param in group["params"] if param.grad is not None)
+        grads = [param.grad for group in self.param_groups for param in group["params"] if param.grad is not None]
         rates = (self._settings(group)["lr"] for group in self.param_groups)
         is_still = all(isinstance(lr, float) and lr == 0 for lr in rates)
-        return is_still and not any(grad.layout != torch.strided or grad.any() for grad in grads)
+        return is_still and all(grad.layout == torch.strided for grad in grads) and are_zero_everywhere(grads)
 
     def _prepare(self, index: int) -> list[Callable[[], None]]:
         group = self.param_groups[index]
@@ -141,6 +150,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             if virtual := [x for x in params if x.grad is not None and is_virtual(x.grad) and not x.is_meta]:
                 for param in virtual:
                     param.grad = torch.empty_like(param, dtype=param.grad.dtype).copy_(param.grad)
+                return self._prepare(index)
+            if misplaced := [x for x in params if shards.is_misplaced(x, x.grad)]:
+                for param in misplaced:
+                    param.grad = shards.placed_like(param, param.grad)
                 return self._prepare(index)
             members = {
                 place: self._member(params[place], grad, group)
@@ -172,12 +185,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         return update
 
     def _member(self, param: Tensor, grad: Tensor, group: Group) -> Operands:
-        title = self._title()
-        for what, tensor in (("a parameter", param), ("a gradient", grad)):
+        title, var = self._title(), shards.local(param)
+        shards.require_steppable(title, param, grad)
+        for what, tensor in (("a parameter", var), ("a gradient", shards.local(grad))):
             require_float(f"{title}: {what}", tensor.dtype)
             if type(tensor) not in (Tensor, Parameter) or is_virtual(tensor) or param.layout != torch.strided:
                 raise ArgumentTypeError(
-                    f"{title}: {what} must be a plain tensor in memory, not {type(tensor).__name__}"
+                    f"{title}: {what} must be a plain tensor or a DTensor, in memory, not {type(tensor).__name__}"
                 )
         if grad.shape != param.shape or grad.device != param.device:
             raise ArgumentError(
@@ -197,8 +211,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             if param.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise ArgumentError(f"{title}: take a step before capturing one, or each replay would reset the state")
             kept = {name: tensor.to(param.device) for name, tensor in state.items()}
-            state.update((start(param.detach()) if is_incomplete else {}) | kept)
-        return {"var": param, "grad": grad, **self._operands(param, state)}
+            state.update((self._spread(param, start(var.detach())) if is_incomplete else {}) | kept)
+        operands = self._operands(var, {name: shards.local(tensor) for name, tensor in state.items()})
+        return {"var": var, "grad": shards.local(grad), **operands}
 
 
 def is_set(setting: object) -> bool:

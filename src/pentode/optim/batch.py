@@ -15,14 +15,16 @@ Operands = Mapping[str, Tensor]  # one parameter's own: var, grad and the state
 
 
 class Batch:
-    """Every parameter has the same device, and operands of the same names and dtypes. It keeps no gradient alive."""
+    """Every parameter has the same `kind_of` operands. It keeps no gradient alive."""
 
     def __init__(self, title: str, stages: Sequence[Stage], members: Sequence[Operands], settings: Settings) -> None:
         self._device = members[0]["var"].device
         settings = self._placed(settings)
         types = (*((name, x.dtype) for name, x in members[0].items()), *((n, type_of(x)) for n, x in settings.items()))
         formulas = (formula_of(stage, title, types) for stage in stages)
-        self._stages = [_PlannedStage(formula, members, settings) for formula in formulas if formula is not None]
+        # An empty shard still counts its steps, and keeps the state that it shares with the others.
+        empty = {name for name, x in members[0].items() if not x.numel()}
+        self._stages = [_PlannedStage(x, members, settings) for x in formulas if x and empty.isdisjoint(x.inputs)]
 
     def run(self, grads: list[Tensor], settings: Settings) -> None:
         settings, addresses = self._placed(settings), list(map(Tensor.data_ptr, grads))
@@ -37,6 +39,10 @@ class Batch:
             return x if is_ready else x.detach().to(self._device, torch.float32).reshape(())
 
         return {name: placed(x) if isinstance(x, Tensor) else x for name, x in settings.items()}
+
+
+def kind_of(member: Operands) -> object:
+    return member["var"].device, *((name, x.dtype, not x.numel()) for name, x in member.items())
 
 
 def type_of(setting: object) -> object:

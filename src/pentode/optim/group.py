@@ -4,18 +4,27 @@ On a GPU that test is most of the time before the kernel starts, so each of its 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, compress
+from itertools import chain, compress, pairwise
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pentode.kernels.call import layout_test
-from pentode.optim.batch import Batch, Operands, Settings
+from pentode.optim.batch import Batch, Operands, Settings, kind_of
+from pentode.optim.exchange import Exchange, WholeMeans
+from pentode.optim.shards import is_sharded, locals_of, placements_of
 from pentode.optim.stages import Stage
 
 States = Mapping[Tensor, dict[str, Tensor]]
+
+
+class _Phase(NamedTuple):
+    """The stages between two meetings of the processes."""
+
+    batches: list[tuple[list[int], Batch]]  # each with its parameters' places in the group
+    exchanges: list[Exchange]
 
 
 class GroupPlan:
@@ -38,23 +47,18 @@ class GroupPlan:
         self._all_states: list[Any] = []  # as they were when last looked through
         self._state_tensors = list(chain.from_iterable(map(dict.values, self._states)))
         self._held = self._planned + self._state_tensors
-        self._addresses = list(map(Tensor.data_ptr, self._held))
+        self._sharded = list(filter(is_sharded, self._planned))
+        self._placements = placements_of(self._planned)
+        self._addresses = list(map(Tensor.data_ptr, self._local(self._held)))
         self._are_like_grads = layout_test(member["grad"] for member in members.values())
-        self._are_like_params = layout_test(self._planned)
-
-        kinds: dict[object, list[int]] = {}
-        for place, member in members.items():
-            if member["var"].numel():
-                kind = member["var"].device, *((name, tensor.dtype) for name, tensor in member.items())
-                kinds.setdefault(kind, []).append(place)
-        self._batches = [
-            (places, Batch(title, stages, [members[place] for place in places], settings)) for places in kinds.values()
-        ]
+        self._are_like_params = layout_test(self._local(self._planned))
+        self._phases = _phases(title, stages, params, members, settings)
 
     def fits(self, params: list[Tensor], grads: list[Any], states: States, settings: Settings) -> bool:
         return (
             len(grads) == len(self.dense)
-            and self._are_like_grads(*compress(grads, self.dense))
+            and self._are_like_grads(*compress(self._local(grads), self.dense))
+            and (not self._sharded or placements_of(compress(grads, self.dense)) == self._placements)
             and all(grads[place] is None or grads[place].layout != torch.strided for place in self.left_out)
             and self._types == _types(settings)
             and self.is_current(params, states)
@@ -68,14 +72,44 @@ class GroupPlan:
             self._all_states = list(states.values())
         return (
             _are_same(params, self._params)
-            and self._are_like_params(*self._planned)
+            and self._are_like_params(*self._local(self._planned))
             and _are_same(chain.from_iterable(map(dict.values, self._states)), self._state_tensors)
-            and list(map(Tensor.data_ptr, self._held)) == self._addresses
+            and list(map(Tensor.data_ptr, self._local(self._held))) == self._addresses
         )
 
     def run(self, grads: list[Any], settings: Settings) -> None:
-        for places, batch in self._batches:
-            batch.run(grads if len(places) == len(grads) else list(map(grads.__getitem__, places)), settings)
+        grads = self._local(grads)
+        for batches, exchanges in self._phases:
+            for places, batch in batches:
+                batch.run(grads if len(places) == len(grads) else list(map(grads.__getitem__, places)), settings)
+            for exchange in exchanges:
+                exchange.run()
+        if self._sharded:  # autograd does not look at the versions of their shards
+            torch._C._increment_version(self._sharded)
+
+    def _local(self, tensors: list[Any]) -> list[Any]:
+        return locals_of(tensors) if self._sharded else tensors
+
+
+def _phases(
+    title: str, stages: Sequence[Stage], params: list[Tensor], members: Mapping[int, Operands], settings: Settings
+) -> list[_Phase]:
+    operands = {place: dict(member) for place, member in members.items() if params[place].numel()}
+    kinds: dict[object, list[int]] = {}
+    for place, member in operands.items():
+        kinds.setdefault(kind_of(member), []).append(place)
+
+    # Exchanges come first, as they move the operands that the batches will address.
+    ends = {
+        end: exchanges
+        for end, stage in enumerate(stages)
+        if isinstance(stage, WholeMeans) and (exchanges := stage.exchanges((params[i], x) for i, x in operands.items()))
+    }
+
+    def batches(run: Sequence[Stage]) -> list[tuple[list[int], Batch]]:
+        return [(places, Batch(title, run, [operands[i] for i in places], settings)) for places in kinds.values()]
+
+    return [_Phase(batches(stages[start:end]), ends.get(end, [])) for start, end in pairwise([0, *ends, len(stages)])]
 
 
 def _are_same(found: Iterable[object], known: Sequence[object]) -> bool:

@@ -1,13 +1,13 @@
 """An optimizer's state, as users store it. Each group of a state dict names the optimizer and the format's version."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
+from pentode.optim import shards
 
 VERSION = 1
 NOT_SETTINGS = ("state_of", "state_version", "differentiable")  # PyTorch adds the last
@@ -36,7 +36,7 @@ def restore(
     states: Mapping[Any, Mapping[str, Any]],
     stored_groups: Sequence[Group],
     groups: Sequence[Group],
-    start: Callable[..., State],
+    start: Callable[[Tensor, Group], State],
 ) -> dict[Tensor, State]:
     """Copies of the states, each beside its parameter and laid out as a new one would be."""
     sizes, stored_sizes = ([len(group["params"]) for group in every] for every in (groups, stored_groups))
@@ -45,24 +45,30 @@ def restore(
     if strays := states.keys() - {key for group in stored_groups for key in group["params"]}:
         raise ArgumentError(f"{title}: there is state for {strays.pop()!r}, which is not in any stored group")
     return {
-        param: _copied(f"{title}: parameter {key}", states[key], param, partial(start, group=stored_group))
+        param: _copied(f"{title}: parameter {key}", states[key], param, start(param, stored_group))
         for stored_group, group in zip(stored_groups, groups, strict=True)
         for key, param in zip(stored_group["params"], group["params"], strict=True)
         if states.get(key)
     }
 
 
-def _copied(what: str, stored: Mapping[str, Any], param: Tensor, start: Callable[[Tensor], State]) -> State:
-    outline = torch.empty_like(param, dtype=torch.float32, device="meta")
-    expected = start(outline)
+def outline(param: Tensor) -> Tensor:
+    return torch.empty_like(param, dtype=torch.float32, device="meta")
+
+
+def _copied(what: str, stored: Mapping[str, Any], param: Tensor, expected: State) -> State:
     if odd := (expected.keys() ^ stored.keys()) - _OPTIONAL:
         raise ArgumentError(f"{what} must have the state {sorted(expected)}, but differs in {sorted(odd)}")
     state = {}
     for name, value in stored.items():
-        like = expected.get(name, outline)
+        like = expected[name] if name in expected else shards.spread_like(param, outline(shards.local(param)))
         is_number = isinstance(value, int | float) and not like.dim()  # transformers counts steps in Python
         if not (is_number or (isinstance(value, Tensor) and value.shape == like.shape)):
             raise ArgumentError(f"{what}: the stored {name} must be a tensor of shape {list(like.shape)}")
         blank = torch.empty_like(like, device=param.device)
-        state[name] = blank.fill_(value) if is_number else blank.copy_(value.detach())
+        if is_number:
+            blank.fill_(value)
+        else:
+            shards.local(blank).copy_(shards.shard_of(f"{what}: the stored {name}", value.detach(), like))
+        state[name] = blank
     return state

@@ -1,0 +1,1 @@
+"""What the processes of tests/distributed do. The tests hold the oracles."""
