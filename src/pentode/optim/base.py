@@ -74,7 +74,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """PyTorch's own would round the state to each parameter's dtype, so it is given none."""
-        restored: dict[Tensor, State] = {}
+        # torch.distributed.checkpoint wants an entry for each parameter, but drops the empty ones from a full state.
+        restored: dict[Tensor, State] = {param: {} for param, state in self.state.items() if not state}
 
         def take(_: object, given: StateDict) -> StateDict:
             groups = [self._adopted(group) for group in given["param_groups"]]

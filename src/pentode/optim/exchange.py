@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -26,7 +26,7 @@ class WholeMeans:
 
     def exchanges(self, members: Iterable[tuple[Tensor, State]]) -> list["Exchange"]:
         """For these parameters and their operands. There is one for each set of processes that must meet."""
-        pools: dict[Any, list[_Mean]] = {}
+        pools: dict[tuple[DeviceMesh, Sequence[int], torch.device], list[_Mean]] = {}
         for param, operands in members:
             if not is_sharded(param):
                 continue

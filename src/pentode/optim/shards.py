@@ -5,7 +5,7 @@ left alone until one arrives.
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -84,7 +84,7 @@ def _without(gone: int, placement: "Placement") -> "Placement":
         return placement
     if axis == gone:
         return Replicate()
-    kind: Any = type(placement)
+    kind: Callable[..., Placement] = type(placement)
     return kind(axis - 1, split_factor=placement.split_factor) if hasattr(placement, "split_factor") else kind(axis - 1)
 
 

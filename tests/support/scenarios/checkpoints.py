@@ -101,6 +101,8 @@ def resumed(world, case, spread, way):
     saved, early, late = (Run(world, case, spread, seed) for seed in (0, 8, 9))
     _pass_on(world, saved, early, way, world.folder / f"{case}-{spread}-{way}-early")
     _pass_on(world, saved.train(1, 2), late, way, world.folder / f"{case}-{spread}-{way}")
+    if way == "full":  # what was loaded can be saved at once
+        _pass_on(world, late, Run(world, case, spread), way, None)
     unbroken = Run(world, case, spread).train(1, 2, 3, 4)
     return [run.weights() for run in (unbroken, saved.train(3, 4), early.train(1, 2, 3, 4), late.train(3, 4))]
 
