@@ -1,4 +1,5 @@
 from support.processes import serve
-from support.scenarios import checkpoints, steps
+from support.scenarios import checkpoints, steps, t5
 
-serve([*steps.SCENARIOS, *checkpoints.SCENARIOS])
+if __name__ == "__main__":
+    serve([*steps.SCENARIOS, *checkpoints.SCENARIOS, *t5.SCENARIOS])

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from support.scenarios.steps import CASES, exact, new_optimizer, values
@@ -45,7 +45,7 @@ class _Weights(nn.ModuleList):
 
 
 class Run:
-    """`spread` names a mesh, or is "DDP" or "alone". Under FSDP2 the vector stays a plain tensor."""
+    """`spread` names a mesh, or is "offloaded", "DDP" or "alone". Under FSDP2 the vector stays a plain tensor."""
 
     def __init__(self, world, case, spread, seed=0):
         weights = (x.to(world.device, dtype) for x, (_, _, dtype) in zip(values(seed, KINDS), KINDS, strict=True))
@@ -53,8 +53,9 @@ class Run:
         if spread == "DDP":
             self.model = DistributedDataParallel(self.model)
         elif spread != "alone":
+            policy = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if spread == "offloaded" else {}
             for layer in (self.model[0], self.model[2]):
-                fully_shard(layer, mesh=world.meshes[spread])
+                fully_shard(layer, mesh=world.meshes["shards" if policy else spread], **policy)
         self.optimizer = new_optimizer(case, self.model.parameters())
 
     def train(self, *seeds):
@@ -131,5 +132,6 @@ RESUMED = [
     *product(CASES, ["shards"], ["files"]),
     *product(AWKWARD, ["shards"], ["flattened", "full", "broadcast", "own"]),
     *product(AWKWARD, ["DDP"], ["files"]),
+    ("Adafactor", "offloaded", "files"),
 ]
 SCENARIOS = [*((resumed, *arguments) for arguments in RESUMED), *product([resized, adopted], AWKWARD)]
