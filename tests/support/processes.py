@@ -73,6 +73,8 @@ def _work(rank, folder, setup, scenarios):
     for scenario, *arguments in scenarios:
         try:
             outcome = {"result": scenario(world, *arguments)}
+        except pytest.skip.Exception as reason:
+            outcome = {"skipped": str(reason)}
         except Exception:
             outcome = {"error": traceback.format_exc()}
         torch.save(outcome, _file(folder, scenario, arguments, rank))
@@ -108,4 +110,6 @@ class Results:
         outcomes = list(map(torch.load, files))
         if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
             pytest.fail("\n".join(dict.fromkeys(errors)), pytrace=False)
+        if "skipped" in outcomes[0]:
+            pytest.skip(outcomes[0]["skipped"])
         return [outcome["result"] for outcome in outcomes]

@@ -2,4 +2,4 @@ from support.processes import serve
 from support.scenarios import checkpoints, steps, t5
 
 if __name__ == "__main__":
-    serve([*steps.SCENARIOS, *checkpoints.SCENARIOS, *t5.SCENARIOS])
+    serve([*steps.SCENARIOS, *t5.SCENARIOS, *checkpoints.SCENARIOS])

@@ -4,6 +4,7 @@ import copy
 import io
 from itertools import product
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed import checkpoint
@@ -82,6 +83,8 @@ class Run:
 
 
 def _pass_on(world, source, target, way, folder):
+    if way in ("full", "broadcast") and world.device == "cuda" and world.size > 1:
+        pytest.skip("gloo cannot gather a DTensor that is on a GPU")
     if way == "own":
         torch.save(source.optimizer.state_dict(), file := io.BytesIO())
         target.model.load_state_dict(source.model.state_dict())
