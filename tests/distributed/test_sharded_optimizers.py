@@ -38,7 +38,7 @@ def assert_all_near(results, wanted):
     assert_close(results[-1], results[0], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", steps.STEPPED)
 def test_every_layout_follows_the_rule(results, case):
     assert_all_near(results.of(steps.stepped, case), by_the_rule(case, EVERY_KIND))
 
@@ -77,7 +77,7 @@ def test_a_resumed_run_is_the_unbroken_one(results, case, spread, way):
         assert_all_near([unbroken], by_the_rule(case, checkpoints.KINDS, [1, 2, 3, 4]))
 
 
-@pytest.mark.parametrize("case", checkpoints.AWKWARD)
+@pytest.mark.parametrize("case", checkpoints.MOVED)
 @pytest.mark.parametrize("scenario", [checkpoints.resized, checkpoints.adopted])
 def test_state_moves_to_another_number_of_processes(results, scenario, case):
     assert_all_near(results.of(scenario, case), by_the_rule(case, checkpoints.KINDS, [1, 2, 3, 4]))

@@ -12,8 +12,8 @@ import pentode
 
 
 @pytest.fixture
-def stock(tmp_path):
-    return t5.new_model(tmp_path)
+def stock():
+    return t5.new_model()
 
 
 def moves(model, weights):

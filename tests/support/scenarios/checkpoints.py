@@ -130,11 +130,12 @@ def adopted(world, case):
     return sharded.train(3, 4).weights()
 
 
-AWKWARD = ["Ftrl", "AdagradDA", "Adafactor", "GradientDescent"]  # the last has state for only one of the parameters
+MOVED = ["Ftrl", "AdagradDA", "Adafactor"]
 RESUMED = [
     *product(CASES, ["shards"], ["files"]),
-    *product(AWKWARD, ["shards"], ["flattened", "full", "broadcast", "own"]),
-    *product(AWKWARD, ["DDP"], ["files"]),
+    *product(["Ftrl", "Adafactor"], ["shards"], ["flattened", "full", "broadcast", "own"]),
+    ("GradientDescent", "shards", "full"),  # which has state for only one of the parameters
+    *product(["Ftrl", "Adafactor"], ["DDP"], ["files"]),
     ("Adafactor", "offloaded", "files"),
 ]
-SCENARIOS = [*((resumed, *arguments) for arguments in RESUMED), *product([resized, adopted], AWKWARD)]
+SCENARIOS = [*((resumed, *arguments) for arguments in RESUMED), *product([resized, adopted], MOVED)]

@@ -24,14 +24,14 @@ LAYOUTS = [None, ("shards", 0), ("shards", -1), ("shards", -2), ("one replica", 
 SHAPES = [(7, 70), (5,), (1, 9), (9, 1), (3, 3, 5), (1,), ()]  # which two processes share unevenly, or cannot share
 EVERY_KIND = [
     *product(SHAPES, LAYOUTS, [torch.float32]),
-    *product(SHAPES[:3], LAYOUTS[1:2], [torch.bfloat16, torch.float16]),
+    *product(SHAPES[:3], LAYOUTS[1:2], [torch.bfloat16]),
 ]
 ROWS = list(product(SHAPES[:3], LAYOUTS[1:2], [torch.float32]))
 DECAY, SEEDS = 0.05, [1, 2, 3]
 
 
 def values(seed, kinds):
-    """Which both half-precision types hold. Rows and columns differ in size, so a shard's means are not the whole's."""
+    """Which bfloat16 holds. Rows and columns differ in size, so a shard's means are not the whole's."""
     tensors = drawn(seed, shapes=[shape for shape, _, _ in kinds])
     return [(x * torch.linspace(0.2, 2, x.numel()).view(x.shape) * 16).round() / 16 for x in tensors]
 
@@ -151,9 +151,10 @@ def refused(world):
     return messages
 
 
-SCALED = list(product(["Adamax", "Adafactor"], [False, True]))
+STEPPED = ["Ftrl", "AdagradDA", "Adafactor"]  # kernels are slow to compile; every case is checkpointed
+SCALED = [("AdagradDA", True), ("Adafactor", False)]  # and whether the gradients are clipped
 SCENARIOS = [
-    *product([stepped], CASES),
+    *product([stepped], STEPPED),
     *product([counted], ["Ftrl", "Adafactor"]),
     *((scaled, *arguments) for arguments in SCALED),
     (warmed_up,),

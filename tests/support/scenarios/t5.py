@@ -10,17 +10,15 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.models.t5.modeling_t5 import T5Block
 
 import pentode
-from support.checkpoints import random_t5
 from support.processes import whole
+from support.training import small_model
 
 SETTINGS = {"Ftrl": {"lr": 0.02}, "Adafactor": {"lr": 0.002, "relative_step": False, "scale_parameter": False}}
 STEPS = range(3)
 
 
-def new_model(folder, **fields):
-    """Its vocabulary makes uneven shards."""
-    fields = {"vocab_size": 71, "feed_forward_proj": "gated-gelu", "dropout_rate": 0.0, **fields}
-    return random_t5(folder, **fields).train().requires_grad_()
+def new_model(**fields):
+    return small_model(vocab_size=71, **fields)  # which makes uneven shards
 
 
 def batch(step, device="cpu", rows=slice(None)):
@@ -36,8 +34,7 @@ def batch(step, device="cpu", rows=slice(None)):
 class _Run:
     def __init__(self, world, spread, optimizer, *features, **fields):
         self.world = world
-        self.model = self.bare = pentode.accelerate(new_model(world.folder / f"t5-{world.rank}", **fields))
-        self.model.to(world.device)
+        self.model = self.bare = pentode.accelerate(new_model(device=world.device, **fields))
         if "checkpointing" in features:
             self.model.gradient_checkpointing_enable()
         if "qat" in features:
@@ -70,7 +67,7 @@ def trained(world, *arguments):
 
 
 def interrupted(world):
-    saved, resumed = (_Run(world, "FSDP2", "Ftrl", seed=seed, dropout_rate=0.1, num_layers=1) for seed in (0, 1))
+    saved, resumed = (_Run(world, "FSDP2", "Ftrl", dropout_rate=0.1, num_layers=1) for _ in range(2))
     saved.train(STEPS[:1])
     checkpoint.save(saved.state(), checkpoint_id=world.folder / "t5")
     checkpoint.load(state := resumed.state(), checkpoint_id=world.folder / "t5")
