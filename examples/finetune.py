@@ -126,9 +126,9 @@ def tokenized(rows, tokenizer):
     examples = {place: tokenizer(row["input"], text_target=row["target"]) for place, row in rows.items()}
     if lossy := [place for place, example in examples.items() if tokenizer.unk_token_id in example["labels"]]:
         seen = tokenizer.decode(examples[lossy[0]]["labels"][:-1])
-        problem = f"{lossy[0]}: the model lacks characters of the target, and sees {seen!r:.80}"
+        problem = f"{lossy[0]}: the tokenizer lacks characters of the target, and reads {seen!r:.80}"
         if len(lossy) == len(rows):
-            fail(f"{problem}. So it is with every row: try another --model, such as google/byt5-small")
+            fail(f"{problem}. So it is with every row: give a --model whose tokenizer has them, such as a ByT5")
         print(f"warning: {problem}. So it is with {len(lossy)} of {len(rows)} rows", file=sys.stderr)
     return list(examples.values())
 

@@ -102,7 +102,7 @@ def test_a_bad_row_is_named(arguments, refusal, line, words):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("\n", "has no rows"), ('{"input": "red", "target": "{}"}', "line 1: the model lacks")]
+    ("text", "words"), [("\n", "has no rows"), ('{"input": "red", "target": "{}"}', "line 1: the tokenizer lacks")]
 )
 def test_a_file_with_nothing_to_learn(arguments, refusal, text, words):
     Path("rows.jsonl").write_text(text)
