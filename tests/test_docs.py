@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
     [
         pytest.param("README.md", "La maison", marks=pytest.mark.hub),
         pytest.param("docs/models.md", "Best: Paris", marks=pytest.mark.hub),
+        pytest.param("docs/finetuning.md", "The pentode", marks=pytest.mark.hub),
         ("docs/kernels.md", "def softsign_gate_backward_kernel("),
         ("docs/operators.md", "tensor([0.9000, 0.9000, 0.9000, 0.9000]) tensor([1., 1., 1., 1.])"),
         ("docs/training.md", "converged: True"),

@@ -6,7 +6,15 @@ import random
 import pytest
 import torch
 from support.rig import assert_close
-from support.training import assert_all_close, batch_of, loss_and_gradients, nodes_of, stock_and_accelerated
+from support.training import (
+    assert_all_close,
+    assert_same_spread,
+    assert_slopes,
+    batch_of,
+    loss_and_gradients,
+    nodes_of,
+    stock_and_accelerated,
+)
 
 import pentode
 
@@ -122,34 +130,18 @@ def test_checkpointing_repeats_the_dropout(pair, device, family, is_reentrant):
 @pytest.mark.parametrize("projection", ["gated-gelu", "gelu"])
 def test_gradients_with_dropout_are_the_slopes_of_the_loss(pair, device, projection):
     (_, ours), batch = pair(dropout_rate=0.2, feed_forward_proj=projection, num_layers=1), batch_of(device)
-    torch.manual_seed(1)
-    gradients = loss_and_gradients(ours, batch)
-    for name, weight in ours.named_parameters():
-        slope, losses = gradients[name].norm().item(), []
-        step = gradients[name] / slope * min(2e-3 / slope, 0.05)
-        with torch.no_grad():
-            for sign in (1, -2, 1):
-                weight += sign * step
-                torch.manual_seed(1)
-                losses.append(ours(**batch).loss.item())
-        assert (losses[0] - losses[1]) / (2 * step.norm().item()) == pytest.approx(slope, rel=0.02), name
+    assert_slopes(ours, batch)
 
 
 @pytest.mark.parametrize(
     "where", ["SelfAttention", "EncDecAttention", "DenseReluDense.dropout", ".0.dropout", "2.dropout"]
 )
 def test_each_dropout_spreads_the_output_as_the_stock_one_does(pair, device, where):
-    batch, spreads = {name: x.repeat(300, 1) for name, x in batch_of(device, 1, 12, 6).items()}, []
-    for model in pair(num_layers=1):
-        for name, module in model.named_modules():
-            if name.endswith(where):
-                setattr(module, "p" if where.endswith("dropout") else "dropout", 0.3)
-        with torch.no_grad():
-            logits = model(**batch).logits
-        spreads.append((logits.mean(0), logits.std(0).mean()))
-    (their_mean, their_spread), (mean, spread) = spreads
-    assert spread.item() == pytest.approx(their_spread.item(), rel=0.08)
-    assert (mean - their_mean).square().mean().sqrt() < 0.15 * spread
+    stock, ours = pair(num_layers=1)
+    for name, module in [*stock.named_modules(), *ours.named_modules()]:
+        if name.endswith(where):
+            setattr(module, "p" if where.endswith("dropout") else "dropout", 0.3)
+    assert_same_spread(ours, stock, device)
 
 
 @pytest.mark.parametrize("family", ["T5", "UMT5"])
@@ -162,10 +154,9 @@ def test_compiled_as_one_graph(device, family):
 
 
 def test_compiled_with_dropout_and_checkpointing(device):
-    (stock, ours), batch = stock_and_accelerated(device=device, num_layers=1, dropout_rate=0.01), batch_of(device)
+    (_, ours), batch = stock_and_accelerated(device=device, num_layers=1, dropout_rate=0.2), batch_of(device)
     ours.gradient_checkpointing_enable({"use_reentrant": False})
-    compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
-    assert_all_close(loss_and_gradients(compiled, batch), loss_and_gradients(stock.eval(), batch), 0.7)
+    assert_slopes(torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"), batch)
 
 
 def test_a_compiled_model_gives_logits_beside_its_loss_in_evaluation():

@@ -6,7 +6,15 @@ import io
 import pytest
 import torch
 from support.rig import assert_close
-from support.training import assert_all_close, batch_of, loss_and_gradients, nodes_of, small_model
+from support.training import (
+    assert_all_close,
+    assert_same_spread,
+    assert_slopes,
+    batch_of,
+    loss_and_gradients,
+    nodes_of,
+    small_model,
+)
 
 import pentode
 
@@ -41,13 +49,20 @@ ORDERS = {
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    "settings", [{}, {"target_modules": "all-linear", "use_dora": True}, {"modules_to_save": ["lm_head"]}]
+    "settings",
+    [
+        {},
+        {"target_modules": "all-linear", "use_rslora": True},
+        {"target_modules": "all-linear", "use_dora": True},
+        {"modules_to_save": ["lm_head"]},
+    ],
 )
 def test_adapters_train_and_merge(device, order, settings):
     stock, batch = with_lora(small_model(device=device), **settings), batch_of(device)
     ours = ORDERS[order](small_model(device=device), None, **settings)
     assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch))
-    assert "relative_attentionBackward" in nodes_of(ours(**batch).loss)
+    is_plain = "use_dora" not in settings
+    assert ("relative_attentionBackward" not in nodes_of(ours(**batch).loss)) == is_plain  # being inside one node
     assert_close(ours.merge_and_unload()(**batch).logits, stock(**batch).logits, 1e-4)
 
 
@@ -62,13 +77,39 @@ def test_adapters_train_over_packed_layers(device, order, format, tmp_path):
     describe = lambda model: [(name, x.shape, x.dtype) for name, x in model.state_dict().items()]  # noqa: E731
     assert (describe(ours), ours.dtype, ours.num_parameters()) == (describe(stock), stock.dtype, stock.num_parameters())
     wanted = loss_and_gradients(stock, batch)
-    assert_all_close(loss_and_gradients(ours, batch), wanted, 0.2)  # the input is rounded to 8 bits
+    assert_all_close(loss_and_gradients(ours, batch), wanted)
     ours.gradient_checkpointing_enable()
-    assert_all_close(loss_and_gradients(ours, batch, autocast=torch.bfloat16), wanted, 0.3)
+    assert_all_close(loss_and_gradients(ours, batch, autocast=torch.bfloat16), wanted, 0.2)
     assert ours.eval().generate(input_ids=batch["input_ids"], min_new_tokens=3, max_new_tokens=3).shape == (3, 4)
     ours.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(pentode.accelerate(small_model(device=device), format), tmp_path)
     assert_close(loaded(**batch).logits, ours(**batch).logits, 1e-6)
+
+
+def test_adapters_with_dropout(device):
+    stock = with_lora(small_model(device=device, num_layers=1), lora_dropout=0.3, target_modules="all-linear")
+    ours = pentode.accelerate(copy.deepcopy(stock))
+    assert_slopes(ours, batch_of(device))
+    assert_same_spread(ours, stock, device)
+
+
+def test_adapters_that_are_disabled_merged_or_several(device):
+    models, batch = [with_lora(small_model(device=device)) for _ in range(2)], batch_of(device)
+    pentode.accelerate(models[1])
+    losses = [[] for _ in models]
+    for model, own in zip(models, losses, strict=True):
+        model.add_adapter("other", copy.deepcopy(model.peft_config["default"]))
+        model.load_state_dict(models[0].state_dict())
+        with model.disable_adapter():
+            own.append(model(**batch).loss)
+        for names in (["default", "other"], ["other"]):
+            model.base_model.set_adapter(names)
+            own.append(model(**batch).loss)
+        copied = copy.deepcopy(model)
+        copied.merge_adapter()
+        own.append(copied(**batch).loss)
+    assert_close(torch.stack(losses[1]), torch.stack(losses[0]), 1e-5)
+    assert len({round(loss.item(), 3) for loss in losses[1]}) == 3
 
 
 def test_only_frozen_layers_are_packed_and_others_still_train():
@@ -100,7 +141,7 @@ def test_a_packed_model_saves_and_loads_as_a_float_one(tmp_path, device):
 
 def test_a_packed_model_can_be_cast_and_compiled(device):
     ours, batch = with_lora(pentode.accelerate(small_model(num_layers=1), "q8_0")).to(device), batch_of(device)
-    wanted = loss_and_gradients(ours, batch)
+    wanted = loss_and_gradients(ours.eval(), batch)  # in which its layers multiply as they do when compiled
     assert_all_close(loss_and_gradients(torch.compile(ours, backend="aot_eager"), batch), wanted)
     assert ours.bfloat16()(**batch).loss.item() == pytest.approx(wanted["loss"].item(), rel=0.01)
     assert ours.dtype == torch.bfloat16

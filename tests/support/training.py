@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 
 import pentode
@@ -62,6 +63,34 @@ def assert_all_close(got, wanted, tolerance=1e-4):
             assert_close(got[name], value, tolerance)
         except AssertionError as error:
             raise AssertionError(f"{name}: {error}") from None
+
+
+def assert_slopes(model, batch):
+    """With the dropout held still, the loss falls along each gradient as fast as that says."""
+
+    def loss_after(weight, step):
+        weight.data += step
+        torch.manual_seed(1)
+        return model(**batch).loss.item()
+
+    torch.manual_seed(1)
+    loss_and_gradients(model, batch)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            slope = weight.grad.norm().item()
+            length = min(2e-3 / slope, 0.05)
+            ahead, behind, _ = (loss_after(weight, weight.grad * (sign * length / slope)) for sign in (1, -2, 1))
+            assert (ahead - behind) / (2 * length) == pytest.approx(slope, rel=0.02), name
+
+
+@torch.no_grad()
+def assert_same_spread(ours, stock, device):
+    """Dropout scatters the logits of 300 copies of one input as far, about the same centre."""
+    batch = {name: x.repeat(300, 1) for name, x in batch_of(device, 1, 12, 6).items()}
+    got, wanted = ours(**batch).logits, stock(**batch).logits
+    spread = wanted.std(0).mean().item()
+    assert got.std(0).mean().item() == pytest.approx(spread, rel=0.08)
+    assert (got.mean(0) - wanted.mean(0)).square().mean().sqrt() < 0.15 * spread
 
 
 def nodes_of(tensor):

@@ -60,12 +60,12 @@ class Backend(ABC):
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
         return function(settings, *[x if x is None else x.contiguous() for x in tensors])
 
-    def multiply(self, a: Tensor, b: Tensor, out: Tensor, accumulates: bool = False) -> None:
-        """out = a @ b, or out += a @ b, by the vendor's BLAS. If it does not accumulate, `out` may be float32."""
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
+        """out = scale * a @ b, or += that, by the vendor's BLAS. Unless it accumulates, `out` may be float32."""
         if out.dtype == a.dtype:
-            out.addmm_(a, b, beta=accumulates)
+            out.addmm_(a, b, beta=accumulates, alpha=scale)
         else:
-            out.copy_(torch.mm(a, b, out=self.result(out.shape, a.dtype)))
+            out.copy_(self.result(out.shape, a.dtype).addmm_(a, b, beta=0, alpha=scale))
 
     def describe(self) -> dict[str, str]:
         """Facts about the device, for `pentode doctor`."""

@@ -10,15 +10,12 @@ from pentode.formula.activations import ACTIVATIONS
 from pentode.formula.derivatives import gradients_of
 from pentode.formula.functions import cast
 from pentode.kernels import kernel
-from pentode.ops.dropout import NO_DROPOUT, Dropout, draw_noise, dropped
+from pentode.ops.dropout import draw_dropout, dropped
 
 
 def activate(gate: Tensor, up: Tensor | None, activation: str, rate: float, dtype: torch.dtype) -> Tensor:
     """dropout(activation(gate) * up), which keeps only its arguments for the backward pass."""
-    dropout = NO_DROPOUT
-    if rate:
-        dropout = Dropout.of(rate, draw_noise(gate, *gate.shape[:-1], 1), draw_noise(gate, gate.shape[-1]))
-    hidden: Tensor = activated(gate, up, activation, dtype, *dropout)
+    hidden: Tensor = activated(gate, up, activation, dtype, *draw_dropout(gate, rate))
     return hidden
 
 

@@ -45,10 +45,10 @@ class CudaBackend(GpuBackend):
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
         return replay(self._gpu, function, settings, [x if x is None else x.contiguous() for x in tensors])
 
-    def multiply(self, a: Tensor, b: Tensor, out: Tensor, accumulates: bool = False) -> None:
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
         if active.recording is None:
-            return super().multiply(a, b, out, accumulates)
-        return record_product(active.recording, a, b, out, accumulates)
+            return super().multiply(a, b, out, scale, accumulates)
+        return record_product(active.recording, a, b, out, scale, accumulates)
 
     def relauncher(self, launches: list[Launch]) -> Callable[[list[int]], None]:
         return Chain(self._gpu, launches).queue_at

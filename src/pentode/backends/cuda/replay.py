@@ -17,7 +17,6 @@ _MOST_TAPES = 2048
 _ALIGNMENT = 16  # which the recorded kernels may count on
 _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}  # cudaDataType
 _SUM_IN_FLOAT32, _ANY_ALGORITHM, _NO_ROUNDED_PARTIAL_SUMS = 68, -1, 16
-_ZERO, _ONE = (ctypes.pointer(ctypes.c_float(number)) for number in (0, 1))
 
 
 class _Queue(threading.local):
@@ -54,17 +53,16 @@ def record_launch(recording: Recording, function: Any, shape: Sequence[int], wor
     recording.call(_driver().cuLaunchKernel, ctypes.c_void_p(int(function)), *shape, _queue.stream, words, None)
 
 
-def record_product(recording: Recording, a: Tensor, b: Tensor, out: Tensor, accumulates: bool) -> None:
+def record_product(recording: Recording, a: Tensor, b: Tensor, out: Tensor, scale: float, accumulates: bool) -> None:
     """cuBLAS's matrices are column-major, so it is asked for out.T = b.T @ a.T."""
     if a.shape[1] != b.shape[0] or out.shape != (a.shape[0], b.shape[1]) or a.dtype != b.dtype:
         raise ArgumentError(f"a matrix of {list(a.shape)} cannot be multiplied by one of {list(b.shape)}")
     recording.hold((a, b, out))
     (b_flag, *b_matrix), (a_flag, *a_matrix), (_, *out_matrix) = map(_matrix, (b, a, out))
-    sizes, kept = (out.shape[1], out.shape[0], a.shape[1]), _ONE if accumulates else _ZERO
-    operands = _ONE, *b_matrix, *a_matrix, kept, *out_matrix
-    recording.call(
-        _cublas().cublasGemmEx, _queue.handle, b_flag, a_flag, *sizes, *operands, _SUM_IN_FLOAT32, _ANY_ALGORITHM
-    )
+    alpha, beta = (ctypes.byref(ctypes.c_float(number)) for number in (scale, accumulates))
+    shape = b_flag, a_flag, out.shape[1], out.shape[0], a.shape[1]
+    operands = alpha, *b_matrix, *a_matrix, beta, *out_matrix
+    recording.call(_cublas().cublasGemmEx, _queue.handle, *shape, *operands, _SUM_IN_FLOAT32, _ANY_ALGORITHM)
 
 
 def _matrix(x: Tensor) -> tuple[int, Address, int, int]:

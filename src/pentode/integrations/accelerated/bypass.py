@@ -1,12 +1,19 @@
-"""What calling a module would do, for code that is to do it without the call."""
+"""What calling a module would do, for code that is to do it without the call.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+This is much of the host's work in a step, so it reads `_modules` and `_parameters` and not by `Module.__getattr__`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Dropout, Linear, Module
+from torch.nn import Dropout, Identity, Linear, Module
 from torch.nn.modules.module import _has_any_global_hook
+
+from pentode.nn.linear import QuantizedLinear
+from pentode.ops.packed import PackedTensor
+from pentode.ops.sublayers import forms
 
 Forward = Callable[..., Any]  # a method in transformers
 
@@ -22,6 +29,12 @@ _ACTIVATIONS = {
 }
 
 
+class FoundLinear(NamedTuple):
+    form: forms.Linear
+    tensors: list[Tensor]
+    dtype: torch.dtype
+
+
 def is_bare(module: Module) -> bool:
     """Whether nothing would notice that it was not called."""
     hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
@@ -32,19 +45,36 @@ def is_patched(module: Module) -> bool:
     return hasattr(type(module).forward, "is_pentodes")
 
 
-def weights_of(layers: Sequence[Any]) -> list[Tensor] | None:
-    """If each layer would only multiply by one. A layer of `pentode.qat` multiplies by its weight's rounding."""
-    for layer in layers:
-        is_linear = type(layer).forward is Linear.forward or hasattr(type(layer), "rounded_weight")
-        if not (is_linear and is_bare(layer) and layer._parameters.get("bias", True) is None):
-            return None
-    return [layer.weight if type(layer).forward is Linear.forward else layer.rounded_weight() for layer in layers]
+def weight_of(layer: Any) -> Tensor | None:
+    """If the layer would only multiply by it. A layer of `pentode.qat` multiplies by its weight's rounding."""
+    if not (is_bare(layer) and layer._parameters.get("bias", True) is None):
+        return None
+    if type(layer).forward in (Linear.forward, QuantizedLinear.forward):
+        weight: Tensor | None = layer._parameters.get("weight")
+        return layer.weight if weight is None else weight  # it may be parametrised, or be a replica's
+    return layer.rounded_weight() if hasattr(type(layer), "rounded_weight") else None
 
 
-def product_dtype(weight: Tensor) -> torch.dtype:
-    """That of a linear layer's result."""
-    kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else weight.dtype
+def linear_of(layer: Any) -> FoundLinear | None:
+    """For a layer that only multiplies, or one of PEFT's with a plain LoRA over such a layer."""
+    if type(layer).__module__ == "peft.tuners.lora.layer":
+        return _adapted(layer)
+    if (weight := weight_of(layer)) is None:
+        return None
+    if not isinstance(weight, PackedTensor):
+        return FoundLinear(forms.Linear(weight.shape), [weight], weight.dtype)
+    # A pass expands it. That pays for a batch in training, and not for a few rows.
+    return (
+        FoundLinear(forms.Linear(weight._sizes, weight.format), [weight._laid_out], weight.dtype)
+        if layer.training
+        else None
+    )
+
+
+def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """That of a linear layer's result, given that of its weight."""
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else dtype
 
 
 def activation_of(act: Any) -> str | None:
@@ -52,6 +82,21 @@ def activation_of(act: Any) -> str | None:
 
 
 def rate_of(dropout: Module) -> float | None:
-    if type(dropout) is not Dropout or not is_bare(dropout):
+    if type(dropout) not in (Dropout, Identity) or not is_bare(dropout):
         return None
-    return float(dropout.p) if dropout.training else 0.0
+    return float(dropout.p) if dropout.training and isinstance(dropout, Dropout) else 0.0
+
+
+def _adapted(layer: Any) -> FoundLinear | None:
+    if type(layer).__name__ != "Linear" or not is_bare(layer) or layer.disable_adapters or layer.merged:
+        return None
+    parts = layer._modules
+    downs, ups, dropouts = (parts[name]._modules for name in ("lora_A", "lora_B", "lora_dropout"))
+    names, base = [name for name in layer.active_adapters if name in downs], linear_of(parts["base_layer"])
+    if base is None or base.form.adapter or len(names) != 1 or names[0] in layer.lora_variant:
+        return None
+    down, up, rate = weight_of(downs[names[0]]), weight_of(ups[names[0]]), rate_of(dropouts[names[0]])
+    if down is None or up is None or rate is None:
+        return None
+    form = forms.Linear(base.form.shape, base.form.format, forms.Adapter(float(layer.scaling[names[0]]), rate))
+    return FoundLinear(form, [*base.tensors, down, up], base.dtype)

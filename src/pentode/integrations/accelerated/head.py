@@ -9,20 +9,21 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from pentode.core.facts import FLOATS
-from pentode.integrations.accelerated.bypass import Forward, product_dtype, weights_of
+from pentode.integrations.accelerated.bypass import Forward, product_dtype, weight_of
 from pentode.integrations.accelerated.logits import deferred_logits
 from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import without_default_cache
 from pentode.kernels.call import is_watched
 from pentode.kernels.dispatch import constant_when_compiled
 from pentode.ops.head_loss import head_loss
+from pentode.ops.packed import PackedTensor
 
 
 def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any:
     if labels is None:
         return stock(model, **given)
     given = without_default_cache(given)
-    if (weights := weights_of([model.lm_head])) is None or weights[0].dtype not in FLOATS:
+    if (weight := weight_of(model.lm_head)) is None or isinstance(weight, PackedTensor) or weight.dtype not in FLOATS:
         say_once(model, "the head is not a plain linear layer of float32 or less, so the loss needs all the logits")
         return stock(model, labels=labels, **given)
 
@@ -36,7 +37,7 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
     if scaling_flag and getattr(model.config, scaling_flag):
         hidden = hidden * model.model_dim**-0.5
 
-    loss, logits = _loss_and_logits(hidden, weights[0], labels, model.training)
+    loss, logits = _loss_and_logits(hidden, weight, labels, model.training)
     output = source.Seq2SeqLMOutput(loss=loss, logits=logits, **results)
     as_dict = model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
     return output if as_dict else (loss, logits, *results.values())
@@ -52,7 +53,7 @@ def _outline(source: str) -> tuple[str, str | None]:
 
 
 def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training: bool) -> tuple[Tensor, Tensor | None]:
-    dtype, can_defer = product_dtype(weight), not (is_compiling() or is_watched([hidden, weight]))
+    dtype, can_defer = product_dtype(weight.dtype, weight.device), not (is_compiling() or is_watched([hidden, weight]))
     # A copy, since the logits may be read after an optimizer's step. Autocast would have made one anyway.
     hidden, weight = hidden.to(weight.device, dtype), weight.to(dtype, copy=can_defer)
     loss = head_loss(hidden.flatten(0, -2), weight, labels.to(hidden.device).flatten())

@@ -66,7 +66,7 @@ def dense(layer: Any, stock: Forward, hidden_states: Tensor) -> Any:
     is_gated = hasattr(layer, "wi_0")
     gate, up = (layer.wi_0(hidden_states), layer.wi_1(hidden_states)) if is_gated else (layer.wi(hidden_states), None)
     last = layer.wo.weight  # transformers keeps it in float32 in a float16 model
-    dtype = product_dtype(last) if isinstance(last, Tensor) and last.dtype in FLOATS else gate.dtype
+    dtype = product_dtype(last.dtype, gate.device) if isinstance(last, Tensor) and last.dtype in FLOATS else gate.dtype
     return layer.wo(activate(gate, up, activation, rate, dtype))
 
 

@@ -1,7 +1,7 @@
 """T5's two kinds of residual sublayer, x + dropout(f(norm(x))), each as one node of autograd's graph.
 
-Operator by operator, the host takes four times as long to queue a step as an H100 takes to run it. So each direction of
-a sublayer is one pass, which a backend may replay from a tape. They are for plain eager calls, with no empty tensor.
+Operator by operator, the host takes four times as long to queue a step as an H100 takes to run it. So each direction
+of a sublayer is one pass, which a backend may replay from a tape. They are for plain eager calls, with no empty tensor.
 """
 
 from collections.abc import Callable
@@ -12,31 +12,27 @@ from torch import Tensor
 
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError
-from pentode.ops import sublayer_passes as passes
-from pentode.ops.dropout import draw_noise
+from pentode.ops.dropout import Noise, draw_noise
+from pentode.ops.sublayers import forms, passes
 
 
 class AttentionSublayer(torch.autograd.Function):
-    """From x [batch, length, width] to itself, or to `memory` if there is one. The weights are q, k, v and o."""
+    """From x [batch, length, width] to itself, or to `memory` if there is one."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        form: passes.AttentionForm,
-        hidden_keys: Tensor | None,
-        table: Tensor | None,
-        memory: Tensor | None,
-        x: Tensor,
-        gain: Tensor,
-        *weights: Tensor,
-    ) -> Tensor:
-        keys = (x if memory is None else memory).shape[1]
-        line = None if table is None else form.settings.line_of(table, x.shape[1], keys)
-        inputs = _noise(x, form.words(x, keys)), hidden_keys, line, memory, x, gain, *weights
+        ctx: Any, form: forms.Attention, hidden_keys: Any, table: Any, memory: Any, x: Tensor, *weights: Tensor
+    ) -> Any:
+        (batch, queries, _), settings = x.shape, form.settings
+        keys = queries if memory is None else memory.shape[1]
+        line = None if table is None else settings.line_of(table, queries, keys)
+        own = batch * form.heads * (queries + keys) if settings.dropout else 0
+        noise = _draw(x, form.residual, form.residual.dropouts, batch * max(queries, keys), own)
+        inputs = hidden_keys, line, noise, memory, x, *weights
         out, *kept = backend_for(x.device).run_pass(passes.attend, form, inputs)
         ctx.save_for_backward(table, *kept, *inputs)
         ctx.form = form
-        return out  # type: ignore[no-any-return]
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -44,27 +40,29 @@ class AttentionSublayer(torch.autograd.Function):
 
 
 class FeedForwardSublayer(torch.autograd.Function):
-    """The weights are the activation's, those of the values that it gates if it does, and the last product's."""
-
     @staticmethod
-    def forward(ctx: Any, form: passes.FeedForwardForm, x: Tensor, gain: Tensor, *weights: Tensor) -> Tensor:
-        inputs = _noise(x, form.words(x, weights[0])), x, gain, *weights
+    def forward(ctx: Any, form: forms.FeedForward, x: Tensor, *weights: Tensor) -> Any:
+        batch, length, _ = x.shape
+        inputs = _draw(x, form.residual, form.residual.dropouts + bool(form.dropout), batch * length), None, x, *weights
         out, *kept = backend_for(x.device).run_pass(passes.feed_forward, form, inputs)
         ctx.save_for_backward(*kept, *inputs)
         ctx.form = form
-        return out  # type: ignore[no-any-return]
+        return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *_run_backward(ctx, passes.feed_forward_gradients, ctx.needs_input_grad[1:], gradient)
 
 
+# The weights are the norm's, then the tensors of each linear layer.
 # Function's own `apply` first looks for torch.func's transforms, which no plain call is under.
 attention_sublayer: Callable[..., Tensor] = super(torch.autograd.Function, AttentionSublayer).apply
 feed_forward_sublayer: Callable[..., Tensor] = super(torch.autograd.Function, FeedForwardSublayer).apply
 
 
-def _noise(x: Tensor, words: int) -> Tensor | None:
+def _draw(x: Tensor, residual: forms.Residual, dropouts: int, rows: int, others: int = 0) -> Tensor | None:
+    """In one launch: enough random words for so many dropouts of up to so many rows, and some others."""
+    words = dropouts * Noise.words_for(rows, max(residual.linears[0].shape)) + others
     return draw_noise(x, words) if words else None
 
 

@@ -1,0 +1,153 @@
+"""The work of the sublayers, forward and backward. Each is a `Pass`: it leaves all arithmetic to the backend.
+
+A forward pass returns its result, then what the backward pass needs beside the inputs. That is no mask, and the
+result of neither the norm nor the activation: those come again from the kernels that make their gradients.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pentode.backends.select import backend_for
+from pentode.backends.work import Attention, Gradients, Normalization
+from pentode.core.errors import ArgumentError
+from pentode.ops.activation import activated, activation_gradients
+from pentode.ops.attention import check_tensors
+from pentode.ops.dropout import Noise, add_dropped, dropped_as
+from pentode.ops.norm import norm_gradients
+from pentode.ops.sublayers import forms
+from pentode.ops.sublayers.projections import Projection, cast_all, projections
+
+Results = tuple[Tensor | None, ...]
+
+
+def attend(form: forms.Attention, hidden_keys: Any, line: Any, *inputs: Any) -> Results:
+    frame = _Frame(form.residual, *inputs)
+    (wq, wk, wv, wo), normed = frame.projections, frame.normalize()
+    source = frame.source(normed)
+    q, k, v = wq(normed), wk(source), wv(source)
+    context, log_totals = _blank(q), q.new_empty(frame.batch, form.heads, frame.x.shape[1], dtype=torch.float32)
+    kept = q, k, v, context, log_totals
+    backend_for(q.device).attend(_attention(form, frame, hidden_keys, line, *kept))
+    return frame.finish(wo(context)), *kept
+
+
+def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradient: Tensor, *saved: Any) -> Results:
+    """Of the table, the memory, x, the norm's weight and the layers' tensors."""
+    form, (wants_table, wants_memory, _, _, *wanted) = settings
+    table, q, k, v, context, log_totals, hidden_keys, line, *inputs = saved
+    frame = _Frame(form.residual, *inputs)
+    wq, wk, wv, wo = frame.projections
+
+    along = wo.receive(frame.pull_in(gradient)).input_gradient(), _blank(q), _blank(k), _blank(v)
+    gradients = Gradients._make((*(_by_head(one, frame.batch, form.heads) for one in along), wants_table))
+    work = _attention(form, frame, hidden_keys, line, q, k, v, context, log_totals)
+    by_distance = backend_for(q.device).attention_gradients(work, gradients)
+    along_table = None if by_distance is None else form.settings.table_gradient(table, by_distance)
+
+    first = [projection.receive(pull) for projection, pull in zip((wq, wk, wv), along[1:], strict=True)]
+    along_x, along_gain, normed = frame.pull_out(first if frame.memory is None else [wq], gradient)
+    along_memory = _input_gradient([wk, wv]).view(frame.memory.shape) if wants_memory else None
+    source = frame.source(normed)
+    return (
+        along_table,
+        along_memory,
+        along_x,
+        along_gain,
+        *frame.own_gradients([normed, source, source, context], wanted),
+    )
+
+
+def feed_forward(form: forms.FeedForward, *inputs: Any) -> Results:
+    frame = _Frame(form.residual, *inputs)
+    (*first, last), normed = frame.projections, frame.normalize()
+    gate, up = first[0](normed), first[1](normed) if first[1:] else None
+    dropout = frame.noise.dropout(form.dropout, gate.shape)
+    return frame.finish(last(activated(gate, up, form.activation, form.residual.last_dtype, *dropout))), gate, up
+
+
+def feed_forward_gradients(
+    settings: tuple[forms.FeedForward, Sequence[bool]], gradient: Tensor, *saved: Any
+) -> Results:
+    """Of x, the norm's weight and the layers' tensors."""
+    (form, (_, _, *wanted)), (gate, up, *inputs) = settings, saved
+    frame = _Frame(form.residual, *inputs)
+    (*first, last), dropout = frame.projections, frame.noise.dropout(form.dropout, gate.shape)
+    pull = last.receive(frame.pull_in(gradient)).input_gradient()
+    hidden, *along = activation_gradients(pull, gate, up, form.activation, pull.dtype, gate.dtype, *dropout)
+    first = [projection.receive(one) for projection, one in zip(first, along, strict=True)]
+    along_x, along_gain, normed = frame.pull_out(first, gradient)
+    return along_x, along_gain, *frame.own_gradients([*[normed] * len(first), hidden], wanted)
+
+
+class _Frame:
+    """What surrounds f. Both directions build it alike, and so take the same random words for each dropout."""
+
+    def __init__(
+        self, form: forms.Residual, words: Any, memory: Any, x: Tensor, gain: Tensor, *tensors: Tensor
+    ) -> None:
+        if gain.shape != x.shape[2:] or gain.device != x.device:
+            raise ArgumentError(
+                f"a norm of {list(gain.shape)} on {gain.device} cannot take {list(x.shape)} on {x.device}"
+            )
+        self._form, self._gain, self.x, self.memory, self.batch = form, gain, x, memory, len(x)
+        self.noise = Noise(words)
+        self._dropout = self.noise.dropout(form.dropout, x.shape)
+        read = [x] * len(form.linears) if memory is None else [x, memory, memory, x]
+        dropouts = [
+            self.noise.dropout(
+                linear.adapter.dropout if linear.adapter else 0, (len(x) * one.shape[1], linear.shape[1])
+            )
+            for linear, one in zip(form.linears, read, strict=True)
+        ]
+        dtypes = [*[form.dtype] * (len(read) - 1), form.last_dtype]
+        self.projections = projections(form.linears, tensors, dtypes, dropouts)
+
+    def normalize(self) -> Tensor:
+        out = _blank(rows := self.x.flatten(0, 1), self._form.dtype)
+        backend_for(out.device).perform(Normalization(rows, self._gain, out, self._form.epsilon))
+        return out
+
+    def source(self, normed: Tensor) -> Tensor:
+        """The rows that keys and values are made from."""
+        return normed if self.memory is None else cast_all([(self.memory.flatten(0, 1), normed.dtype)])[0]
+
+    def finish(self, branch: Tensor) -> Tensor:
+        out: Tensor = add_dropped(self.x, branch.view(self.x.shape), *self._dropout)
+        return out
+
+    def pull_in(self, gradient: Tensor) -> Tensor:
+        """From the gradient of the sublayer's result to that of f's."""
+        return dropped_as(gradient, self._form.last_dtype, self._dropout).flatten(0, 1)
+
+    def pull_out(self, readers: Sequence[Projection], gradient: Tensor) -> tuple[Tensor, ...]:
+        """From the layers that read the norm: the gradients of x and of the norm's weight, and the norm's result."""
+        rows, bypass = self.x.flatten(0, 1), gradient.flatten(0, 1)
+        along_x, *rest = norm_gradients(rows, self._gain, self._form.epsilon, _input_gradient(readers), bypass)
+        return along_x.view(self.x.shape), *rest
+
+    def own_gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+        flags = iter(wanted)
+        return [one for layer, x in zip(self.projections, inputs, strict=True) for one in layer.own_gradients(x, flags)]
+
+
+def _input_gradient(readers: Sequence[Projection]) -> Tensor:
+    return reduce(lambda total, reader: reader.input_gradient(total), readers[1:], readers[0].input_gradient())
+
+
+def _attention(form: forms.Attention, frame: _Frame, hidden_keys: Any, line: Any, *kept: Tensor) -> Attention:
+    q, k, v, context = (_by_head(one, frame.batch, form.heads) for one in kept[:4])
+    check_tensors(q, k, v)
+    words = frame.noise.take(frame.batch, form.heads, q.shape[2] + k.shape[2]) if form.settings.dropout else None
+    return form.settings.work(q, k, v, context, kept[4], line, hidden_keys, words)
+
+
+def _by_head(rows: Tensor, batch: int, heads: int) -> Tensor:
+    return rows.view(batch, len(rows) // batch, heads, -1).transpose(1, 2)
+
+
+def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return backend_for(like.device).result(like.shape, dtype or like.dtype)
