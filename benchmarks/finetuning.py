@@ -47,7 +47,7 @@ def batches(shape, device, is_varied):
     mask = torch.ones_like(ids)
     mask[1:, -longest[0] // 8 :], labels[1:, -longest[1] // 8 :] = 0, -100
     while True:
-        source, target = (length - is_varied * draw.randrange(length // 8) for length in longest)
+        source, target = (length - is_varied * draw.randint(0, length // 8) for length in longest)
         batch = {"input_ids": ids[:, :source], "attention_mask": mask[:, :source], "labels": labels[:, :target]}
         yield {name: x.contiguous() for name, x in batch.items()}
 

@@ -18,7 +18,7 @@ from support.backends import BACKENDS, COMPILED, TWIN, open_backend
 from pentode.backends import cache
 from pentode.cli import main
 from pentode.kernels import call
-from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
+from pentode.ops import attention, ggml, ggml_product, head_loss, packed, packed_kernels, position
 
 
 @pytest.fixture(params=BACKENDS)
@@ -37,7 +37,7 @@ def compiled_backend(request):
 def routed_device(request, monkeypatch):
     """A device whose formulas and operators go to each backend in turn."""
     chosen = TWIN if request.param == "twin" else open_backend(request.param)
-    for module in (call, attention, ggml, ggml_product, packed, packed_kernels, position):
+    for module in (call, attention, ggml, ggml_product, head_loss, packed, packed_kernels, position):
         monkeypatch.setattr(module, "backend_for", lambda device: chosen)
     call.plans.clear()
     yield chosen.device

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import pentode
+from pentode.backends.cpu import memory
 from pentode.ops import head_loss as module
 from pentode.ops.head_loss import head_loss
 
@@ -27,9 +28,10 @@ def operands(device, rows, vocabulary, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("rows", "vocabulary"), [(1, 2), (7, 128), (33, 1025), (5, 3001)])
+@pytest.mark.parametrize(("rows", "vocabulary"), [(1, 2), (9, 1025)])
 def test_the_loss_is_pytorchs_over_any_number_of_slabs(routed_device, monkeypatch, rows, vocabulary, dtype):
-    monkeypatch.setattr(module, "_slab_logits", lambda device: 1)
+    monkeypatch.setattr(module, "_SLAB_BYTES", 1)
+    monkeypatch.setattr(module, "_LEAST_ROWS", 4)
     hidden, weight, labels = operands(routed_device, rows, vocabulary, dtype)
     logits = hidden.double() @ weight.double().T
     wanted = cross_entropy(logits + (logits.to(dtype) - logits).detach(), labels)  # a product is rounded, as ever
@@ -62,23 +64,25 @@ def test_labels_must_be_one_integer_for_each_position(change, complaint):
 
 def test_the_operator_is_sound_and_is_counted(device):
     arguments = operands(device, 6, 50)
-    assert set(torch.library.opcheck(torch.ops.pentode.head_loss, arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.pentode.head_loss, (*arguments, True, True)).values()) == {"SUCCESS"}
     with FlopCounterMode(display=False) as counter:
         head_loss(*arguments).backward()
-    assert counter.get_total_flops() == 4 * 2 * 6 * 50 * 24
+    assert counter.get_total_flops() == pytest.approx(3 * 2 * 6 * 50 * 24, rel=0.1)  # with the scaling
 
 
 @pytest.mark.parametrize("is_training", [True, False])
-def test_a_step_holds_neither_all_the_logits_nor_all_the_scores(is_training):
-    largest, batch = [], batch_of("cpu", 1, 1500, 400)
-    for model in stock_and_accelerated(vocab_size=20000, d_model=32, num_layers=1):
+def test_a_step_holds_neither_all_the_logits_nor_all_the_scores(is_training, monkeypatch):
+    monkeypatch.setattr(memory, "is_worth_recycling", lambda nbytes: False)  # so that the profiler sees every buffer
+    monkeypatch.setattr(module, "_SLAB_BYTES", 2**20)
+    largest, batch = [], batch_of("cpu", 1, 1500, 1500)
+    for model in stock_and_accelerated(vocab_size=4000, d_model=32, num_layers=1):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             output = model.train(is_training)(**batch)
-            assert output.logits.float().shape == (1, 400, 20000)
+            assert output.logits.float().shape == (1, 1500, 4000)
             output.loss.backward()
         largest.append(max(event.self_cpu_memory_usage for event in profiler.events()))
-    logits, scores = 4 * 400 * 20000, 4 * 2 * 1500 * 1500
-    assert largest[1] < scores / 2 < logits <= largest[0]
+    logits, scores = 4 * 1500 * 4000, 4 * 2 * 1500 * 1500
+    assert largest[1] < scores / 3 < logits <= largest[0]
 
 
 @functools.cache

@@ -61,11 +61,12 @@ class Backend(ABC):
         return function(settings, *[x if x is None else x.contiguous() for x in tensors])
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
-        """out = scale * a @ b, or += that, by the vendor's BLAS. Unless it accumulates, `out` may be float32."""
+        """out = scale * a @ b, or += that, by the vendor's BLAS. `out` has their dtype, or float32."""
         if out.dtype == a.dtype:
             out.addmm_(a, b, beta=accumulates, alpha=scale)
         else:
-            out.copy_(self.result(out.shape, a.dtype).addmm_(a, b, beta=0, alpha=scale))
+            product = self.result(out.shape, a.dtype).addmm_(a, b, beta=0, alpha=scale)
+            (out.add_ if accumulates else out.copy_)(product)
 
     def describe(self) -> dict[str, str]:
         """Facts about the device, for `pentode doctor`."""

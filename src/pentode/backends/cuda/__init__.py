@@ -46,9 +46,12 @@ class CudaBackend(GpuBackend):
         return replay(self._gpu, function, settings, [x if x is None else x.contiguous() for x in tensors])
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
-        if active.recording is None:
-            return super().multiply(a, b, out, scale, accumulates)
-        return record_product(active.recording, a, b, out, scale, accumulates)
+        if active.recording is not None:
+            record_product(active.recording, a, b, out, scale, accumulates)
+        elif out.dtype == a.dtype:
+            super().multiply(a, b, out, scale, accumulates)
+        else:
+            torch.addmm(out, a, b, out_dtype=out.dtype, beta=float(accumulates), alpha=scale, out=out)
 
     def relauncher(self, launches: list[Launch]) -> Callable[[list[int]], None]:
         return Chain(self._gpu, launches).queue_at

@@ -53,10 +53,8 @@ def _outline(source: str) -> tuple[str, str | None]:
 
 
 def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training: bool) -> tuple[Tensor, Tensor | None]:
-    dtype, can_defer = product_dtype(weight.dtype, weight.device), not (is_compiling() or is_watched([hidden, weight]))
-    # A copy, since the logits may be read after an optimizer's step. Autocast would have made one anyway.
-    hidden, weight = hidden.to(weight.device, dtype), weight.to(dtype, copy=can_defer)
+    hidden = hidden.to(weight.device, product_dtype(weight.dtype, weight.device))
     loss = head_loss(hidden.flatten(0, -2), weight, labels.to(hidden.device).flatten())
-    if can_defer:
+    if not (is_compiling() or is_watched([hidden, weight])):
         return loss, deferred_logits(hidden, weight)
     return loss, None if is_training and is_compiling() else torch.nn.functional.linear(hidden, weight)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from pentode.backends.select import backend_for
+
 
 def deferred_logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    """hidden @ weight.T, with its gradient. Neither may change afterwards."""
+    """hidden @ weight.T, in the dtype of `hidden`, with its gradient."""
     logits: Tensor = _Defer.apply(hidden, weight)  # type: ignore[no-untyped-call]
     return logits
 
@@ -69,11 +71,14 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        rows, matrix, shape = hidden.detach(), weight.detach(), (*hidden.shape[:-1], len(weight))
+        # A copy, since they may be read after an optimizer's step. It goes when they do.
+        matrix = backend_for(weight.device).result(weight.shape, hidden.dtype).copy_(weight)
+        rows, shape = hidden.detach(), (*hidden.shape[:-1], len(weight))
         logits: Tensor = DeferredLogits(lambda: rows @ matrix.T, shape, hidden.dtype, hidden.device)
         return logits
 
     @staticmethod
     def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        return pull @ weight, pull.flatten(0, -2).T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        along_weight = pull.flatten(0, -2).T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        return pull @ weight.to(pull.dtype), along_weight
