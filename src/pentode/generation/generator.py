@@ -21,7 +21,7 @@ class Generator:
     def __init__(self, network: Network) -> None:
         self._network, self._pool = network, Pool(network, Batch)
 
-    def generate(self, sources: Sequence[Ids], options: Options) -> list[Answer]:
+    def generate(self, sources: Sequence[Ids], options: Options, indices: Sequence[int]) -> list[Answer]:
         """`num_return_sequences` answers for each source, in order."""
         rules, seed = options.rules(self._network.config), _seed(options)
         copies = options.num_return_sequences if options.samples_independently else 1
@@ -31,7 +31,8 @@ class Generator:
         for jobs in self._batches(order, [len(ids) for ids in sources], copies, options, rules):
             places = {index: place for place, index in enumerate(dict.fromkeys(job // copies for job in jobs))}
             batch_sources = [sources[index] for index in places]
-            searches = [_search(places[job // copies], options, seed, *divmod(job, copies)) for job in jobs]
+            pairs = (divmod(job, copies) for job in jobs)
+            searches = [_search(places[index], options, seed, indices[index], copy) for index, copy in pairs]
             shape = self._shape(len(jobs), [len(ids) for ids in batch_sources], options, rules)
             with self._pool.borrow(shape) as batch:
                 answers.update(zip(jobs, batch.run(batch_sources, searches), strict=True))

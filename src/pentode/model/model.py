@@ -87,17 +87,8 @@ class Model:
             num_return_sequences=num_return_sequences,
             seed=seed,
         )
-        sources = [self._unpadded(ids) for ids in self._reader.many(inputs, "input")]
-        tokenizer, end_token = self._reader.tokenizer, self._network.config.end_token
-        return [
-            Generation(
-                text=tokenizer.decode(answer.ids) if tokenizer else None,
-                ids=answer.ids,
-                score=answer.score,
-                finish_reason="stop" if answer.ids[-1:] == [end_token] else "length",
-            )
-            for answer in self._generator.generate(sources, options)
-        ]
+        sources = self._reader.many(inputs, "input")
+        return self._generate(sources, options, range(len(sources)))
 
     def stream(self, text: str | Sequence[int], **options: Any) -> Iterator[str]:
         """Pieces of one answer as they are written, which join to the text that `generate` gives.
@@ -167,6 +158,20 @@ class Model:
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a Model cannot be pickled or copied: call pentode.load in each process")
+
+    def _generate(self, sources: list[list[int]], options: Options, indices: Sequence[int]) -> list[Generation]:
+        """From checked ids. With the seed, an input's index decides its random draws."""
+        sources = [self._unpadded(ids) for ids in sources]
+        tokenizer, end_token = self._reader.tokenizer, self._network.config.end_token
+        return [
+            Generation(
+                text=tokenizer.decode(answer.ids) if tokenizer else None,
+                ids=answer.ids,
+                score=answer.score,
+                finish_reason="stop" if answer.ids[-1:] == [end_token] else "length",
+            )
+            for answer in self._generator.generate(sources, options, indices)
+        ]
 
     def _unpadded(self, ids: list[int]) -> list[int]:
         return without_padding(ids, self._network.config.end_token, self._network.config.pad_token)
