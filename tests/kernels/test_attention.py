@@ -96,7 +96,7 @@ def test_one_query_a_slot(backend, cached, head_size, dtype):
             source_length=[1, 300, 65, 9, 65],
         )
         queries = rig.rows(rig.normal(count, width, scale=2 * head_size**-0.5), dtype)
-        memory = rig.rows(rig.normal(count * capacity, 2 * width), dtype)
+        memory = rig.rows(rig.normal((count + 2) * capacity, 2 * width), dtype)
         fresh = rig.rows(rig.normal(count, 2 * width), dtype) if cached else None
         line = rig.place(bias_line(rig.normal(32, heads, scale=2), 128, bidirectional=False)) if cached else None
         out = rig.output(count, width, dtype)

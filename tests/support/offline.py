@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 
 class _Offline:
-    look, memory_budget = Backend.look, Backend.memory_budget
+    send, look, memory_budget = Backend.send, Backend.look, Backend.memory_budget
 
     def empty(self, *shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,9 @@ class Backend(ABC):
     device: torch.device
     default_dtype = torch.float32
     max_slots = 64  # past this, a larger batch decodes no faster per row
+    fewest_slots = 4  # below this, a smaller one takes no less time
+    narrowing = 0.75  # from one width of step to the next, as a batch empties
+    encoder_rows = 2048  # past this, a larger pass encodes no faster per row
     # Decoder steps that the host queues between looks at the slots, and looks that it lets lag behind.
     steps_per_look = 1
     looks_in_flight = 0
@@ -116,6 +120,10 @@ class Backend(ABC):
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         """Makes many results of one layout."""
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+
+    def send(self, values: np.ndarray) -> Tensor:
+        """To the device, without waiting for the work queued there."""
+        return torch.from_numpy(values).to(self.device)
 
     def look(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Start to copy a tensor, as the work queued so far leaves it. Calling the result waits for the copy."""

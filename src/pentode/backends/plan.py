@@ -111,7 +111,7 @@ class AttendSlots:
     """Attention for the one new query of each slot; zero for a slot that is done.
 
     Without `fresh`, a slot sees its source span of `memory`. With it, `memory` is the cache: `fresh` is written at row
-    `position * slots + slot`, and the slot sees positions up to its own through its lineage. Earlier steps of the
+    `position * width + slot`, and the slot sees positions up to its own through its lineage. Earlier steps of the
     same plan must leave `memory` and `slots` alone, so a backend may start to read them early.
     """
 
@@ -122,6 +122,11 @@ class AttendSlots:
     slots: Slots
     fresh: Tensor | None = None  # [slots, 2 * heads * head size]
     bias: Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        """The slots that the cache has room for. A step may run fewer."""
+        return len(self.memory) // self.slots.capacity
 
 
 @dataclass(frozen=True)

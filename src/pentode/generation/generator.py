@@ -1,69 +1,124 @@
-"""Share a call's searches among batches."""
+"""Share a call's searches among batches, by length and within the memory that there is."""
 
 import hashlib
+import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pentode.backends.slots import ChoiceRules
 from pentode.core.sizes import round_up
 from pentode.generation.batch import Answer, Batch, Search, Shape
 from pentode.generation.options import Options
+from pentode.generation.schedule import Schedule
+from pentode.generation.sources import Residents, encoded_ahead
 from pentode.t5.network import Network
-from pentode.t5.passes import Ids
+from pentode.t5.passes import Ids, MemoryPass, MemoryShape
 from pentode.t5.pool import Pool
 
+log = logging.getLogger("pentode")
+
 _CAPACITY_UNIT = 64
+_ENCODER_SHARE = 1 / 4  # of the memory budget
+_LENGTH_SPREAD = 4  # sources this much shorter than those that filled a batch's memory go to a wider one
 
 
 class Generator:
     def __init__(self, network: Network) -> None:
-        self._network, self._pool = network, Pool(network, Batch)
+        self._network, self._batches, self._passes = network, Pool(network, Batch), Pool(network, MemoryPass)
 
     def generate(self, sources: Sequence[Ids], options: Options, indices: Sequence[int]) -> list[Answer]:
         """`num_return_sequences` answers for each source, in order."""
-        rules, seed = options.rules(self._network.config), _seed(options)
-        copies = options.num_return_sequences if options.samples_independently else 1
-        # Longest first: neighbours then finish together, and a job that cannot fit in memory fails at once.
-        order = sorted(range(len(sources) * copies), key=lambda job: -len(sources[job // copies]))
-        answers: dict[int, list[Answer]] = {}
-        for jobs in self._batches(order, [len(ids) for ids in sources], copies, options, rules):
-            places = {index: place for place, index in enumerate(dict.fromkeys(job // copies for job in jobs))}
-            batch_sources = [sources[index] for index in places]
-            pairs = (divmod(job, copies) for job in jobs)
-            searches = [_search(places[index], options, seed, indices[index], copy) for index, copy in pairs]
-            shape = self._shape(len(jobs), [len(ids) for ids in batch_sources], options, rules)
-            with self._pool.borrow(shape) as batch:
-                answers.update(zip(jobs, batch.run(batch_sources, searches), strict=True))
-        return [answer for job in sorted(answers) for answer in answers[job][: options.num_return_sequences]]
+        seed, copies = _seed(options), options.num_return_sequences if options.samples_independently else 1
+        searches = [
+            _search(at, options, seed, index, copy) for at, index in enumerate(indices) for copy in range(copies)
+        ]
+        found = self.search(sources, searches, options.rules(self._network.config))
+        return [answer for answers in found for answer in answers[: options.num_return_sequences]]
+
+    def search(self, sources: Sequence[Ids], searches: Sequence[Search], rules: ChoiceRules) -> list[list[Answer]]:
+        """Each search's answers, best first. Those of one source are next to each other."""
+        # Longest first: a source then fits where any has left, and a job that cannot fit in memory fails at once.
+        waiting = sorted(range(len(searches)), key=lambda number: -len(sources[searches[number].source]))
+        found: dict[int, list[Answer]] = {}
+        budget = self._network.backend.memory_budget()
+        while waiting := [number for number in waiting if number not in found]:
+            shape, served = self._plan(sources, [searches[number] for number in waiting], rules, budget)
+            try:
+                found.update(self._answers(shape, sources, {n: searches[n] for n in waiting[:served]}, budget))
+            except (torch.OutOfMemoryError, MemoryError):
+                if shape.places == 1:
+                    raise
+                log.warning("Memory ran out with %d sequences at a time, so going on with fewer", shape.slots)
+                budget = shape.nbytes(self._network) // 2
+                self._batches.clear()
+                self._passes.clear()
+        return [found[number] for number in range(len(searches))]
 
     def stream(self, source: Ids, options: Options) -> Iterator[list[int]]:
-        shape = self._shape(1, [len(source)], options, options.rules(self._network.config))
-        with self._pool.borrow(shape) as batch:
-            yield from batch.stream(source, _search(0, options, _seed(options), index=0, copy=0))
+        """The ids so far of one search with one beam, as they grow."""
+        search, budget = _search(0, options, _seed(options), index=0, copy=0), self._network.backend.memory_budget()
+        shape, _ = self._plan([source], [search], options.rules(self._network.config), budget)
+        with self._batches.borrow(shape) as batch:
+            for _ in self._schedule(batch, [source], {0: search}, None).rounds():
+                yield batch.collect()(0)[0].ids
 
-    def _batches(
-        self, order: list[int], lengths: list[int], copies: int, options: Options, rules: ChoiceRules
-    ) -> Iterator[list[int]]:
-        backend, budget = self._network.backend, self._network.backend.memory_budget()
-        jobs: list[int] = []
-        held: dict[int, int] = {}  # the lengths of the batch's sources, by index
-        for job in order:
-            index = job // copies
-            held[index] = lengths[index]
-            shape = self._shape(len(jobs) + 1, list(held.values()), options, rules)
-            if jobs and (shape.slots > backend.max_slots or shape.nbytes(self._network) > budget):
-                yield jobs
-                jobs, held = [], {index: lengths[index]}
-            jobs.append(job)
-        if jobs:
-            yield jobs
+    def _plan(
+        self, sources: Sequence[Ids], waiting: list[Search], rules: ChoiceRules, budget: int
+    ) -> tuple[Shape, int]:
+        """The widest batch for the first of these, and how many of them it is to serve."""
+        network, bucket = self._network, self._network.backend.bucket
+        capacity = round_up(max(search.max_tokens for search in waiting), _CAPACITY_UNIT)
+        most = max(network.backend.max_slots // rules.num_beams, 1)
+        held, rows, shapes = dict[int, int](), 0, list[Shape]()  # the lengths of the sources that it starts with
+        for search in waiting[:most]:
+            rows += 0 if search.source in held else len(sources[search.source])
+            wider = Shape(bucket(len(shapes) + 1), capacity, bucket(rows), rules)
+            if shapes and wider.nbytes(network) > (1 - _ENCODER_SHARE) * budget:
+                break
+            held[search.source] = len(sources[search.source])
+            shapes.append(wider)
 
-    def _shape(self, searches: int, lengths: list[int], options: Options, rules: ChoiceRules) -> Shape:
-        bucket = self._network.backend.bucket
-        capacity = round_up(options.max_new_tokens, _CAPACITY_UNIT)
-        return Shape(bucket(searches), capacity, bucket(sum(lengths)), bucket(max(lengths)), rules)
+        shape, served = shapes[-1], waiting
+        if shape.places == 1:
+            served = list(takewhile(lambda search: search.source in held, waiting))
+        elif len(shapes) < min(most, len(waiting)):
+            shortest = min(held.values()) / _LENGTH_SPREAD
+            served = list(takewhile(lambda search: len(sources[search.source]) > shortest, waiting))
+        if served[-1].source in held and (len(held) == 1 or shape.source_rows <= self._encoder_rows(budget)):
+            shape = replace(shape, direct=MemoryShape(shape.source_rows, shape.places, bucket(max(held.values()))))
+        return shape, len(served)
+
+    def _encoder_rows(self, budget: int) -> int:
+        fitting = _ENCODER_SHARE * budget / MemoryShape(1, 1, 1).nbytes(self._network)
+        return min(self._network.backend.encoder_rows, int(fitting))
+
+    def _answers(
+        self, shape: Shape, sources: Sequence[Ids], searches: dict[int, Search], budget: int
+    ) -> Iterator[tuple[int, list[Answer]]]:
+        backend, arrivals = self._network.backend, None
+        if not shape.direct:
+            arrivals = encoded_ahead(_in_order(sources, searches), self._encoder_rows(budget), backend, self._passes)
+        with self._batches.borrow(shape) as batch:
+            yield from self._schedule(batch, sources, searches, arrivals).answers()
+        deque(arrivals or (), maxlen=0)  # which gives back its last pass
+
+    def _schedule(
+        self, batch: Batch, sources: Sequence[Ids], searches: dict[int, Search], arrivals: Iterator[Tensor] | None
+    ) -> Schedule:
+        if batch.memory_pass:
+            batch.memory_pass.run(_in_order(sources, searches))
+        residents = Residents(batch, sources, [search.source for search in searches.values()], arrivals)
+        return Schedule(self._network.backend, batch, residents, searches)
+
+
+def _in_order(sources: Sequence[Ids], searches: dict[int, Search]) -> list[Ids]:
+    return [sources[index] for index in dict.fromkeys(search.source for search in searches.values())]
 
 
 def _seed(options: Options) -> int:

@@ -74,10 +74,10 @@ class Network:
             plan += rows.feed_forward(feed_forward)
         return [*plan, self._head(rows, logits)]
 
-    def key_value_buffers(self, rows: int) -> list[Tensor]:
-        """One for each decoder layer, to be its memory of the source or its cache."""
+    def key_value_buffers(self, rows: int) -> Tensor:
+        """A matrix for each decoder layer, to be its memory of the source or its cache."""
         shape = len(self.require_decoder().layers), rows, 2 * self.config.attention_width
-        return list(self.backend.empty(*shape, dtype=self.cache_dtype))
+        return self.backend.empty(*shape, dtype=self.cache_dtype)
 
     @property
     def key_value_bytes(self) -> int:

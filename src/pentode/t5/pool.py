@@ -46,6 +46,10 @@ class Pool(Generic[Shape, Held]):
             while sum(own.nbytes(self._network) for own, _ in self._idle) > budget:
                 del self._idle[0]
 
+    def clear(self) -> None:
+        with self._lock:
+            self._idle.clear()
+
 
 _pools: weakref.WeakSet[Pool[Any, Any]] = weakref.WeakSet()
 

@@ -43,7 +43,7 @@ def attend_slots_task(step: AttendSlots, threads: int) -> Task:
         state=slots.state,
         lineage=slots.lineage,
         bias=step.bias,
-        slots=slots.count,
+        width=step.width,
         heads=step.heads,
         chunk_heads=chunk_heads,
         head_size=step.out.shape[1] // step.heads,
@@ -60,7 +60,7 @@ def attend_slots(
     state: Pointer,
     lineage: Pointer,
     bias: Pointer | None,
-    slots: Value,
+    width: Value,
     heads: Value,
     chunk_heads: Value,
     head_size: int,
@@ -72,7 +72,7 @@ def attend_slots(
     key_end = select(is_done, 0, fields[Field.SOURCE_LENGTH].to(I64) if fresh is None else position + 1)
 
     def memory_row(key: Value) -> Pointer:
-        return memory.row(fields[Field.SOURCE_START] + key if fresh is None else key * slots + lineage.row(slot)[key])
+        return memory.row(fields[Field.SOURCE_START] + key if fresh is None else key * width + lineage.row(slot)[key])
 
     scores, outputs = local(F32, _MOST_HEADS, _KEYS), local(F32, _MOST_HEADS, head_size)
     maxima, totals = local(F32, _MOST_HEADS), local(F32, _MOST_HEADS)

@@ -44,6 +44,9 @@ from pentode.formats import Format
 class TritonBackend(Backend):
     default_dtype = torch.bfloat16
     max_slots = 256
+    fewest_slots = 32
+    narrowing = 0.25
+    encoder_rows = 16384
     steps_per_look = 4
     looks_in_flight = 1
     most_expanded = LARGEST_EXPANSION

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,9 @@ class GpuBackend(TritonBackend):
 
     def memory_budget(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory) // 4
+
+    def send(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)
 
     def look(self, tensor: Tensor) -> Callable[[], Tensor]:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)

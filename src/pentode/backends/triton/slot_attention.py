@@ -19,6 +19,7 @@ def attend_slots_launch(step: AttendSlots) -> Launch:
         state=slots.state,
         lineage=slots.lineage,
         capacity=slots.capacity,
+        width=step.width,
         HEAD_SIZE=head_size,
         PADDED=padded,
         KEYS=min(128, (8192 if step.fresh is None else 4096) // padded),
@@ -26,7 +27,7 @@ def attend_slots_launch(step: AttendSlots) -> Launch:
     return Launch(attend_slots, (slots.count, step.heads), arguments)
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["capacity", "width"])
 def attend_slots(
     queries: tl.tensor,
     queries_stride: tl.tensor,
@@ -41,13 +42,14 @@ def attend_slots(
     state: tl.tensor,
     lineage: tl.tensor,
     capacity: tl.tensor,
+    width: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     KEYS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release_next(OVERLAP)
-    slot, head, slots = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    slot, head = tl.program_id(0), tl.program_id(1)
     lanes, to_values = tl.arange(0, PADDED)[None, :], tl.num_programs(1) * HEAD_SIZE
     columns, inside = head * HEAD_SIZE + lanes, lanes < HEAD_SIZE
     state += slot * FIELDS
@@ -58,7 +60,7 @@ def attend_slots(
     reach = bias_stride // 2
 
     # The first block is on its way while the query is still being computed.
-    k, v = _load_block(memory, memory_stride, to_values, place, 0, count, inside, fresh is not None, KEYS)
+    k, v = _load_block(memory, memory_stride, to_values, place, width, 0, count, inside, fresh is not None, KEYS)
     await_previous(OVERLAP)
     q = tl.load(queries + slot * queries_stride + columns, mask=inside, other=0).to(tl.float32)
     if fresh is None:
@@ -67,7 +69,7 @@ def attend_slots(
         written = lanes < tl.where(is_live, HEAD_SIZE, 0)
         own_key = tl.load(fresh + slot * fresh_stride + columns, mask=written, other=0)
         own_value = tl.load(fresh + slot * fresh_stride + to_values + columns, mask=written, other=0)
-        row = memory + (position * slots + slot).to(tl.int64) * memory_stride
+        row = memory + (position * width + slot).to(tl.int64) * memory_stride
         tl.store(row, own_key, mask=written)
         tl.store(row + to_values, own_value, mask=written)
         maximum, total, context = tl.sum(q * own_key.to(tl.float32)), 1.0, own_value.to(tl.float32)
@@ -86,7 +88,7 @@ def attend_slots(
         maximum, total = new_maximum, total * decay + tl.sum(weights)
         context = context * decay + tl.sum(weights * v.to(tl.float32), 0, keep_dims=True)
         k, v = _load_block(
-            memory, memory_stride, to_values, place, first + KEYS, count, inside, fresh is not None, KEYS
+            memory, memory_stride, to_values, place, width, first + KEYS, count, inside, fresh is not None, KEYS
         )
 
     store_rounded(out + slot * out_stride + columns, tl.where(is_live & (total != 0), context / total, 0.0), inside)
@@ -98,6 +100,7 @@ def _load_block(
     stride: tl.tensor,
     to_values: tl.tensor,
     place: tl.tensor,
+    width: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     inside: tl.tensor,
@@ -107,7 +110,8 @@ def _load_block(
     """`place` is the slot's lineage in a cache, and otherwise its first row."""
     indices = first + tl.arange(0, KEYS)[:, None]
     if IS_CACHE:
-        rows = indices * tl.num_programs(0) + tl.load(place + indices, mask=indices < count, other=0)
+        owners = tl.load(place + indices, mask=indices < count, other=0)
+        rows = indices * width + owners
     else:
         rows = place + indices
     keys, present = memory + rows.to(tl.int64) * stride, (indices < count) & inside

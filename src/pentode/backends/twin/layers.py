@@ -46,7 +46,7 @@ def attend(step: Attend) -> None:
 
 
 def attend_slots(step: AttendSlots) -> None:
-    count, device = step.slots.count, step.out.device
+    count, device = step.width, step.out.device
     for slot, state in enumerate(step.slots.state.tolist()):
         position = state[Field.POSITION]
         if state[Field.DONE]:
