@@ -54,7 +54,7 @@ def main():
         trainer = transformers.Seq2SeqTrainer(
             model,
             settings,
-            data_collator=transformers.DataCollatorForSeq2Seq(tokenizer),
+            data_collator=transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=16 if has_gpu else None),
             train_dataset=examples,
             optimizers=(optimizer, None),
         )

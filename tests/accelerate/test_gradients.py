@@ -151,6 +151,7 @@ def test_compiled_as_one_graph(device, family):
     for lengths in [(21, 9), (30, 5)][: 2 if family == "T5" else 1]:
         batch = batch_of(device, 3, *lengths)
         assert_all_close(loss_and_gradients(compiled, batch), loss_and_gradients(stock, batch))
+    assert compiled(**batch)[1].shape == (0,)  # the logits keep their place
 
 
 def test_compiled_with_dropout_and_checkpointing(device):
@@ -180,7 +181,7 @@ def test_a_replayed_sublayer_follows_its_tensors(device):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_step_runs_on_any_stream_and_in_a_cuda_graph():
     stock, ours = stock_and_accelerated(device="cuda")
-    batch, later = batch_of("cuda"), batch_of("cuda", seed=1)
+    batch, later, outputs = batch_of("cuda"), batch_of("cuda", seed=1), []
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         got = loss_and_gradients(ours, batch)
@@ -188,10 +189,13 @@ def test_a_step_runs_on_any_stream_and_in_a_cuda_graph():
     assert_all_close(got, loss_and_gradients(stock, batch))
     batch["decoder_input_ids"] = ours.prepare_decoder_input_ids_from_labels(batch["labels"])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        got = loss_and_gradients(ours, batch)
+        got = loss_and_gradients(ours, batch, lambda output: outputs.append(output) or output.loss)
+    graph.replay()
+    assert_close(outputs[0].logits, stock(**batch).logits, 1e-4)
     batch["input_ids"].copy_(later["input_ids"])
     graph.replay()
     assert_all_close(got, loss_and_gradients(stock, batch))
+    assert_close(outputs[0].logits, stock(**batch).logits, 1e-4)
 
 
 def test_there_is_no_second_derivative():

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import pentode
 from pentode.backends.cpu import memory
+from pentode.integrations.accelerated import logits
 from pentode.ops import head_loss as module
 from pentode.ops.head_loss import head_loss
 
@@ -33,8 +34,8 @@ def test_the_loss_is_pytorchs_over_any_number_of_slabs(routed_device, monkeypatc
     monkeypatch.setattr(module, "_SLAB_BYTES", 1)
     monkeypatch.setattr(module, "_LEAST_ROWS", 4)
     hidden, weight, labels = operands(routed_device, rows, vocabulary, dtype)
-    logits = hidden.double() @ weight.double().T
-    wanted = cross_entropy(logits + (logits.to(dtype) - logits).detach(), labels)  # a product is rounded, as ever
+    exact = hidden.double() @ weight.double().T
+    wanted = cross_entropy(exact + (exact.to(dtype) - exact).detach(), labels)  # a product is rounded, as ever
     got = head_loss(hidden, weight, labels)
     assert_close(got, wanted.float(), rounding(dtype))
     for ours, exact in zip(*(torch.autograd.grad(3 * loss, (hidden, weight)) for loss in (got, wanted)), strict=True):
@@ -81,8 +82,8 @@ def test_a_step_holds_neither_all_the_logits_nor_all_the_scores(is_training, mon
             assert output.logits.float().shape == (1, 1500, 4000)
             output.loss.backward()
         largest.append(max(event.self_cpu_memory_usage for event in profiler.events()))
-    logits, scores = 4 * 1500 * 4000, 4 * 2 * 1500 * 1500
-    assert largest[1] < scores / 3 < logits <= largest[0]
+    all_logits, all_scores = 4 * 1500 * 4000, 4 * 2 * 1500 * 1500
+    assert largest[1] < all_scores / 3 < all_logits <= largest[0]
 
 
 @functools.cache
@@ -102,6 +103,8 @@ READERS = {
     "joined": lambda x: torch.cat([x, x]),
     "in place": lambda x: x.div_(2).add_(1),
     "written": lambda x: (x.__setitem__((..., 3), 0), x)[1] + 0,
+    "reshaped in place": lambda x: x.unsqueeze_(0).transpose_(1, 2) + 0,
+    "widened, then changed": lambda x: (x.double(), x.mul_(0))[0],
     "kernel": pentode.kernel(lambda x: x * x),
 }
 
@@ -132,6 +135,18 @@ def test_logits_read_after_the_optimizers_step_are_those_of_the_loss(device):
     output.loss.backward()
     torch.optim.AdamW(ours.parameters(), 0.1, fused=True).step()
     assert_close(output.logits, stock(**batch).logits, 1e-5)
+
+
+def test_few_logits_and_a_frozen_head_need_no_copy_of_it(monkeypatch):
+    (stock, ours), few = stock_and_accelerated(), batch_of(target=3)
+    monkeypatch.setattr(logits, "backend_for", None)
+    assert_all_close(loss_and_gradients(ours, few), loss_and_gradients(stock, few))
+    ours.lm_head.requires_grad_(False)
+    read_in_time, read_late = (ours(**batch_of()).logits for _ in range(2))
+    assert_close(read_in_time, stock(**batch_of()).logits, 1e-5)
+    ours.lm_head.weight.mul_(2)
+    with pytest.raises(pentode.PentodeError, match="has changed"):
+        read_late.sum()
 
 
 def test_a_tuple_has_the_stock_models_order():

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import types
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def test_hidden_states_and_given_embeddings():
 
 
 def dense_mask(batch):
-    return {"decoder_attention_mask": torch.randn(3, 1, 9, 9, generator=torch.Generator().manual_seed(0))}
+    return {"decoder_attention_mask": torch.randn(3, 1, 12, 12, generator=torch.Generator().manual_seed(0))}
 
 
 @pytest.mark.parametrize(
@@ -145,6 +146,39 @@ def test_a_subclass_keeps_its_own_forward(caplog):
     assert "Doubled has a forward method" in notices(caplog)[0]
 
 
+def test_attention_that_is_scaled_or_is_the_users_own(caplog):
+    import transformers
+
+    def mean_of_values(module, q, k, v, *args, **kwargs):
+        return (v.mean(2, keepdim=True) + q).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("mean of values", mean_of_values)
+    for fields in ({}, {"attn_implementation": "mean of values"}):
+        stock, ours = stock_and_accelerated(**fields)
+        for module in (*stock.modules(), *ours.modules()):
+            module.scaling = 0.25
+        assert_all_close(loss_and_gradients(ours, batch_of()), loss_and_gradients(stock, batch_of()))
+    assert ["mean of values" in notice for notice in notices(caplog)] == [True]
+
+
+@pytest.mark.parametrize("method", ["compute_bias", "_relative_position_bucket"])
+def test_another_position_bias_is_refused(method):
+    model = small_model()
+    attention = model.encoder.block[0].layer[0].SelfAttention
+    attention.__class__ = type("Stretched", (type(attention),), {method: lambda *args, **kwargs: 0})
+    with pytest.raises(pentode.PentodeError, match="methods of its own"):
+        pentode.accelerate(model)
+
+
+def test_a_model_that_a_trainer_has_wrapped_before(caplog):
+    wrapped, restored = small_model(), small_model()
+    wrapped.forward = types.MethodType(torch.autocast("cpu")(type(wrapped).forward), wrapped)
+    restored.forward = restored.forward
+    assert is_accelerated(pentode.accelerate(restored))
+    assert not is_accelerated(pentode.accelerate(wrapped))
+    assert "has a forward method of its own" in notices(caplog)[0]
+
+
 def test_refusals_change_nothing():
     with pytest.raises(TypeError, match="not str"):
         pentode.accelerate("google/flan-t5-base")
@@ -155,7 +189,7 @@ def test_refusals_change_nothing():
         pentode.accelerate(model, quant="nf4")
     attention = model.decoder.block[1].layer[0].SelfAttention
     attention.forward = lambda *args, **kwargs: type(attention).forward(attention, *args, **kwargs)
-    with pytest.raises(pentode.PentodeError, match=r"decoder\.block\.1\.layer\.0\.SelfAttention has a forward method"):
+    with pytest.raises(pentode.PentodeError, match=r"decoder\.block\.1\.layer\.0\.SelfAttention has methods"):
         pentode.accelerate(model, quant="q4_0")
     assert not is_accelerated(model)
     assert all(weight.requires_grad for weight in model.parameters())

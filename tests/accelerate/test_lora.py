@@ -54,7 +54,7 @@ ORDERS = {
         {},
         {"target_modules": "all-linear", "use_rslora": True},
         {"target_modules": "all-linear", "use_dora": True},
-        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["lm_head", "DenseReluDense"]},
     ],
 )
 def test_adapters_train_and_merge(device, order, settings):
@@ -118,8 +118,22 @@ def test_only_frozen_layers_are_packed_and_others_still_train():
     pentode.accelerate(model, "Q4_0")(**batch_of()).loss.backward()
     assert {name.split(".")[0] for name in packed_names(model)} == {"encoder"}
     assert all(weight.grad.any() for weight in [*model.decoder.parameters(), model.shared.weight])
+    with pytest.raises(pentode.PentodeError, match="cannot be trained"):
+        model.requires_grad_(True)(**batch_of())
     with pytest.raises(pentode.PentodeError, match="already packed, as q4_0"):
         pentode.accelerate(model, "q8_0")
+
+
+@pytest.mark.parametrize("wrapper", ["lora", "prompt", "module"])
+def test_ddp_is_told_to_leave_packed_weights_alone(wrapper):
+    import peft
+
+    prompt = peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=2)
+    model = pentode.accelerate(torch.nn.Sequential(small_model()) if wrapper == "module" else small_model(), "q8_0")
+    model = (
+        with_lora(model) if wrapper == "lora" else peft.get_peft_model(model, prompt) if wrapper == "prompt" else model
+    )
+    assert set(model._ddp_params_and_buffers_to_ignore) >= set(packed_names(model)) != set()
 
 
 def test_a_packed_model_saves_and_loads_as_a_float_one(tmp_path, device):

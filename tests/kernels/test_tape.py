@@ -9,6 +9,7 @@ import pentode
 from pentode.backends.tape import Address, Tape, active
 
 KEPT = torch.tensor([7.0, 8.0])
+FAILS = False
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
@@ -21,7 +22,7 @@ def launch(words):
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
 def move(out, x, nbytes):
     ctypes.memmove(out, x, nbytes)
-    return 0 if nbytes else 13
+    return 13 if FAILS else 0
 
 
 def note(out, x, function=move):
@@ -39,7 +40,7 @@ def shuffled(cut, a, absent, b):
     note(scratch[2:4], KEPT)
     note(scratch[4:], b[:2], launch)
     note(out[:3], scratch[3:])
-    note(out[3:], scratch[: 3 * bool(cut)])
+    note(out[3:], scratch[:3])
     return None, out.view(2, 3)
 
 
@@ -56,7 +57,8 @@ def test_a_tape_follows_its_inputs_and_makes_new_results():
     assert nothing is active.recording is None
 
 
-def test_failures_are_raised():
+def test_failures_are_raised(monkeypatch):
+    monkeypatch.setitem(globals(), "FAILS", True)
     x = torch.zeros(4)
     with pytest.raises(RuntimeError, match="status 13"):
         Tape(shuffled, 0, [x, None, x], failure)([x.data_ptr()] * 2)

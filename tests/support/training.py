@@ -38,7 +38,7 @@ def stock_and_accelerated(*args, **fields):
     return stock, pentode.accelerate(copy.deepcopy(stock))
 
 
-def batch_of(device="cpu", size=3, source=21, target=9, seed=0):
+def batch_of(device="cpu", size=3, source=21, target=12, seed=0):
     """Padded on either side, with some labels left out."""
     random = torch.Generator().manual_seed(seed)
     ids, labels = (torch.randint(2, VOCABULARY, (size, length), generator=random) for length in (source, target))

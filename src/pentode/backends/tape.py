@@ -54,7 +54,7 @@ active = _Active()
 
 
 class Tape:
-    """For one thread. `failure` makes an error from a function and the status that it returned."""
+    """For one thread at a time. `failure` makes an error from a function and the status that it returned."""
 
     def __init__(self, function: Pass, settings: Hashable, tensors: Tensors, failure: Callable[[Any, int], Exception]):
         device, *others = {x.device for x in tensors if x is not None}
@@ -71,6 +71,8 @@ class Tape:
         assert all(x is None or (x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()) for x in results)
         self._makers = [None if x is None else _maker(x) for x in results]
         owned = [x for x in (*stand_ins, *results) if x is not None]
+        recording.hold(owned)
+        self._sizes = {start: storage.nbytes() for start, storage in recording.storages.items()}
         self._lay_out_calls(recording.calls, self._places(recording, owned))
 
     def __call__(self, addresses: list[int]) -> list[Tensor | None]:
@@ -121,6 +123,7 @@ class Tape:
         for index, word in enumerate(words):
             if type(word) is Address:
                 owner, offset = places[start := starts[bisect_right(starts, word) - 1]]
+                assert 0 <= word - start <= self._sizes[start], "a call has an address that the recording does not hold"
                 moves.append((index, owner, offset + word - start))
         self._moving, self._owners, self._offsets = np.array(moves, np.int64).T.copy()
 

@@ -26,7 +26,7 @@ from pentode.ops.position import (
 
 _TITLE = "relative_attention"
 MOST_HEAD_SIZE = 128
-_LEAST_SCALE = 1e-20  # the GPU divides the bias by it
+LEAST_SCALE = 1e-20  # the GPU divides the bias by it
 
 
 def relative_attention(
@@ -59,9 +59,9 @@ def relative_attention(
         if bias_table.shape[1] != q.shape[1]:
             raise ArgumentError(f"{_TITLE}: bias_table has {bias_table.shape[1]} heads, but q has {q.shape[1]}")
     scale, dropout_p = plain_float32(f"{_TITLE}: scale", scale), plain(f"{_TITLE}: dropout_p", dropout_p, float, int)
-    if not (_LEAST_SCALE <= scale < math.inf and 0 <= dropout_p <= 1):
+    if not (LEAST_SCALE <= scale < math.inf and 0 <= dropout_p <= 1):
         given = f"{scale} and {dropout_p}"
-        raise ArgumentError(f"{_TITLE}: scale must be at least {_LEAST_SCALE} and dropout_p from 0 to 1, not {given}")
+        raise ArgumentError(f"{_TITLE}: scale must be at least {LEAST_SCALE} and dropout_p from 0 to 1, not {given}")
 
     settings = Settings(causal, is_bidirectional, max_distance, query_offset, scale, float(dropout_p))
     return attend(q, k, v, bias_table, hidden_keys(key_mask), settings)

@@ -21,6 +21,8 @@ from pentode.ops.grouped import grouped_blocks, quantize_grouped
 STORED_VERSION = 1
 
 aten = torch.ops.aten
+# For the operators that these are the likeliest callers of.
+_CURES = {"split": ", or give it to FSDP2 in ignored_params", "view": ", or give DDP init_sync=False"}
 
 
 class PackedTensor(Tensor):
@@ -125,12 +127,9 @@ class PackedTensor(Tensor):
             return return_and_correct_aliasing(func, args, kwargs, _OPERATIONS[func](*args, **kwargs))
         if func is aten.is_pinned.default:  # which torch.distributed.checkpoint asks
             return False
-        if func is aten.split.Tensor:
-            raise ArgumentTypeError("a PackedTensor cannot be split or sharded: give it to FSDP2 in ignored_params")
         if (result := func.decompose(*args, **kwargs)) is NotImplemented:
-            raise ArgumentTypeError(
-                f"a PackedTensor has no {func.overloadpacket.__name__}: call its dequantize() first"
-            )
+            name = func.overloadpacket.__name__
+            raise ArgumentTypeError(f"a PackedTensor has no {name}: call its dequantize() first{_CURES.get(name, '')}")
         return result
 
 

@@ -100,7 +100,7 @@ class Launcher:
         shape = programs, 1, 1, self._threads, 1, 1, self._shared_bytes
         if active.recording is not None:
             words = [convert(x) for convert, x in zip(self._converters, values, strict=False)]
-            return record_launch(active.recording, self._function, shape, [*words, 0, 0])
+            return record_launch(active.recording, self._gpu, self._function, shape, [*words, 0, 0])
         with self._lock, self._gpu:
             self._arguments.__init__(*values)
             addresses = ctypes.addressof(self._addresses)
@@ -151,6 +151,7 @@ class _BoundLaunch:
                 self.aims.append(tensor_map.aim)
         self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
 
+        self._is_plain = launch.cluster == 1 and not any(isinstance(x, Tiled) for x in self._arguments)
         self._shape = *(*launch.grid, 1, 1)[:3], 32 * launch.warps, 1, 1, shared_bytes
         self._config = config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = self._shape[:3]
@@ -170,10 +171,10 @@ class _BoundLaunch:
         self._config.hStream = stream
         _checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._addresses), 0))
 
-    def record(self, recording: Recording, addresses: Iterator[int]) -> None:
-        """For Triton's kernels, which need no cluster and no tensor map."""
+    def record(self, recording: Recording, gpu: Gpu, addresses: Iterator[int]) -> None:
+        assert self._is_plain, "a tape takes no cluster and no tensor map"
         words = [Address(next(addresses)) if isinstance(x, Tensor) else _word(x) for x in self._arguments]
-        record_launch(recording, self._function, self._shape, words)
+        record_launch(recording, gpu, self._function, self._shape, words)
 
 
 class Chain:
@@ -193,7 +194,7 @@ class Chain:
         if active.recording is not None:
             remaining = iter(addresses)
             for launch in self._launches:
-                launch.record(active.recording, remaining)
+                launch.record(active.recording, self._gpu, remaining)
             return
         with self._gpu:
             for aim, address in zip(self._aims, addresses, strict=True):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import threading
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,15 +20,15 @@ _TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}  # cudaDataTyp
 _SUM_IN_FLOAT32, _ANY_ALGORITHM, _NO_ROUNDED_PARTIAL_SUMS = 68, -1, 16
 
 
-class _Queue(threading.local):
-    """A thread's tapes, and the arguments that they all share."""
+class _Queue:
+    """A card's tapes, and the arguments that they all share. Threads take turns: DataParallel's last for one call."""
 
     def __init__(self) -> None:
-        self.stream, self.handle = ctypes.c_void_p(), ctypes.c_void_p()
+        self.stream, self.handle, self.lock = ctypes.c_void_p(), ctypes.c_void_p(), threading.Lock()
         self.tapes: dict[Hashable, Tape] = {}
 
 
-_queue = _Queue()
+_queues: defaultdict[torch.device, _Queue] = defaultdict(_Queue)
 
 
 def replay(gpu: Any, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
@@ -35,22 +36,24 @@ def replay(gpu: Any, function: Pass, settings: Hashable, tensors: Tensors) -> Te
     addresses = [x.data_ptr() for x in given]
     if functools.reduce(operator.or_, addresses) % _ALIGNMENT:  # as a view of a flat buffer may be
         return replay(gpu, function, settings, [x if _is_aligned(x) else x.clone() for x in tensors])
-    key, tapes = (function, settings, *[x is not None and (x.shape, x.dtype, x.device) for x in tensors]), _queue.tapes
-    if (tape := tapes.get(key)) is None:
-        if len(tapes) >= _MOST_TAPES:
-            tapes.clear()
-        tape = tapes[key] = Tape(function, settings, tensors, _failure)
-    with gpu, torch.cuda._DeviceGuard(gpu.device.index):
-        _queue.stream.value, _queue.handle.value = gpu.stream(), torch._C._cuda_getCurrentBlasHandle()
+    key = function, settings, *[x is not None and (x.shape, x.dtype, x.device) for x in tensors]
+    queue = _queues[gpu.device]
+    with queue.lock, gpu, torch.cuda._DeviceGuard(gpu.device.index):
+        if (tape := queue.tapes.get(key)) is None:
+            if len(queue.tapes) >= _MOST_TAPES:
+                queue.tapes.clear()
+            tape = queue.tapes[key] = Tape(function, settings, tensors, _failure)
+        queue.stream.value, queue.handle.value = gpu.stream(), torch._C._cuda_getCurrentBlasHandle()
         # PyTorch has just set the mode, to say whether TF32 is allowed, and sets it again for its own next call.
-        _cublas().cublasGetMathMode(_queue.handle, ctypes.byref(mode := ctypes.c_int()))
-        _cublas().cublasSetMathMode(_queue.handle, mode.value | _NO_ROUNDED_PARTIAL_SUMS)
+        _cublas().cublasGetMathMode(queue.handle, ctypes.byref(mode := ctypes.c_int()))
+        _cublas().cublasSetMathMode(queue.handle, mode.value | _NO_ROUNDED_PARTIAL_SUMS)
         return tape(addresses)
 
 
-def record_launch(recording: Recording, function: Any, shape: Sequence[int], words: list[int]) -> None:
+def record_launch(recording: Recording, gpu: Any, function: Any, shape: Sequence[int], words: list[int]) -> None:
     """`shape` is the grid's three sizes, the block's three, and the shared memory."""
-    recording.call(_driver().cuLaunchKernel, ctypes.c_void_p(int(function)), *shape, _queue.stream, words, None)
+    stream = _queues[gpu.device].stream
+    recording.call(_driver().cuLaunchKernel, ctypes.c_void_p(int(function)), *shape, stream, words, None)
 
 
 def record_product(recording: Recording, a: Tensor, b: Tensor, out: Tensor, scale: float, accumulates: bool) -> None:
@@ -62,7 +65,8 @@ def record_product(recording: Recording, a: Tensor, b: Tensor, out: Tensor, scal
     alpha, beta = (ctypes.byref(ctypes.c_float(number)) for number in (scale, accumulates))
     shape = b_flag, a_flag, out.shape[1], out.shape[0], a.shape[1]
     operands = alpha, *b_matrix, *a_matrix, beta, *out_matrix
-    recording.call(_cublas().cublasGemmEx, _queue.handle, *shape, *operands, _SUM_IN_FLOAT32, _ANY_ALGORITHM)
+    handle = _queues[a.device].handle
+    recording.call(_cublas().cublasGemmEx, handle, *shape, *operands, _SUM_IN_FLOAT32, _ANY_ALGORITHM)
 
 
 def _matrix(x: Tensor) -> tuple[int, Address, int, int]:

@@ -6,8 +6,8 @@ from torch.nn import Module
 
 from pentode.core.errors import ArgumentTypeError, ModelError
 from pentode.integrations.accelerated import notices
-from pentode.integrations.accelerated.packing import packed_layers
-from pentode.integrations.accelerated.patching import ESSENTIAL, has_stock_forward, kind_of, patch
+from pentode.integrations.accelerated.packing import DDP_IGNORES, ignored_by_ddp, packed_layers
+from pentode.integrations.accelerated.patching import ESSENTIAL, is_as_written, kind_of, patch
 
 M = TypeVar("M", bound=Module)
 
@@ -23,10 +23,8 @@ def accelerate(model: M, quant: str | None = None) -> M:
     essential = {name: module for name, module in modules.items() if kind_of(type(module)) in ESSENTIAL}
     if "Stack" not in (kind_of(type(module)) for module in essential.values()):
         raise ModelError(f"accelerate takes a T5, mT5 or UMT5, and this {type(model).__name__} holds none")
-    if changed := [name for name, module in essential.items() if not has_stock_forward(module)]:
-        raise ModelError(
-            f"accelerate: {changed[0] or 'the model'} has a forward method of its own, which would be lost"
-        )
+    if changed := [name for name, module in essential.items() if not is_as_written(module)]:
+        raise ModelError(f"accelerate: {changed[0] or 'the model'} has methods of its own, which would be lost")
     replacements = [] if quant is None else packed_layers(modules.values(), quant)
 
     for parent, name, layer in replacements:
@@ -34,4 +32,6 @@ def accelerate(model: M, quant: str | None = None) -> M:
     notices.enrol(modules.values())
     for module in modules.values():
         patch(module)
+    if replacements and not hasattr(model, DDP_IGNORES):  # it is a module of the user's own
+        setattr(model, DDP_IGNORES, ignored_by_ddp(model))
     return model

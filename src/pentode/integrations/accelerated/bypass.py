@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Dropout, Identity, Linear, Module
 from torch.nn.modules.module import _has_any_global_hook
 
+from pentode.integrations.accelerated.packing import PackedLinear
 from pentode.nn.linear import QuantizedLinear
 from pentode.ops.packed import PackedTensor
 from pentode.ops.sublayers import forms
@@ -49,7 +50,7 @@ def weight_of(layer: Any) -> Tensor | None:
     """If the layer would only multiply by it. A layer of `pentode.qat` multiplies by its weight's rounding."""
     if not (is_bare(layer) and layer._parameters.get("bias", True) is None):
         return None
-    if type(layer).forward in (Linear.forward, QuantizedLinear.forward):
+    if type(layer).forward in (Linear.forward, PackedLinear.forward, QuantizedLinear.forward):
         weight: Tensor | None = layer._parameters.get("weight")
         return layer.weight if weight is None else weight  # it may be parametrised, or be a replica's
     return layer.rounded_weight() if hasattr(type(layer), "rounded_weight") else None
@@ -63,12 +64,9 @@ def linear_of(layer: Any) -> FoundLinear | None:
         return None
     if not isinstance(weight, PackedTensor):
         return FoundLinear(forms.Linear(weight.shape), [weight], weight.dtype)
-    # A pass expands it. That pays for a batch in training, and not for a few rows.
-    return (
-        FoundLinear(forms.Linear(weight._sizes, weight.format), [weight._laid_out], weight.dtype)
-        if layer.training
-        else None
-    )
+    if weight.requires_grad or not layer.training:  # a pass expands it, which pays for a batch and not for a few rows
+        return None
+    return FoundLinear(forms.Linear(weight._sizes, weight.format), [weight._laid_out], weight.dtype)
 
 
 def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

@@ -41,8 +41,7 @@ def attention(sublayer: Any, stock: Forward, hidden_states: Tensor, **given: Any
 
 
 def feed_forward(sublayer: Any, stock: Forward, hidden_states: Tensor) -> Any:
-    if not is_compiling():
-        layer = sublayer._modules["DenseReluDense"]
+    if not is_compiling() and is_patched(layer := sublayer._modules["DenseReluDense"]):
         names = ("wi_0", "wi_1", "wo") if "wi_0" in layer._modules else ("wi", "wo")
         activation, rate = activation_of(layer._modules.get("act")), rate_of(layer._modules["dropout"])
         if activation and rate is not None and (found := _operands(sublayer, layer, names, hidden_states)):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn.functional import cross_entropy, linear
 
 from pentode.core.facts import FLOATS
 from pentode.integrations.accelerated.bypass import Forward, product_dtype, weight_of
@@ -52,9 +53,16 @@ def _outline(source: str) -> tuple[str, str | None]:
     return f"{family}Model", next(flags, None)
 
 
-def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training: bool) -> tuple[Tensor, Tensor | None]:
+def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training: bool) -> tuple[Tensor, Tensor]:
     hidden = hidden.to(weight.device, product_dtype(weight.dtype, weight.device))
-    loss = head_loss(hidden.flatten(0, -2), weight, labels.to(hidden.device).flatten())
-    if not (is_compiling() or is_watched([hidden, weight])):
-        return loss, deferred_logits(hidden, weight)
-    return loss, None if is_training and is_compiling() else torch.nn.functional.linear(hidden, weight)
+    rows, labels = hidden.flatten(0, -2), labels.to(hidden.device).flatten()
+    if not is_compiling() and 2 * len(rows) <= weight.shape[1]:
+        # So few logits take less memory and time than the copy of the head that would defer them.
+        logits = linear(hidden, weight)
+        return cross_entropy(logits.flatten(0, -2).float(), labels), logits
+    loss = head_loss(rows, weight, labels)
+    if is_compiling() and is_training:
+        return loss, hidden.new_empty(0)  # a graph cannot defer them, and None would shift the outputs after it
+    if is_compiling() or is_watched([hidden, weight]) or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return loss, linear(hidden, weight)
+    return loss, deferred_logits(hidden, weight)

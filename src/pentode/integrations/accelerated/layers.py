@@ -14,7 +14,7 @@ from pentode.integrations.accelerated.bypass import Forward, activation_of, prod
 from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import HIDDEN_KEYS
 from pentode.ops.activation import activate
-from pentode.ops.attention import Settings, attend, check_tensors
+from pentode.ops.attention import LEAST_SCALE, Settings, attend, check_tensors
 from pentode.ops.norm import rms_norm
 
 
@@ -37,8 +37,10 @@ class AttentionCall:
             if self.table.shape[1:] != (self.heads,):
                 raise ModelError(f"an attention layer needs a table of biases for its {self.heads} heads")
             self.table = self.table.to(x.device, torch.float32)  # in which its gradient adds up over the layers
-        rate = float(layer.dropout) if layer.training else 0.0
-        self.settings = Settings(is_causal, not layer.is_decoder, layer.relative_attention_max_distance, 0, 1.0, rate)
+        rate, scale = float(layer.dropout) if layer.training else 0.0, float(layer.scaling)
+        if not scale >= LEAST_SCALE:
+            raise ModelError(f"an attention layer's scaling must be at least {LEAST_SCALE}, not {scale}")
+        self.settings = Settings(is_causal, not layer.is_decoder, layer.relative_attention_max_distance, 0, scale, rate)
 
     def results(self, out: Tensor) -> tuple[Tensor | None, ...]:
         return (out, self.table, None) if self._hands_on else (out, None)

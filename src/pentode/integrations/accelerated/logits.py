@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
 from pentode.backends.select import backend_for
+from pentode.core.errors import ModelError
 
 
 def deferred_logits(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -40,12 +42,15 @@ class DeferredLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"}:
+        if func is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"} and hasattr(args[0], "_compute"):
             # Under mixed precision, a trainer widens every output.
-            (x,), dtype = args, kwargs["dtype"]
-            return cls(lambda: x._computed.to(dtype, copy=True), x.shape, dtype, x.device)
+            compute, dtype = args[0]._compute, kwargs["dtype"]
+            return cls(lambda: compute().to(dtype), args[0].shape, dtype, args[0].device)
         plain_args, plain_kwargs = tree_map_only(cls, lambda x: x._computed, (args, kwargs))
         result = func(*plain_args, **plain_kwargs)
+        if torch.Tag.inplace_view in func.tags:  # such as squeeze_, which must change its own shape too
+            with no_dispatch():
+                func(*args, **kwargs)
         return args[0] if args and result is plain_args[0] else result
 
 
@@ -71,10 +76,17 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        # A copy, since they may be read after an optimizer's step. It goes when they do.
-        matrix = backend_for(weight.device).result(weight.shape, hidden.dtype).copy_(weight)
-        rows, shape = hidden.detach(), (*hidden.shape[:-1], len(weight))
-        logits: Tensor = DeferredLogits(lambda: rows @ matrix.T, shape, hidden.dtype, hidden.device)
+        rows, matrix = hidden.detach(), weight.detach()
+        if weight.requires_grad:  # they may be read after an optimizer's step
+            matrix = backend_for(weight.device).result(weight.shape, hidden.dtype).copy_(matrix)
+        version = None if matrix.is_inference() else matrix._version
+
+        def compute() -> Tensor:
+            if not matrix.data_ptr() or (version is not None and matrix._version != version):
+                raise ModelError("the frozen head has changed since the call: read its logits before that")
+            return rows @ matrix.to(rows.dtype).T
+
+        logits: Tensor = DeferredLogits(compute, (*hidden.shape[:-1], len(weight)), hidden.dtype, hidden.device)
         return logits
 
     @staticmethod

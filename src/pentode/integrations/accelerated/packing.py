@@ -15,11 +15,20 @@ from pentode.ops.packed import PackedTensor, pack
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
 _MATRICES = "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo"
-_WRAPPED_AS = "", "base_model.model.", "_orig_mod.", "_orig_mod.base_model.model."  # by PEFT and torch.compile
+# By torch.compile, and by PEFT.
+_WRAPPED_AS = [
+    compiled + adapted for compiled in ("", "_orig_mod.") for adapted in ("", "base_model.", "base_model.model.")
+]
 
 
 class PackedLinear(QuantizedLinear):
     """Its `state_dict` holds the packed tensor, which has a float weight's shape and dtype. It loads floats too."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight.requires_grad and torch.is_grad_enabled():
+            cure = "keep it frozen, or choose what trains, as with PEFT, before calling accelerate with quant"
+            raise ModelError(f"a packed weight requires a gradient, but cannot be trained: {cure}")
+        return super().forward(input)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         Linear._save_to_state_dict(self, destination, prefix, keep_vars)

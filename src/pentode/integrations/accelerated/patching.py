@@ -29,6 +29,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
 }
 # These must be as transformers wrote them, since between them they pass no dense mask and no dense bias.
 ESSENTIAL = "Stack", "Block", "LayerSelfAttention", "LayerCrossAttention", "Attention"
+_REPLACED = "forward", "compute_bias", "_relative_position_bucket"
 _SOURCES = re.compile(r"transformers\.models\.(u?m)?t5\.modeling_")
 
 
@@ -38,10 +39,18 @@ def kind_of(cls: type) -> str | None:
     return None if stock is None else str(stock.__name__).partition("T5")[2]
 
 
-def has_stock_forward(module: Module) -> bool:
-    """Or ours. A device_map's hook calls the method that it found, and does not count."""
-    method, stock = vars(module).get("_old_forward", module.forward), _stock_class(type(module)).forward
-    return inspect.unwrap(getattr(method, "__func__", method)) is inspect.unwrap(stock) and inspect.ismethod(method)
+def is_as_written(module: Module) -> bool:
+    """Whether each method that ours would stand in for is transformers', or ours already."""
+    stock, own = _stock_class(type(module)), vars(module)
+    for name in (name for name in _REPLACED if hasattr(stock, name)):
+        # A device_map's hook calls the method that it found, and does not count.
+        method = own.get("_old_forward", module.forward) if name == "forward" else getattr(module, name)
+        function = getattr(method, "__func__", method)
+        if name in own and function is not getattr(type(module), name):
+            return False
+        if inspect.unwrap(function) is not inspect.unwrap(getattr(stock, name)):
+            return False
+    return True
 
 
 def patch(module: Module) -> None:
@@ -49,12 +58,13 @@ def patch(module: Module) -> None:
     if hasattr(base, "_is_accelerated"):
         return
     replaces_forward = kind_of(base) in _FORWARDS
-    if replaces_forward and not (replaces_forward := has_stock_forward(module)):
+    if replaces_forward and not (replaces_forward := is_as_written(module)):
         say_once(module, f"{type(module).__name__} has a forward method of its own")
     if replaces_forward or hasattr(module, "save_pretrained"):
         module.__class__ = _subclass(base, replaces_forward)
-    if replaces_forward and "_old_forward" in vars(module):
-        vars(module)["_old_forward"] = type(module).forward.__get__(module)
+    bound = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    if replaces_forward and bound in vars(module):
+        vars(module)[bound] = type(module).forward.__get__(module)
 
 
 def blank(base: type, replaces_forward: bool) -> Any:

@@ -52,6 +52,8 @@ def _is_served(stack: Any, tokens: Tensor, given: dict[str, Any]) -> bool:
         reason = "the decoder's attention keeps a cache. If you do not need it, pass use_cache=False."
     elif given.get("output_attentions", config.output_attentions):
         reason = "output_attentions needs every attention weight"
+    elif config._attn_implementation not in (None, "eager", "sdpa", "flex_attention"):
+        reason = f"the attention is {config._attn_implementation}, which may not compute the same"
     elif given.get("is_causal", getattr(config, "is_causal", None)) is not None:
         reason = "is_causal is set"
     elif (dtype := stack.final_layer_norm.weight.dtype) not in FLOATS:
