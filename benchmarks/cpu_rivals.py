@@ -66,16 +66,18 @@ def onnx_runtime_int8(folder, threads):
     return runner
 
 
-def ctranslate2_int8(folder, threads):
+def ctranslate2_translator(folder, threads):
     import ctranslate2
-    from transformers import AutoTokenizer
 
     if not (folder / "model.bin").exists():
         ctranslate2.converters.TransformersConverter(MODEL).convert(str(folder), quantization="int8", force=True)
-    translator, tokenizer = (
-        ctranslate2.Translator(str(folder), intra_threads=threads),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
+    return ctranslate2.Translator(str(folder), intra_threads=threads)
+
+
+def ctranslate2_int8(folder, threads):
+    from transformers import AutoTokenizer
+
+    translator, tokenizer = ctranslate2_translator(folder, threads), AutoTokenizer.from_pretrained(MODEL)
 
     def runner(work):
         sources = [tokenizer.convert_ids_to_tokens(ids) for ids in work.sources]

@@ -59,16 +59,16 @@ def repeated(function, arguments, calls, device):
     return run
 
 
-def time_in_turns(runners, rounds, rest=0.0):
+def time_in_turns(runners, rounds, rest=0.0, warms=True):
     """Seconds for each runner: (median, least, most). They take turns, so a drifting machine slows them alike."""
     times = {name: [] for name in runners}
-    for _ in range(1 + rounds):
+    for _ in range(warms + rounds):
         for name, run in runners.items():
             time.sleep(rest)
             start = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - start)
-    return {name: (statistics.median(t[1:]), min(t[1:]), max(t[1:])) for name, t in times.items()}
+    return {name: (statistics.median(t[warms:]), min(t[warms:]), max(t[warms:])) for name, t in times.items()}
 
 
 def captured(function, calls):

@@ -1,0 +1,133 @@
+"""Many inputs of mixed length with natural endings: flan-t5-base in q8_0, beside a rival at its best batching.
+
+On a CPU the rival is CTranslate2 in int8, and the run saves each row's lengths in the folder. On a GPU it is
+transformers in bfloat16, the weights are random, and both sides write those lengths.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from cpu_rivals import ctranslate2_translator
+from gpu import random_flan_t5_base
+from workloads import MODEL, print_table, time_in_turns, workload
+
+import pentode
+from pentode.generation.batch import Search
+from pentode.generation.options import Options
+from pentode.quantize import prompts
+
+MOST_TOKENS = 128
+
+
+def texts(count):
+    """Model-written: translations of one to three sentences, summaries of one to five passages, and questions."""
+    draw = random.Random(0)
+
+    def text():
+        kind = draw.random()
+        if kind < 0.55:
+            language, sentences = draw.choice(["German", "French"]), draw.sample(prompts._SENTENCES, draw.randint(1, 3))
+            return f"translate English to {language}: {' '.join(sentences)}"
+        if kind < 0.85:
+            return f"summarize: {' '.join(draw.sample(prompts._PASSAGES, draw.choice([1, 1, 2, 3, 5])))}"
+        return f"{draw.choice(['Answer step by step.', 'Explain to a child:'])} {draw.choice(prompts._QUESTIONS)}"
+
+    return [text() for _ in range(count)]
+
+
+def quickest(runner, settings):
+    """Of a rival's batchings, after a run to warm it."""
+    runner(settings[0])
+    seconds = {}
+    for setting in settings:
+        start = time.perf_counter()
+        runner(setting)
+        seconds[setting] = round(time.perf_counter() - start, 2)
+    print(f"the rival's batchings, in seconds: {seconds}", flush=True)
+    return min(seconds, key=seconds.get)
+
+
+def on_cpu(options):
+    torch.set_num_threads(options.threads)
+    model, tokenizer = (
+        pentode.load(MODEL, device="cpu", quant="q8_0"),
+        transformers.AutoTokenizer.from_pretrained(MODEL),
+    )
+    sources = [model.tokenize(text) for text in texts(options.rows)]
+    pieces, translator = (
+        list(map(tokenizer.convert_ids_to_tokens, sources)),
+        ctranslate2_translator(options.folder / "ctranslate2-int8", options.threads),
+    )
+    lengths = {}
+
+    def ours():
+        answers = model.generate(sources, max_new_tokens=MOST_TOKENS, num_beams=options.beams)
+        lengths["Pentode q8_0"] = [len(answer.ids) for answer in answers]
+
+    def theirs(batching, rows=slice(None)):
+        limits = {"max_decoding_length": MOST_TOKENS, "max_input_length": 0, "return_end_token": True}
+        sizes = {"max_batch_size": batching[0], "batch_type": batching[1]}
+        answers = translator.translate_batch(pieces[rows], beam_size=options.beams, **limits, **sizes)
+        lengths["CTranslate2 int8"] = [len(answer.hypotheses[0]) for answer in answers]
+
+    batchings = [(16, "examples"), (64, "examples"), (2048, "tokens"), (8192, "tokens")]
+    best = quickest(lambda batching: theirs(batching, slice(options.rows // 8)), batchings)
+    times = time_in_turns({"CTranslate2 int8": lambda: theirs(best), "Pentode q8_0": ours}, options.rounds, warms=False)
+    print_table(f"{options.rows} rows, {options.beams} beams", times, "CTranslate2 int8")
+    print(f"  tokens in: {sum(map(len, sources))}; out: { ({name: sum(own) for name, own in lengths.items()}) }")
+    if options.beams == 1:
+        (options.folder / "lengths.json").write_text(json.dumps([list(map(len, sources)), lengths["Pentode q8_0"]]))
+
+
+class EndAfter(transformers.StoppingCriteria):
+    def __init__(self, lengths):
+        self._lengths = torch.tensor(lengths, device="cuda")
+
+    def __call__(self, written, scores, **_):
+        return written.shape[1] > self._lengths  # with the start token
+
+
+def on_gpu(options):
+    source_lengths, lengths = json.loads((options.folder / "lengths.json").read_text())
+    sources = workload(source_lengths, 0).sources
+    with tempfile.TemporaryDirectory() as folder:
+        rival, model = random_flan_t5_base(folder), pentode.load(folder, quant="q8_0")
+    # `generate` has one limit for all rows, so this goes in just below it.
+    searches = [Search(index, length, length, (0,)) for index, length in enumerate(lengths)]
+    rules, order = Options().rules(model._network.config), sorted(range(len(sources)), key=source_lengths.__getitem__)
+
+    def ours():
+        assert [len(found[0].ids) for found in model._generator.search(sources, searches, rules)] == lengths
+
+    def theirs(size):
+        for rows in (order[first : first + size] for first in range(0, len(order), size)):
+            ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sources[row]) for row in rows], True).cuda()
+            ending = transformers.StoppingCriteriaList([EndAfter([lengths[row] for row in rows])])
+            limits = {"min_new_tokens": MOST_TOKENS, "max_new_tokens": MOST_TOKENS, "stopping_criteria": ending}
+            rival.generate(ids, attention_mask=ids != 0, **limits).tolist()
+
+    best = quickest(theirs, [2048, 1024, 512])
+    times = time_in_turns({"transformers bf16": lambda: theirs(best), "Pentode q8_0": ours}, options.rounds)
+    print_table(f"{len(sources)} rows", times, "transformers bf16")
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the rival's model, and the lengths")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--beams", type=int, default=1)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
+    options = parser.parse_args(arguments)
+    (on_cpu if options.device == "cpu" else on_gpu)(options)
+
+
+if __name__ == "__main__":
+    main()
