@@ -18,7 +18,7 @@ def on_first_rank(model: Module, use: Callable[[dict[str, Tensor]], None]) -> No
         if is_first:
             use(_on_cpu(model))
         return
-    weights, failure = _gathered(model, is_first), list[str | None]([None])
+    weights, failure = _gathered(model, is_first), [""]
     try:
         if is_first:
             use(weights)
@@ -40,6 +40,8 @@ def _is_sharded(module: Module) -> bool:
 def _on_cpu(model: Module) -> dict[str, Tensor]:
     if absent := [name for name, weight in model.named_parameters() if weight.is_meta]:
         raise ModelError(f"{absent[0]} has no values, being offloaded or on the meta device: load the whole model")
+    if spread := [name for name, weight in model.named_parameters() if hasattr(weight, "placements")]:
+        raise ModelError(f"{spread[0]} is a DTensor that FSDP2 does not hold: load the weights into a whole model")
     # Copies, since from_pretrained maps its file and the writer drops mapped pages, which would undo the training.
     return {plain_name(name): weight.detach().to("cpu", copy=True) for name, weight in model.named_parameters()}
 

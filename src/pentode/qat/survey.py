@@ -16,9 +16,9 @@ from pentode.t5.config import parse_config
 _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # where torch.compile and checkpoint_wrapper keep a module
 
 
-def unwrapped(model: object) -> Module:
-    while isinstance(model, DataParallel | DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        model = getattr(model, "_orig_mod", None) or model.module  # type: ignore[attr-defined]
+def unwrapped(model: Any) -> Module:
+    while isinstance(model, DataParallel | DistributedDataParallel) or "_orig_mod" in getattr(model, "_modules", ()):
+        model = model._modules.get("_orig_mod", model._modules.get("module"))
     if not (isinstance(model, Module) and hasattr(getattr(model, "config", None), "to_dict")):
         raise ArgumentTypeError(f"the model must be a T5, mT5 or UMT5 of transformers, not {type(model).__name__}")
     return model
@@ -29,32 +29,39 @@ def plain_name(name: str) -> str:
 
 
 def checkpoint_of(model: Any, tensors: Mapping[str, Tensor]) -> Checkpoint:
-    generation, where = getattr(model, "generation_config", None), f"this {type(model).__name__}"
+    generation, where = getattr(model, "generation_config", None), _title(model)
     config = parse_config(model.config.to_dict(), generation.to_diff_dict() if generation else {}, where)
     return Checkpoint(config, tensors, where)
 
 
-def matrix_layers(model: Module) -> list[tuple[str, Linear | Embedding]]:
+def matrix_layers(model: Any) -> list[tuple[str, Linear | Embedding]]:
     """Each with its matrix's name in a checkpoint. A model that no GGUF could hold is refused, from its shapes."""
     if any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in model.modules()):
         raise ModelError("a GGUF has no place for PEFT's adapters: merge them first, with merge_and_unload()")
-    parse_config(model.config.to_dict(), {}, f"this {type(model).__name__}")  # type: ignore[operator, union-attr]
-    layers = []
+    config, layers = parse_config(model.config.to_dict(), {}, _title(model)), []
     for path, layer in model.named_modules():
-        name = plain_name(f"{path}.weight")
+        name = _name_in_file(f"{path}.weight")
         if isinstance(layer, Linear | Embedding) and not is_table(name):
             _require_plain(name, layer)
-            layers.append((EMBEDDING if name in EMBEDDING_ALIASES else name, layer))
-    outline = {plain_name(name): torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
-    checkpoint_of(model, {EMBEDDING if name in EMBEDDING_ALIASES else name: x for name, x in outline.items()})
+            layers.append((name, layer))
+    outline = {_name_in_file(name): torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
+    Checkpoint(config, outline, _title(model))
     return layers
+
+
+def _title(model: Module) -> str:
+    return f"this {type(model).__name__}"
+
+
+def _name_in_file(name: str) -> str:
+    return EMBEDDING if plain_name(name) in EMBEDDING_ALIASES else plain_name(name)
 
 
 def _require_plain(name: str, layer: Linear | Embedding) -> None:
     if isinstance(layer, Rounded):
         return
     if type(layer) not in (Linear, Embedding) or not layer.weight.is_floating_point():
-        cure = "prepare the float model, before anything packs, parametrises or shards single layers"
+        cure = "train a float model, and prepare it before anything wraps or shards single layers"
         raise ModelError(f"{name} is in a {type(layer).__name__}, which cannot be rounded: {cure}")
     if "forward" in vars(layer):
         raise ModelError(f"the layer of {name} has had its forward replaced: load the model without a device_map")
