@@ -26,14 +26,14 @@ SETTINGS = {
 
 
 @torch.inference_mode()
-def reference_answers(source):
+def reference_answers(source, prompts=PROMPTS):
     tokenizer = AutoTokenizer.from_pretrained(source)
     model = T5ForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
-    batch = tokenizer(PROMPTS, return_tensors="pt", padding=True)
+    batch = tokenizer(prompts, return_tensors="pt", padding=True)
     written = model.generate(**batch, max_new_tokens=48, return_dict_in_generate=True, output_logits=True)
     pairs, logits = [], []
     for prompt, ids, row in zip(
-        PROMPTS, written.sequences[:, 1:].tolist(), torch.stack(written.logits, 1), strict=True
+        prompts, written.sequences[:, 1:].tolist(), torch.stack(written.logits, 1), strict=True
     ):
         length = ids.index(tokenizer.eos_token_id) + 1 if tokenizer.eos_token_id in ids else len(ids)
         pairs.append((tokenizer.encode(prompt), ids[:length]))
@@ -46,6 +46,7 @@ def report(name, model, pairs, exact):
     kl = (exact.exp() * (exact - ours)).sum(-1).mean()
     agreement = (exact.argmax(-1) == ours.argmax(-1)).double().mean()
     print(f"  {name:<16} on {model.device}: mean KL {kl:.3g}, same top token {agreement:.1%}", flush=True)
+    return float(kl)
 
 
 def write_calibrated(source, path, device):
