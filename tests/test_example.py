@@ -37,7 +37,7 @@ def arguments(tiny, tmp_path, monkeypatch):
     """Its file is as Notepad might leave it."""
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").write_text("\n\n".join(ROWS) + "\n  \n", "utf-8-sig", newline="\r\n")
-    return ["rows.jsonl", "out.gguf", "--model", str(tiny), "--steps=60", "--lr=0.01", "--batch-size=2"]
+    return ["rows.jsonl", "out.gguf", "--model", str(tiny), "--steps=120", "--lr=0.005", "--batch-size=2"]
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_under_torchrun(arguments, run, device, processes):
     command = [sys.executable, *TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", SCRIPT, *arguments]
     done = subprocess.run(command, env=environment(device), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert re.search(rf"'epoch': '?{30 * processes}\b", done.stdout)  # so they shared the rows
+    assert re.search(rf"'epoch': '?{60 * processes}\b", done.stdout)  # so they shared the rows
     assert done.stdout.count("Wrote out.gguf") == 1
     assert_taught(run)
 

@@ -157,6 +157,7 @@ def test_compiled_as_one_graph(device, family):
 def test_compiled_with_dropout_and_checkpointing(device):
     (_, ours), batch = stock_and_accelerated(device=device, num_layers=1, dropout_rate=0.2), batch_of(device)
     ours.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.compiler.reset()  # or the lengths are dynamic, which PyTorch 2.11's Inductor fails on here
     assert_slopes(torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"), batch)
 
 

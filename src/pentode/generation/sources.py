@@ -2,38 +2,42 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from torch import Tensor
 
 from pentode.backends.base import Backend
-from pentode.core.sizes import next_power_of_two, round_up
+from pentode.core.sizes import next_power_of_two
 from pentode.generation.batch import Batch
 from pentode.t5.passes import Ids, MemoryPass, MemoryShape
 from pentode.t5.pool import Pool
 
-_ROWS_UNIT = 128  # so that passes often have the same shape
+_FULL_ENOUGH = 0.5
 
 
 def encoded_ahead(
     sources: Sequence[Ids], most_rows: int, backend: Backend, passes: Pool[MemoryShape, MemoryPass]
 ) -> Iterator[Tensor]:
     """Each one's [layers, length, keys and values], good until the next is taken. The encoder takes many at a time."""
-    first = 0
-    while first < len(sources):
-        end, rows = first + 1, len(sources[first])
-        while end < len(sources) and rows + len(sources[end]) <= most_rows:
-            end, rows = end + 1, rows + len(sources[end])
-        lengths = [len(ids) for ids in sources[first:end]]
-        sizes = (
-            backend.bucket(round_up(rows, _ROWS_UNIT)),
-            next_power_of_two(end - first),
-            next_power_of_two(max(lengths)),
-        )
-        with passes.borrow(MemoryShape(*sizes)) as memory_pass:
-            memory_pass.run(sources[first:end])
-            yield from memory_pass.memories[:, :rows].split(lengths, 1)
+    room, runs, rows = max(most_rows, len(sources[0])), [list[Ids]()], [0]
+    for ids in sources:
+        if rows[-1] + len(ids) > room:
+            runs.append([])
+            rows.append(0)
+        runs[-1].append(ids)
+        rows[-1] += len(ids)
+    # Each shape is a program to compile, so only a last run that would waste much of one has another.
+    sequences, longest = next_power_of_two(max(map(len, runs))), next_power_of_two(len(sources[0]))
+    shapes = [MemoryShape(backend.bucket(room), sequences, longest)] * len(runs)
+    if rows[-1] < _FULL_ENOUGH * room:
+        shapes[-1] = MemoryShape(backend.bucket(rows[-1]), sequences, longest)
+    for shape, alike in groupby(zip(shapes, runs, strict=True), key=lambda pair: pair[0]):
+        with passes.borrow(shape) as memory_pass:
+            for _, run in alike:
+                memory_pass.run(run)
+                lengths = [len(ids) for ids in run]
+                yield from memory_pass.memories[:, : sum(lengths)].split(lengths, 1)
             memory_pass.wait()  # the next user may be on another stream
-        first = end
 
 
 class Residents:

@@ -16,7 +16,9 @@ class _Round(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, format: str) -> Tensor:
         blocks = ggml_quantize(weight if weight.dtype in FLOATS else weight.float(), format)
-        return ggml_dequantize(blocks, format).to(weight.dtype)
+        values = ggml_dequantize(blocks, format)
+        # Compiled by PyTorch 2.11, a function that ends with a cast that does nothing gets a gradient of zero.
+        return values if values.dtype == weight.dtype else values.to(weight.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
