@@ -49,6 +49,15 @@ class Tokenizer:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
         return text
 
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        """Of valid Unicode, in one call that lets other threads run."""
+        with _blaming(self._where):
+            return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
+
+    def decode_many(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        texts: list[str] = self._tokenizer.decode_batch(sequences, skip_special_tokens=True)
+        return texts
+
     def to_json(self) -> str:
         text: str = self._tokenizer.to_str()
         return text

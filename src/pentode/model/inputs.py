@@ -1,5 +1,6 @@
 """Whatever a user passes as input, turned into checked lists of ids. Kernels trust what leaves this module."""
 
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError
+from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError
 from pentode.files.tokenizer import FILENAMES, Tokenizer
 from pentode.generation.options import MAX_TOKENS
 
 MAX_CHARACTERS = 32 * MAX_TOKENS  # longer text is refused without the wait for its tokens
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Inputs = str | Sequence[str] | Sequence[Sequence[int]] | Tensor
 
@@ -34,6 +36,20 @@ class InputReader:
         if rows is None or (rows and isinstance(rows[0], Integral)):
             raise ArgumentTypeError(f"{what}s must be a string, a list of strings or a list of id lists")
         return [self.one(row, f"{what} {index}") for index, row in enumerate(rows)]
+
+    def each(self, texts: Sequence[str], what: str) -> list[list[int] | PentodeError]:
+        """What `one` returns or raises for each text, from one call of the tokenizer."""
+        sound = [
+            i for i, x in enumerate(texts) if len(x) <= MAX_CHARACTERS and (x.isascii() or not _SURROGATE.search(x))
+        ]
+        encoded = dict(zip(sound, self.require_tokenizer().encode_many([texts[i] for i in sound]), strict=True))
+        results: list[list[int] | PentodeError] = []
+        for index, text in enumerate(texts):
+            try:
+                results.append(self.one(encoded.get(index, text), what))
+            except PentodeError as error:
+                results.append(error)
+        return results
 
     def one(self, row: object, what: str) -> list[int]:
         if isinstance(row, str):

@@ -159,13 +159,15 @@ class Model:
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a Model cannot be pickled or copied: call pentode.load in each process")
 
-    def _generate(self, sources: list[list[int]], options: Options, indices: Sequence[int]) -> list[Generation]:
-        """From checked ids. With the seed, an input's index decides its random draws."""
+    def _generate(
+        self, sources: list[list[int]], options: Options, indices: Sequence[int], decodes: bool = True
+    ) -> list[Generation]:
+        """From checked ids. With the seed, an input's index decides its random draws. A job decodes for itself."""
         sources = [self._unpadded(ids) for ids in sources]
         tokenizer, end_token = self._reader.tokenizer, self._network.config.end_token
         return [
             Generation(
-                text=tokenizer.decode(answer.ids) if tokenizer else None,
+                text=tokenizer.decode(answer.ids) if tokenizer and decodes else None,
                 ids=answer.ids,
                 score=answer.score,
                 finish_reason="stop" if answer.ids[-1:] == [end_token] else "length",
