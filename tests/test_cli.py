@@ -74,7 +74,7 @@ def test_score_prints_a_line_for_each_pair(run, tmp_path, targets):
         (["generate", TINY, "text", "--device", "cuda:63"], "no device"),
         (["generate", TINY, "text", "--num-beams", "0"], "num_beams must be"),
         (["generate", TINY, "text", "--num-beams", "many"], "--num-beams"),
-        (["generate", TINY], "Missing argument"),
+        (["generate"], "Missing argument"),
         (["translate"], "No such command"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from pentode import math, nn, ops, optim, qat
     from pentode.core.errors import PentodeError
     from pentode.integrations.accelerated import accelerate
+    from pentode.jobs.batch_map import BatchMap
     from pentode.kernels import kernel
     from pentode.model.load import load
     from pentode.model.model import Generation, Model
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BatchMap",
     "Generation",
     "Model",
     "PackedTensor",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
 _HOMES = {
+    "BatchMap": "pentode.jobs.batch_map",
     "Generation": "pentode.model.model",
     "Model": "pentode.model.model",
     "PackedTensor": "pentode.ops.packed",

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import pentode
+from pentode.cli import job
 from pentode.cli.options import Device, Dtype, ModelName, Quant, Texts, TokenizerName
 from pentode.core.errors import ArgumentError, ModelError
 from pentode.files.output import require_writable, whole_file
@@ -13,14 +14,42 @@ from pentode.files.output import require_writable, whole_file
 
 def encode(
     model: ModelName,
-    texts: Texts,
-    output: Annotated[Path, Option(help="A .safetensors or .npy file to write.")],
+    texts: Texts = None,
     quant: Quant = None,
     device: Device = None,
     dtype: Dtype = None,
     tokenizer: TokenizerName = None,
+    input: job.Input = None,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="For texts, .safetensors or .npy. For a job, .npy or a table.")
+    ] = None,
+    column: job.Column = None,
+    template: job.Prompt = None,
+    output_column: job.OutputColumn = None,
+    input_format: job.ReadAs = None,
+    output_format: job.WriteAs = None,
+    encoding: job.Encoding = None,
+    header: job.Header = None,
+    resume: job.Resume = False,
+    overwrite: job.Overwrite = False,
+    pooling: Annotated[
+        str | None, job.flag(help="A row's vector is the mean of its tokens' (the default), or the first.")
+    ] = None,
+    normalize: Annotated[bool, job.flag("--normalize", help="Scale each vector to length 1.")] = False,
 ) -> None:
-    """Write the encoder's output for each text, with zeros after each that is short of the longest."""
+    """Write the encoder's output for each text, padded with zeros, or one pooled vector for each row of a file."""
+    given = dict(locals())
+    if not texts or pooling:
+        from pentode.jobs.tasks import Encode  # PyTorch loads here, and not for --help
+
+        job.run_job(given, Encode(pooling or "mean", normalize))
+        return
+    if misplaced := job.first_given(
+        given, [x for x in (*job.JOB_FLAGS, "normalize") if x not in ("output", "overwrite")]
+    ):
+        raise ArgumentError(f"{misplaced} is for jobs: leave out the texts, or give --pooling for one vector each")
+    if output is None:
+        raise ArgumentError("encode needs somewhere to write: give a .safetensors or .npy file as --output")
     if (suffix := output.suffix.lower()) not in (".safetensors", ".npy"):
         raise ArgumentError(f"--output must end in .safetensors or .npy, but is {output}")
     require_writable(output)

@@ -9,6 +9,7 @@ from typing import Annotated
 from typer import Option
 
 import pentode
+from pentode.cli import job
 from pentode.cli.options import Device, Dtype, ModelName, Quant, Texts, TokenizerName
 
 log = logging.getLogger("pentode")
@@ -16,7 +17,7 @@ log = logging.getLogger("pentode")
 
 def generate(
     model: ModelName,
-    texts: Texts,
+    texts: Texts = None,
     quant: Quant = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -34,8 +35,20 @@ def generate(
     no_repeat_ngram_size: Annotated[int, Option(help="Never repeat a run of this many tokens.")] = 0,
     num_return_sequences: Annotated[int, Option(help="Answers for each input.")] = 1,
     seed: Annotated[int | None, Option(help="For sampling: repeats a run.")] = None,
+    input: job.Input = None,
+    output: job.Output = None,
+    column: job.Column = None,
+    template: job.Prompt = None,
+    output_column: job.OutputColumn = None,
+    input_format: job.ReadAs = None,
+    output_format: job.WriteAs = None,
+    encoding: job.Encoding = None,
+    header: job.Header = None,
+    resume: job.Resume = False,
+    overwrite: job.Overwrite = False,
+    details: Annotated[bool, job.flag("--details", help="Also write each answer's score and finish reason.")] = False,
 ) -> None:
-    """Print a model's answer to each text, one to a line."""
+    """Print a model's answer to each text, one to a line, or answer each row of a file."""
     given = locals()
     from pentode.generation.options import Options  # PyTorch loads here, and not for --help
 
@@ -43,6 +56,11 @@ def generate(
     options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
     if not do_sample and (temperature, top_k, top_p) != (Options.temperature, Options.top_k, Options.top_p):
         log.warning("--temperature, --top-k and --top-p have no effect without --do-sample")
+    if not texts or job.first_given(given, [*job.JOB_FLAGS, "details"]):
+        from pentode.jobs.tasks import Generate
+
+        job.run_job(given, Generate(options, details))
+        return
     loaded = pentode.load(model, device=device, quant=quant, dtype=dtype, tokenizer=tokenizer)
     answers = loaded.generate(texts, **asdict(options))
 

@@ -1,0 +1,152 @@
+"""A job's rows-to-answers step, for other engines to schedule."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from inspect import signature
+from typing import Any, Literal
+
+import numpy as np
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
+from pentode.generation.options import Options
+from pentode.jobs.columns import input_template, matching, require_column, target_templates
+from pentode.jobs.tasks import Encode, Failure, Generate, Loading, Outcome, Request, Score, Task, width_of
+from pentode.jobs.writers.npy import matrix_of
+from pentode.model.model import Model
+
+# Spark and Ray unpickle a new copy for each task, so a process keeps the model that it loaded last.
+_last_loaded = lru_cache(maxsize=1)(Loading.load)
+_loading = threading.Lock()
+
+
+class BatchMap:
+    """A picklable function from a batch of rows to the same rows with answers. It loads its model on first use.
+
+    Args:
+        source, device, quant, dtype, tokenizer: As for `load`.
+        task: "generate", "score" or "encode".
+        column, template, output_column: As the commands' flags.
+        options: For "generate", `details` and the options of `Model.generate`. For "score", `target` (a string or
+            several), `target_column` or `target_template`. For "encode", `pooling` and `normalize`.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        task: Literal["generate", "score", "encode"] = "generate",
+        *,
+        column: str | None = None,
+        template: str | None = None,
+        output_column: str | None = None,
+        device: str | None = None,
+        quant: str | None = None,
+        dtype: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self._loading = Loading(os.fspath(source), device, quant, dtype, os.fspath(tokenizer) if tokenizer else None)
+        self._templates = [input_template(column, template)]
+        self._task = self._task_of(task, column, options)
+        self._column = output_column or self._task.usual_column
+        self._model: Model | None = None
+
+    def __call__(self, batch: Any, indices: Sequence[int] | None = None) -> Any:
+        """Takes a mapping of columns, a pandas frame or an iterator of either, and returns the same kind.
+
+        With a seed, a row's index decides its draws. With no `indices`, its text does.
+        """
+        if isinstance(batch, Iterator):
+            return map(self, batch)
+        is_frame = hasattr(batch, "assign") and hasattr(batch, "columns")
+        if not (is_frame or isinstance(batch, Mapping)):
+            raise ArgumentTypeError(f"a batch must be a dict of columns or a pandas frame, not {type(batch).__name__}")
+        names, added = list(batch.keys()), [*self._task.columns(self._column), f"{self._column}_error"]
+        if taken := set(names) & set(added):
+            raise ArgumentError(f"the batch already has a column {min(taken)!r}: give another output_column")
+        answers = dict(zip(added, self._columns(self._outcomes(self._rows(batch, names), indices)), strict=True))
+        if is_frame:
+            return batch.assign(**{name: list(x) if x.ndim > 1 else x for name, x in answers.items()})
+        if any(isinstance(batch[name], np.ndarray) for name in names):
+            return {**batch, **answers}
+        return {**batch, **{name: list(x) if x.ndim > 1 else x.tolist() for name, x in answers.items()}}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_model": None}
+
+    def _task_of(self, name: str, column: str | None, options: dict[str, Any]) -> Task:
+        known = {
+            "generate": [*signature(Options).parameters, "details"],
+            "score": ["target", "target_column", "target_template"],
+            "encode": list(signature(Encode).parameters),
+        }
+        if name not in known:
+            raise ArgumentError(f"unknown task {name!r}: choose from {', '.join(known)}")
+        if unknown := options.keys() - known[name]:
+            raise ArgumentTypeError(f"{name} has no option {', '.join(sorted(unknown))}")
+        if name == "generate":
+            return Generate(details=options.pop("details", False), options=Options(**options))
+        if name == "encode":
+            return Encode(**options)
+        self._templates += target_templates(column, **{key: _listed(value) for key, value in options.items()})
+        return Score(len(self._templates) - 1)
+
+    def _rows(self, batch: Any, names: list[str]) -> list[dict[str, Any]]:
+        columns = {}
+        for field in (field for template in self._templates for field in template.fields):
+            require_column(field, names, "the batch")
+            for name in matching(field, names):
+                values = batch[name]
+                if hasattr(values, "notna"):
+                    values = values.astype(object).where(values.notna(), None)
+                if not isinstance(values := values.tolist() if hasattr(values, "tolist") else values, list | tuple):
+                    raise ArgumentTypeError(f"{name!r} is one value, not a column: map with batched=True")
+                columns[name] = values
+        if len(set(map(len, columns.values()))) > 1:
+            raise ArgumentError(f"the columns {', '.join(map(repr, columns))} must be equally long")
+        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+    def _outcomes(self, rows: list[dict[str, Any]], indices: Sequence[int] | None) -> list[Outcome]:
+        if indices is not None and len(indices) != len(rows):
+            raise ArgumentError(f"there are {len(indices)} indices for {len(rows)} rows: give one for each")
+        requests: list[Request | Failure] = []
+        for place, row in enumerate(rows):
+            try:
+                texts = tuple(template.fill(row) for template in self._templates)
+            except PentodeError as error:
+                requests.append(Failure(str(error)))
+            else:
+                requests.append(Request(_number_of(texts[0]) if indices is None else int(indices[place]), texts))
+        model, task = self._loaded(), self._task
+        prepared = task.prepare(model, [request for request in requests if isinstance(request, Request)])
+        outcomes = iter(task.finish(model, task.run(model, prepared)))
+        return [request if isinstance(request, Failure) else next(outcomes) for request in requests]
+
+    def _columns(self, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
+        """With no None in them: engines take a column's type from its first batch."""
+        for place, kind in enumerate(self._task.columns(self._column).values()):
+            values = [None if isinstance(outcome, Failure) else outcome[place] for outcome in outcomes]
+            if kind == "vector":
+                yield matrix_of(values, width_of(self._loaded()))
+            else:
+                yield np.array(values, float) if kind == "number" else np.array([x or "" for x in values], object)
+        yield np.array([outcome.reason if isinstance(outcome, Failure) else "" for outcome in outcomes], object)
+
+    def _loaded(self) -> Model:
+        if self._model is None:
+            with _loading:
+                model = _last_loaded(self._loading)
+            self._task.check(model)
+            self._model = model
+        return self._model
+
+
+def _listed(value: str | Sequence[str] | None) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value or ()
+
+
+def _number_of(text: str) -> int:
+    """Its place in a batch would give one row of every batch the same draws."""
+    return int.from_bytes(hashlib.shake_128(text.encode(errors="replace")).digest(7))

@@ -1,0 +1,167 @@
+"""A whole job: its checks, cheapest first, and then its run."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pentode.core.errors import ArgumentError
+from pentode.jobs.columns import Template
+from pentode.jobs.desk import Desk
+from pentode.jobs.formats import OutputFormat, output_format, require_pyarrow
+from pentode.jobs.journal import Journal, open_journal
+from pentode.jobs.progress import showing_progress
+from pentode.jobs.readers.table import Table
+from pentode.jobs.source import Source, digest
+from pentode.jobs.tasks import Encode, Loading, Task, width_of
+from pentode.jobs.team import RemoteDesk, Team
+from pentode.jobs.worker import work
+from pentode.jobs.writers.npy import NpyWriter
+from pentode.jobs.writers.text import DelimitedWriter, JsonLinesWriter, LinesWriter
+from pentode.jobs.writers.writer import Layout, Writer
+from pentode.model.model import Model
+
+log = logging.getLogger("pentode")
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path | None
+    """None for standard output."""
+    named_format: OutputFormat | None = None
+    column: str | None = None
+    resumes: bool = False
+    overwrites: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    loading: Loading
+    task: Task
+    templates: Sequence[Template]
+    """The input's, and then each target's."""
+    source: Source
+    destination: Destination
+
+    def run(self) -> None:
+        team = Team()
+        self._check(team)
+        job = replace(self, loading=replace(self.loading, device=team.device(self.loading.device)))
+        with team.joined():
+            if team.has_finished:
+                return
+            if team.rank:
+                job._follow()
+            else:
+                job._lead(team)
+
+    @property
+    def _format(self) -> OutputFormat:
+        named, path = self.destination.named_format, self.destination.path
+        return named or output_format(path, self.source.format, holds_vectors=isinstance(self.task, Encode))
+
+    @property
+    def _column(self) -> str:
+        return self.destination.column or self.task.usual_column
+
+    def _check(self, team: Team) -> None:
+        reads, writes = self.source.path, self.destination.path
+        if team.is_launched and not (writes and (self.source.texts or (reads and not reads.is_fifo()))):
+            raise ArgumentError(
+                "under torchrun, a restart could not take up a stream: give files as --input and --output"
+            )
+        if self.destination.resumes and not writes:
+            raise ArgumentError("standard output cannot be resumed: give a file as --output")
+        if reads and writes and reads.exists() and writes.exists() and os.path.samefile(reads, writes):
+            raise ArgumentError(f"{writes} is the input itself: choose another --output")
+        if self._format == "npy" and not isinstance(self.task, Encode):
+            raise ArgumentError(f"npy holds vectors, and {self.task.name} makes none: choose another kind of --output")
+        if self._format == "parquet":
+            require_pyarrow()
+
+    def _lead(self, team: Team) -> None:
+        to = self.destination
+        wanted = [field for template in self.templates for field in template.fields]
+        with open_journal(to.path, to.resumes or team.is_restarted, to.overwrites) as journal:
+            with self.source.opened(wanted) as table:
+                added = [*self.task.columns(self._column), f"{self._column}_error"]
+                if self._format not in ("lines", "npy") and (taken := table.columns.keys() & added):
+                    raise ArgumentError(
+                        f"{table.name} already has a column {min(taken)!r}: give another --output-column"
+                    )
+                shared = self._shared_identity() if to.path else {}
+                model = self._load()
+                writer = self._writer(Layout(table, self.task.columns(self._column), added[-1], width_of(model)))
+                journal.begin(shared | self._own_identity(table) if to.path else {}, writer)
+                team.mark("begun")
+                team.greet(shared, journal.record.seed)
+                self._fill(team, model, writer, journal)
+                journal.publish()
+            team.mark("finished")
+        if bad_rows := journal.record.bad_rows:
+            where = "" if self._format in ("lines", "npy") else f": see the column {added[-1]}"
+            if bad_rows == table.count and not team.is_launched:  # torchrun would only try again
+                raise ArgumentError(f"no row of {table.name} has an answer{where}")
+            log.warning("%d of %d rows have no answer%s", bad_rows, table.count, where)
+
+    def _fill(self, team: Team, model: Model, writer: Writer, journal: Journal) -> None:
+        count, path, seed = writer.layout.table.count, self.destination.path, journal.record.seed
+        if journal.record.rows:
+            log.warning("Resuming after %d of %d rows", journal.record.rows, count)
+        try:
+            with showing_progress(journal.record.rows, count, prints_rows=path is None) as wrote:
+                desk = Desk(self.templates, writer, journal, team.size, wrote)
+                with team.serving(desk):
+                    work(model, self.task.seeded(seed), desk)
+        except KeyboardInterrupt:
+            if path and journal.record.rows:
+                log.warning("Stopped after %d of %d rows: go on with --resume", journal.record.rows, count)
+            raise
+
+    def _follow(self) -> None:
+        identity, model = self._shared_identity(), self._load()
+        desk = RemoteDesk(identity)
+        work(model, self.task.seeded(desk.seed), desk)
+        desk.leave()
+
+    def _load(self) -> Model:
+        model = self.loading.load()
+        if model.device.type == "cuda":
+            torch.cuda.set_device(model.device)  # or every process would also take memory on the first card
+        self.task.check(model)
+        return model
+
+    def _shared_identity(self) -> dict[str, Any]:
+        """What every process must agree on."""
+        return {"the command": self.task.name, **self.loading.identity(), **self.task.settings()}
+
+    def _own_identity(self, table: Table) -> dict[str, Any]:
+        source, *targets = ([template.literals, template.fields] for template in self.templates)
+        return {
+            "the input": digest(table.path),
+            "--input-format": self.source.format,
+            "--encoding": self.source.encoding,
+            "--header": self.source.header,
+            "--column or --template": source,
+            "the target": targets,
+            "--output-format": self._format,
+            "the output's columns": list(self.task.columns(self._column)),
+        }
+
+    def _writer(self, layout: Layout) -> Writer:
+        match self._format:
+            case "lines":
+                return LinesWriter(layout)
+            case "jsonl":
+                return JsonLinesWriter(layout)
+            case "npy":
+                return NpyWriter(layout)
+            case "parquet":
+                from pentode.jobs.writers.parquet import ParquetWriter
+
+                return ParquetWriter(layout)
+        return DelimitedWriter(layout, "\t" if self._format == "tsv" else ",")

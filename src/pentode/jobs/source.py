@@ -1,0 +1,96 @@
+"""A job's input: a file, or a copy of a stream, opened as a table."""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pentode.core.errors import ArgumentError
+from pentode.jobs.columns import DEFAULT_COLUMN, require_column
+from pentode.jobs.formats import InputFormat, input_format, require_pyarrow
+from pentode.jobs.readers.delimited import Delimited
+from pentode.jobs.readers.jsonl import JsonLines
+from pentode.jobs.readers.lines import Lines
+from pentode.jobs.readers.table import Table
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path | None
+    """None for standard input, or for `texts`."""
+    texts: Sequence[str] = ()
+    named_format: InputFormat | None = None
+    encoding: str | None = None
+    header: str | None = None
+
+    @property
+    def format(self) -> InputFormat:
+        return self.named_format or input_format(self.path)
+
+    @contextmanager
+    def opened(self, wanted: Sequence[str]) -> Iterator[Table]:
+        """It has the wanted columns."""
+        name = str(self.path or ("the texts" if self.texts else "standard input"))
+        if self.header is not None and self.format not in ("csv", "tsv"):
+            raise ArgumentError(
+                f"--header is for CSV and TSV, and {name} is read as {self.format}: give --input-format"
+            )
+        if self.format == "lines" and (others := {column for column in wanted if column.lower() != DEFAULT_COLUMN}):
+            cure = "give its --input-format, or write {} for a line"
+            raise ArgumentError(f"{name} is read as plain lines, which have no column {min(others)!r}: {cure}")
+        with self._as_file() as path:
+            table = self._table(path, name, wanted)
+            if table.columns:
+                for column in wanted:
+                    require_column(column, list(table.columns), name)
+            elif table.count:
+                raise ArgumentError(f"{name} has no row that is valid {self.format}: give its --input-format")
+            yield table
+
+    @contextmanager
+    def _as_file(self) -> Iterator[Path]:
+        """A stream is copied, since a table is read more than once."""
+        if self.path and self.path.is_file():
+            yield self.path
+            return
+        if self.path and (self.path.is_dir() or not self.path.exists()):
+            raise ArgumentError(f"there is no file {self.path}: check --input")
+        with tempfile.NamedTemporaryFile(prefix="pentode-") as copy:
+            if self.texts:
+                copy.writelines(f"{json.dumps(text)}\n".encode() for text in self.texts)
+            elif self.path:
+                with self.path.open("rb") as pipe:
+                    shutil.copyfileobj(pipe, copy)
+            else:
+                shutil.copyfileobj(sys.stdin.buffer, copy)
+            copy.flush()
+            yield Path(copy.name)
+
+    def _table(self, path: Path, name: str, wanted: Sequence[str]) -> Table:
+        if self.texts or self.format == "jsonl":
+            return JsonLines(path, name, self.encoding)
+        if self.format == "lines":
+            return Lines(path, name, self.encoding)
+        if self.format == "parquet":
+            require_pyarrow()
+            from pentode.jobs.readers.parquet import Parquet
+
+            return Parquet(path, name)
+        return Delimited(path, name, self.encoding, "\t" if self.format == "tsv" else ",", wanted, self.header)
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    """It differs once the file has been written to."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,155 @@
+"""The processes of one torchrun. The first holds the desk, and the others reach it through gloo."""
+
+import os
+import pickle
+import secrets
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from pentode.core.errors import ArgumentError, DeviceError, first_line
+from pentode.jobs.desk import Desk, Window
+from pentode.jobs.tasks import Outcome
+
+_PATIENCE = timedelta(days=7)  # a dead process closes its connections, so no clock needs to notice it
+
+
+class Team:
+    """Outside torchrun, a team of one."""
+
+    def __init__(self) -> None:
+        launch = os.environ if "TORCHELASTIC_RUN_ID" in os.environ else dict[str, str]()
+        self.rank, self.size = int(launch.get("RANK", 0)), int(launch.get("WORLD_SIZE", 1))
+        self.is_launched, self._local_rank = bool(launch), int(launch.get("LOCAL_RANK", 0))
+        self.is_restarted = int(launch.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
+        self.has_finished = False
+        self._store: Store | None = None
+
+    def device(self, named: str | None) -> str | None:
+        takes_gpu = named == "cuda" or (named is None and torch.cuda.is_available())
+        return f"cuda:{self._local_rank}" if self.is_launched and takes_gpu else named
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        if not self.is_launched:
+            yield
+            return
+        with _blaming_peers():
+            # torchrun's store outlives its workers. Its own count of restarts leaves out those for another machine.
+            self._store = store = PrefixStore("pentode", next(rendezvous("env://"))[0])
+            self.is_restarted |= store.check(["begun"])
+            self.has_finished = store.check(["finished"])
+            fresh = PrefixStore(self._round(store), store)
+            distributed.init_process_group("gloo", None, _PATIENCE, self.size, self.rank, fresh)
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()
+
+    def mark(self, stage: str) -> None:
+        """For the processes of a later restart."""
+        if self._store is not None:
+            self._store.set(stage, "yes")
+
+    def greet(self, model: dict[str, Any], seed: int) -> None:
+        """Waits for the others to load their models, so that a wrong one writes no row."""
+        for rank in range(1, self.size):
+            theirs = _receive(rank)
+            if different := [name for name in model if theirs.get(name) != model[name]]:
+                raise ArgumentError(f"process {rank} differs in {' and '.join(different)}: give every machine the same")
+        for rank in range(1, self.size):
+            _send(seed, rank)
+
+    @contextmanager
+    def serving(self, desk: Desk) -> Iterator[None]:
+        """With a thread for each other process, which ends when that one has given back all it took."""
+        with ThreadPoolExecutor(self.size, "pentode-serving") as threads:
+            served = [threads.submit(_serve, desk, rank) for rank in range(1, self.size)]
+            try:
+                yield
+                for thread in served:
+                    thread.result()
+            except BaseException as error:
+                desk.abandon(error)
+                raise
+
+    def _round(self, store: Store) -> str:
+        """A name that only the living processes share. Under an old one, gloo would find dead processes' addresses."""
+        if self.rank:
+            name = store.get(f"ticket {store.add('tickets', 1)}").decode()
+            store.add(name, 1)
+            return name
+        name, answered = secrets.token_hex(8), 0
+        while store.add(name, 0) < self.size - 1:
+            while answered < store.add("tickets", 0):
+                answered += 1
+                store.set(f"ticket {answered}", name)
+            time.sleep(0.02)
+        return name
+
+
+class RemoteDesk:
+    """The first process's desk, from another."""
+
+    def __init__(self, model: dict[str, Any]) -> None:
+        self.seed: int = self._ask(model)
+
+    def take(self, most: int) -> Window | None:
+        window: Window | None = self._ask(("take", most))
+        return window
+
+    def give(self, first: int, outcomes: list[Outcome]) -> None:
+        self._ask(("give", first, outcomes))
+
+    def abandon(self, error: BaseException) -> None:
+        """The connection closes with this process, which tells the desk."""
+
+    def leave(self) -> None:
+        self._ask(("leave",))
+
+    def _ask(self, message: object) -> Any:
+        _send(message, 0)
+        return _receive(0)
+
+
+def _serve(desk: Desk, rank: int) -> None:
+    try:
+        while (message := _receive(rank))[0] != "leave":
+            _send(getattr(desk, message[0])(*message[1:]), rank)
+        _send(None, rank)
+    except BaseException as error:
+        desk.abandon(error)
+        raise
+
+
+def _send(message: object, rank: int) -> None:
+    data = torch.frombuffer(bytearray(pickle.dumps(message)), dtype=torch.uint8)
+    with _blaming_peers():
+        distributed.send(torch.tensor([len(data)]), rank)
+        distributed.send(data, rank)
+
+
+def _receive(rank: int) -> Any:
+    size = torch.zeros(1, dtype=torch.int64)
+    with _blaming_peers():
+        distributed.recv(size, rank)
+        data = torch.empty(int(size), dtype=torch.uint8)
+        distributed.recv(data, rank)
+    return pickle.loads(data.numpy().data)
+
+
+@contextmanager
+def _blaming_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cure = "see its messages, and go on with --resume"
+        raise DeviceError(f"another process of this job is out of reach: {cure} ({first_line(error)[:200]})") from None

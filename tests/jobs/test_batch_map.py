@@ -1,0 +1,58 @@
+import pickle
+
+import numpy as np
+import pytest
+from support.jobs import texts
+
+import pentode
+
+
+def test_datasets_maps_it(tiny, model):
+    import datasets  # here, so that only the worker that runs this pays for it
+
+    options = {"do_sample": True, "seed": 3, "max_new_tokens": 5}
+    answer = pentode.BatchMap(tiny, column="Text", template="w4 {}", device="cpu", **options)
+    rows = datasets.Dataset.from_dict({"text": [*texts(20), None], "id": range(21)})
+    mapped = rows.map(answer, batched=True, batch_size=8, with_indices=True).to_dict()
+    wanted = model.generate([f"w4 {text}" for text in texts(20)], **options)
+    assert (mapped["id"], mapped["output"]) == (list(range(21)), [*(x.text for x in wanted), ""])
+    assert mapped["output_error"] == [""] * 20 + ["there is no text in 'Text'"]
+
+
+def test_it_pickles_without_its_model_and_draws_by_text(tiny):
+    pickle.dumps(pentode.BatchMap("/no/such/folder"))
+    answer = pentode.BatchMap(tiny, device="cpu", do_sample=True, seed=1, max_new_tokens=5)
+    forwards = answer({"text": texts(6)})["output"]
+    assert pickle.loads(pickle.dumps(answer))({"text": texts(6)[::-1]})["output"] == forwards[::-1]
+
+
+def test_arrays_and_frames_come_back_as_they_went(tiny, model):
+    import pandas as pd
+
+    encode = pentode.BatchMap(tiny, "encode", device="cpu")
+    vectors = encode({"text": np.array(["w5", "w6 w7"])})["embedding"]
+    np.testing.assert_allclose(vectors[1], model.encode("w6 w7")[0].mean(0), atol=1e-5)
+    assert encode({"text": np.array([], object)})["embedding"].shape == (0, 32)
+
+    frame = pd.DataFrame({"text": pd.array(["w5", pd.NA], "string"), "answer": ["w6", "w7"]}, index=[7, 3])
+    (scored,) = pentode.BatchMap(tiny, "score", target_column="answer", device="cpu")(iter([frame]))
+    np.testing.assert_allclose(scored["score"], [float(model.score("w5", "w6")[0].sum()), np.nan], rtol=1e-5)
+    np.testing.assert_allclose(encode(frame)["embedding"][7], vectors[0], atol=1e-5)
+    assert list(frame) == ["text", "answer"]
+
+
+@pytest.mark.parametrize(
+    ("options", "batch", "cause"),
+    [
+        ({"task": "translate"}, {}, "unknown task"),
+        ({"beams": 2}, {}, "no option beams"),
+        ({"task": "score"}, {}, "one kind of target"),
+        ({}, {"body": ["w5"]}, "no column 'text'"),
+        ({}, {"text": "w5"}, "batched=True"),
+        ({}, {"text": ["w5"], "output": [""]}, "another output_column"),
+        ({}, ["w5"], "dict of columns"),
+    ],
+)
+def test_mistakes(tiny, options, batch, cause):
+    with pytest.raises(pentode.PentodeError, match=cause):
+        pentode.BatchMap(tiny, **options)(batch)

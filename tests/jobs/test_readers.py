@@ -1,0 +1,86 @@
+import pytest
+
+from pentode import PentodeError
+from pentode.jobs.columns import Template
+from pentode.jobs.source import Source
+
+CLEAN = 'id,text\n1,"Café, s\'il vous plaît"\n2,"two\nlines"\n3,"a ""word"""\n'
+TEXTS = ["Café, s'il vous plaît", "two\nlines", 'a "word"']
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each row's text, or the line of a bad one."""
+
+    def read(name, content, column="text", **options):
+        (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        with Source(path, **options).opened([column]) as table:
+            rows = list(table.rows())
+        assert table.count == len(rows)
+        return [x.place if x.problem else "" if x.is_blank else Template("{}", column).fill(x.cells) for x in rows]
+
+    return read
+
+
+SAVED = {
+    "clean": CLEAN,
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")},
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "semicolons": 'id;text\n1;Café, s\'il vous plaît\n2;"two\nlines"\n3;"a ""word"""',
+    "tabs": CLEAN.replace("id,", "id\t").replace(',"', '\t"'),
+    "empty rows": "\n" + CLEAN.replace("\n2", "\n\n,\n2") + ",\n\n",
+    "title": "Survey of 2024,\n\n" + CLEAN,
+    "sep": "sep=,\n" + CLEAN,
+    "case": CLEAN.replace("text", " TEXT "),
+    "trailing delimiters": CLEAN.replace('"\n', '",\n'),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_csv_as_people_save_it(read, content):
+    assert read("in.csv", content) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        ("in.csv", 'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5\n6,"end', [2, "b", "c", 5, 6, 7]),
+        ("in.csv", "text\nHello, world\n", ["Hello, world"]),
+        ("in.csv", "id,text\n1,é\n2,é\n".encode() + b"3,\xff\n", ["é", "é", 4]),
+        ("in.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"open\n3\tshut"\n', ['"Hi," he said', '"open', 'shut"']),
+        ("in.jsonl", '{"Text": "a"}\n\n{"text": \n[1]\n"b"\n{"text": 5}', ["a", 3, 4, "b", "5"]),
+        ("train.en", "\ufeff a \r\n\nb\u2028c", ["a", "", "b\u2028c"]),
+        ("in.csv", "", []),
+    ],
+)
+def test_an_odd_row_does_not_cost_the_others(read, name, content, wanted):
+    assert read(name, content) == wanted
+
+
+def test_options_settle_what_a_file_does_not_say(read):
+    assert read("in.tsv", "1\ta\n2\tb\n", header="id,text") == ["a", "b"]
+    assert read("in.txt", "привет".encode("cp1251"), encoding="cp1251") == ["привет"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("in.csv", "id;kind\n1;image\n2;text\n3;sound\n", r"no column 'text'.*'id', 'kind'"),
+        ("in.csv", "Text,TEXT\na,b\n", "several columns"),
+        ("in.txt", "привет".encode("cp1251"), "--encoding"),
+        ("in.txt", b"PK\3\4\24\0\0", "not utf-8 text"),
+        ("in.json", '[\n {"text": "a"}\n]', "one object on each line"),
+        ("in.jsonl", "plain words\n", "no row that is valid"),
+        ("in.parquet", "id,text\n", "is not Parquet"),
+        ("in.xlsx", "", "cannot be .xlsx"),
+    ],
+)
+def test_an_unreadable_file_names_its_cause(read, name, content, cause):
+    with pytest.raises(PentodeError, match=cause):
+        read(name, content)
+
+
+def test_only_the_template_has_fields():
+    template = Template("{{{}}} {a.b:c}", "text")
+    assert template.fill({"text": "{a.b:c} {0}", "a.b:c": "}{"}) == "{{a.b:c} {0}} }{"
