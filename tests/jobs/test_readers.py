@@ -69,7 +69,7 @@ def test_options_settle_what_a_file_does_not_say(read):
         ("in.csv", "id;kind\n1;image\n2;text\n3;sound\n", r"no column 'text'.*'id', 'kind'"),
         ("in.csv", "Text,TEXT\na,b\n", "several columns"),
         ("in.txt", "привет".encode("cp1251"), "--encoding"),
-        ("in.txt", b"PK\3\4\24\0\0", "not utf-8 text"),
+        ("in.txt", b"PK\3\4\24\0\0\10", "not utf-8 text"),
         ("in.json", '[\n {"text": "a"}\n]', "one object on each line"),
         ("in.jsonl", "plain words\n", "no row that is valid"),
         ("in.parquet", "id,text\n", "is not Parquet"),

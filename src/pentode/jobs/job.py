@@ -102,6 +102,8 @@ class Job:
                 self._fill(team, model, writer, journal)
                 journal.publish()
             team.mark("finished")
+        if not table.count:
+            log.warning("%s has no rows", table.name)
         if bad_rows := journal.record.bad_rows:
             where = "" if self._format in ("lines", "npy") else f": see the column {added[-1]}"
             if bad_rows == table.count and not team.is_launched:  # torchrun would only try again

@@ -24,7 +24,7 @@ class Text:
         try:
             with self._path.open(encoding=self.encoding, errors="surrogateescape") as file:
                 for number, line in enumerate(file, 1):
-                    if number == 1 and "\0" in line:
+                    if number == 1 and "\0" in line.rstrip("\0\n"):  # some exports pad lines with NULs
                         raise UnicodeError
                     yield number, line.lstrip("\ufeff")  # joined files each bring a byte order mark
         except UnicodeError:
