@@ -45,8 +45,12 @@ class InputReader:
         encoded = dict(zip(sound, self.require_tokenizer().encode_many([texts[i] for i in sound]), strict=True))
         results: list[list[int] | PentodeError] = []
         for index, text in enumerate(texts):
+            ids = encoded.get(index)
+            if ids and len(ids) <= MAX_TOKENS and max(ids) < self._vocabulary:  # all that a tokenizer can get wrong
+                results.append(ids)
+                continue
             try:
-                results.append(self.one(encoded.get(index, text), what))
+                results.append(self.one(text, what))
             except PentodeError as error:
                 results.append(error)
         return results
