@@ -6,6 +6,7 @@ The host acts on a look only once later steps are queued behind it, so the devic
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from pentode.generation.batch import Answer, Batch, Search
 from pentode.generation.sources import Residents
 
 
+class _Look(NamedTuple):
+    running: dict[int, int]
+    wait: Callable[[], np.ndarray]
+    is_last: bool  # every search has had all its steps, so the loop ends whatever the device says
+
+
 class Schedule:
     def __init__(self, backend: Backend, batch: Batch, residents: Residents, searches: Mapping[int, Search]) -> None:
         """The searches are by number, with the longest sources first."""
@@ -22,7 +29,7 @@ class Schedule:
         self._waiting, self._running = deque(searches), dict[int, int]()  # the latter by place
         self._width = batch.shape.places
         self._steps_left = 0  # until every running search must have ended
-        self._looks: deque[tuple[dict[int, int], Callable[[], np.ndarray]]] = deque()
+        self._looks: deque[_Look] = deque()
         batch.clear()
 
     def answers(self) -> Iterator[tuple[int, list[Answer]]]:
@@ -44,7 +51,7 @@ class Schedule:
                 self._batch.step(self._width, burst)
                 self._steps_left -= burst
             if burst or not self._looks:
-                self._looks.append((dict(self._running), self._batch.look()))
+                self._looks.append(_Look(dict(self._running), self._batch.look(), is_last=not self._steps_left))
             if len(self._looks) > self._backend.looks_in_flight or not self._steps_left:
                 yield self._take_ended()
 
@@ -76,9 +83,9 @@ class Schedule:
         self._width = width
 
     def _take_ended(self) -> dict[int, int]:
-        then, wait = self._looks.popleft()
+        then, wait, is_last = self._looks.popleft()
         # Since that look, a place may have changed hands.
-        done = (place for place in np.flatnonzero(wait()[:, Field.DONE]).tolist() if place in then)
+        done = (place for place in np.flatnonzero(wait()[:, Field.DONE] | is_last).tolist() if place in then)
         ended = {place: self._running.pop(place) for place in done if self._running.get(place) == then[place]}
         for number in ended.values():
             self._residents.leave(self._searches[number].source)
