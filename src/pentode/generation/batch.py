@@ -83,7 +83,7 @@ class Batch:
             self._finished = Hypotheses(integers(shape.capacity + 1), integers(), floats(), divisors)
 
         self.memories = network.key_value_buffers(shape.source_rows)
-        self.memory_pass = shape.direct and MemoryPass(network, shape.direct, self.memories)
+        self.memory_pass = MemoryPass(network, shape.direct, self.memories) if shape.direct else None
         self._caches = network.key_value_buffers(count * shape.capacity)
         self._logits, self._scratch = floats(network.config.vocabulary), floats(network.config.vocabulary)
         self._steps: dict[int, Program] = {}
