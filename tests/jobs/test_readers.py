@@ -31,6 +31,10 @@ SAVED = {
     "tabs": CLEAN.replace("id,", "id\t").replace(',"', '\t"'),
     "empty rows": "\n" + CLEAN.replace("\n2", "\n\n,\n2") + ",\n\n",
     "title": "Survey of 2024,\n\n" + CLEAN,
+    "title with a comma": "Survey, March 2024\n" + CLEAN,
+    "title like the column": "Text\n" + CLEAN,
+    "spaces after commas": CLEAN.replace("id,text", 'id, "text"').replace(',"', ', "'),
+    "delimiter after the header": CLEAN.replace("text", "text,"),
     "sep": "sep=,\n" + CLEAN,
     "case": CLEAN.replace("text", " TEXT "),
     "trailing delimiters": CLEAN.replace('"\n', '",\n'),
@@ -46,7 +50,7 @@ def test_csv_as_people_save_it(read, content):
     ("name", "content", "wanted"),
     [
         ("in.csv", 'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5\n6,"end', [2, "b", "c", 5, 6, 7]),
-        ("in.csv", "text\nHello, world\n", ["Hello, world"]),
+        ("in.csv", "text\nHello, world\n,\nDear Sir,\n", ["Hello, world", "Dear Sir,"]),
         ("in.csv", "id,text\n1,é\n2,é\n".encode() + b"3,\xff\n", ["é", "é", 4]),
         ("in.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"open\n3\tshut"\n', ['"Hi," he said', '"open', 'shut"']),
         ("in.jsonl", '{"Text": "a"}\n\n{"text": \n[1]\n"b"\n{"text": 5}', ["a", 3, 4, "b", "5"]),
@@ -60,6 +64,7 @@ def test_an_odd_row_does_not_cost_the_others(read, name, content, wanted):
 
 def test_options_settle_what_a_file_does_not_say(read):
     assert read("in.tsv", "1\ta\n2\tb\n", header="id,text") == ["a", "b"]
+    assert read("in.csv", "1;a, b\n2;c, d\n", header="id, text") == ["a, b", "c, d"]
     assert read("in.txt", "привет".encode("cp1251"), encoding="cp1251") == ["привет"]
 
 
@@ -67,6 +72,8 @@ def test_options_settle_what_a_file_does_not_say(read):
     ("name", "content", "cause"),
     [
         ("in.csv", "id;kind\n1;image\n2;text\n3;sound\n", r"no column 'text'.*'id', 'kind'"),
+        ("in.csv", "Made,2024\nid,text\n1,a\n", "if line 2 is the header"),
+        ("in.csv", "1,a\n2,b\n", "give --header"),
         ("in.csv", "Text,TEXT\na,b\n", "several columns"),
         ("in.txt", "привет".encode("cp1251"), "--encoding"),
         ("in.txt", b"PK\3\4\24\0\0\10", "not utf-8 text"),

@@ -19,10 +19,13 @@ def matching(wanted: str, names: Iterable[str]) -> list[str]:
     return [name for name in alike if name == wanted] or alike
 
 
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(str(name)[:40]) for name in names[:20]) or "none"
+
+
 def require_column(wanted: str, names: Sequence[str], where: str) -> None:
     if not matching(wanted, names):
-        shown = ", ".join(repr(str(name)[:40]) for name in names[:20]) or "none"
-        raise ArgumentError(f"{where} has no column {wanted!r}: name one that it has ({shown})")
+        raise ArgumentError(f"{where} has no column {wanted!r}: name one that it has ({listed(names)})")
 
 
 class Template:

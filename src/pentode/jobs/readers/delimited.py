@@ -1,31 +1,18 @@
-"""CSV and TSV. The header is found by the columns that the job needs, and that also settles the delimiter."""
+"""CSV and TSV, below the header."""
 
 import csv
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import NamedTuple
 
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import matching
+from pentode.jobs.readers.header import HEADER_WITHIN, find_header, given_header
 from pentode.jobs.readers.table import Row, Table
 from pentode.jobs.readers.text import UNDECODABLE, Text, mended
 
-log = logging.getLogger("pentode")
-
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30  # lines
 _LONGEST_CELL = 2**22  # characters, which bounds what an unclosed quote can swallow
-
-
-class _Header(NamedTuple):
-    is_whole: bool  # it has every column that is wanted
-    names: list[str]
-    delimiter: str
-    last_line: int
-    titles: int  # lines above it that are not empty
 
 
 class Delimited(Table):
@@ -36,19 +23,11 @@ class Delimited(Table):
         super().__init__(path, name)
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         self._text = Text(path, name, encoding)
-        top = [line for _, line in islice(self._text.lines(), _HEADER_WITHIN)]
-        readings = [_find_header(top, delimiter, wanted) for delimiter in usual + _DELIMITERS]
-        if header is not None:
-            names = header.split(",")
-            fitting = (x.delimiter for x in readings if len(x.names) == len(names) > 1)
-            self._header = _Header(True, names, next(fitting, usual), 0, 0)
-        else:
-            self._header = max(readings, key=lambda reading: (reading.is_whole, len(reading.names)))
+        top = [mended(line) for _, line in islice(self._text.lines(), HEADER_WITHIN)]
+        self._header = find_header(top, name, usual, wanted) if header is None else given_header(top, header, usual)
         for column in wanted:
             if len(matching(column, self._header.names)) > 1:
                 raise ArgumentError(f"{name} has several columns called {column!r}: rename all but one")
-        if self._header.titles:
-            log.warning("%s: skipping what is above the header on line %d", name, self._header.last_line)
         self.columns = {column: {str} for column in _distinct(self._header.names)}
         self.count = sum(1 for _ in self._records())
 
@@ -60,13 +39,14 @@ class Delimited(Table):
 
     def _records(self) -> Iterator[tuple[int, list[str], str | None]]:
         delimiter, width = self._header.delimiter, len(self.columns)
+        named = max((place for place, name in enumerate(self._header.names, 1) if name), default=0)
         lines = _Rewindable(dropwhile(lambda pair: pair[0] <= self._header.last_line, self._text.lines()))
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=self._header.is_spaced, strict=True)
         while True:
             lines.taken.clear()
             try:
                 cells = next(reader)
-                problem = _misfit(cells, width)
+                problem = _misfit(cells, named, width)
             except StopIteration:
                 return
             except csv.Error:
@@ -74,7 +54,9 @@ class Delimited(Table):
             number, first = lines.taken[0]
             # Most TSV knows no quoting, so a quote that seems to join whole rows is just a character.
             is_joined = delimiter == "\t" and len(lines.taken) > 1 and lines.each_has("\t", width - 1)
-            if problem or is_joined:
+            # With one column, the comma that ends "Dear Sir," divides nothing.
+            is_cut = width == 1 < len(cells) and not first.startswith(('"', delimiter))
+            if problem or is_joined or is_cut:
                 bare = first.removesuffix("\n")
                 literal = [bare] if width == 1 else bare.split(delimiter)
                 if len(literal) == width and (delimiter == "\t" or width == 1):
@@ -109,29 +91,11 @@ class _Rewindable:
         self._again += reversed(self.taken[1:])
 
 
-def _misfit(cells: list[str], width: int) -> str | None:
-    if len(cells) < width or any(map(str.strip, cells[width:])):
+def _misfit(cells: list[str], named: int, width: int) -> str | None:
+    """Delimiters may trail the header, or a row, or both."""
+    if len(cells) < named or any(map(str.strip, cells[width:])):
         return f"the header has {width} cells and this row has {len(cells)}"
     return None
-
-
-def _find_header(top: list[str], delimiter: str, wanted: Sequence[str]) -> _Header:
-    """The first row that has the wanted names, below narrower ones only. Failing that, the first of the widest."""
-    reader = csv.reader(map(mended, top), delimiter=delimiter)
-    widest, most, titles = _Header(False, [], delimiter, len(top), 0), 0, 0
-    try:
-        for cells in reader:
-            names = [cell.strip() for cell in cells]
-            filled = sum(map(bool, names))
-            # A row as wide as this one, above it, is the header or data: this one only happens to hold the name.
-            if (filled > most or most <= 1) and all(matching(column, names) for column in wanted):
-                return _Header(True, names, delimiter, reader.line_num, titles)
-            if filled > most:
-                widest, most = widest._replace(names=names, last_line=reader.line_num), filled
-            titles += filled > 0
-    except csv.Error:
-        pass
-    return widest
 
 
 def _distinct(names: list[str]) -> Iterator[str]:
