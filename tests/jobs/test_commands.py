@@ -1,6 +1,8 @@
 import csv
+import errno
 import io
 import json
+import shutil
 import sys
 from decimal import Decimal
 from pathlib import Path
@@ -38,6 +40,16 @@ def test_a_pipe_keeps_its_lines_aligned(job, model, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"w5\r\n\nw6 w7 \n")))
     first, second = answers(model, ["w5", "w6 w7"])
     assert job("generate", *SHORT) == (0, f"{first}\n\n{second}\n", "")
+
+
+def test_a_pipe_with_no_room_for_its_copy_says_where(job, monkeypatch):
+    def fill(*files):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"w5\n")))
+    monkeypatch.setattr(shutil, "copyfileobj", fill)
+    status, output, said = job("generate")
+    assert (status, output, "No space left" in said, "TMPDIR" in said) == (2, "", True, True)
 
 
 def test_arguments_take_a_template(job, model):
@@ -118,11 +130,12 @@ def test_parquet_keeps_its_types(job, model):
         "price": [Decimal("1.10")] * 70,
         "nested": [{"bytes": b"\xff", "values": [1.5]}] * 70,
     }
-    pq.write_table(pa.table(columns), "in.parquet", row_group_size=25)
+    pq.write_table(pa.table(columns, metadata={"origin": "survey"}), "in.parquet", row_group_size=25)
     assert "row 70 of in.parquet" in job("generate", "--input", "in.parquet", "--output", "out.parquet", *SHORT)[2]
     table = pq.read_table("out.parquet")
     assert table.select(list(columns)).to_pylist() == pq.read_table("in.parquet").to_pylist()
     assert table.select(list(columns)).schema == pq.read_schema("in.parquet")
+    assert table.schema.metadata[b"origin"] == b"survey"
     assert table["output"].to_pylist() == [*answers(model, texts(69)), None]
     second = json.loads(job("generate", "--input", "in.parquet", *SHORT)[1].splitlines()[1])
     assert (second["when"][-10:], second["price"], second["nested"]["bytes"]) == (".000000001", "1.10", "/w==")
@@ -142,6 +155,7 @@ def test_a_terminal_gets_a_bar(job, monkeypatch):
     ("arguments", "cause"),
     [
         ("generate --input absent.csv --output out.csv", "there is no file absent.csv"),
+        ("generate --input . --output out.csv", "is a folder"),
         ("generate --input in.jsonl --output in.jsonl --overwrite", "the input itself"),
         ("generate --input in.jsonl --output out.csv --column body", "no column 'body'"),
         ("generate --input in.jsonl --output-column id", "already has a column 'id'"),

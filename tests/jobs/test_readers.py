@@ -1,3 +1,5 @@
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from pentode import PentodeError
@@ -60,6 +62,22 @@ def test_csv_as_people_save_it(read, content):
 )
 def test_an_odd_row_does_not_cost_the_others(read, name, content, wanted):
     assert read(name, content) == wanted
+
+
+def test_a_parquet_value_that_python_lacks_costs_only_its_row(read):
+    text, day = pa.array([b"a", b"\xff", b"c", b"d"]).view(pa.string()), pa.array([3_000_000] * 4, pa.date32())
+    times = pa.array([[0], [0], [2**60], [0]], pa.list_(pa.timestamp("us")))
+    pq.write_table(pa.table({"text": text, "day": day, "times": times}), file := pa.BufferOutputStream())
+    assert read("in.parquet", file.getvalue().to_pybytes()) == ["a", 2, 3, "d"]
+
+
+@pytest.mark.parametrize(
+    ("line", "formats"),
+    [('{"body": "a"}', ["jsonl"]), ("id\tText", ["tsv"]), ("text;id", ["csv"]), ("text", []), ("Text, he said", [])],
+)
+def test_a_table_read_as_lines_is_pointed_out(read, caplog, line, formats):
+    assert read("in.txt", line) == read("in.txt", line, named_format="lines") == [line]
+    assert [record.args[1] for record in caplog.records] == formats
 
 
 def test_options_settle_what_a_file_does_not_say(read):

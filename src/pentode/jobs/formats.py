@@ -25,7 +25,10 @@ class OutputFormat(StrEnum):
 
 
 _ALIASES = {"txt": "lines", "ndjson": "jsonl", "json": "jsonl", "tab": "tsv", "pq": "parquet"}
-_FOREIGN = "xlsx", "xls", "ods", "gz", "bz2", "xz", "zst", "zip", "npz", "safetensors", "gguf", "arrow"
+_FOREIGN = (
+    *("xlsx", "xlsm", "xls", "ods", "docx", "pdf", "gz", "bz2", "xz", "zst", "zip"),
+    *("npz", "safetensors", "gguf", "arrow", "feather", "pkl", "h5"),
+)
 
 
 def input_format(path: Path | None) -> InputFormat:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import sys
@@ -18,6 +19,8 @@ from pentode.jobs.readers.delimited import Delimited
 from pentode.jobs.readers.jsonl import JsonLines
 from pentode.jobs.readers.lines import Lines
 from pentode.jobs.readers.table import Table
+
+log = logging.getLogger("pentode")
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,13 @@ class Source:
     @contextmanager
     def opened(self, wanted: Sequence[str]) -> Iterator[Table]:
         """It has the wanted columns."""
-        name = str(self.path or ("the texts" if self.texts else "standard input"))
+        name = str(self.path or ("the list of texts" if self.texts else "standard input"))
         if self.header is not None and self.format not in ("csv", "tsv"):
             raise ArgumentError(
                 f"--header is for CSV and TSV, and {name} is read as {self.format}: give --input-format"
             )
         if self.format == "lines" and (others := {column for column in wanted if column.lower() != DEFAULT_COLUMN}):
-            cure = "give its --input-format, or write {} for a line"
+            cure = "write {} for a text" if self.texts else "give its --input-format, or write {} for a line"
             raise ArgumentError(f"{name} is read as plain lines, which have no column {min(others)!r}: {cure}")
         with self._as_file() as path:
             table = self._table(path, name, wanted)
@@ -59,9 +62,20 @@ class Source:
         if self.path and self.path.is_file():
             yield self.path
             return
-        if self.path and (self.path.is_dir() or not self.path.exists()):
+        if self.path and self.path.is_dir():
+            raise ArgumentError(f"{self.path} is a folder: run a job for each file in it")
+        if self.path and not self.path.exists():
             raise ArgumentError(f"there is no file {self.path}: check --input")
         with tempfile.NamedTemporaryFile(prefix="pentode-") as copy:
+            try:
+                self._copy_to(copy.name)
+            except OSError as error:
+                cure = "give a file as --input, or set TMPDIR to a folder with room"
+                raise ArgumentError(f"cannot copy the input to {copy.name} ({error.strerror}): {cure}") from None
+            yield Path(copy.name)
+
+    def _copy_to(self, name: str) -> None:
+        with open(name, "wb") as copy:
             if self.texts:
                 copy.writelines(f"{json.dumps(text)}\n".encode() for text in self.texts)
             elif self.path:
@@ -69,14 +83,15 @@ class Source:
                     shutil.copyfileobj(pipe, copy)
             else:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
-            copy.flush()
-            yield Path(copy.name)
 
     def _table(self, path: Path, name: str, wanted: Sequence[str]) -> Table:
         if self.texts or self.format == "jsonl":
             return JsonLines(path, name, self.encoding)
         if self.format == "lines":
-            return Lines(path, name, self.encoding)
+            lines = Lines(path, name, self.encoding)
+            if not self.named_format and (likelier := lines.resembles()):
+                log.warning("%s is read as plain lines, but looks like %s: give its --input-format", name, likelier)
+            return lines
         if self.format == "parquet":
             require_pyarrow()
             from pentode.jobs.readers.parquet import Parquet

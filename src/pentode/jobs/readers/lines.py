@@ -1,5 +1,6 @@
 """Plain text: each line is a row of one column."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,12 +8,23 @@ from pentode.jobs.columns import DEFAULT_COLUMN
 from pentode.jobs.readers.table import Row, Table
 from pentode.jobs.readers.text import UNDECODABLE, Text, mended
 
+_FIRST_LINES = {
+    "jsonl": r'\{\s*"[^"]*"\s*:.*\}',
+    "tsv": rf"(?=.*\t)(.*\t)?{DEFAULT_COLUMN}(\t.*)?",
+    "csv": rf'(?=.*[,;])(.*[,;])?"?{DEFAULT_COLUMN}"?([,;]\S.*)?',
+}
+
 
 class Lines(Table):
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         super().__init__(path, name)
         self._text = Text(path, name, encoding)
         self.columns, self.count = {DEFAULT_COLUMN: {str}}, sum(1 for _ in self._text.lines())
+
+    def resembles(self) -> str | None:
+        """Another format that its first line suggests. A pipe has no suffix, and Excel saves TSV as .txt."""
+        first = next((line.strip() for _, line in self._text.lines()), "")
+        return next((name for name, shape in _FIRST_LINES.items() if re.fullmatch(shape, first, re.IGNORECASE)), None)
 
     def rows(self) -> Iterator[Row]:
         for number, line in self._text.lines():

@@ -11,6 +11,7 @@ from pentode.core.errors import ArgumentError, first_line
 from pentode.jobs.readers.table import Row, Table
 
 _BATCH_ROWS = 1024
+_UNREADABLE = object()
 
 
 class Parquet(Table):
@@ -32,11 +33,11 @@ class Parquet(Table):
     def rows(self) -> Iterator[Row]:
         place = 0
         for batch in self.batches():
-            # Python's times would lose nanoseconds.
-            columns = [x.cast(pa.string()) if _is_time(x.type) else x for x in batch.columns]
-            for values in zip(*(column.to_pylist() for column in columns), strict=True):
-                place += 1
-                yield Row(place, dict(zip(self.columns, values, strict=True)))
+            for values in zip(*map(_values, batch.columns), strict=True):
+                cells, place = dict(zip(self.columns, values, strict=True)), place + 1
+                lost = [column for column, value in cells.items() if value is _UNREADABLE]
+                problem = f"{lost[0]!r} holds text that is not UTF-8, or a time out of range" if lost else None
+                yield Row(place, cells | dict.fromkeys(lost), problem)
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
@@ -47,5 +48,10 @@ class Parquet(Table):
             raise ArgumentError(f"{self.name} is damaged or is not Parquet ({first_line(error)})") from None
 
 
-def _is_time(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_timestamp(kind) or pa.types.is_time(kind))
+def _values(column: pa.Array) -> list[object]:
+    if pa.types.is_timestamp(column.type) or pa.types.is_time(column.type) or pa.types.is_date(column.type):
+        column = column.cast(pa.string())  # Python's own lose nanoseconds, and end with the year 9999
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):
+        return [_UNREADABLE] if len(column) == 1 else [_values(column[at : at + 1])[0] for at in range(len(column))]

@@ -34,7 +34,9 @@ class ParquetWriter(Writer):
 
     def convert(self, written: Path, output: BinaryIO) -> None:
         kept, batches = _input_columns(self.layout.table)
-        schema = pa.schema([*kept, *self._added])
+        schema = pa.schema(
+            [*kept, *self._added], kept.metadata
+        )  # where pandas keeps its index, and datasets its labels
         with written.open("rb") as stream, pq.ParquetWriter(output, schema) as writer:
             answers, waiting = pa.ipc.open_stream(stream), self._added.empty_table()
             group = schema.empty_table()
