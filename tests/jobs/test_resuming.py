@@ -15,7 +15,7 @@ from support.processes import environment
 
 from pentode.jobs import worker
 from pentode.jobs.journal import FileJournal
-from pentode.jobs.tasks import Task
+from pentode.jobs.tasks import Loading, Task
 
 FILES = "--input", "in.jsonl", "--output", "out.jsonl"
 COMMAND = "generate", *FILES, *SAMPLING
@@ -140,10 +140,14 @@ def test_a_stop_after_the_last_rename_is_no_loss(job, stop, monkeypatch):
     assert (OUT.read_bytes(), list(Path().glob("*pentode*"))) == (unbroken(job, 1), [])
 
 
-def test_an_input_that_changes_meanwhile_stops_the_job(job, stop, monkeypatch):
-    monkeypatch.setattr(Task, "run", interrupted(2, lambda: write_rows("in.jsonl", 60)))
-    status, _, said = job(*COMMAND)
-    assert (status, "changed while" in said, OUT.exists()) == (2, True, False)
+@pytest.mark.parametrize(
+    ("owner", "step", "name"), [(Loading, "load", OUT), (Task, "run", OUT), (FileJournal, "publish", "out.parquet")]
+)
+def test_an_input_that_changes_meanwhile_stops_the_job(job, stop, monkeypatch, owner, step, name):
+    inner = getattr(owner, step)
+    monkeypatch.setattr(owner, step, lambda *arguments: write_rows("in.jsonl", 60) or inner(*arguments))
+    status, _, said = job(*COMMAND, "--output", name)
+    assert (status, "changed while" in said, Path(name).exists()) == (2, True, False)
 
 
 def test_two_jobs_do_not_share_an_output(job, stop):

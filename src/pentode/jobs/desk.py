@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from pentode.core.errors import ArgumentError, PentodeError
+from pentode.core.errors import PentodeError
 from pentode.jobs.columns import Template
 from pentode.jobs.journal import Journal
 from pentode.jobs.readers.table import Row
-from pentode.jobs.source import stamp
 from pentode.jobs.tasks import Failure, Outcome, Request
 from pentode.jobs.writers.writer import Answered, Writer
 
@@ -50,7 +49,7 @@ class Desk:
     ) -> None:
         self._templates, self._writer, self._journal = templates, writer, journal
         self._table, self._workers, self._wrote = writer.layout.table, workers, wrote
-        self._dealt, self._stamp = journal.record.rows, stamp(self._table.path)
+        self._dealt = journal.record.rows
         self._rows = islice(self._table.rows(), self._dealt, None)
         self._out: dict[int, list[Row]] = {}
         self._turn = threading.Condition()
@@ -74,8 +73,9 @@ class Desk:
                 rows.append(row)
                 if characters > _MOST_CHARACTERS:
                     break
-            if stamp(self._table.path) != self._stamp or (left and not rows):
-                raise ArgumentError(f"{self._table.name} changed while it was being read: run the job on a copy")
+            self._table.require_unchanged()
+            if left and not rows:
+                raise self._table.changed()
             if not rows:
                 return None
             self._out[window.first], self._dealt = rows, self._dealt + len(rows)

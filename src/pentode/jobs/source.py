@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import shutil
 import sys
 import tempfile
@@ -103,9 +102,3 @@ class Source:
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    """It differs once the file has been written to."""
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pentode.core.errors import ArgumentError
+
 
 class Row(NamedTuple):
     place: int
@@ -25,6 +27,19 @@ class Table(ABC):
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
+        self._first_stamp = self._stamp()
 
     @abstractmethod
     def rows(self) -> Iterator[Row]: ...
+
+    def require_unchanged(self) -> None:
+        """Since before its rows were counted."""
+        if self._stamp() != self._first_stamp:
+            raise self.changed()
+
+    def changed(self) -> ArgumentError:
+        return ArgumentError(f"{self.name} changed while it was being read: run the job on a copy")
+
+    def _stamp(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns

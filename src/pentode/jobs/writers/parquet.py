@@ -33,6 +33,7 @@ class ParquetWriter(Writer):
         return bytes(_batch(list(columns), self._added).serialize())
 
     def convert(self, written: Path, output: BinaryIO) -> None:
+        self.layout.table.require_unchanged()
         kept, batches = _input_columns(self.layout.table)
         schema = pa.schema(
             [*kept, *self._added], kept.metadata
@@ -48,6 +49,7 @@ class ParquetWriter(Writer):
                 if len(group) >= _GROUP_ROWS or group.nbytes >= _GROUP_BYTES:
                     writer.write_table(group)
                     group = schema.empty_table()
+            self.layout.table.require_unchanged()
             if len(group):
                 writer.write_table(group)
 
