@@ -16,6 +16,7 @@ from support.processes import environment
 from pentode.jobs import worker
 from pentode.jobs.journal import FileJournal
 from pentode.jobs.tasks import Loading, Task
+from pentode.jobs.writers.parquet import ParquetWriter
 
 FILES = "--input", "in.jsonl", "--output", "out.jsonl"
 COMMAND = "generate", *FILES, *SAMPLING
@@ -138,6 +139,17 @@ def test_a_stop_after_the_last_rename_is_no_loss(job, stop, monkeypatch):
         assert job(*COMMAND, "--seed", 1)[0] == 130
     assert job(*COMMAND, "--seed", 1, "--resume")[0] == 0
     assert (OUT.read_bytes(), list(Path().glob("*pentode*"))) == (unbroken(job, 1), [])
+
+
+def test_a_stop_before_the_last_rename_takes_no_other_file_for_the_output(job, stop, monkeypatch):
+    command = "encode", "--input", "in.jsonl", "--output", "out.parquet"
+    with monkeypatch.context() as patch:
+        patch.setattr(ParquetWriter, "convert", lambda *arguments: press_ctrl_c())
+        assert job(*command)[0] == 130
+    Path("out.parquet").write_text("another's")
+    assert "appeared after" in refusal(job, *command, "--resume")
+    Path("out.parquet.pentode-partial").write_bytes(b"")
+    assert "damaged or lost" in refusal(job, *command, "--resume", "--overwrite")
 
 
 @pytest.mark.parametrize(

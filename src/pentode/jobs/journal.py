@@ -81,7 +81,11 @@ class FileJournal(Journal):
         self._earlier = self._read_record() if self._resumes and self._record_path.exists() else None
         if self._record_path.exists() and not (self._resumes or self._overwrites):
             raise ArgumentError(f"{self._name} has an unfinished job: give --resume to go on, or {_ANEW}")
-        if self._target.exists() and not (self._overwrites or (self._earlier and self._earlier.may_replace)):
+        if self._earlier and self._earlier.is_complete and self._target.exists():
+            with self._target.open("rb") as output:  # stopped between the last rename and the record's removal?
+                self._is_published = _starts_with(output, self._earlier) and not output.read(1)
+        may_replace = self._overwrites or (self._earlier and self._earlier.may_replace)
+        if self._target.exists() and not (may_replace or self._is_published):
             if self._earlier:
                 raise self._appeared()
             why = ", and has no unfinished job to resume" * self._resumes
@@ -98,11 +102,9 @@ class FileJournal(Journal):
                 cause = f"{' and '.join(changed)} changed since its job began"
                 raise ArgumentError(f"cannot resume {self._name}: {cause}. Restore that, or {_ANEW}")
             self.record = replace(self._earlier, may_replace=self._earlier.may_replace or self._overwrites)
-            if not self._is_intact():
-                # Killed between the last rename and the record's removal.
-                self._is_published = self.record.is_complete and self._target.exists()
-                if self._is_published:
-                    return
+            if self._is_published:
+                return
+            if not _starts_with(self._file, self.record):
                 raise ArgumentError(f"cannot resume {self._name}: {self._partial.name} is damaged or lost, so {_ANEW}")
         if self._target.exists():
             shutil.copymode(self._target, self._partial)
@@ -121,7 +123,7 @@ class FileJournal(Journal):
             if self._target.exists() and not self.record.may_replace:
                 raise self._appeared()
             with self._saving():
-                self.record = replace(self.record, may_replace=True, is_complete=True)
+                self.record = replace(self.record, is_complete=True)
             if self._writer.is_final:
                 self._partial.replace(self._target)
             else:
@@ -172,12 +174,6 @@ class FileJournal(Journal):
         cause = f"its resume record has version {version}, and this release reads {VERSION}"
         raise ArgumentError(f"cannot resume {self._name}: {cause}. Upgrade Pentode, or {_ANEW}")
 
-    def _is_intact(self) -> bool:
-        left, checksum = self.record.size, 0
-        while left > 0 and (chunk := self._file.read(min(left, 2**20))):
-            left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
-        return (left, checksum) == (0, self.record.crc32)
-
     def _write(self, data: bytes) -> None:
         left = memoryview(data)
         with self._blaming_disk():
@@ -203,6 +199,13 @@ class FileJournal(Journal):
 
     def _appeared(self) -> ArgumentError:
         return ArgumentError(f"{self._name} appeared after its job began: give --resume --overwrite to replace it")
+
+
+def _starts_with(file: BinaryIO, record: Record) -> bool:
+    left, checksum = record.size, 0
+    while left > 0 and (chunk := file.read(min(left, 2**20))):
+        left, checksum = left - len(chunk), zlib.crc32(chunk, checksum)
+    return (left, checksum) == (0, record.crc32)
 
 
 @contextmanager
