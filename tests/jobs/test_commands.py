@@ -73,9 +73,9 @@ def test_a_row_that_makes_nan_stands_alone_and_a_broken_model_stops(job, tmp_pat
         tensors["decoder.embed_tokens.weight"][8] = torch.nan
 
     folder = add_word_tokenizer(copy_of_tiny(tmp_path, edit=poison))
-    Path("in.txt").write_text("w5\nw8\nw6\n")
+    Path("in.txt").write_text("w5\nw8\n" * 16 + "w8\nw8\n")  # the last two are a window
     assert job("encode", "--input", "in.txt", "--output", "out.npy", model=folder)[0] == 0
-    assert np.isnan(np.load("out.npy")).any(1).tolist() == [False, True, False]
+    assert np.isnan(np.load("out.npy")).any(1).tolist() == [False, True] * 16 + [True, True]
     status, output, said = job("encode", "--input", "in.txt", "--template", "w8 {}", model=folder)
     assert (status, output, said.count("NaN")) == (2, "", 1)
 

@@ -26,6 +26,7 @@ from pentode.model.opening import open_checkpoint
 Ids = list[int]
 Kind = Literal["text", "number", "vector"]
 _PADDED_TOKENS = 2**14  # in one call of encode
+_TOO_MANY_FOR_CHANCE = 16  # rows that all fail. A job's last window may be two, and must not keep it from ending.
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,11 @@ class Task(ABC):
     def run(self, model: Model, prepared: Sequence[Tokenized | Failure]) -> list[Outcome]:
         rows = [row for row in prepared if isinstance(row, Tokenized)]
         results = self._isolating(model, rows) if rows else []
-        if len(rows) > 1 and isinstance(results[0], Failure) and all(isinstance(x, Failure) for x in results):
+        if (
+            len(rows) >= _TOO_MANY_FOR_CHANCE
+            and isinstance(results[0], Failure)
+            and all(isinstance(x, Failure) for x in results)
+        ):
             raise ModelError(results[0].reason)  # no row is to blame
         remaining = iter(results)
         return [row if isinstance(row, Failure) else next(remaining) for row in prepared]
