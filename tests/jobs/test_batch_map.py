@@ -26,6 +26,18 @@ def test_it_pickles_without_its_model_and_draws_by_text(tiny):
     assert pickle.loads(pickle.dumps(answer))({"text": texts(6)[::-1]})["output"] == forwards[::-1]
 
 
+def test_with_no_seed_equal_texts_draw_apart(tiny):
+    answer = pentode.BatchMap(tiny, device="cpu", do_sample=True, max_new_tokens=5)
+    assert len(set(answer({"text": ["w5"] * 12})["output"])) > 1
+
+
+def test_an_odd_cell_costs_only_its_row(tiny):
+    import pandas as pd
+
+    errors = pentode.BatchMap(tiny, "encode", device="cpu")({"text": [np.arange(2), pd.NA, "w5"]})["embedding_error"]
+    assert errors == ["'text' holds a ndarray value, not text", "there is no text in 'text'", ""]
+
+
 def test_arrays_and_frames_come_back_as_they_went(tiny, model):
     import pandas as pd
 

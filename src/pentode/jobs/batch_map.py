@@ -99,8 +99,6 @@ class BatchMap:
             require_column(field, names, "the batch")
             for name in matching(field, names):
                 values = batch[name]
-                if hasattr(values, "notna"):
-                    values = values.astype(object).where(values.notna(), None)
                 if not isinstance(values := values.tolist() if hasattr(values, "tolist") else values, list | tuple):
                     raise ArgumentTypeError(f"{name!r} is one value, not a column: map with batched=True")
                 columns[name] = values
@@ -118,11 +116,17 @@ class BatchMap:
             except PentodeError as error:
                 requests.append(Failure(str(error)))
             else:
-                requests.append(Request(_number_of(texts[0]) if indices is None else int(indices[place]), texts))
+                number = self._number_of(texts[0], place) if indices is None else int(indices[place])
+                requests.append(Request(number, texts))
         model, task = self._loaded(), self._task
         prepared = task.prepare(model, [request for request in requests if isinstance(request, Request)])
         outcomes = iter(task.finish(model, task.run(model, prepared)))
         return [request if isinstance(request, Failure) else next(outcomes) for request in requests]
+
+    def _number_of(self, text: str, place: int) -> int:
+        """Its place alone would give one row of every batch the same draws. With no seed, equal texts must differ."""
+        is_seeded = isinstance(self._task, Generate) and self._task.options.seed is not None
+        return int.from_bytes(hashlib.shake_128(text.encode(errors="replace")).digest(7)) + (0 if is_seeded else place)
 
     def _columns(self, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
         """With no None in them: engines take a column's type from its first batch."""
@@ -145,8 +149,3 @@ class BatchMap:
 
 def _listed(value: str | Sequence[str] | None) -> Sequence[str]:
     return [value] if isinstance(value, str) else value or ()
-
-
-def _number_of(text: str) -> int:
-    """Its place in a batch would give one row of every batch the same draws."""
-    return int.from_bytes(hashlib.shake_128(text.encode(errors="replace")).digest(7))

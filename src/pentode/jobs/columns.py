@@ -1,7 +1,7 @@
 """Column names as people type them, and the templates that make a row's text from its columns."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 
 from pentode.core.errors import ArgumentError
 
@@ -82,6 +82,7 @@ def _text(cells: Mapping[str, object], field: str) -> str:
     if len(names) != 1:
         raise ArgumentError(f"there {'are several columns like' if names else 'is no column'} {field!r}")
     value = cells[names[0]]
-    if isinstance(value, list | dict | bytes):
+    if isinstance(value, Sized) and not isinstance(value, str):
         raise ArgumentError(f"{field!r} holds a {type(value).__name__} value, not text")
-    return "" if value is None or value != value else str(value).strip()  # NaN is pandas' empty cell
+    # NaN, NaT and NA are pandas' empty cells, and the last is neither equal nor unequal to itself.
+    return "" if value is None or type(value).__name__ == "NAType" or value != value else str(value).strip()
