@@ -130,12 +130,12 @@ def test_parquet_keeps_its_types(job, model):
         "price": [Decimal("1.10")] * 70,
         "nested": [{"bytes": b"\xff", "values": [1.5]}] * 70,
     }
-    pq.write_table(pa.table(columns, metadata={"origin": "survey"}), "in.parquet", row_group_size=25)
+    pq.write_table(pa.table(columns, metadata={"huggingface": "{}", "spark": "{}"}), "in.parquet", row_group_size=25)
     assert "row 70 of in.parquet" in job("generate", "--input", "in.parquet", "--output", "out.parquet", *SHORT)[2]
     table = pq.read_table("out.parquet")
     assert table.select(list(columns)).to_pylist() == pq.read_table("in.parquet").to_pylist()
     assert table.select(list(columns)).schema == pq.read_schema("in.parquet")
-    assert table.schema.metadata[b"origin"] == b"survey"
+    assert table.schema.metadata == {b"huggingface": b"{}"}
     assert table["output"].to_pylist() == [*answers(model, texts(69)), None]
     second = json.loads(job("generate", "--input", "in.parquet", *SHORT)[1].splitlines()[1])
     assert (second["when"][-10:], second["price"], second["nested"]["bytes"]) == (".000000001", "1.10", "/w==")

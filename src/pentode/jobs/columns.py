@@ -82,7 +82,9 @@ def _text(cells: Mapping[str, object], field: str) -> str:
     if len(names) != 1:
         raise ArgumentError(f"there {'are several columns like' if names else 'is no column'} {field!r}")
     value = cells[names[0]]
-    if isinstance(value, Sized) and not isinstance(value, str):
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, Sized):
         raise ArgumentError(f"{field!r} holds a {type(value).__name__} value, not text")
     # NaN, NaT and NA are pandas' empty cells, and the last is neither equal nor unequal to itself.
     return "" if value is None or type(value).__name__ == "NAType" or value != value else str(value).strip()

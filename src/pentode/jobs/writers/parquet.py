@@ -13,6 +13,8 @@ from pentode.jobs.readers.table import Table
 from pentode.jobs.writers.writer import Answered, Layout, Writer, as_text, utf8
 
 _GROUP_ROWS, _GROUP_BYTES = 2**13, 2**25
+# They hold pandas' index and datasets' labels. Spark's own lists the columns, so it would hide the added ones.
+_KEPT_NOTES = b"pandas", b"huggingface"
 _TYPES: list[tuple[set[type], pa.DataType]] = [({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64())]
 
 
@@ -35,9 +37,8 @@ class ParquetWriter(Writer):
     def convert(self, written: Path, output: BinaryIO) -> None:
         self.layout.table.require_unchanged()
         kept, batches = _input_columns(self.layout.table)
-        schema = pa.schema(
-            [*kept, *self._added], kept.metadata
-        )  # where pandas keeps its index, and datasets its labels
+        notes = {key: value for key, value in (kept.metadata or {}).items() if key in _KEPT_NOTES}
+        schema = pa.schema([*kept, *self._added], notes)
         with written.open("rb") as stream, pq.ParquetWriter(output, schema) as writer:
             answers, waiting = pa.ipc.open_stream(stream), self._added.empty_table()
             group = schema.empty_table()
