@@ -23,7 +23,7 @@ from pentode.ops import attention, ggml, ggml_product, head_loss, packed, packed
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
-    """Every backend: each x86 path, Triton (interpreted if there is no GPU) and CUDA."""
+    """Every backend: each CPU path, Triton (interpreted if there is no GPU) and CUDA."""
     return open_backend(request.param)
 
 

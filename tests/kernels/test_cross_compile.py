@@ -110,15 +110,20 @@ print(type(backend_for(torch.device("cuda", 0))).__name__, [name for name in sys
     assert done.stdout == "RocmBackend []\n", done.stderr
 
 
-@pytest.mark.skipif(isa.AVX2 not in isa.runnable(), reason="LLVM is set up for this processor's family only")
-def test_avx512_kernels():
+@pytest.mark.parametrize(
+    ("target", "product"), [(isa.AVX512_VNNI, r"vpdpbusd.*%zmm"), (isa.NEON, r"sdot\s.*\[\d\]")], ids=["avx512", "neon"]
+)
+def test_cpu_kernels(target, product):
     variants = set()
 
     class Recorder(CpuBackend):
         def compile(self, plan):
-            variants.update(task.variant for task in CpuBackend(isa.AVX512_VNNI).lower(plan, threads=2))
+            variants.update(task.variant for task in CpuBackend(target).lower(plan, threads=2))
             return super().compile(plan)
 
-    load_on(Recorder(isa.AVX2), TINY, Q4_0).generate([[5, 2]], max_new_tokens=2, num_beams=2)
-    code = [jit.assembly(variant, isa.AVX512_VNNI) for variant in variants]
-    assert sum("vpdpbusd" in text and "%zmm" in text for text in code) >= 3
+    load_on(Recorder(), TINY, Q4_0).generate([[5, 2]], max_new_tokens=2, num_beams=2)
+    code = [jit.assembly(variant, target) for variant in variants]
+    assert sum(bool(re.search(product, text)) for text in code) >= 3
+    assert not any("vpmaddwd" in text and "vpdpwssd" in text for text in code)
+    # The process may not have the compiler's helpers, such as those that convert float16.
+    assert {name for text in code for name in re.findall(r"\t(?:bl|callq)\t(\w+)", text)} <= {"memset", "memcpy"}

@@ -1,10 +1,11 @@
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from support.formats import READ_ONLY
-from support.rig import Rig, assert_close, exactness, rounding, whole_codes, with_twin
+from support.rig import Rig, assert_close, rounding, whole_codes, with_twin
 
 from pentode.backends.plan import Linear, Norm
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
@@ -20,7 +21,7 @@ ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_r
 SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), (203, 98, 64)]
 
 
-def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, whole=False, float_input=False):
+def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, whole=False, fine_input=False):
     (rows, features, depth), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
 
     def case(rig):
@@ -31,7 +32,7 @@ def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32
         width = features // 2 if epilogues.is_gated(epilogue) else features
         adds = epilogues.reads_residual(epilogue)
         out = rig.rows(rig.normal(rows, width)) if adds else rig.output(rows, width, out_dtype)
-        rig.run(Linear(x, weight, out, norm, epilogue, precision, float_input))
+        rig.run(Linear(x, weight, out, norm, epilogue, precision, fine_input))
         return [out]
 
     return case
@@ -46,15 +47,15 @@ def check(backend, case, tolerance, seed=0):
 @pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
 def test_products_are_exact_to_float32(backend, stored_as, role):
     for size in SIZES:
-        check(backend, linear_case(size, stored_as, role, whole=True), exactness(backend, stored_as))
+        check(backend, linear_case(size, stored_as, role, whole=True), 1e-5)
 
 
-@pytest.mark.parametrize("float_input", [False, True], ids=["rounded", "float"])
+@pytest.mark.parametrize("fine_input", [False, True], ids=["rounded", "fine"])
 @pytest.mark.parametrize("stored_as", READ_ONLY, ids=format_name)
-def test_products_in_the_formats_that_are_only_read(backend, stored_as, float_input):
+def test_products_in_the_formats_that_are_only_read(backend, stored_as, fine_input):
     for rows, features, superblocks in [(1, 70, 3), (7, 34, 1), (19, 34, 2)]:
         size = rows, features, superblocks * stored_as.values
-        check(backend, linear_case(size, stored_as, "residual", whole=True, float_input=float_input), 1e-5)
+        check(backend, linear_case(size, stored_as, "residual", whole=True, fine_input=fine_input), 1e-5)
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
@@ -70,9 +71,9 @@ def test_integer_sums_are_not_biased(backend):
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
-def test_a_float_input_is_not_rounded(backend, stored_as):
+def test_a_fine_input_keeps_16_bits(backend, stored_as):
     for size in SIZES:
-        check(backend, linear_case(size, stored_as, "project", float_input=True), 1e-5)
+        check(backend, linear_case(size, stored_as, "project", fine_input=True), 0.015 / 256)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=format_name)
@@ -95,12 +96,7 @@ def test_random_shapes(backend, seed):
     stored_as = draw.choice([F32, Q8_0, Q4_0])
     packed = isinstance(stored_as, BlockFormat)
     size = draw.randint(1, 70), 2 * draw.randint(1, 70), 32 * draw.randint(1, 9) if packed else draw.randint(1, 200)
-    check(
-        backend,
-        linear_case(size, stored_as, draw.choice(list(ROLES)), whole=packed),
-        exactness(backend, stored_as),
-        seed,
-    )
+    check(backend, linear_case(size, stored_as, draw.choice(list(ROLES)), whole=packed), 1e-5, seed)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +120,7 @@ def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
     step = Linear(
         rig.output(1, 256, dtype), rig.matrix(rig.normal(1, 256), stored_as), rig.output(1, 1), precision=dtype
     )
-    routes = backend.routes(step) + backend.routes(replace(step, float_input=True))
+    routes = backend.routes(step) + backend.routes(replace(step, fine_input=True))
     for route in dict.fromkeys(routes):
         monkeypatch.setattr(lowering, "choose_route", lambda step, routes, route=route: route)
         rows = 9 * route.rows + 5 if hasattr(route, "rows") else route.most_rows  # more than one band of tiles
@@ -136,17 +132,19 @@ def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
 @pytest.mark.parametrize("rows", [3, 20])
 def test_extreme_codes_do_not_saturate(backend, stored_as, rows):
-    def case(rig):
+    def case(pattern, rig):
         data = stored_as.encode(torch.ones(32, 64)).unflatten(1, (2, -1))
         data[::2, :, 2:], data[1::2, :, 2:] = (0x80, 0x7F) if stored_as.bits == 8 else (0x00, 0xFF)
-        x = torch.tensor([64.0, 63]).repeat(rows, 32)
-        x[1], x[2, ::2] = -x[1], 127
-        x[:, 30::32], x[:, 31::32], x[2, 1::2] = 127, 0, 0
-        out = rig.output(rows, 32)
+        data[2, :, 2::2] = data[1, :, 2::2]
+        x, out = torch.tensor(pattern).repeat(rows, 64 // len(pattern)).float(), rig.output(rows, 32)
+        x[1] = -x[1]
         rig.run(Linear(rig.rows(x), rig.backend.lay_out(rig.place(data.flatten(1)), stored_as), out))
         return [out]
 
-    check(backend, case, exactness(backend, stored_as))
+    check(backend, partial(case, [127, 0, 64, 63, 64, 60, 62, 62, *[0] * 8]), 1e-5)
+    # These are rounded, on AVX2 to a coarser scale. A sum that wrapped would be off by about as much as it is.
+    for pattern in [1], [1, 0], [1, -1], [1, 1, *[0] * 14], [127, 0, 64, 63], [30.5, 31.5, 31.5, 32]:
+        check(backend, partial(case, pattern), 0.02)
 
 
 @pytest.mark.parametrize("stored_as", [Q5_K, Q6_K], ids=format_name)

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from support.marks import needs_compiler, needs_gpu
-from support.rig import assert_close, exactness, rounding, whole_codes
+from support.rig import assert_close, rounding, whole_codes
 
 import pentode
 from pentode import PackedTensor, ops, pack
@@ -38,9 +38,8 @@ def values_of(weight):
 def check_product(x, weight):
     """With x overwritten by values that 8-bit blocks hold exactly."""
     x.copy_(whole_codes(x[..., 0].numel(), x.shape[-1]).view(x.shape))
-    tolerance = max(exactness(packed_kernels.backend_for(x.device), PACKED_FORMATS[weight.format]), rounding(x.dtype))
     got, pull = ops.quantized_linear(x.requires_grad_(), weight), x.new_empty(*x.shape[:-1], len(weight)).normal_()
-    assert_close(got, (x.double() @ values_of(weight).T).to(x.dtype), tolerance)
+    assert_close(got, (x.double() @ values_of(weight).T).to(x.dtype), rounding(x.dtype))
     assert_close(
         torch.autograd.grad(got, x, pull)[0], (pull.double() @ values_of(weight)).to(x.dtype), rounding(x.dtype)
     )

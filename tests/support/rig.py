@@ -2,7 +2,6 @@
 
 import torch
 
-from pentode.backends.cpu import isa
 from pentode.backends.plan import Spans
 from pentode.backends.slots import Field, Slots
 from support.backends import TWIN
@@ -78,14 +77,13 @@ def with_twin(backend, case, seed=0):
 def whole_codes(rows, depth, random=None):
     """Inputs that 8-bit blocks hold exactly, so that integer products can be held to float32's tolerance."""
     codes = torch.randint(-127, 128, (rows, depth // 32, 32), generator=random).float()
+    # AVX2 takes a larger scale unless each pair's sum is under 128, and each four pairs' magnitudes under 252.
+    halves = codes.view(rows, -1, 2, 4, 2, 2)
+    halves[:, :, 0, :, 0] = (halves[:, :, 0, :, 0] / 7).trunc()
     codes[..., 4:6] = torch.tensor([0, -127])
-    codes[..., 1::2] = -codes[..., 1::2].copysign(codes[..., ::2])  # no pair's sum needs a larger scale
+    codes[..., 1::2] = -codes[..., 1::2].copysign(codes[..., ::2])
+    halves.copy_((halves * (251 / halves.abs().sum((3, 5), keepdim=True)).clamp(max=1)).trunc())
     return (codes * 2.0 ** torch.randint(-9, -5, (rows, depth // 32, 1), generator=random)).flatten(1)
-
-
-def exactness(backend, stored_as):
-    """The tolerance for `whole_codes`. AVX2 drops three low bits from its sums of 8-bit products."""
-    return 1.5e-3 if getattr(stored_as, "bits", 0) == 8 and getattr(backend, "isa", None) == isa.AVX2 else 1e-5
 
 
 def assert_close(got, wanted, tolerance):

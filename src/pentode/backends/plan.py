@@ -79,11 +79,11 @@ class Linear:
     norm: Norm | None = None
     epilogue: Formula = epilogues.plain
     precision: torch.dtype = torch.float32  # a backend may round both operands to this
-    float_input: bool = False  # otherwise a backend may round the input of integer codes to 8-bit blocks
+    fine_input: bool = False  # a backend may round the input of integer codes to blocks of 8 bits, or with this of 16
 
     @property
     def may_round_input(self) -> bool:
-        return self.weight.has_integer_codes and not self.float_input
+        return self.weight.has_integer_codes and not self.fine_input
 
     @property
     def is_aligned(self) -> bool:

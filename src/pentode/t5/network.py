@@ -100,7 +100,7 @@ class Network:
     def _head(self, rows: "_Rows", logits: Tensor) -> Step:
         decoder = self.require_decoder()
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
-        return rows.linear(rows.residual, decoder.head, logits, decoder.norm, float_input=True)
+        return rows.linear(rows.residual, decoder.head, logits, decoder.norm, fine_input=True)
 
 
 class _Rows:

@@ -18,6 +18,7 @@ from pentode.backends.cpu.block_product import block_product_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.formulas import compile_jobs
+from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task
 from pentode.backends.cpu.linear import linear_tasks, records_shape
 from pentode.backends.cpu.lookup import embed_task, expand_task
@@ -27,7 +28,7 @@ from pentode.backends.cpu.panels import PackedPanels, StoredPanels, panels_of
 from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.slot_attention import attend_slots_task
 from pentode.backends.cpu.threads import Schedule, pool_name
-from pentode.backends.cpu.tiles import Tile, choose_tile, integer_tile
+from pentode.backends.cpu.tiles import FloatTile, Tile
 from pentode.backends.loops import Job, Runner, dense_strides
 from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.twin.attention import differentiate
@@ -188,7 +189,13 @@ class CpuBackend(Backend):
         return panels_of(stored_as, self.isa.lanes)
 
     def _tile(self, step: steps.Linear) -> Tile:
-        return choose_tile(self._panels(step.weight.format), self.isa, step.may_round_input)
+        panels = self._panels(step.weight.format)
+        if isinstance(panels, PackedPanels) and step.weight.has_integer_codes:
+            if not step.fine_input:
+                return integer_tile(panels, self.isa)
+            if not self.isa.is_arm:  # whose 16-bit products are slower than its floats
+                return WordTile(panels, self.isa)
+        return FloatTile(panels, self.isa)
 
     def _run(self, task: Task) -> None:
         Schedule([task], self.isa, torch.get_num_threads()).run()

@@ -2,13 +2,13 @@
 
 import torch
 
+from pentode.backends.cpu.integer_tiles import IntegerTile
 from pentode.backends.cpu.ir import F16, I16, I32, I64, Value, loop, minimum, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.linear import Sweep, finish, records_shape, share_out
 from pentode.backends.cpu.norm import rows_per_chunk
 from pentode.backends.cpu.panels import VECTORS, Panels
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, local
-from pentode.backends.cpu.tiles import IntegerTile
 from pentode.backends.work import BlockProduct
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK, Q4_0, Q8_1
@@ -34,7 +34,7 @@ def block_product_tasks(work: BlockProduct, tile: IntegerTile, threads: int) -> 
         ),
         multiply_blocks.task(
             batch * ceil_div(rows, chunk_rows) * ceil_div(panels, chunk_panels),
-            scratch_bytes=blocks * tile.panels.block_bytes,
+            scratch_bytes=sum(form.panel_bytes(columns) for form in (tile.staging, tile.panels) if form),
             records=records,
             b=work.b,
             b_stride=work.b.stride(1),
@@ -94,10 +94,11 @@ def multiply_blocks(
         b.row(matrix // sharers).view(b.dtype, b_stride),
         Sweep(tile, records.row(first_row), height, blocks),
     )
+    gathered = chunk.scratch + blocks * (tile.staging.block_bytes if tile.staging else 0)
     for panel in share(chunk.index % across, chunk_panels, panels):
         first, following = panel * width, weights.row((panel + 1) * width)
-        _gather(weights.row(first), features - first, following, blocks, tile.panels, chunk.scratch)
-        products = sweep.many_rows(chunk.scratch, following, out.row(first_row) + first, chunk.scratch)
+        _gather(weights.row(first), features - first, following, blocks, tile.panels, gathered)
+        products = sweep.many_rows(gathered, following, out.row(first_row) + first, chunk.scratch)
         finish(products, height, tile.panels, panel, epilogues.plain, out.row(first_row), features)
 
 

@@ -214,7 +214,8 @@ def pinned(x: Value) -> Value:
     """A register's worth, computed just here. LLVM would otherwise reorder a tile's sums and spill half of them."""
     if target().is_portable:
         return x
-    return Value(builder().asm(ir.FunctionType(x.ref.type, [x.ref.type]), "", "=v,0", [x.ref], True), x.dtype)
+    register = "=w,0" if target().is_arm else "=v,0"
+    return Value(builder().asm(ir.FunctionType(x.ref.type, [x.ref.type]), "", register, [x.ref], True), x.dtype)
 
 
 def stack_slot(element: Any, count: int = 1) -> Any:
@@ -227,9 +228,12 @@ def stack_slot(element: Any, count: int = 1) -> Any:
 class Variable:
     """A value that changes across iterations or branches. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Operand) -> None:
+    def __init__(self, initial: Operand, in_memory: bool = False) -> None:
+        """In memory, it is left there across anything `pinned`. That is cheaper than being spilt now and then."""
         self._like = as_value(initial)
         self._slot = stack_slot(self._like.ref.type)
+        if in_memory:
+            builder().asm(ir.FunctionType(ir.VoidType(), [self._slot.type]), "", "r", [self._slot], True)
         self.value = self._like
 
     @property

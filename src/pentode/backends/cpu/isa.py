@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 from llvmlite import binding as llvm
 
 from pentode.core.errors import DeviceError
@@ -21,26 +22,35 @@ class Isa:
         return not self.features
 
     @property
+    def is_arm(self) -> bool:
+        return "neon" in self.features
+
+    @property
     def has_vnni(self) -> bool:
         return "avx512vnni" in self.features
 
 
-_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2")
-
-AVX512_VNNI = Isa("avx512-vnni", 16, 32, (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"))
-AVX2 = Isa("avx2", 8, 16, _AVX2)
+AVX2 = Isa("avx2", 8, 16, ("avx2", "fma", "f16c", "bmi", "bmi2"))
+AVX512_VNNI = Isa("avx512-vnni", 16, 32, (*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"))
+NEON = Isa("neon", 4, 32, ("neon", "dotprod"))
 PORTABLE = Isa("portable", 4, 16)
 
-ISAS = {isa.name: isa for isa in (AVX512_VNNI, AVX2, PORTABLE)}  # best first
+ISAS = {isa.name: isa for isa in (AVX512_VNNI, AVX2, NEON, PORTABLE)}  # best first
 
 
 @cache
 def runnable() -> list[Isa]:
-    try:
-        host = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot ask every processor
-        host = {}
+    host = _host_features()
     return [isa for isa in ISAS.values() if all(host.get(feature) for feature in isa.features)]
+
+
+def _host_features() -> dict[str, bool]:
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):  # where LLVM does not ask about dot products
+        return dict.fromkeys(NEON.features, bool(torch.cpu.get_capabilities().get("dot")))
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every processor
+        return {}
 
 
 def chosen() -> Isa:

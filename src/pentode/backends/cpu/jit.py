@@ -19,7 +19,7 @@ from torch import Tensor
 
 from pentode.backends.cache import cached, compiler_lock
 from pentode.backends.cpu.ir import F32, I8, I64, Value, emit_into, llvm_type
-from pentode.backends.cpu.isa import Isa
+from pentode.backends.cpu.isa import Isa, runnable
 from pentode.backends.cpu.pointer import Pointer
 
 # Every kernel is a C function of its argument words, a chunk's index and the thread's scratch memory.
@@ -146,8 +146,11 @@ def _optimized(variant: Variant, isa: Isa) -> Any:
 
 @cache
 def _machine(isa: Isa) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        features=",".join(f"+{feature}" for feature in isa.features), opt=3, jit=True
-    )
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = llvm.get_process_triple()
+    if isa not in runnable():  # it is only to be read
+        triple = f"{'aarch64' if isa.is_arm else 'x86_64'}-unknown-linux-gnu"
+    tuning = ["fast-dpwssd"] if isa.has_vnni else []  # or LLVM splits that instruction in two
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *tuning))
+    return llvm.Target.from_triple(triple).create_target_machine(features=features, opt=3, jit=True)

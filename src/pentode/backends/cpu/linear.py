@@ -172,7 +172,8 @@ class Sweep:
                 staging.fill(staging.block(scratch, index), tile.panels, tile.panels.block(panel, index))
             tile, panel = replace(tile, panels=staging), scratch
         for row, height in self._tiles(tile.height):
-            sums, turn = zero_sums(height, tile.isa.lanes), minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
+            sums = zero_sums(height, tile.isa.lanes, tile.sums_in_memory)
+            turn = minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
             for i in range(height):
                 destination.row(row + i).prefetch(tile.panels.rows * destination.dtype.itemsize)
             for index in loop(0, self._blocks):

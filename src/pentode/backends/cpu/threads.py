@@ -16,7 +16,20 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from pentode.backends.cpu.ir import I8, I64, Value, Variable, builder, call, constant, repeat_while, share, target, when
+from pentode.backends.cpu.ir import (
+    I8,
+    I32,
+    I64,
+    Value,
+    Variable,
+    builder,
+    call,
+    constant,
+    repeat_while,
+    share,
+    target,
+    when,
+)
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import ENTRY_TYPE, Chunk, Task, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
@@ -25,6 +38,7 @@ from pentode.core.sizes import round_up
 # Python sees Ctrl-C only between regions, so a region ends after about this much work.
 _REGION_MULTIPLY_ADDS = 2**35
 _SPINS_BEFORE_YIELDING = 2000
+_YIELD_HINT = 1
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)  # a null pointer is index 0
 
 
@@ -80,7 +94,9 @@ def _wait_for(counter: Pointer, count: Value, yield_cpu: Value) -> None:
     spins = Variable(0)
     with repeat_while(lambda: Value(builder().load_atomic(_word(counter), "acquire", 8), I64) < count):
         spins.value += 1
-        if not target().is_portable:
+        if target().is_arm:
+            call("llvm.aarch64.hint", ir.VoidType(), constant(_YIELD_HINT, I32).ref)
+        elif not target().is_portable:
             call("llvm.x86.sse2.pause", ir.VoidType())
         # The thread that we wait for may need this very core.
         with when((spins.value > _SPINS_BEFORE_YIELDING) & (yield_cpu > 0)):

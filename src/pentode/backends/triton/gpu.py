@@ -62,7 +62,7 @@ class GpuBackend(TritonBackend):
         """Compile for other numbers of rows too, so that no later length or batch size has to wait."""
         weight = step.weight
         kind = (weight.rows, weight.columns, weight.format, step.x.dtype, step.out.dtype, step.norm is None)
-        kind_and_rules = (*kind, step.epilogue, step.precision, step.float_input)
+        kind_and_rules = (*kind, step.epilogue, step.precision, step.fine_input)
         if kind_and_rules not in self._routed:
             for route in self.routes(step):
                 for launch in route.launches(step, Scratch(torch.device("meta"))):
