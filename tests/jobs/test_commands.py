@@ -68,6 +68,12 @@ def test_bad_rows_keep_their_places(job, model):
     assert "5 of 7 rows have no answer" in said
 
 
+def test_blank_lines_are_no_answers(job):
+    Path("in.txt").write_text("\n" + "w5 " * 17000)
+    status, output, said = job("generate", "--input", "in.txt")
+    assert (status, output, "no row of in.txt has an answer" in said) == (2, "\n\n", True)
+
+
 def test_a_row_that_makes_nan_stands_alone_and_a_broken_model_stops(job, tmp_path):
     def poison(tensors):
         tensors["decoder.embed_tokens.weight"][8] = torch.nan

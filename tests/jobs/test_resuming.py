@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import support.jobs
 from support.checkpoints import add_word_tokenizer, copy_of_tiny
 from support.jobs import SAMPLING, interrupted, read_rows, write_rows
 from support.processes import environment
@@ -21,6 +22,12 @@ from pentode.jobs.writers.parquet import ParquetWriter
 FILES = "--input", "in.jsonl", "--output", "out.jsonl"
 COMMAND = "generate", *FILES, *SAMPLING
 OUT, PARTIAL, RECORD = (Path(f"out.jsonl{end}") for end in ("", ".pentode-partial", ".pentode-resume"))
+TORCHRUN = (
+    *("-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+    f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}",  # forks share the import of PyTorch
+    "--run-path",
+)
 
 
 def press_ctrl_c():
@@ -169,8 +176,9 @@ def test_two_jobs_do_not_share_an_output(job, stop):
 
 
 def doomed(launcher, tiny, rank):
-    command = [sys.executable, *launcher, "-m", "support.jobs", "generate", tiny, *FILES, *SAMPLING, "--seed", "1"]
-    env = environment("cpu") | {"DOOMED_RANK": str(rank)}
+    command = [sys.executable, *launcher, support.jobs.__file__, "generate", tiny, *FILES, *SAMPLING, "--seed", "1"]
+    # A script's own folder would otherwise hide modules of the same names as its files.
+    env = environment("cpu") | {"DOOMED_RANK": str(rank), "PYTHONSAFEPATH": "1"}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 
 
@@ -185,8 +193,14 @@ def test_a_killed_job_resumes(job, tiny):
 def test_torchrun_survives_a_killed_worker(job, tiny):
     write_rows("in.jsonl", 800)
     wanted = unbroken(job, 1)
-    loopback = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    done = doomed(["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", *loopback], tiny, rank=1)
+    done = doomed(TORCHRUN, tiny, rank=1)
     assert done.returncode == 0, done.stderr
     assert "Resuming after" in done.stderr
     assert (OUT.read_bytes(), Path("revived").exists()) == (wanted, True)
+
+
+def test_torchrun_fails_if_no_row_has_an_answer(job, tiny):
+    Path("in.jsonl").write_text('{"text": ""}\n')
+    done = doomed(TORCHRUN, tiny, rank=None)
+    assert (done.returncode, [row["output"] for row in read_rows(OUT)]) == (1, [None])
+    assert done.stderr.count("error: no row of in.jsonl has an answer") >= 2, done.stderr  # after the restart too

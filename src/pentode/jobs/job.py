@@ -52,7 +52,9 @@ class Job:
         self._check(team)
         job = replace(self, loading=replace(self.loading, device=team.device(self.loading.device)))
         with team.joined():
-            if team.has_finished:
+            if team.verdict:
+                raise ArgumentError(team.verdict)
+            if team.verdict is not None:
                 return
             if team.rank:
                 job._follow()
@@ -86,29 +88,31 @@ class Job:
     def _lead(self, team: Team) -> None:
         to = self.destination
         wanted = [field for template in self.templates for field in template.fields]
-        with open_journal(to.path, to.resumes or team.is_restarted, to.overwrites) as journal:
-            with self.source.opened(wanted) as table:
-                added = [*self.task.columns(self._column), f"{self._column}_error"]
-                if self._format not in ("lines", "npy") and (taken := table.columns.keys() & added):
-                    raise ArgumentError(
-                        f"{table.name} already has a column {min(taken)!r}: give another --output-column"
-                    )
-                shared = self._shared_identity() if to.path else {}
-                model = self._load()
-                writer = self._writer(Layout(table, self.task.columns(self._column), added[-1], width_of(model)))
-                journal.begin(shared | self._own_identity(table) if to.path else {}, writer)
-                team.mark("begun")
-                team.greet(shared, journal.record.seed)
-                self._fill(team, model, writer, journal)
-                journal.publish()
-            team.mark("finished")
+        resumes = to.resumes or team.is_restarted
+        with open_journal(to.path, resumes, to.overwrites) as journal, self.source.opened(wanted) as table:
+            added = [*self.task.columns(self._column), f"{self._column}_error"]
+            if self._format not in ("lines", "npy") and (taken := table.columns.keys() & added):
+                raise ArgumentError(f"{table.name} already has a column {min(taken)!r}: give another --output-column")
+            shared = self._shared_identity() if to.path else {}
+            model = self._load()
+            writer = self._writer(Layout(table, self.task.columns(self._column), added[-1], width_of(model)))
+            journal.begin(shared | self._own_identity(table) if to.path else {}, writer)
+            team.mark("begun")
+            team.greet(shared, journal.record.seed)
+            self._fill(team, model, writer, journal)
+            journal.publish()
+        self._conclude(team, table, journal.record.bad_rows, added[-1])
+
+    def _conclude(self, team: Team, table: Table, bad_rows: int, error_column: str) -> None:
+        where = "" if self._format in ("lines", "npy") else f": see the column {error_column}"
+        error = f"no row of {table.name} has an answer{where}" if 0 < bad_rows == table.count - table.blanks else ""
+        team.mark("verdict", error)  # torchrun restarts a process that fails, and that one must end the same way
+        if error:
+            raise ArgumentError(error)
+        if bad_rows:
+            log.warning("%d of %d rows have no answer%s", bad_rows, table.count, where)
         if not table.count:
             log.warning("%s has no rows", table.name)
-        if bad_rows := journal.record.bad_rows:
-            where = "" if self._format in ("lines", "npy") else f": see the column {added[-1]}"
-            if bad_rows == table.count and not team.is_launched:  # torchrun would only try again
-                raise ArgumentError(f"no row of {table.name} has an answer{where}")
-            log.warning("%d of %d rows have no answer%s", bad_rows, table.count, where)
 
     def _fill(self, team: Team, model: Model, writer: Writer, journal: Journal) -> None:
         count, path, seed = writer.layout.table.count, self.destination.path, journal.record.seed

@@ -30,7 +30,8 @@ class Team:
         self.rank, self.size = int(launch.get("RANK", 0)), int(launch.get("WORLD_SIZE", 1))
         self.is_launched, self._local_rank = bool(launch), int(launch.get("LOCAL_RANK", 0))
         self.is_restarted = int(launch.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
-        self.has_finished = False
+        self.verdict: str | None = None
+        """Of a job that had ended before this restart: its error, or "" if it had none."""
         self._store: Store | None = None
 
     def device(self, named: str | None) -> str | None:
@@ -46,7 +47,7 @@ class Team:
             # torchrun's store outlives its workers. Its own count of restarts leaves out those for another machine.
             self._store = store = PrefixStore("pentode", next(rendezvous("env://"))[0])
             self.is_restarted |= store.check(["begun"])
-            self.has_finished = store.check(["finished"])
+            self.verdict = store.get("verdict").decode() if store.check(["verdict"]) else None
             fresh = PrefixStore(self._round(store), store)
             distributed.init_process_group("gloo", None, _PATIENCE, self.size, self.rank, fresh)
         try:
@@ -54,10 +55,10 @@ class Team:
         finally:
             distributed.destroy_process_group()
 
-    def mark(self, stage: str) -> None:
+    def mark(self, stage: str, note: str = "") -> None:
         """For the processes of a later restart."""
         if self._store is not None:
-            self._store.set(stage, "yes")
+            self._store.set(stage, note)
 
     def greet(self, model: dict[str, Any], seed: int) -> None:
         """Waits for the others to load their models, so that a wrong one writes no row."""

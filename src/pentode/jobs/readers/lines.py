@@ -1,6 +1,7 @@
 """Plain text: each line is a row of one column."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +20,8 @@ class Lines(Table):
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         super().__init__(path, name)
         self._text = Text(path, name, encoding)
-        self.columns, self.count = {DEFAULT_COLUMN: {str}}, sum(1 for _ in self._text.lines())
+        by_blankness = Counter(not line.strip() for _, line in self._text.lines())
+        self.columns, self.count, self.blanks = {DEFAULT_COLUMN: {str}}, by_blankness.total(), by_blankness[True]
 
     def resembles(self) -> str | None:
         """Another format that its first line suggests. A pipe has no suffix, and Excel saves TSV as .txt."""

@@ -22,6 +22,8 @@ class Table(ABC):
 
     unit = "line"
     count: int
+    blanks = 0
+    """Of those rows."""
     columns: dict[str, set[type]]
     """In order, with the types of their values."""
 
