@@ -170,7 +170,7 @@ def test_a_terminal_gets_a_bar(job, monkeypatch):
         ("generate --input in.jsonl --input-format lines --column id", "plain lines"),
         ("generate --input in.jsonl --resume", "cannot be resumed"),
         ("generate --input in.jsonl --output out.npy", "npy holds vectors"),
-        ("generate --input in.jsonl --output out.parquet", "pentode[parquet]"),
+        ("generate --input in.jsonl --output out.parquet", "pip install pyarrow"),
         ("generate w5 --input in.jsonl", "one or the other"),
         ("score --input in.jsonl", "one kind of target"),
         ("encode --input in.jsonl --pooling max", "unknown pooling"),

@@ -44,7 +44,7 @@ def output_format(path: Path | None, like: InputFormat, holds_vectors: bool) -> 
 
 def require_pyarrow() -> None:
     if not find_spec("pyarrow"):
-        raise ArgumentError("Parquet needs pyarrow: pip install 'pentode[parquet]'")
+        raise ArgumentError("Parquet needs pyarrow: pip install pyarrow")
 
 
 def _by_suffix(path: Path | None, known: list[str], side: str) -> str | None:
