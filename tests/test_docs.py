@@ -1,30 +1,94 @@
+import ast
 import re
-from pathlib import Path
 
 import pytest
 import torch
+from support.checkpoints import tensors_of
+from support.docs import PAGES, ROOT, add_tiny_models, blocks
+from support.processes import LOOPBACK
+from torch import distributed
 
 import pentode
 
-ROOT = Path(__file__).parents[1]
+PRINTED = [
+    pytest.param("README.md", "La maison", marks=pytest.mark.hub),
+    pytest.param("docs/models.md", "Best: Paris", marks=pytest.mark.hub),
+    pytest.param("docs/finetuning.md", "The pentode", marks=pytest.mark.hub),
+    pytest.param("docs/kernels.md", "def softsign_gate_backward_kernel("),
+    pytest.param("docs/operators.md", "tensor([0.9000, 0.9000, 0.9000, 0.9000]) tensor([1., 1., 1., 1.])"),
+    pytest.param("docs/training.md", "converged: True"),
+]
 
 
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        pytest.param("README.md", "La maison", marks=pytest.mark.hub),
-        pytest.param("docs/models.md", "Best: Paris", marks=pytest.mark.hub),
-        pytest.param("docs/finetuning.md", "The pentode", marks=pytest.mark.hub),
-        ("docs/kernels.md", "def softsign_gate_backward_kernel("),
-        ("docs/operators.md", "tensor([0.9000, 0.9000, 0.9000, 0.9000]) tensor([1., 1., 1., 1.])"),
-        ("docs/training.md", "converged: True"),
-    ],
-)
-def test_the_examples_run(page, printed, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+def run_example(page, language, **names):
+    (example,) = blocks(page, language)
     torch.manual_seed(0)
-    exec(example, {})
+    exec(example if torch.cuda.is_available() else example.replace('.to("cuda")', ""), names)
+    return names
+
+
+@pytest.fixture
+def tiny_models(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    add_tiny_models(tmp_path)
+
+
+@pytest.fixture
+def model(tiny_models):
+    """What the fragments take as given."""
+    import transformers
+
+    return transformers.AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small")
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    for name, interface in LOOPBACK.items():
+        monkeypatch.setenv(name, interface)
+    distributed.init_process_group(store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(("page", "printed"), PRINTED)
+def test_the_examples_run(page, printed, capsys):
+    run_example(page, "python")
     assert printed in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("tiny_models")
+def test_the_batch_map_example(capsys):
+    run_example("docs/jobs.md", "python")
+    (answer,) = ast.literal_eval(capsys.readouterr().out)
+    model = pentode.load("google/flan-t5-base", quant="q8_0")
+    assert answer == model.generate("translate English to German: The house is wonderful.")[0].text != ""
+
+
+@pytest.mark.usefixtures("tiny_models")
+def test_the_qat_fragment():
+    run_example("docs/quantizing.md", "py")
+    assert tensors_of("tuned.gguf")["enc.blk.0.attn_q.weight"].tensor_type.name == "Q4_0"
+    assert pentode.load("tuned.gguf").tokenize("A valve")
+
+
+def test_the_lora_fragment(model):
+    weights = dict(run_example("docs/finetuning.md", "py", model=model, pentode=pentode)["model"].named_parameters())
+    assert {"lora_" in name for name, weight in weights.items() if weight.requires_grad} == {True}
+    assert any(isinstance(weight, pentode.PackedTensor) for weight in weights.values())
+
+
+@pytest.mark.usefixtures("process_group")
+def test_the_fsdp_fragment(model):
+    optimizer = run_example("docs/training.md", "py", model=model, pentode=pentode)["optimizer"]
+    assert all(hasattr(weight, "placements") and optimizer.state[weight] for weight in model.parameters())
+
+
+def test_no_example_is_left_out():
+    # The one for diffusers runs in tests/model/test_diffusers.py, which has a pipeline.
+    programs = [*(case.values[0] for case in PRINTED), "docs/jobs.md", "docs/diffusers.md"]
+    fragments = ["docs/quantizing.md", "docs/finetuning.md", "docs/training.md"]
+    for language, tested in {"python": programs, "py": fragments}.items():
+        assert [page for page in PAGES for _ in blocks(page, language)] == sorted(tested)
 
 
 @pytest.mark.parametrize("module", ["ops", "math", "optim", "nn"])
