@@ -55,7 +55,7 @@ class IntegerTile(Tile):
         if self._zero:
             self._store_seeds(codes, self._seeds(record))
         if stored_as.minimum:
-            self._input_sums(record).store(_sums_of(codes, stored_as.group) * scale)
+            self._input_sums(record).store(codes.sums(stored_as.group) * scale)
 
     def accumulate(self, block: Block, records: list[Pointer], sums: Sums) -> None:
         scaled = [[constant(-0.0, F32, self.isa.lanes)] * VECTORS for _ in records]  # adding that costs nothing
@@ -109,7 +109,7 @@ class IntegerTile(Tile):
         record.store(codes.to(I8))
 
     def _store_seeds(self, codes: Value, seeds: Pointer) -> None:
-        seeds.store(_sums_of(codes, 4 * self._run) * -self._zero)
+        seeds.store(codes.sums(4 * self._run) * -self._zero)
 
     def _scale(self, record: Pointer) -> Pointer:
         return (record + self.code_bytes).view(F32)
@@ -181,7 +181,7 @@ class Avx2Tile(IntegerTile):
 
     def _halves(self, block: Value) -> Value:
         """For each run, the sums of the values that meet in each half of a lane."""
-        return _sums_of(_sums_of(block, 4 * self._run, leaving=4), 2)
+        return block.sums(4 * self._run, leaving=4).sums(2)
 
     def _dots(self, block: Block, quads: Sequence[int], records: list[Pointer]) -> Dots:
         dots = [[constant(0, I32, self.isa.lanes)] * VECTORS for _ in records]
@@ -218,7 +218,7 @@ class WordTile(IntegerTile):
 
     def _dot(self, total: Value, codes: Value, inputs: Value) -> Value:
         if self.isa.is_portable:
-            return total + _sums_of(codes.to(I32) * inputs.to(I32), 2)
+            return total + (codes.to(I32) * inputs.to(I32)).sums(2)
         if self.isa.has_vnni:
             operands = total.ref, codes.view(I32).ref, inputs.view(I32).ref
             return Value(call("llvm.x86.avx512.vpdpwssd.512", total.ref.type, *operands), I32)
@@ -227,11 +227,3 @@ class WordTile(IntegerTile):
 
 def _word_pairs(a: Value, b: Value) -> Value:
     return Value(call("llvm.x86.avx2.pmadd.wd", a.view(I32).ref.type, a.ref, b.ref), I32)
-
-
-def _sums_of(values: Value, run: int, leaving: int = 1) -> Value:
-    """Fold each run of lanes in half, and again, until so many are left of it."""
-    while (run := run // 2) >= leaving:
-        firsts = [lane for lane in range(values.lanes or 1) if not lane & run]
-        values = values.shuffle(firsts) + values.shuffle(lane + run for lane in firsts)
-    return values

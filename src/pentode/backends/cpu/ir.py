@@ -146,6 +146,14 @@ class Value:
     def sum(self) -> "Value":
         return self.fold(Value.__add__)
 
+    def sums(self, run: int, leaving: int = 1) -> "Value":
+        """Fold each run of lanes in half, and again, until so many are left of it."""
+        if run == leaving:
+            return self
+        half = run // 2
+        firsts = [lane for lane in range(self.lanes or 1) if not lane & half]
+        return (self.shuffle(firsts) + self.shuffle(lane + half for lane in firsts)).sums(half, leaving)
+
 
 Operand = Value | int | float
 Index = Value | int

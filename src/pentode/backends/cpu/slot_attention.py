@@ -1,14 +1,14 @@
-"""Attention for one query a slot. It is bound by reading keys and values, so a chunk reads whole runs of heads."""
+"""Attention for one query a slot. It is bound by reading keys and values, so it fetches the next few throughout."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pentode.backends.cpu.attention import NEGLIGIBLE, NO_SCORE
 from pentode.backends.cpu.ir import (
     F32,
     I64,
     Value,
-    Variable,
-    as_value,
     constant,
     loop,
     maximum,
@@ -26,16 +26,17 @@ from pentode.backends.plan import AttendSlots
 from pentode.backends.slots import Field
 from pentode.core.sizes import ceil_div
 
-_KEYS = 64  # in a block
+_KEYS = 8  # in a block
 _MOST_HEADS = 16  # in a chunk
-_KEYS_AHEAD = 2  # to prefetch
+_CHUNKS_PER_THREAD = 4
 
 
 def attend_slots_task(step: AttendSlots, threads: int) -> Task:
     slots = step.slots
     chunk_heads = min(ceil_div(step.heads, ceil_div(threads, slots.count)), _MOST_HEADS)
+    chunk_slots = ceil_div(slots.count, _CHUNKS_PER_THREAD * threads)
     return attend_slots.task(
-        slots.count * ceil_div(step.heads, chunk_heads),
+        ceil_div(slots.count, chunk_slots) * ceil_div(step.heads, chunk_heads),
         queries=step.queries,
         memory=step.memory,
         fresh=step.fresh,
@@ -43,8 +44,10 @@ def attend_slots_task(step: AttendSlots, threads: int) -> Task:
         state=slots.state,
         lineage=slots.lineage,
         bias=step.bias,
+        slots=slots.count,
         width=step.width,
         heads=step.heads,
+        chunk_slots=chunk_slots,
         chunk_heads=chunk_heads,
         head_size=step.out.shape[1] // step.heads,
     )
@@ -60,69 +63,109 @@ def attend_slots(
     state: Pointer,
     lineage: Pointer,
     bias: Pointer | None,
+    slots: Value,
     width: Value,
     heads: Value,
+    chunk_slots: Value,
     chunk_heads: Value,
     head_size: int,
 ) -> None:
-    chunks_per_slot = (heads + chunk_heads - 1) // chunk_heads
-    slot, group = chunk.index // chunks_per_slot, chunk.index % chunks_per_slot
-    fields, first_head, values_offset = state.row(slot), group * chunk_heads, heads * head_size
-    position, is_done = fields[Field.POSITION].to(I64), fields[Field.DONE] > 0
-    key_end = select(is_done, 0, fields[Field.SOURCE_LENGTH].to(I64) if fresh is None else position + 1)
+    chunks_across, values_offset = (heads + chunk_heads - 1) // chunk_heads, heads * head_size
+    group, running = chunk.index % chunks_across, _Running(head_size)
+    keys = _Keys(memory, state, None if fresh is None else lineage, width)
 
-    def memory_row(key: Value) -> Pointer:
-        return memory.row(fields[Field.SOURCE_START] + key if fresh is None else key * width + lineage.row(slot)[key])
+    def own_heads() -> Iterator[tuple[Value, Value, Value]]:
+        """Each one's number, its place in the chunk and its first column."""
+        return ((head, head - group * chunk_heads, head * head_size) for head in share(group, chunk_heads, heads))
 
-    scores, outputs = local(F32, _MOST_HEADS, _KEYS), local(F32, _MOST_HEADS, head_size)
-    maxima, totals = local(F32, _MOST_HEADS), local(F32, _MOST_HEADS)
-    for head in share(group, chunk_heads, heads):
-        maxima[head - first_head], totals[head - first_head] = NO_SCORE, 0.0
-        outputs.row(head - first_head).store(constant(0, F32, head_size))
-        if fresh is not None:
-            with when(~is_done):
-                for column in (head * head_size, values_offset + head * head_size):
-                    (memory_row(position) + column).store((fresh.row(slot) + column).load(head_size))
+    def fetching(rows: list[Pointer], column: Value, following: list[Pointer], wanted: Value) -> Iterator[Pointer]:
+        for row, later in zip(rows, following, strict=True):
+            (later + wanted).prefetch(head_size * memory.dtype.itemsize)
+            yield row + column
 
-    for first_key in loop(0, key_end, _KEYS):
-        count = minimum(key_end - first_key, _KEYS)
-        for key in loop(0, count):
-            row, later = memory_row(first_key + key), memory_row(minimum(first_key + key + _KEYS_AHEAD, key_end - 1))
-            distance = position - first_key - key
-            for head in share(group, chunk_heads, heads):
-                column = head * head_size
-                for wanted in (later + column, row + values_offset + column):
-                    wanted.prefetch(head_size * memory.dtype.itemsize)
-                score = _dot(queries.row(slot) + column, row + column, head_size)
-                scores.row(head - first_head)[key] = score if bias is None else score + _bias_at(bias, head, distance)
+    for slot in share(chunk.index // chunks_across, chunk_slots, slots):
+        count = keys.count(slot)
+        for _, own, column in own_heads():
+            running.start(own)
+            if fresh is not None:
+                with when(count > 0):
+                    for start in (column, values_offset + column):
+                        (keys.row(slot, count - 1) + start).store((fresh.row(slot) + start).load(head_size))
 
-        for head in share(group, chunk_heads, heads):
-            own = head - first_head
-            block = select(vector(range(_KEYS)) < count, scores.row(own).load(_KEYS), -math.inf)
-            new_maximum = maximum(block.fold(maximum), maxima[own])
-            weights, decay = exp(block - new_maximum, NEGLIGIBLE), exp(maxima[own] - new_maximum, NEGLIGIBLE)
-            scores.row(own).store(weights)
-            maxima[own], totals[own] = new_maximum, fma(totals[own], decay, weights.sum())
-            output = Variable(outputs.row(own).load(head_size) * decay)
-            for key in loop(0, count):
-                values = (memory_row(first_key + key) + values_offset + head * head_size).load(head_size)
-                output.value = fma(scores.row(own)[key], values, output.value)
-            outputs.row(own).store(output.value)
+        for first in loop(0, count, _KEYS):
+            is_last, rows = first + _KEYS >= count, keys.block(slot, first)
+            following = keys.block(minimum(slot + is_last, slots - 1), select(is_last, 0, first + _KEYS))
+            hiding = select(vector(reversed(range(_KEYS))) < count - first, 0.0, -math.inf)
+            for head, own, column in own_heads():
+                # Whole rows are fetched from left to right, which the hardware follows: that is half as quick again.
+                early = select(chunks_across > 1, column, 2 * column)
+                late = early + select(chunks_across > 1, values_offset, head_size)
+                scores = _dots(queries.row(slot) + column, fetching(rows, column, following, early), head_size) + hiding
+                if bias is not None:
+                    end = minimum(count - first + bias.stride // 2, bias.stride)  # the line's last values are all alike
+                    scores += (bias.row(head) + (end - _KEYS)).load(_KEYS)
+                running.add(own, scores, fetching(rows, values_offset + column, following, late))
 
-    for head in share(group, chunk_heads, heads):
-        total = totals[head - first_head]
-        context = outputs.row(head - first_head).load(head_size) * reciprocal_or_zero(total)
-        (out.row(slot) + head * head_size).store(context)
+        for _, own, column in own_heads():
+            (out.row(slot) + column).store(running.result(own))
 
 
-def _bias_at(bias: Pointer, head: Value, distance: Value) -> Value:
-    reach = as_value(bias.stride) // 2
-    return bias.row(head)[reach + minimum(distance, reach)]
+@dataclass(frozen=True)
+class _Keys:
+    """Where a slot's keys and values lie: in its source's span, or with a lineage in the cache."""
+
+    memory: Pointer
+    state: Pointer
+    lineage: Pointer | None
+    width: Value
+
+    def count(self, slot: Value) -> Value:
+        fields = self.state.row(slot)
+        count = fields[Field.SOURCE_LENGTH] if self.lineage is None else fields[Field.POSITION] + 1
+        return select(fields[Field.DONE] > 0, 0, count).to(I64)
+
+    def row(self, slot: Value, key: Value) -> Pointer:
+        if self.lineage is None:
+            return self.memory.row(self.state.row(slot)[Field.SOURCE_START] + key)
+        return self.memory.row(key * self.width + self.lineage.row(slot)[key])
+
+    def block(self, slot: Value, first: Value) -> list[Pointer]:
+        """Backwards, as in the bias line. The slot's last key stands in for any past it."""
+        last = maximum(self.count(slot) - 1, 0)
+        return [self.row(slot, minimum(first + key, last)) for key in reversed(range(_KEYS))]
 
 
-def _dot(a: Pointer, b: Pointer, size: int) -> Value:
-    lanes = math.gcd(size, 2 * target().lanes)
-    total = a.load(lanes) * b.load(lanes)
-    for offset in range(lanes, size, lanes):
-        total = fma((a + offset).load(lanes), (b + offset).load(lanes), total)
-    return total.sum()
+class _Running:
+    """The running softmax of each head in a chunk."""
+
+    def __init__(self, head_size: int) -> None:
+        self._size, self._outputs = head_size, local(F32, _MOST_HEADS, head_size)
+        self._maxima, self._totals = local(F32, _MOST_HEADS), local(F32, _MOST_HEADS, _KEYS)
+
+    def start(self, head: Value) -> None:
+        self._maxima[head] = NO_SCORE
+        self._totals.row(head).store(constant(0, F32, _KEYS))
+        self._outputs.row(head).store(constant(0, F32, self._size))
+
+    def add(self, head: Value, scores: Value, values: Iterator[Pointer]) -> None:
+        largest = maximum(scores.fold(maximum), self._maxima[head])
+        weights, decay = exp(scores - largest, NEGLIGIBLE), exp(self._maxima[head] - largest, NEGLIGIBLE)
+        self._maxima[head] = largest
+        self._totals.row(head).store(fma(self._totals.row(head).load(_KEYS), decay, weights))
+        output = self._outputs.row(head).load(self._size) * decay
+        for key, row in enumerate(values):
+            output = fma(weights[key], row.load(self._size), output)
+        self._outputs.row(head).store(output)
+
+    def result(self, head: Value) -> Value:
+        return self._outputs.row(head).load(self._size) * reciprocal_or_zero(self._totals.row(head).load(_KEYS).sum())
+
+
+def _dots(query: Pointer, keys: Iterator[Pointer], size: int) -> Value:
+    lanes, parts = math.gcd(size, target().lanes), []
+    for key in keys:
+        part = query.load(lanes) * key.load(lanes)
+        for offset in range(lanes, size, lanes):
+            part = fma((query + offset).load(lanes), (key + offset).load(lanes), part)
+        parts.append(part)
+    return Value.joined(parts).sums(lanes)
