@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from pentode import __version__
+from pentode.cli.bench import bench
 from pentode.cli.doctor import doctor
 from pentode.cli.encode import encode
 from pentode.cli.generate import generate
@@ -23,6 +24,7 @@ app.command()(encode)
 app.command()(score)
 app.command()(quantize)
 app.command()(inspect)
+app.command()(bench)
 app.command()(doctor)
 
 

@@ -1,6 +1,7 @@
 """How the commands lay out what they report."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
+from math import floor, log10
 
 Rows = list[tuple[str, str]]
 
@@ -10,6 +11,20 @@ def print_sections(sections: Iterable[tuple[str, Rows]]) -> None:
         print(heading)
         for name, value in rows:
             print(f"  {name:<18}{value}")
+
+
+def print_columns(rows: Sequence[dict[str, str]], left: Container[str]) -> None:
+    """Each row holds its cells by their headings. A column with nothing in it is left out."""
+    headings = {heading: heading for row in rows for heading in row if any(other.get(heading) for other in rows)}
+    widths = {heading: max(len(row.get(heading, "")) for row in (headings, *rows)) for heading in headings}
+    for row in (headings, *rows):
+        cells = (f"{row.get(name, ''):{'<' if name in left else '>'}{width}}" for name, width in widths.items())
+        print("  ".join(cells).rstrip())
+
+
+def significant(number: float) -> str:
+    """At least three digits, with no exponent. Zero is a dash."""
+    return f"{number:.{max(2 - floor(log10(number)), 0)}f}" if number else "-"
 
 
 def scaled(count: int, unit: str) -> str:

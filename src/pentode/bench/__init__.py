@@ -1,0 +1,1 @@
+"""What `pentode bench` runs: cases, their timing and checks, and the machine's limits."""

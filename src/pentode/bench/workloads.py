@@ -1,0 +1,70 @@
+"""What a model is timed on. Outputs have a forced length, so the time does not depend on which ids are used."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pentode.backends.plan import Matrix
+from pentode.bench.timing import Runner
+from pentode.core.facts import Cost
+from pentode.model.model import Model
+from pentode.t5.network import Network
+
+END_TOKEN = 1
+WORDS = 32000  # T5's tokens, less its sentinels
+
+# Of 32 sentences to translate.
+_SENTENCE_LENGTHS = [21, 27, 30, 25, 22, 28, 31, 26, 27, 33, 36, 31, 28, 34, 37, 32]
+_SENTENCE_LENGTHS += [21, 27, 30, 25, 26, 32, 35, 30, 25, 31, 34, 29, 21, 27, 30, 25]
+
+# The sources' lengths, and the new tokens for each.
+SHAPES = {"decode": ([128], 64), "encode": ([512], 0), "batch": (_SENTENCE_LENGTHS, 32)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    sources: list[list[int]]
+    new_tokens: int  # none means the encoder alone
+
+
+def workload(lengths: Sequence[int], new_tokens: int, *, words: int = WORDS, end_token: int = END_TOKEN) -> Workload:
+    draw = random.Random(0)
+    return Workload([[*draw.choices(range(3, words), k=length - 1), end_token] for length in lengths], new_tokens)
+
+
+def pentode_runner(model: Model, work: Workload, **options: Any) -> Runner:
+    """It returns the encoder's output, or each source's new ids."""
+    if not work.new_tokens:
+        return lambda: model.encode(work.sources)
+
+    def run() -> list[list[int]]:
+        count = work.new_tokens
+        results = model.generate(work.sources, min_new_tokens=count, max_new_tokens=count, **options)
+        assert [len(result.ids) for result in results] == [count] * len(work.sources)
+        return [result.ids for result in results]
+
+    return run
+
+
+def workload_cost(network: Network, work: Workload) -> Cost:
+    """The operations of products and attention, and the bytes of weights: a batch reads them once for each step."""
+    config, weights, steps = network.config, network.weights, work.new_tokens
+    lengths = [len(source) for source in work.sources]
+    of_input: list[Matrix] = []
+    of_output: list[Matrix] = []
+    for attention, feed_forward in weights.encoder.layers:
+        of_input += *attention.query_key_value, attention.output, *feed_forward.up, feed_forward.down
+    if steps and weights.decoder:
+        of_output.append(weights.decoder.head)
+        for attention, cross, feed_forward in weights.decoder.layers:
+            of_input += cross.key_value
+            of_output += *attention.query_key_value, attention.output, cross.query, cross.output
+            of_output += *feed_forward.up, feed_forward.down
+    scores = config.encoder_layers * sum(n * n for n in lengths)
+    scores += config.decoder_layers * sum(steps * n + steps * (steps + 1) // 2 for n in lengths)
+    multiply_adds, nbytes = 2 * scores * config.attention_width, 0
+    for matrices, rows, reads in (of_input, sum(lengths), 1), (of_output, steps * len(lengths), steps):
+        multiply_adds += rows * sum(matrix.rows * matrix.columns for matrix in matrices)
+        nbytes += reads * sum(matrix.data.nbytes for matrix in matrices)
+    return Cost(2 * multiply_adds, nbytes)
