@@ -30,6 +30,10 @@ class Inputs(NamedTuple):
     plain: Sequence[Any] | None = None  # where PyTorch needs the same values in another form
     unquantized: Sequence[Any] | None = None  # PyTorch's, from before they were rounded
 
+    @property
+    def for_pytorch(self) -> Sequence[Any]:
+        return self.plain or self.ours
+
 
 @dataclass(frozen=True)
 class Case:
@@ -37,7 +41,8 @@ class Case:
     plain: Callable[..., Any]
     inputs: Callable[[Setting], Inputs]
     in_place: bool = False
-    arithmetic: Literal["float32", "dtype", "int8"] = "float32"  # "dtype" may use a matrix unit
+    product: Literal["dense", "packed"] | None = None  # the weights, if it multiplies matrices
+    in_graph: bool = False  # on a GPU, where a call may take less time than Python needs to launch it
     slack: float = 0.0  # error that the operator's definition allows, beyond rounding
 
     @property

@@ -1,9 +1,8 @@
 """Every case. Those of products, blocks, attention and the other operators that are not formulas are written here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from pentode.bench.case import Case, Inputs, Setting
 from pentode.bench.formula_cases import FORMULA_CASES
-from pentode.core.facts import dtype_name
 from pentode.formats import GGML_FORMATS, PACKED_FORMATS, Q4_0, Q8_0, Q8_1, BlockFormat
 from pentode.ops.packed import pack
 
@@ -43,8 +41,8 @@ def _attention(batch: int, queries: int, s: Setting) -> Inputs:
 
 def _position_cases() -> Iterator[Case]:
     attend = partial(F.scaled_dot_product_attention, scale=1.0)
-    yield Case("relative_attention.encode", attend, lambda s: _attention(1, s.width // 2, s), arithmetic="dtype")
-    yield Case("relative_attention.decode", attend, partial(_attention, 8, 1), arithmetic="dtype")
+    for name, inputs in ("encode", lambda s: _attention(1, s.width // 2, s)), ("decode", partial(_attention, 8, 1)):
+        yield Case(f"relative_attention.{name}", attend, inputs, product="dense", in_graph=True)
     yield Case(
         "relative_position_bias",
         _bias,
@@ -90,32 +88,20 @@ def _product_cases() -> Iterator[Case]:
     for block_format in PACKED_FORMATS.values():
         for rows in _ROWS:
             name, inputs = f"quantized_linear.{block_format}.rows{rows}", partial(_packed_product, block_format, rows)
-            yield Case(name, F.linear, inputs, arithmetic="int8", slack=_ROUNDED_INPUT)
+            yield Case(name, F.linear, inputs, product="packed", in_graph=True, slack=_ROUNDED_INPUT)
     for rows in _ROWS:
-        yield Case(f"ggml_gemm.q4_0.rows{rows}", F.linear, partial(_block_product, rows), arithmetic="int8")
-    yield Case("ggml_gemm.float", lambda a, b: a @ b.mT, lambda s: Inputs(_batches(2, s)), arithmetic="dtype")
-    yield Case("bmm", torch.bmm, lambda s: Inputs(_batches(2, s)), arithmetic="dtype")
+        yield Case(
+            f"ggml_gemm.q4_0.rows{rows}", F.linear, partial(_block_product, rows), product="packed", in_graph=True
+        )
+    yield Case("ggml_gemm.float", lambda a, b: a @ b.mT, lambda s: Inputs(_batches(2, s)), product="dense")
+    yield Case("bmm", torch.bmm, lambda s: Inputs(_batches(2, s)), product="dense")
     yield Case(
         "gemm_strided_batched",
         lambda y, x, out: torch.bmm(x, y, out=out),
         _strided_product,
         in_place=True,
-        arithmetic="dtype",
+        product="dense",
     )
-
-
-def _product_facts(a_shape: Sequence[int], a_type: str, b_shape: Sequence[int], b_type: str) -> tuple[Any, str]:
-    product = F.linear(torch.empty(a_shape, device="meta"), torch.empty(b_shape, device="meta"))
-    return tuple(product.shape), dtype_name(product.dtype)
-
-
-def _product_cost(a_shape: Sequence[int], *others: Any) -> tuple[int, str]:
-    shape, kind = _product_facts(a_shape, *others)
-    return math.prod(shape) * a_shape[-1], kind
-
-
-def _product_sizes(s: Setting) -> Inputs:
-    return Inputs([(32, s.width), Q8_1.name, (2 * s.width, s.width), Q4_0.name])
 
 
 def _dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -162,7 +148,7 @@ def _small_matrices(s: Setting) -> Tensor:
     return s.normal(s.width**2 // 16, 4, 4)
 
 
-CASES = [
+_CASES = [
     *FORMULA_CASES,
     Case(
         "rms_norm",
@@ -178,6 +164,5 @@ CASES = [
     *_position_cases(),
     *_codec_cases(),
     *_product_cases(),
-    Case("ggml_gemm_facts", _product_facts, _product_sizes),
-    Case("ggml_gemm_cost", _product_cost, _product_sizes),
 ]
+CASES = {case.name: case for case in _CASES}

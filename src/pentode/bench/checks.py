@@ -13,25 +13,36 @@ from pentode.bench.case import Case, Inputs
 _MOST_TOLERANCE = 0.05  # however badly PyTorch does
 
 
-def check(case: Case, inputs: Inputs) -> tuple[float, float, dict[str, float]]:
-    """The error, its tolerance, and what quantisation lost. The inputs are left as they were."""
+class Reference:
+    """The exact result of a case, and the tolerance that PyTorch's own error earns. It changes no input."""
 
-    def outcome(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any]:
-        if not case.in_place:
-            return tree_leaves(function(*arguments))
+    def __init__(self, case: Case, inputs: Inputs) -> None:
+        self._case = case
+        widened = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, inputs.for_pytorch)
+        self._exact, eager = self._outcome(case.plain, widened), self._outcome(case.plain, inputs.for_pytorch)
+        epsilon = max((torch.finfo(x.dtype).eps for x in eager if x.is_floating_point()), default=0)
+        self.tolerance = min(2 * self._distance(eager) + 4 * epsilon + case.slack, _MOST_TOLERANCE)
+
+    def error(self, function: Callable[..., Any], arguments: Sequence[Any]) -> float:
+        return self._distance(self._outcome(function, arguments))
+
+    def _outcome(self, function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
+        if not self._case.in_place:
+            return tensors_in(function(*arguments))
         function(*(arguments := cloned(arguments)))
         return tensors_in(arguments)
 
-    plain = inputs.plain or inputs.ours
-    ours, eager = outcome(case.operator, inputs.ours), outcome(case.plain, plain)
-    exact = outcome(case.plain, _widened(plain))
-    epsilon = max((torch.finfo(x.dtype).eps for x in tensors_in(eager) if x.is_floating_point()), default=0)
-    tolerance = min(2 * _error(eager, exact) + 4 * epsilon + case.slack, _MOST_TOLERANCE)
-    error, quality = _error(ours, exact), {}
-    if inputs.unquantized and math.isfinite(error):
-        original = case.plain(*(x.float() for x in inputs.unquantized))
-        quality["cosine"] = float(torch.cosine_similarity(ours[0].double().flatten(), original.double().flatten(), 0))
-    return error, tolerance, quality
+    def _distance(self, results: list[Tensor]) -> float:
+        return max(map(_worst, results, self._exact)) if len(results) == len(self._exact) else math.inf
+
+
+def quality(case: Case, inputs: Inputs) -> dict[str, float]:
+    """How near a product of quantised values is to that of the values that they were rounded from."""
+    if not inputs.unquantized:
+        return {}
+    pair = case.operator(*inputs.ours), case.plain(*(x.float() for x in inputs.unquantized))
+    rounded, original = (x.double().flatten() for x in pair)
+    return {"cosine": float(torch.cosine_similarity(rounded, original, 0))}
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -42,21 +53,10 @@ def cloned(arguments: Sequence[Any]) -> Any:
     return tree_map_only(Tensor, lambda x: x.clone(), arguments)
 
 
-def _widened(arguments: Sequence[Any]) -> Any:
-    return tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, arguments)
-
-
-def _error(results: list[Any], exact: list[Any]) -> float:
-    return max(map(_worst, results, exact)) if len(results) == len(exact) else math.inf
-
-
-def _worst(got: Any, wanted: Any) -> float:
+def _worst(got: Tensor, wanted: Tensor) -> float:
     """The largest difference over the largest value, so that one wrong element shows among millions."""
-    if not isinstance(wanted, Tensor):
-        return 0 if got == wanted else math.inf
-    if got.numel() != wanted.numel() or got.shape not in (wanted.shape, (wanted.numel(),)):  # BLAS's buffers are flat
+    if got.shape not in (wanted.shape, (wanted.numel(),)):  # BLAS's buffers are flat
         return math.inf
     wanted = wanted.double()
-    low, high = got.reshape(wanted.shape).to(torch.float64, copy=True).sub_(wanted).aminmax()
-    difference, size = float(high.maximum(-low)), float(max(map(torch.abs, wanted.aminmax())))
-    return math.inf if math.isnan(difference) else difference / (size or 1)
+    difference = float(got.reshape(wanted.shape).to(torch.float64, copy=True).sub_(wanted).abs_().max())
+    return math.inf if math.isnan(difference) else difference / (float(wanted.abs().max()) or 1)

@@ -1,4 +1,4 @@
-"""What a device can do at best, measured, and the least time that this leaves for a cost."""
+"""What a device can do at best, measured, and how near a result comes to it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,60 +7,75 @@ from pathlib import Path
 
 import torch
 
-from pentode.backends.cpu import isa
 from pentode.backends.select import backend_for
 from pentode.bench.peaks import peak_probe
+from pentode.bench.result import Result
 from pentode.bench.timing import Rotation, Runner, time_calls
-from pentode.core.facts import Cost, dtype_name
+from pentode.core.facts import dtype_name
 
 _ROUNDS = 11
-_MATRIX_SIZES = {"cpu": 1024, "cuda": 8192}
-_LEAST_BYTES, _MOST_BYTES = 2**27, 2**30  # a virtual machine reports the caches of its whole host
-
-
-@dataclass(frozen=True)
-class Limits:
-    bandwidth: dict[str, float]  # bytes read and written each second, in a "read", a "copy" and an "update" in place
-    arithmetic: dict[str, float]  # operations each second, by the factors' type
-    working_set: int  # bytes that the caches cannot hold
-
-    def binding(self, cost: Cost, traffic: str, arithmetic: str) -> tuple[str, float]:
-        """The limit that takes longest over this cost, and its seconds."""
-        floors = {traffic: cost.bytes / self.bandwidth[traffic]}
-        floors[arithmetic] = cost.operations / self.arithmetic[arithmetic]
-        return max(floors.items(), key=lambda floor: floor[1])
-
-
-def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
-    working_set = min(max(4 * _cache_bytes(device), _LEAST_BYTES), _MOST_BYTES)
-    bandwidth = _best_rates(list(_streams(device, working_set)), device)
-    arithmetic = _best_rates(list(_multipliers(device, dtype)), device)
-    # Halves can always be widened.
-    arithmetic[dtype_name(dtype)] = max(arithmetic[dtype_name(dtype)], arithmetic["float32"])
-    return Limits(bandwidth, arithmetic, working_set)
-
+_CPU_MATRIX, _GPU_MATRIX = 1024, 8192
+_LEAST_BYTES, _MOST_BYTES = 2**27, 2**30  # a virtual machine may report no caches, or those of its whole host
 
 _Probe = tuple[str, Runner, int]  # a limit, something that strives for it, and its bytes or operations
 
 
-def _streams(device: torch.device, nbytes: int) -> Iterator[_Probe]:
-    source, target = (backend_for(device).empty(nbytes // 4).fill_(1) for _ in range(2))
-    yield "read", source.sum, nbytes
-    yield "copy", partial(target.copy_, source), 2 * nbytes
-    yield "update", target.neg_, 2 * nbytes
+@dataclass(frozen=True)
+class Limits:
+    bandwidth: dict[str, float]  # bytes each second: to "read", to "write" results elsewhere, and to "update" in place
+    arithmetic: dict[str, float]  # operations each second, by the factors' type
+
+    def share(self, result: Result) -> tuple[str, float]:
+        """The limit that allows the least speed, and the share of it that Pentode reached."""
+        floors = {
+            result.traffic: result.cost.bytes / self.bandwidth[result.traffic],
+            result.arithmetic: result.cost.operations / self.arithmetic[result.arithmetic],
+        }
+        name = max(floors, key=floors.__getitem__)
+        return name, floors[name] / result.seconds
+
+    def raised_to(self, other: "Limits") -> "Limits":
+        return Limits(
+            {name: max(rate, other.bandwidth[name]) for name, rate in self.bandwidth.items()},
+            {name: max(rate, other.arithmetic[name]) for name, rate in self.arithmetic.items()},
+        )
+
+
+def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
+    arithmetic = _best_rates(list(_multipliers(device, dtype)), device)
+    arithmetic[dtype_name(dtype)] = max(arithmetic[dtype_name(dtype)], arithmetic["float32"])  # halves can be widened
+    return Limits(_best_rates(list(_streams(device)), device), arithmetic)
+
+
+def product_arithmetic(device: torch.device, dtype: torch.dtype, is_packed: bool) -> str:
+    """The limit on a product. With enough rows to meet it, a GPU decodes packed weights to floats."""
+    return "int8" if is_packed and device.type == "cpu" else dtype_name(dtype)
+
+
+def working_set(device: torch.device) -> int:
+    """So many bytes that the caches hold few of them."""
+    return min(max(4 * _cache_bytes(device), _LEAST_BYTES), _MOST_BYTES)
+
+
+def _streams(device: torch.device) -> Iterator[_Probe]:
+    nbytes = working_set(device)
+    # The backend's buffers, since on the CPU those have huge pages, as weights do.
+    a, b, out = (backend_for(device).empty(nbytes // 4).fill_(1) for _ in range(3))
+    yield "read", a.sum, nbytes
+    yield "read", partial(torch.dot, a, b), 2 * nbytes
+    yield "write", partial(out.copy_, a), 2 * nbytes
+    yield "write", partial(torch.add, a, b, out=out), 3 * nbytes
+    yield "update", out.neg_, 2 * nbytes
 
 
 def _multipliers(device: torch.device, dtype: torch.dtype) -> Iterator[_Probe]:
-    size = _MATRIX_SIZES[device.type]
+    size = _CPU_MATRIX if device.type == "cpu" else _GPU_MATRIX
     for kind in dict.fromkeys([torch.float32, dtype]):
         a, b, out = torch.randn(3, size, size, dtype=kind, device=device)
         yield dtype_name(kind), partial(torch.mm, a, b.T, out=out), 2 * size**3
     if device.type == "cpu":
-        yield "float32", *peak_probe(isa.chosen(), on_bytes=False)
-        yield "int8", *peak_probe(isa.chosen(), on_bytes=True)
-    else:
-        a, b = torch.randint(-128, 128, (2, size, size), dtype=torch.int8, device=device)
-        yield "int8", partial(torch._int_mm, a, b.T), 2 * size**3
+        yield "float32", *peak_probe(on_bytes=False)
+        yield "int8", *peak_probe(on_bytes=True)
 
 
 def _best_rates(probes: list[_Probe], device: torch.device) -> dict[str, float]:

@@ -1,54 +1,66 @@
-"""Time one operator's case beside PyTorch."""
+"""Time one operator's case beside PyTorch, and check each side's result."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pentode.bench.case import Case, Setting
-from pentode.bench.checks import check, cloned, tensors_in
-from pentode.bench.limits import Limits
-from pentode.bench.result import OURS, Result
+from pentode.bench.checks import Reference, cloned, quality, tensors_in
+from pentode.bench.limits import product_arithmetic, working_set
+from pentode.bench.result import OURS, Result, Side
 from pentode.bench.timing import Rotation, repeated, seconds_of, time_calls
 from pentode.core.errors import DeviceError, first_line
 from pentode.core.facts import Cost, dtype_name
 from pentode.core.sizes import ceil_div
-from pentode.ops.analysis import cost as cost_of
-from pentode.ops.analysis import facts
+from pentode.ops import analysis
 from pentode.ops.packed import PackedTensor
 
+_ROUNDS = 7
 
-def time_case(case: Case, setting: Setting, limits: Limits, rounds: int, compiles: bool, graphs: bool) -> Result:
+
+def time_case(case: Case, setting: Setting, compiles: bool) -> Result:
     torch.manual_seed(0)
-    inputs, device = case.inputs(setting), setting.device.type
-    tensors, plain = tensors_in(inputs.ours), inputs.plain or inputs.ours
-    cost = cost_of(case.operator, *inputs.ours) if tensors else Cost(0, 0)
+    inputs, device = case.inputs(setting), setting.device
+    cost = analysis.cost(case.operator, *inputs.ours)
+    calls = {OURS: (case.operator, inputs.ours), "PyTorch": (case.plain, inputs.for_pytorch)}
+    if compiles:
+        calls["compiled"] = _compiled(case.plain), inputs.for_pytorch
 
     def rotation(function: Callable[..., Any], arguments: Sequence[Any]) -> Rotation:
         dense = sum(x.nbytes for x in tensors_in(arguments) if not isinstance(x, PackedTensor))
-        copies = ceil_div(limits.working_set, max(cost.bytes, dense)) if tensors else 1
+        copies = ceil_div(working_set(device), max(cost.bytes, dense))
         return Rotation(function, [cloned(arguments) for _ in range(copies)])
 
-    rotations = {OURS: rotation(case.operator, inputs.ours), "PyTorch": rotation(case.plain, plain)}
-    if compiles and tensors:
-        rotations["compiled"] = rotation(_compiled(case.plain), plain)
-    first_calls = {name: seconds_of(repeated(call, [], 1, device)) for name, call in rotations.items()}
-    times = time_calls(rotations, device, rounds, in_graph=graphs and device == "cuda" and bool(tensors))
+    rotations = {side: rotation(*call) for side, call in calls.items()}
+    firsts = {side: seconds_of(repeated(call, [], 1, device.type)) for side, call in rotations.items()}
+    times = time_calls(rotations, device.type, _ROUNDS, in_graph=case.in_graph and device.type == "cuda")
     rotations.clear()
 
-    arithmetic = dtype_name(setting.dtype) if case.arithmetic == "dtype" else case.arithmetic
-    limit, floor = limits.binding(cost, _traffic(case, inputs.ours, cost), arithmetic) if tensors else ("host", 0)
-    shapes = [f"{x.format if isinstance(x, PackedTensor) else dtype_name(x.dtype)}{list(x.shape)}" for x in tensors]
-    # Checked last, so that the call takes the same path as those that were timed.
-    return Result(case.name, ", ".join(shapes), times, first_calls, cost, limit, floor, *check(case, inputs))
+    # Checked last, so that a call takes the same path as those that were timed.
+    reference = Reference(case, inputs)
+    return Result(
+        name=case.name,
+        inputs=", ".join(map(_described, tensors_in(inputs.ours))),
+        cost=cost,
+        traffic=_traffic(case, inputs.ours, cost),
+        arithmetic=product_arithmetic(device, setting.dtype, case.product == "packed") if case.product else "float32",
+        sides={side: Side(times[side], firsts[side], reference.error(*call)) for side, call in calls.items()},
+        tolerance=reference.tolerance,
+        quality=quality(case, inputs),
+    )
+
+
+def _described(x: torch.Tensor) -> str:
+    return f"{x.format if isinstance(x, PackedTensor) else dtype_name(x.dtype)}{list(x.shape)}"
 
 
 def _traffic(case: Case, arguments: Sequence[Any], cost: Cost) -> str:
     if case.in_place:
         return "update"
-    results = facts(case.operator, *arguments)
-    written = sum(fact.nbytes for fact in (results if isinstance(results, tuple | list) else [results]))
-    return "read" if written < cost.bytes / 10 else "copy"
+    written = sum(fact.nbytes for fact in tree_leaves(analysis.facts(case.operator, *arguments)))
+    return "read" if written < cost.bytes / 10 else "write"
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

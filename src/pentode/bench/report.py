@@ -34,17 +34,8 @@ def hardware(device: torch.device) -> dict[str, str]:
     processor = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t :")
-    return {"processor": processor, "system": platform.platform(), "device": str(device)} | backend_for(
-        device
-    ).describe()
-
-
-def versions() -> dict[str, str]:
-    found = {"pentode": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("llvmlite", "triton", "transformers"):
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+    host = {"processor": processor, "system": platform.platform(), "device": str(device)}
+    return host | backend_for(device).describe()
 
 
 def write_json(path: Path, report: Report) -> None:
@@ -52,32 +43,42 @@ def write_json(path: Path, report: Report) -> None:
         "version": JSON_VERSION,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "hardware": report.hardware,
-        "versions": versions(),
+        "versions": _versions(),
         "settings": report.settings,
-        "limits": {
-            "bytes_per_second": report.limits.bandwidth,
-            "operations_per_second": report.limits.arithmetic,
-            "working_set_bytes": report.limits.working_set,
-        },
-        "results": [_record(result) for result in report.results],
+        "limits": {"bytes_per_second": report.limits.bandwidth, "operations_per_second": report.limits.arithmetic},
+        "results": [_record(result, report.limits) for result in report.results],
         "notes": report.notes,
     }
     with whole_file(path) as file:
         file.write(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def _record(result: Result) -> dict[str, Any]:
+def _versions() -> dict[str, str]:
+    found = {"pentode": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("llvmlite", "triton", "transformers"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _record(result: Result, limits: Limits) -> dict[str, Any]:
+    limit, share = limits.share(result)
     return {
         "name": result.name,
         "inputs": result.inputs,
-        "seconds": {side: t._asdict() | {"first": result.first_calls[side]} for side, t in result.times.items()},
         "operations": result.cost.operations,
         "bytes": result.cost.bytes,
-        "limit": result.limit,
-        "share_of_limit": result.share,
-        "correct": result.is_correct,
-        "error": _finite(result.error),
-        "tolerance": result.tolerance,
+        "limit": limit,
+        "share": share,
+        "tolerance": _finite(result.tolerance),
+        "sides": {
+            name: {
+                "seconds": side.seconds._asdict() | {"first": side.first},
+                "error": _finite(side.error),
+                "correct": result.is_correct(name),
+            }
+            for name, side in result.sides.items()
+        },
         "quality": {heading: _finite(figure) for heading, figure in result.quality.items()},
     }
 

@@ -1,6 +1,7 @@
 """What is known of a case once it has run."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pentode.bench.timing import Spread
 from pentode.core.facts import Cost
@@ -8,27 +9,28 @@ from pentode.core.facts import Cost
 OURS = "pentode"
 
 
+class Side(NamedTuple):
+    """Pentode's figures, or a rival's."""
+
+    seconds: Spread  # of one call
+    first: float  # the seconds of the first call, which compiles kernels or loads them
+    error: float  # scaled so that a result of zeros has about 1
+
+
 @dataclass(frozen=True)
 class Result:
     name: str
     inputs: str
-    times: dict[str, Spread]  # of one call: ours, then each rival's
-    first_calls: dict[str, float]  # which compile kernels, or load them
     cost: Cost
-    limit: str  # the one that binds
-    floor: float  # the seconds that it allows
-    error: float  # scaled so that a result of zeros has about 1
+    traffic: str  # the names of the two limits that apply
+    arithmetic: str
+    sides: dict[str, Side]
     tolerance: float
     quality: dict[str, float]  # what quantisation lost
 
     @property
-    def is_correct(self) -> bool:
-        return self.error <= self.tolerance
-
-    @property
     def seconds(self) -> float:
-        return self.times[OURS].median
+        return self.sides[OURS].seconds.median
 
-    @property
-    def share(self) -> float:
-        return self.floor / self.seconds
+    def is_correct(self, side: str = OURS) -> bool:
+        return self.sides[side].error <= self.tolerance

@@ -1,5 +1,6 @@
 """The same model in transformers."""
 
+import os
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from pentode.bench.workloads import Workload
 from pentode.core.errors import ModelError, first_line
 from pentode.files.gguf import is_gguf
 from pentode.files.source import local_file
+from pentode.t5.config import Config
+
+RIVAL = "transformers"
 
 
 def load_rival(source: str, has_decoder: bool, device: torch.device, dtype: torch.dtype) -> Any:
@@ -27,7 +31,7 @@ def load_rival(source: str, has_decoder: bool, device: torch.device, dtype: torc
         source, options["gguf_file"] = str(path.parent), path.name
     try:
         loader = transformers.AutoModelForSeq2SeqLM if has_decoder else transformers.AutoModelForTextEncoding
-        model, found = loader.from_pretrained(source, **options)
+        model, found = loader.from_pretrained(os.path.expanduser(source), **options)
         model.to(device)
     except Exception as error:  # it has no one kind for a checkpoint that it cannot use
         raise ModelError(f"transformers cannot load it ({first_line(error)})") from None
@@ -36,7 +40,7 @@ def load_rival(source: str, has_decoder: bool, device: torch.device, dtype: torc
     return model
 
 
-def rival_runner(model: Any, work: Workload, start_token: int, end_token: int) -> Runner:
+def rival_runner(model: Any, work: Workload, config: Config) -> Runner:
     """It returns what `pentode_runner`'s does. Decoding is greedy, whatever the checkpoint's own defaults."""
     from transformers import GenerationConfig
 
@@ -44,7 +48,8 @@ def rival_runner(model: Any, work: Workload, start_token: int, end_token: int) -
     ids, mask = (pad_sequence(rows, batch_first=True) for rows in (sources, [*map(torch.ones_like, sources)]))
     if not work.new_tokens:
         return torch.no_grad()(lambda: model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state)
-    tokens = {"decoder_start_token_id": start_token, "eos_token_id": end_token, "pad_token_id": end_token}
-    model.generation_config = GenerationConfig(**tokens)
+    model.generation_config = GenerationConfig(
+        decoder_start_token_id=config.start_token, eos_token_id=config.end_token, pad_token_id=config.end_token
+    )
     lengths = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens}
     return lambda: model.generate(input_ids=ids, attention_mask=mask, **lengths)[:, 1:].tolist()

@@ -27,6 +27,10 @@ class Workload:
     sources: list[list[int]]
     new_tokens: int  # none means the encoder alone
 
+    def __str__(self) -> str:
+        lengths = [len(source) for source in self.sources]
+        return f"sources: {len(lengths)}, tokens in all: {sum(lengths)}, new tokens for each: {self.new_tokens}"
+
 
 def workload(lengths: Sequence[int], new_tokens: int, *, words: int = WORDS, end_token: int = END_TOKEN) -> Workload:
     draw = random.Random(0)
