@@ -4,64 +4,33 @@ python benchmarks/formulas.py [--device cuda] [--dtypes float32,float16] [--only
 """
 
 import argparse
-import ast
 import itertools
 import re
 from functools import partial
 
 import torch
-from plain_operators import OPERATORS
-from torch.utils._pytree import tree_leaves, tree_map_only
 from workloads import print_table, repeated, time_in_turns
 
 import pentode
-from pentode import ops
-
-CHANNELS = 4096
-
-
-def arguments_for(words, shape, dtype, device):
-    def parse(word):
-        if word.startswith("["):
-            return [parse(part) for part in word[1:-1].split(",")]
-        if word in "lhLH":
-            return torch.full(shape[-1:] if word.isupper() else [1], -0.2 if word in "lL" else 0.7, device=device)
-        if word in "xXb":
-            values = torch.empty(shape, device=device).uniform_(0.1, 0.9)
-            return values > 0.5 if word == "b" else (values + (word == "X")).to(dtype)
-        return ast.literal_eval(word)
-
-    return [parse(word) for word in words.split()]
+from pentode.bench.case import Setting
+from pentode.bench.checks import Reference, tensors_in
+from pentode.bench.formula_cases import FORMULA_CASES
 
 
-def tensors_in(values):
-    return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
-
-
-def checked_bytes(name, plain, arguments):
-    """The bytes that the operator must move. Its answers must be the plain version's."""
-    wide = tree_map_only(torch.Tensor, lambda x: x.float().clone() if x.is_floating_point() else x.clone(), arguments)
-    results, answers = tensors_in(getattr(ops, name)(*arguments)), plain(*wide)
-    for got, wanted in zip(results, tensors_in(wide if results[0] is arguments[0] else answers), strict=False):
-        tolerance = 2**-7 if got.itemsize == 2 else 1e-3  # a few fake-quantised ties may fall the other way
-        assert (got.float() - wanted.float()).norm() <= tolerance * wanted.float().norm(), name
-    read = tensors_in(arguments)[name == "apply_adagrad_da" :]
-    return sum(x.nbytes for x in read + results)
-
-
-def large(names, dtype, device, compiles):
-    shape, calls = ((2**14, CHANNELS), 10) if device == "cuda" else ((2**13, CHANNELS), 1)
-    source, target = torch.rand(2, *shape, device=device)
-    print(f"\n{dtype}, {shape}: GB/s, the share of a copy's, and the speed over eager and over torch.compile")
-    for name in names:
-        words, plain = OPERATORS[name]
-        if dtype != torch.float32 and name.startswith(("fake_quant", "logical")):
+def large(cases, dtype, device, compiles):
+    width, calls = (8192, 10) if device == "cuda" else (5792, 1)
+    source, target = torch.rand(2, width, width, device=device)
+    print(f"\n{dtype}, {width} x {width}: GB/s, the share of a copy's, and the speed over eager and over torch.compile")
+    for case in cases:
+        if dtype != torch.float32 and case.name.startswith(("fake_quant", "logical")):
             continue
-        arguments = arguments_for(words, (shape[0] * (4 if name == "logical_or" else 1), shape[1]), dtype, device)
-        nbytes = checked_bytes(name, plain, arguments)
+        inputs = case.inputs(Setting(torch.device(device), dtype, width * (2 if case.name == "logical_or" else 1)))
+        arguments, reference = inputs.ours, Reference(case, inputs)
+        assert reference.error(case.operator, arguments) <= reference.tolerance, case.name
+        nbytes = pentode.cost(case.operator, *arguments).bytes
         torch.compiler.reset()
-        functions = {"pentode": getattr(ops, name), "eager": plain}
-        functions |= {"compiled": torch.compile(plain, fullgraph=True, dynamic=False)} if compiles else {}
+        functions = {"pentode": case.operator, "eager": case.plain}
+        functions |= {"compiled": torch.compile(case.plain, fullgraph=True, dynamic=False)} if compiles else {}
         runners = {key: repeated(function, arguments, calls, device) for key, function in functions.items()}
         times = {key: median for key, (median, _, _) in time_in_turns(runners, rounds=5).items()}
         rivals = "".join(f"{times[key] / times['pentode']:7.2f}x" for key in functions if key != "pentode")
@@ -69,17 +38,16 @@ def large(names, dtype, device, compiles):
         pair = {"pentode": runners["pentode"], "copy": repeated(target.copy_, [source], calls, device)}
         ours, copying = (median / calls for median, _, _ in time_in_turns(pair, rounds=31).values())
         speed, copy = nbytes / ours, 2 * source.nbytes / copying
-        print(f"  {name:<52}{speed / 1e9:8.1f}{speed / copy:7.0%}{rivals}", flush=True)
+        print(f"  {case.name:<52}{speed / 1e9:8.1f}{speed / copy:7.0%}{rivals}", flush=True)
 
 
-def tiny(names):
+def tiny(cases):
     print("\nMicroseconds for a call on 16 elements, and eager PyTorch's")
-    for name in names:
-        words, plain = OPERATORS[name]
-        arguments = arguments_for(words, (4, 4), torch.float32, "cpu")
-        runners = {f: repeated(f, arguments, 200, "cpu") for f in (getattr(ops, name), plain)}
+    for case in cases:
+        arguments = case.inputs(Setting(torch.device("cpu"), torch.float32, width=4)).ours
+        runners = {f: repeated(f, arguments, 200, "cpu") for f in (case.operator, case.plain)}
         times = time_in_turns(runners, rounds=51).values()
-        print(f"  {name:<52}" + "".join(f"{median / 200 * 1e6:7.1f}" for median, _, _ in times))
+        print(f"  {case.name:<52}" + "".join(f"{median / 200 * 1e6:7.1f}" for median, _, _ in times))
 
 
 def learnt_ranges(device):
@@ -121,12 +89,12 @@ def main():
     parser.add_argument("--only", default="")
     parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args()
-    names = [name for name in OPERATORS if re.search(options.only, name)]
+    cases = [case for case in FORMULA_CASES if re.search(options.only, case.name)]
     for dtype in filter(None, options.dtypes.split(",")):
-        large(names, getattr(torch, dtype), options.device, not options.no_compile)
+        large(cases, getattr(torch, dtype), options.device, not options.no_compile)
     if options.device == "cpu":
-        tiny(names)
-    if any("per_channel" in name for name in names):
+        tiny(cases)
+    if any("per_channel" in case.name for case in cases):
         learnt_ranges(options.device)
 
 

@@ -1,83 +1,22 @@
-"""The workloads. Outputs have a forced length, so the time does not depend on which ids are used."""
+"""The workloads of the published figures, and how these scripts print times. The clocks are `pentode bench`'s."""
 
-import random
-import statistics
 import sys
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from pentode.bench.timing import captured as captured
+from pentode.bench.timing import repeated as repeated
+from pentode.bench.timing import time_in_turns as time_in_turns
+from pentode.bench.workloads import END_TOKEN as END_TOKEN
+from pentode.bench.workloads import SHAPES
+from pentode.bench.workloads import Workload as Workload
+from pentode.bench.workloads import pentode_runner as pentode_runner
+from pentode.bench.workloads import workload as workload
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.formats import random_blocks as random_blocks
 
 MODEL = "google/flan-t5-base"
-END_TOKEN = 1
-
-# Of 32 sentences to translate.
-_SENTENCE_LENGTHS = [21, 27, 30, 25, 22, 28, 31, 26, 27, 33, 36, 31, 28, 34, 37, 32]
-_SENTENCE_LENGTHS += [21, 27, 30, 25, 26, 32, 35, 30, 25, 31, 34, 29, 21, 27, 30, 25]
-
-
-@dataclass(frozen=True)
-class Workload:
-    sources: list[list[int]]
-    new_tokens: int  # none means the encoder alone
-
-
-def workload(lengths, new_tokens):
-    draw = random.Random(0)
-    return Workload([[*draw.choices(range(3, 32000), k=length - 1), END_TOKEN] for length in lengths], new_tokens)
-
-
-WORKLOADS = {"A": workload([128], 64), "B": workload([512], 0), "C": workload(_SENTENCE_LENGTHS, 32)}
-
-
-def pentode_runner(model, work, **options):
-    if not work.new_tokens:
-        return lambda: model.encode(work.sources)
-
-    def run():
-        results = model.generate(
-            work.sources, min_new_tokens=work.new_tokens, max_new_tokens=work.new_tokens, **options
-        )
-        assert [len(result.ids) for result in results] == [work.new_tokens] * len(work.sources)
-
-    return run
-
-
-def repeated(function, arguments, calls, device):
-    """A runner that makes so many calls, then waits for the device."""
-
-    def run():
-        for _ in range(calls):
-            function(*arguments)
-        if device == "cuda":
-            torch.cuda.synchronize()
-
-    return run
-
-
-def time_in_turns(runners, rounds, rest=0.0, warms=True):
-    """Seconds for each runner: (median, least, most). They take turns, so a drifting machine slows them alike."""
-    times = {name: [] for name in runners}
-    for _ in range(warms + rounds):
-        for name, run in runners.items():
-            time.sleep(rest)
-            start = time.perf_counter()
-            run()
-            times[name].append(time.perf_counter() - start)
-    return {name: (statistics.median(t[warms:]), min(t[warms:]), max(t[warms:])) for name, t in times.items()}
-
-
-def captured(function, calls):
-    """A function that replays so many calls from a CUDA graph, which leaves out the host's time."""
-    function()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for _ in range(calls):
-            function()
-    return graph.replay
+WORKLOADS = {"A": workload(*SHAPES["decode"]), "B": workload(*SHAPES["encode"]), "C": workload(*SHAPES["batch"])}
 
 
 def compare(title, functions, baseline, device, calls=None, in_graph=False, rest=0.0):
