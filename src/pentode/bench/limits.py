@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from pentode.backends.select import backend_for
-from pentode.bench.peaks import peak_probe
+from pentode.bench.peaks import peak_rate
 from pentode.bench.result import Result
 from pentode.bench.timing import Rotation, Runner, time_calls
 from pentode.core.facts import dtype_name
@@ -42,7 +42,9 @@ class Limits:
 
 
 def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
-    arithmetic = _best_rates(list(_multipliers(device, dtype)), device)
+    arithmetic = _best_rates(list(_products(device, dtype)), device)
+    if device.type == "cpu":
+        arithmetic |= {"float32": max(arithmetic["float32"], peak_rate(False)), "int8": peak_rate(True)}
     arithmetic[dtype_name(dtype)] = max(arithmetic[dtype_name(dtype)], arithmetic["float32"])  # halves can be widened
     return Limits(_best_rates(list(_streams(device)), device), arithmetic)
 
@@ -68,14 +70,11 @@ def _streams(device: torch.device) -> Iterator[_Probe]:
     yield "update", out.neg_, 2 * nbytes
 
 
-def _multipliers(device: torch.device, dtype: torch.dtype) -> Iterator[_Probe]:
+def _products(device: torch.device, dtype: torch.dtype) -> Iterator[_Probe]:
     size = _CPU_MATRIX if device.type == "cpu" else _GPU_MATRIX
     for kind in dict.fromkeys([torch.float32, dtype]):
         a, b, out = torch.randn(3, size, size, dtype=kind, device=device)
         yield dtype_name(kind), partial(torch.mm, a, b.T, out=out), 2 * size**3
-    if device.type == "cpu":
-        yield "float32", *peak_probe(on_bytes=False)
-        yield "int8", *peak_probe(on_bytes=True)
 
 
 def _best_rates(probes: list[_Probe], device: torch.device) -> dict[str, float]:

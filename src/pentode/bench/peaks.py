@@ -10,21 +10,23 @@ from pentode.backends.cpu.jit import Chunk, kernel
 from pentode.backends.cpu.maths import fma
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.cpu.threads import Schedule
-from pentode.bench.timing import Runner
+from pentode.bench.timing import seconds_of
 
 _STEPS = 2**15
-_CHUNKS_PER_THREAD = 32
+_CHUNKS_PER_THREAD = 16
+_RUNS = 200  # of about a millisecond, so that some fall between a busy machine's other work
 
 
-def peak_probe(on_bytes: bool) -> tuple[Runner, int]:
-    """A runner on all threads, and the operations that it does."""
+def peak_rate(on_bytes: bool) -> float:
+    """Operations each second on all threads, with float32 factors or 8-bit ones."""
     isa, threads = chosen(), torch.get_num_threads()
     chunks, chains = _CHUNKS_PER_THREAD * threads, _chains(isa)
     seeds, out = torch.full((chunks + chains, isa.lanes), 0.5).view(I32 if on_bytes else F32).split([chains, chunks])
     # The kernel cache knows only the backends' source, so this file's is made part of the key.
     task = multiply_adds.task(chunks, seeds=seeds, out=out, steps=_STEPS, source=Path(__file__).read_bytes())
     per_lane = (2 if isa.is_portable else 4) if on_bytes else 1
-    return Schedule([task], isa, threads).run, 2 * per_lane * isa.lanes * chains * _STEPS * chunks
+    run = Schedule([task], isa, threads).run
+    return 2 * per_lane * isa.lanes * chains * _STEPS * chunks / min(seconds_of(run) for _ in range(_RUNS))
 
 
 @kernel

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pentode.bench.result import Result
 
 _WIDTHS = {"cpu": 2048, "cuda": 4096}  # T5-XL's and T5-XXL's
-_WIDTH_STEP, _MOST_WIDTH = 256, 8192  # a K-quant's block; and a width whose checks take about 12 GB
+_WIDTH_STEP, _MOST_WIDTH = 256, 8192  # a K-quant's block; past the other, the float64 checks need tens of GB
 
 
 def bench(
