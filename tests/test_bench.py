@@ -108,6 +108,7 @@ def test_a_wrong_rival_gets_no_ratio(bench, monkeypatch):
     status, output, _, results = bench("atan", "--width", 256, "--compile")
     assert (status, verdicts(results["atan"])) == (0, {OURS: True, "PyTorch": True, "compiled": False})
     assert (output.count("x)"), output.count("(wrong)")) == (1, 1)
+    assert "the result from compiled is wrong" in output
 
 
 def test_the_plot_names_each_point_and_limit(bench, tmp_path):

@@ -27,7 +27,7 @@ from pentode.t5.weights import load_weights
 
 _ROUNDS = 3
 _PROMPTS = PROMPTS[::4]
-# For float32, and for 16-bit arithmetic or inputs that are rounded to 8 bits.
+# For float32; and for 16-bit arithmetic or inputs that are rounded to 8 bits, which cost up to 0.04 on small models.
 _EXACT, _ROUNDED = 1e-3, 0.15
 
 _Timed = dict[str, tuple[Spread, float, Any]]  # each side's times, its first call's, and its last answer

@@ -123,8 +123,10 @@ def _print(report: "Report") -> None:
     print_sections([("machine", list(report.hardware.items())), ("settings", settings), ("limits", limits)])
     print()
     print_columns([_row(result, report.limits) for result in report.results], {"case", "limit", "check", "quality"})
-    if report.notes:
-        print("", *report.notes, sep="\n")
+    failed = {side for result in report.results for side in list(result.sides)[1:] if not result.is_correct(side)}
+    notes = [f"Where the result from {side} is wrong, its time is given no ratio." for side in sorted(failed)]
+    if notes := report.notes + notes:
+        print("", *notes, sep="\n")
 
 
 def _row(result: "Result", limits: "Limits") -> dict[str, str]:
