@@ -21,7 +21,7 @@ def peak_rate(on_bytes: bool) -> float:
     """Operations each second on all threads, with float32 factors or 8-bit ones."""
     isa, threads = chosen(), torch.get_num_threads()
     chunks, chains = _CHUNKS_PER_THREAD * threads, _chains(isa)
-    seeds, out = torch.full((chunks + chains, isa.lanes), 0.5).view(I32 if on_bytes else F32).split([chains, chunks])
+    seeds, out = torch.full((chunks + chains, isa.lanes), -2.0).view(I32 if on_bytes else F32).split([chains, chunks])
     # The kernel cache knows only the backends' source, so this file's is made part of the key.
     task = multiply_adds.task(chunks, seeds=seeds, out=out, steps=_STEPS, source=Path(__file__).read_bytes())
     per_lane = (2 if isa.is_portable else 4) if on_bytes else 1
@@ -47,7 +47,7 @@ def _chains(isa: Isa) -> int:
 def _multiply_add(total: Value, factor: Value) -> Value:
     """By the quickest instructions. The total is a factor too, so that LLVM can move nothing out of the loop."""
     if total.dtype == F32:
-        return fma(total, factor, factor)
+        return fma(total, factor, total)  # with seeds of -2, it only changes its sign
     features, halves = target().features, total.view(I16)
     as_bytes = total.view(I8).ref, factor.view(I8).ref
     if "avx512vnni" in features:
