@@ -17,6 +17,7 @@ from pentode.backends.cpu.attention import attend_batch_task, attend_task
 from pentode.backends.cpu.block_product import block_product_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
+from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task
@@ -76,7 +77,7 @@ class CpuBackend(Backend):
         return compile_jobs(jobs, numbers, tensors, self.isa)
 
     def attend(self, work: Attention) -> None:
-        self._run(attend_batch_task(work))
+        self._run(attend_few_task(work) if has_few_queries(work, self.isa) else attend_batch_task(work))
 
     def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
         return differentiate(work, gradients)

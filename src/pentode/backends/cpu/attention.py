@@ -5,7 +5,9 @@ needs no horizontal step, and the bias of a key and a vector of queries is one l
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,9 +29,10 @@ from pentode.backends.cpu.ir import (
     when,
 )
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import exp, fma, log, reciprocal_or_zero
+from pentode.backends.cpu.maths import fma, reciprocal_or_zero
 from pentode.backends.cpu.panels import VECTORS, DensePanels
 from pentode.backends.cpu.pointer import Pointer
+from pentode.backends.cpu.softmax import NO_SCORE, log_total, weight
 from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_sums
 from pentode.backends.plan import Attend
 from pentode.backends.work import MIXERS, Attention
@@ -39,9 +42,6 @@ _QUERIES = 256  # in a chunk
 _KEYS = 96  # in a block; a multiple of every tile's height
 _UNROLL = 4
 _ROWS_AHEAD = 8  # to prefetch, since the hardware does not follow rows so far apart
-
-NO_SCORE = -1e30  # a finite start for the running maximum, so that hidden keys give exp(-inf) and not NaN
-NEGLIGIBLE = -40.0  # weights below its exponential are zero: their products could be subnormal, and slow
 
 
 def attend_task(step: Attend) -> Task:
@@ -105,26 +105,40 @@ def attend(
 
 
 def attend_batch_task(work: Attention) -> Task:
-    (batch, heads, queries, head_size), keys = work.queries.shape, work.keys.shape[2]
-    tensors = {
-        name: getattr(work, name)
-        for name in ("queries", "keys", "values", "out", "log_totals", "line", "key_mask", "noise")
-    }
+    batch, heads, queries, head_size = work.queries.shape
     return attend_batch.task(
         batch * heads * ceil_div(queries, _QUERIES),
         scratch_bytes=4 * sum(_scratch_floats(head_size)),
-        **tensors,
-        strides=torch.tensor([x.stride()[1:3] for x in work[:4]], device="cpu"),
-        heads=heads,
-        query_count=queries,
-        key_count=keys,
-        offset=work.query_offset,
+        **batch_arguments(work),
+        noise=work.noise,
         threshold=work.threshold,
-        scale=work.scale,
         boost=work.boost,
-        causal=work.causal,
-        head_size=head_size,
     )
+
+
+def batch_arguments(work: Attention) -> dict[str, Any]:
+    """All but dropout's."""
+    as_given = "queries", "keys", "values", "out", "log_totals", "line", "key_mask", "scale", "causal"
+    _, heads, queries, head_size = work.queries.shape
+    return {name: getattr(work, name) for name in as_given} | {
+        "strides": torch.tensor([x.stride()[1:3] for x in work[:4]], device="cpu"),
+        "heads": heads,
+        "query_count": queries,
+        "key_count": work.keys.shape[2],
+        "offset": work.query_offset,
+        "head_size": head_size,
+    }
+
+
+def one_head(tensors: Sequence[Pointer], strides: Pointer, sequence: Value, head: Value) -> Iterator[Pointer]:
+    """The rows of each tensor, for which `strides` has those between heads and between rows."""
+    for i, x in enumerate(tensors):
+        yield (x.row(sequence) + head * strides.row(i)[0]).view(x.dtype, strides.row(i)[1])
+
+
+def line_at(line: Pointer, distance: Value, count: int) -> Pointer:
+    """The biases of so many distances, from this one up. A line's stride is its length, and its ends are flat."""
+    return line + minimum(maximum(as_value(line.stride) // 2 + distance, 0), line.stride - count)
 
 
 @kernel
@@ -138,7 +152,7 @@ def attend_batch(
     line: Pointer | None,
     key_mask: Pointer | None,
     noise: Pointer | None,
-    strides: Pointer,  # between heads and between rows, for each of the first four
+    strides: Pointer,
     heads: Value,
     query_count: Value,
     key_count: Value,
@@ -152,10 +166,7 @@ def attend_batch(
     chunks_per_head = (query_count + _QUERIES - 1) // _QUERIES
     first, pair = chunk.index % chunks_per_head * _QUERIES, chunk.index // chunks_per_head
     sequence, head, count = pair // heads, pair % heads, minimum(query_count - first, _QUERIES)
-    queries, keys, values, out = (
-        (x.row(sequence) + head * strides.row(i)[0]).view(x.dtype, strides.row(i)[1])
-        for i, x in enumerate((queries, keys, values, out))
-    )
+    queries, keys, values, out = one_head((queries, keys, values, out), strides, sequence, head)
     noise = noise and noise + pair * (query_count + key_count)
     dropout = None if noise is None else _Dropout(noise + first, count, noise + query_count, threshold)
     state = _State(chunk.scratch.view(F32), head_size)
@@ -182,7 +193,7 @@ class _Dropout:
 @dataclass(frozen=True)
 class _Scoring:
     position: Value  # of the chunk's first query
-    line: Pointer | None  # its stride is its length
+    line: Pointer | None
     key_mask: Pointer | None
     causal: bool
     dropout: _Dropout | None = None
@@ -190,8 +201,7 @@ class _Scoring:
     def biased(self, query: Value, key: Value, scores: Value) -> Value:
         distance, width = self.position + query - key, scores.lanes or 1
         if self.line is not None:
-            start = minimum(maximum(as_value(self.line.stride) // 2 + distance, 0), self.line.stride - width)
-            scores += (self.line + start).load(width)
+            scores += line_at(self.line, distance, width).load(width)
         if self.key_mask is not None:
             scores += self.key_mask[key]
         return select(vector(range(width)) < -distance, -math.inf, scores) if self.causal else scores
@@ -255,10 +265,10 @@ class _State:
             scores = scoring.biased(first, first_key + key, self._scores.row(key).load(self.width))
             self._scores.row(key).store(scores)
             new_maximum.value = maximum(scores, new_maximum.value)
-        decay = exp(old_maximum - new_maximum.value, NEGLIGIBLE)
+        decay = weight(old_maximum, new_maximum.value)
         total = Variable((self._totals + first).load(self.width) * decay)
         for key in loop(0, key_count):
-            weights = exp(self._scores.row(key).load(self.width) - new_maximum.value, NEGLIGIBLE)
+            weights = weight(self._scores.row(key).load(self.width), new_maximum.value)
             total.value += weights
             kept = scoring.dropout.applied(first, first_key + key, weights) if scoring.dropout else weights
             self._scores.row(key).store(kept)
@@ -286,8 +296,7 @@ class _State:
 
     def store_log_totals(self, out: Pointer, count: Value) -> None:
         for query in loop(0, count):
-            total = self._totals[query]
-            out[query] = select(total.equals(0.0), math.inf, self._maxima[query] + log(total))
+            out[query] = log_total(self._maxima[query], self._totals[query])
 
     def _product(self, scalars: list[Pointer], step: Index, vectors: Pointer, depth: Index) -> list[Value]:
         """For each of `scalars`, the sum over k of scalars[k * step] * vectors.row(k)."""

@@ -10,6 +10,7 @@ from pentode.formula.expression import OPERATOR_RULES, WIDE, Rules, kind_of
 
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10  # in units of 2^-176
 _SINE = (-0.1666666, 0.008333069, -0.00019809778, 2.606103e-06)  # (sin x - x) / x^3 in x^2, up to a right angle
+_POWER_OF_TWO = (1.0, 0.6931472, 0.24022648, 0.055503324, 0.009618437, 0.0013398875, 0.00015353362)  # for |x| <= 1/2
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -37,6 +38,13 @@ def exp(x: Value, floor: float = -87.0) -> Value:
     power_of_two = ((shifted.view(I32) + 127) << 23).view(F32)
     result = _polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * power_of_two
     return select(x < floor, 0.0, select(x > 88.37, math.inf, result))
+
+
+def exp_of_negative(x: Value, floor: float) -> Value:
+    """Two thirds of `exp`'s work, for x <= 0. It is as exact as x is: within 2 ulp, and one more for each unit of x."""
+    shifted = fma(x, 1 / math.log(2), ROUNDER + 127)  # its low bits are a biased exponent
+    rest = fma(x, 1 / math.log(2), (ROUNDER + 127) - shifted)
+    return select(x < floor, 0.0, _polynomial(rest, _POWER_OF_TWO) * (shifted.view(I32) << 23).view(F32))
 
 
 def log(x: Value) -> Value:

@@ -4,36 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pentode.backends.cpu.attention import NEGLIGIBLE, NO_SCORE
-from pentode.backends.cpu.ir import (
-    F32,
-    I64,
-    Value,
-    constant,
-    loop,
-    maximum,
-    minimum,
-    select,
-    share,
-    target,
-    vector,
-    when,
-)
+from pentode.backends.cpu.ir import I64, Value, loop, maximum, minimum, select, share, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.maths import exp, fma, reciprocal_or_zero
-from pentode.backends.cpu.pointer import Pointer, local
+from pentode.backends.cpu.lone_query import BACKWARDS, KEYS, MOST_RUNNING, Running, among_first, dots
+from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.plan import AttendSlots
 from pentode.backends.slots import Field
 from pentode.core.sizes import ceil_div
 
-_KEYS = 8  # in a block
-_MOST_HEADS = 16  # in a chunk
 _CHUNKS_PER_THREAD = 4
 
 
 def attend_slots_task(step: AttendSlots, threads: int) -> Task:
     slots = step.slots
-    chunk_heads = min(ceil_div(step.heads, ceil_div(threads, slots.count)), _MOST_HEADS)
+    chunk_heads = min(ceil_div(step.heads, ceil_div(threads, slots.count)), MOST_RUNNING)
     chunk_slots = ceil_div(slots.count, _CHUNKS_PER_THREAD * threads)
     return attend_slots.task(
         ceil_div(slots.count, chunk_slots) * ceil_div(step.heads, chunk_heads),
@@ -71,7 +55,7 @@ def attend_slots(
     head_size: int,
 ) -> None:
     chunks_across, values_offset = (heads + chunk_heads - 1) // chunk_heads, heads * head_size
-    group, running = chunk.index % chunks_across, _Running(head_size)
+    group, running = chunk.index % chunks_across, Running(head_size)
     keys = _Keys(memory, state, None if fresh is None else lineage, width)
 
     def own_heads() -> Iterator[tuple[Value, Value, Value]]:
@@ -92,18 +76,18 @@ def attend_slots(
                     for start in (column, values_offset + column):
                         (keys.row(slot, count - 1) + start).store((fresh.row(slot) + start).load(head_size))
 
-        for first in loop(0, count, _KEYS):
-            is_last, rows = first + _KEYS >= count, keys.block(slot, first)
-            following = keys.block(minimum(slot + is_last, slots - 1), select(is_last, 0, first + _KEYS))
-            hiding = select(vector(reversed(range(_KEYS))) < count - first, 0.0, -math.inf)
+        for first in loop(0, count, KEYS):
+            is_last, rows = first + KEYS >= count, keys.block(slot, first)
+            following = keys.block(minimum(slot + is_last, slots - 1), select(is_last, 0, first + KEYS))
+            hiding = select(among_first(count - first), 0.0, -math.inf)
             for head, own, column in own_heads():
                 # Whole rows are fetched from left to right, which the hardware follows: that is half as quick again.
                 early = select(chunks_across > 1, column, 2 * column)
                 late = early + select(chunks_across > 1, values_offset, head_size)
-                scores = _dots(queries.row(slot) + column, fetching(rows, column, following, early), head_size) + hiding
+                scores = dots(queries.row(slot) + column, fetching(rows, column, following, early), head_size) + hiding
                 if bias is not None:
                     end = minimum(count - first + bias.stride // 2, bias.stride)  # the line's last values are all alike
-                    scores += (bias.row(head) + (end - _KEYS)).load(_KEYS)
+                    scores += (bias.row(head) + (end - KEYS)).load(KEYS)
                 running.add(own, scores, fetching(rows, values_offset + column, following, late))
 
         for _, own, column in own_heads():
@@ -130,42 +114,6 @@ class _Keys:
         return self.memory.row(key * self.width + self.lineage.row(slot)[key])
 
     def block(self, slot: Value, first: Value) -> list[Pointer]:
-        """Backwards, as in the bias line. The slot's last key stands in for any past it."""
+        """The slot's last key stands in for any past it."""
         last = maximum(self.count(slot) - 1, 0)
-        return [self.row(slot, minimum(first + key, last)) for key in reversed(range(_KEYS))]
-
-
-class _Running:
-    """The running softmax of each head in a chunk."""
-
-    def __init__(self, head_size: int) -> None:
-        self._size, self._outputs = head_size, local(F32, _MOST_HEADS, head_size)
-        self._maxima, self._totals = local(F32, _MOST_HEADS), local(F32, _MOST_HEADS, _KEYS)
-
-    def start(self, head: Value) -> None:
-        self._maxima[head] = NO_SCORE
-        self._totals.row(head).store(constant(0, F32, _KEYS))
-        self._outputs.row(head).store(constant(0, F32, self._size))
-
-    def add(self, head: Value, scores: Value, values: Iterator[Pointer]) -> None:
-        largest = maximum(scores.fold(maximum), self._maxima[head])
-        weights, decay = exp(scores - largest, NEGLIGIBLE), exp(self._maxima[head] - largest, NEGLIGIBLE)
-        self._maxima[head] = largest
-        self._totals.row(head).store(fma(self._totals.row(head).load(_KEYS), decay, weights))
-        output = self._outputs.row(head).load(self._size) * decay
-        for key, row in enumerate(values):
-            output = fma(weights[key], row.load(self._size), output)
-        self._outputs.row(head).store(output)
-
-    def result(self, head: Value) -> Value:
-        return self._outputs.row(head).load(self._size) * reciprocal_or_zero(self._totals.row(head).load(_KEYS).sum())
-
-
-def _dots(query: Pointer, keys: Iterator[Pointer], size: int) -> Value:
-    lanes, parts = math.gcd(size, target().lanes), []
-    for key in keys:
-        part = query.load(lanes) * key.load(lanes)
-        for offset in range(lanes, size, lanes):
-            part = fma((query + offset).load(lanes), (key + offset).load(lanes), part)
-        parts.append(part)
-    return Value.joined(parts).sums(lanes)
+        return [self.row(slot, minimum(first + key, last)) for key in BACKWARDS]
