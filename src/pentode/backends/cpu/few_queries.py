@@ -1,4 +1,4 @@
-"""Batched attention for too few queries to fill a vector. It is bound by reading keys and values, which it does once."""
+"""Batched attention for too few queries to fill a vector. It is bound by reading keys and values, once."""
 
 import math
 from collections.abc import Iterator
