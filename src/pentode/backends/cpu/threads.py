@@ -1,7 +1,7 @@
 """Run a list of tasks in one parallel region, on PyTorch's own OpenMP threads.
 
-A thread takes the next chunk's ticket by an atomic add, then waits until every earlier task is done. Unlike barriers,
-tickets work with any number of threads, including fewer than were asked for.
+A thread waits until every earlier task is done, then takes chunks by ticket. Unlike barriers, tickets work with any
+number of threads: one that loses its core while it waits holds up nobody.
 """
 
 import ctypes
@@ -25,6 +25,7 @@ from pentode.backends.cpu.ir import (
     builder,
     call,
     constant,
+    loop,
     repeat_while,
     share,
     target,
@@ -46,33 +47,35 @@ class _Column(IntEnum):
     """Of the task table."""
 
     FUNCTION = 0
-    FIRST_TICKET = 1
-    END_TICKET = 2
+    CHUNKS_BEFORE = 1
+    CHUNKS = 2
     WORDS = 3
 
 
 class _Counter(IntEnum):
-    """A cache line apart."""
+    """A cache line each."""
 
-    TICKETS = 0
-    DONE = 8
-    THREADS = 16
+    THREADS = 0
+    DONE = 1
+    TICKETS = 2  # of the first task, and so on
 
 
 @kernel
-def work(chunk: Chunk, table: Pointer, tickets: Value, counters: Pointer, scratch: Pointer, yield_cpu: Value) -> None:
-    own_scratch = scratch.row(_increment(counters + _Counter.THREADS))
-    ticket, task = Variable(_increment(counters + _Counter.TICKETS)), Variable(0)
-    with repeat_while(lambda: ticket.value < tickets):
-        with repeat_while(lambda: ticket.value >= table.row(task.value)[_Column.END_TICKET]):
-            task.value += 1
-        row = table.row(task.value)
-        _wait_for(counters + _Counter.DONE, row[_Column.FIRST_TICKET], yield_cpu)
-        function = builder().inttoptr(row[_Column.FUNCTION].ref, ENTRY_TYPE.as_pointer())
-        index = ticket.value - row[_Column.FIRST_TICKET]
-        builder().call(function, [(row + _Column.WORDS).address, index.ref, own_scratch.address])
-        _increment(counters + _Counter.DONE)
-        ticket.value = _increment(counters + _Counter.TICKETS)
+def work(chunk: Chunk, table: Pointer, tasks: Value, counters: Pointer, scratch: Pointer, yield_cpu: Value) -> None:
+    own_scratch = scratch.row(_increment(counters.row(_Counter.THREADS)))
+    for task in loop(0, tasks):
+        row, done = table.row(task), counters.row(_Counter.DONE)
+        _wait_for(done, row[_Column.CHUNKS_BEFORE], yield_cpu)
+        _take_chunks(row, counters.row(task + _Counter.TICKETS), done, own_scratch)
+
+
+def _take_chunks(row: Pointer, tickets: Pointer, done: Pointer, scratch: Pointer) -> None:
+    function = builder().inttoptr(row[_Column.FUNCTION].ref, ENTRY_TYPE.as_pointer())
+    ticket = Variable(_increment(tickets))
+    with repeat_while(lambda: ticket.value < row[_Column.CHUNKS]):
+        builder().call(function, [(row + _Column.WORDS).address, ticket.value.ref, scratch.address])
+        _increment(done)
+        ticket.value = _increment(tickets)
 
 
 @kernel
@@ -112,7 +115,7 @@ class Schedule:
 
     def __init__(self, tasks: list[Task], isa: Isa, threads: int) -> None:
         self.threads, self._tasks = threads, tasks
-        self._counters = np.zeros(3 * CACHE_LINE // 8, np.int64)
+        self._counters = np.zeros((_Counter.TICKETS + len(tasks), CACHE_LINE // 8), np.int64)
         scratch_bytes = round_up(max((task.scratch_bytes for task in tasks), default=0), CACHE_LINE)
         scratch = torch.empty(threads, scratch_bytes, dtype=I8, device="cpu")
         self._regions = []
@@ -124,7 +127,7 @@ class Schedule:
             worker = work.task(
                 threads,
                 table=torch.from_numpy(table),
-                tickets=sum(task.chunks for task in region),
+                tasks=len(region),
                 counters=torch.from_numpy(self._counters),
                 scratch=scratch,
                 yield_cpu=_yield_address(),
@@ -179,11 +182,11 @@ def _regions(tasks: list[Task]) -> Iterator[list[Task]]:
 
 
 def _table(tasks: list[Task], isa: Isa) -> np.ndarray:
-    table, ticket = np.zeros((len(tasks), _Column.WORDS + max(len(task.words) for task in tasks)), np.int64), 0
+    table, chunks = np.zeros((len(tasks), _Column.WORDS + max(len(task.words) for task in tasks)), np.int64), 0
     for row, task in zip(table, tasks, strict=True):
-        entry = [address_of(task.variant, isa), ticket, ticket + task.chunks, *task.words]
+        entry = [address_of(task.variant, isa), chunks, task.chunks, *task.words]
         row[: len(entry)] = entry
-        ticket += task.chunks
+        chunks += task.chunks
     return table
 
 
