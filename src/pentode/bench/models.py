@@ -111,7 +111,7 @@ class ModelBench:
             name: quality.of_answers if self._tokenizer and self._workloads[name].new_tokens else quality.of_embeddings
             for name in names
         }
-        figures = {measure: _numbers(measure(original, model, prompts)) for measure in set(measures.values())}
+        figures = {measure: measure(original, model, prompts).figures for measure in set(measures.values())}
         return {name: figures[measure] for name, measure in measures.items()}
 
     def _twin(self, quant: WritableFormat | None) -> Network:
@@ -146,7 +146,3 @@ def _error(twin: Network, work: Workload, answer: Any) -> float:
     logits[:, twin.config.end_token] = -math.inf  # which the forced length bars
     best, chosen = logits.amax(1), logits.gather(1, torch.tensor(answer, device=logits.device).view(-1, 1))[:, 0]
     return float(((best - chosen) / (best - mean)).max())
-
-
-def _numbers(measured: quality.Quality) -> dict[str, float]:
-    return {heading: float(figure.replace("%", "e-2")) for heading, figure in measured.figures.items()}

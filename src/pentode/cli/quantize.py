@@ -69,7 +69,7 @@ def quantize(
     if evaluate:
         measure = quality.of_answers if checkpoint.has_decoder else quality.of_embeddings
         original = quality.load_expanded(checkpoint, text_codec, device)
-        figures, is_poor = measure(original, pentode.load(path, device=device), PROMPTS)
-        print_sections([(f"against the original, on {len(PROMPTS)} prompts", list(figures.items()))])
-        if is_poor:
+        measured = measure(original, pentode.load(path, device=device), PROMPTS)
+        print_sections([(f"against the original, on {len(PROMPTS)} prompts", measured.formatted())])
+        if measured.is_poor:
             log.warning("This is a large loss: check %s on your own task, or use more bits", output)

@@ -14,11 +14,15 @@ from pentode.t5.checkpoint import Checkpoint
 _ANSWER_TOKENS = 48
 # About four times what Q4_0 costs flan-t5-base.
 _MOST_KL, _LEAST_COSINE = 0.1, 0.96
+_FORMATS = {"mean KL": ".2g", "same top token": ".1%", "mean cosine": ".5f", "least cosine": ".5f"}
 
 
 class Quality(NamedTuple):
-    figures: dict[str, str]  # by their headings
+    figures: dict[str, float]  # by their headings
     is_poor: bool
+
+    def formatted(self) -> list[tuple[str, str]]:
+        return [(heading, format(figure, _FORMATS[heading])) for heading, figure in self.figures.items()]
 
 
 def load_expanded(checkpoint: Checkpoint, tokenizer: Tokenizer | None, device: str | None) -> Model:
@@ -36,7 +40,7 @@ def of_answers(original: Model, quantized: Model, prompts: Sequence[str]) -> Qua
         divergences.append((exact.exp() * (exact - rounded)).sum(-1))
         agreements.append(exact.argmax(-1) == rounded.argmax(-1))
     kl, agreement = (float(torch.cat(by_token).double().mean()) for by_token in (divergences, agreements))
-    return Quality({"mean KL": f"{kl:.2g}", "same top token": f"{agreement:.1%}"}, is_poor=not kl <= _MOST_KL)
+    return Quality({"mean KL": kl, "same top token": agreement}, is_poor=not kl <= _MOST_KL)
 
 
 def of_embeddings(original: Model, quantized: Model, prompts: Sequence[str]) -> Quality:
@@ -44,4 +48,4 @@ def of_embeddings(original: Model, quantized: Model, prompts: Sequence[str]) -> 
     pairs = ([model.encode(prompt)[0].double() for model in (original, quantized)] for prompt in prompts)
     cosines = torch.cat([torch.cosine_similarity(exact, rounded, dim=-1) for exact, rounded in pairs])
     mean, least = float(cosines.mean()), float(cosines.min())
-    return Quality({"mean cosine": f"{mean:.5f}", "least cosine": f"{least:.5f}"}, is_poor=not mean >= _LEAST_COSINE)
+    return Quality({"mean cosine": mean, "least cosine": least}, is_poor=not mean >= _LEAST_COSINE)
