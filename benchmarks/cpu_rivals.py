@@ -1,69 +1,61 @@
-"""The CPU's rivals. Each is a function from a workload to something to time: greedy, with the end token forbidden."""
+"""The sides of the CPU's comparison. Each has two methods:
 
-import subprocess
-import venv
+- `runner(work)` gives something to time, which returns the encoder's output, or else each source's greedy ids with the
+  end token forbidden;
+- `logits(source, target)` is teacher-forced, as Pentode's is.
+
+A rival's library is imported only when it is used.
+"""
+
+import json
 
 import numpy as np
-from workloads import END_TOKEN, MODEL
+import torch
+from conversions import ctranslate2_models, gguf_file, onnx_graphs
+from stepper import Stepper
+from workloads import MODEL, pentode_runner
 
-_GRAPHS = ("encoder", "decoder", "decoder_with_past")
-
-
-def _padded(work):
-    ids = np.zeros((len(work.sources), max(map(len, work.sources))), np.int64)
-    for row, source in zip(ids, work.sources, strict=True):
-        row[: len(source)] = source
-    return ids, (ids > 0).astype(np.int64)
+import pentode
+from pentode.bench.rival import load_rival, rival_runner
+from pentode.model.opening import open_checkpoint
 
 
-def _export_onnx(folder):
-    """The exporter needs transformers 4, so it gets an environment of its own."""
-    import torch
+class OnnxRuntime(Stepper):
+    package = "onnxruntime"
 
-    tools = folder / "exporter"
-    venv.create(tools, with_pip=True)
-    packages = [f"torch=={torch.__version__.split('+')[0]}", "optimum-onnx", "onnxruntime", "sentencepiece"]
-    subprocess.run([tools / "bin" / "pip", "install", "--quiet", *packages], check=True)
-    task = ["--task", "text2text-generation-with-past", "--no-post-process"]
-    subprocess.run([tools / "bin" / "optimum-cli", "export", "onnx", "--model", MODEL, *task, folder], check=True)
+    def __init__(self, folder, precision, threads):
+        import onnxruntime
 
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = threads
+        settings.add_session_config_entry("session.force_spinning_stop", "1")  # or idle graphs' pools steal the cores
+        self._encoder, *decoders = (
+            onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+            for path in onnx_graphs(folder, precision)
+        )
+        self._first_step, self._later_steps = (
+            (
+                session,
+                [value.name for value in session.get_inputs()],
+                [value.name.replace("present", "past_key_values") for value in session.get_outputs()],
+            )
+            for session in decoders
+        )
 
-def onnx_runtime_int8(folder, threads):
-    import onnxruntime
-    from onnxruntime.quantization import QuantType, quantize_dynamic
+    def encode(self, sources):
+        ids = np.zeros((len(sources), max(map(len, sources))), np.int64)
+        for row, source in zip(ids, sources, strict=True):
+            row[: len(source)] = source
+        mask = (ids > 0).astype(np.int64)
+        (encoded,) = self._encoder.run(None, {"input_ids": ids, "attention_mask": mask})
+        self._values = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
+        return encoded
 
-    settings, sessions = onnxruntime.SessionOptions(), []
-    settings.intra_op_num_threads = threads
-    settings.add_session_config_entry("session.force_spinning_stop", "1")  # or idle graphs' pools steal the cores
-    for graph in _GRAPHS:
-        exported, quantized = folder / f"{graph}_model.onnx", folder / f"{graph}_model_int8.onnx"
-        if not quantized.exists():
-            if not exported.exists():
-                _export_onnx(folder)
-            quantize_dynamic(exported, quantized, per_channel=True, weight_type=QuantType.QInt8)
-        sessions.append(onnxruntime.InferenceSession(quantized, settings, providers=["CPUExecutionProvider"]))
-    encoder, first_step, later_steps = sessions
-    reads = {session: [value.name for value in session.get_inputs()] for session in sessions}
-    writes = {s: [value.name.replace("present", "past_key_values") for value in s.get_outputs()] for s in sessions}
-
-    def runner(work):
-        ids, mask = _padded(work)
-
-        def run():
-            (encoded,) = encoder.run(None, {"input_ids": ids, "attention_mask": mask})
-            values = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask}
-            tokens = np.zeros((len(ids), 1), np.int64)
-            for position in range(work.new_tokens):
-                session = later_steps if position else first_step
-                values |= {"input_ids": tokens, "cache_position": np.array([position])}
-                results = session.run(None, {name: values[name] for name in reads[session]})
-                values |= dict(zip(writes[session], results, strict=True))
-                values["logits"][..., END_TOKEN] = -np.inf
-                tokens = values["logits"].argmax(-1)
-
-        return run
-
-    return runner
+    def step(self, tokens, position):
+        session, reads, writes = self._later_steps if position else self._first_step
+        self._values |= {"input_ids": tokens[:, None], "cache_position": np.array([position])}
+        self._values |= zip(writes, session.run(None, {name: self._values[name] for name in reads}), strict=True)
+        return self._values["logits"][:, 0]
 
 
 def ctranslate2_translator(folder, threads):
@@ -74,38 +66,79 @@ def ctranslate2_translator(folder, threads):
     return ctranslate2.Translator(str(folder), intra_threads=threads)
 
 
-def ctranslate2_int8(folder, threads):
-    from transformers import AutoTokenizer
+class CTranslate2:
+    package = "ctranslate2"
 
-    translator, tokenizer = ctranslate2_translator(folder, threads), AutoTokenizer.from_pretrained(MODEL)
+    def __init__(self, folder, precision, threads):
+        import ctranslate2
 
-    def runner(work):
-        sources = [tokenizer.convert_ids_to_tokens(ids) for ids in work.sources]
-        length = max(work.new_tokens, 1)  # it has no call for the encoder alone
-        limits = {"min_decoding_length": length, "max_decoding_length": length, "max_input_length": 0}
-        return lambda: translator.translate_batch(sources, beam_size=1, **limits)
+        whole, encoder = ctranslate2_models(folder, precision)
+        self._translator = ctranslate2_translator(whole, threads)
+        self._encoder = ctranslate2.Encoder(str(encoder), intra_threads=threads)
+        # It reads and writes pieces. The model has more rows than the tokenizer has pieces, so the names are its own.
+        self._pieces = json.loads((whole / "shared_vocabulary.json").read_text())
+        self._ids = {piece: index for index, piece in enumerate(self._pieces)}
 
-    return runner
-
-
-def transformers_float32(folder, threads):
-    import torch
-    from transformers import T5ForConditionalGeneration
-
-    model = T5ForConditionalGeneration.from_pretrained(MODEL, dtype=torch.float32)
-
-    def runner(work):
-        ids, mask = map(torch.from_numpy, _padded(work))
+    def runner(self, work):
         if not work.new_tokens:
-            return torch.inference_mode()(lambda: model.encoder(ids, mask))
-        limits = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens}
-        return lambda: model.generate(ids, attention_mask=mask, **limits)
+            return lambda: np.array(self._encoder.forward_batch(work.sources).last_hidden_state)
+        sources = [self._spelt(source) for source in work.sources]
+        limits = {"min_decoding_length": work.new_tokens, "max_decoding_length": work.new_tokens, "max_input_length": 0}
 
-    return runner
+        def run():
+            answers = self._translator.translate_batch(sources, beam_size=1, **limits)
+            return [[self._ids[piece] for piece in answer.hypotheses[0]] for answer in answers]
+
+        return run
+
+    def logits(self, source, target):
+        limits = {"min_decoding_length": 0, "max_decoding_length": len(target), "max_input_length": 0}
+        (answer,) = self._translator.translate_batch(
+            [self._spelt(source)], [self._spelt(target)], beam_size=1, return_logits_vocab=True, **limits
+        )
+        return torch.stack([torch.tensor(np.array(row)).flatten() for row in answer.logits[0]])
+
+    def _spelt(self, ids):
+        return [self._pieces[token] for token in ids]
 
 
+class Transformers:
+    package = "transformers"
+
+    def __init__(self):
+        self._model = load_rival(MODEL, True, torch.device("cpu"), torch.float32)
+        self._config = open_checkpoint(MODEL)[0].config
+
+    def runner(self, work):
+        return rival_runner(self._model, work, self._config)
+
+    @torch.no_grad()
+    def logits(self, source, target):
+        return self._model(torch.tensor([source]), labels=torch.tensor([target])).logits[0]
+
+
+class Pentode:
+    def __init__(self, source, quant=None):
+        self._model = pentode.load(source, device="cpu", quant=quant)
+        self.logits = self._model.logits
+
+    def runner(self, work):
+        return pentode_runner(self._model, work)
+
+
+def llama_cpp(folder, mix, threads):
+    from llama_cpp_rival import LlamaCpp
+
+    return LlamaCpp(gguf_file(folder, mix), threads)
+
+
+# Each one's loader, which takes a folder, this precision and a number of threads.
 RIVALS = {
-    "onnxruntime-int8": onnx_runtime_int8,
-    "ctranslate2-int8": ctranslate2_int8,
-    "transformers": transformers_float32,
+    "onnxruntime-int8": (OnnxRuntime, "int8"),
+    "ctranslate2-int8": (CTranslate2, "int8"),
+    "llama.cpp-q4_0": (llama_cpp, "Q4_0"),
+    "llama.cpp-q8_0": (llama_cpp, "Q8_0"),
+    "onnxruntime-float32": (OnnxRuntime, "float32"),
+    "ctranslate2-float32": (CTranslate2, "float32"),
+    "transformers-float32": (lambda *_: Transformers(), "float32"),
 }

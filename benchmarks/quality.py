@@ -41,12 +41,20 @@ def reference_answers(source, prompts=PROMPTS):
     return pairs, torch.cat(logits).double().log_softmax(-1)
 
 
+def measure(model, pairs, exact):
+    """The mean KL, and the share of positions with the same top token."""
+    divergence = agreements = 0
+    for pair, wanted in zip(pairs, exact.split([len(target) for _, target in pairs]), strict=True):
+        got = model.logits(*pair).cpu().double().log_softmax(-1)
+        divergence += float((wanted.exp() * (wanted - got)).sum())
+        agreements += int((wanted.argmax(-1) == got.argmax(-1)).sum())
+    return divergence / len(exact), agreements / len(exact)
+
+
 def report(name, model, pairs, exact):
-    ours = torch.cat([model.logits(*pair).cpu() for pair in pairs]).double().log_softmax(-1)
-    kl = (exact.exp() * (exact - ours)).sum(-1).mean()
-    agreement = (exact.argmax(-1) == ours.argmax(-1)).double().mean()
+    kl, agreement = measure(model, pairs, exact)
     print(f"  {name:<16} on {model.device}: mean KL {kl:.3g}, same top token {agreement:.1%}", flush=True)
-    return float(kl)
+    return kl
 
 
 def write_calibrated(source, path, device):
