@@ -8,10 +8,10 @@ from pentode.backends.cpu.threads import Schedule
 every_isa = pytest.mark.parametrize("target", isa.runnable(), ids=lambda target: target.name)
 
 
-def apply(function, x, target):
+def apply(function, x, target, *settings):
     @kernel
     def elementwise(chunk, x, out, name):
-        (out + 8 * chunk.index).store(getattr(maths, name)((x + 8 * chunk.index).load(8)))
+        (out + 8 * chunk.index).store(getattr(maths, name)((x + 8 * chunk.index).load(8), *settings))
 
     out = torch.empty_like(x)
     Schedule([elementwise.task(len(x) // 8, x=x, out=out, name=function.__name__)], target, threads=1).run()
@@ -25,6 +25,17 @@ def test_exp(target):
     edges = torch.tensor([-torch.inf, -1e30, -88, 0, 89, 1e30, torch.inf, torch.nan])
     wanted = torch.tensor([0, 0, 0, 1, *[torch.inf] * 3, torch.nan])
     torch.testing.assert_close(apply(maths.exp, edges, target), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@every_isa
+def test_exp_of_negative(target):
+    x = torch.linspace(-80, 0, 80000)
+    got, wanted = apply(maths.exp_of_negative, x, target, -80.0), x.double().exp()
+    assert ((got - wanted).abs() <= wanted * (2 - x) * 2.0**-23).all()
+    edges = torch.tensor([-torch.inf, -1e30, -1e9, -200, -80.1, -0.0, 0, torch.nan])
+    wanted = torch.tensor([0, 0, 0, 0, 0, 1, 1, torch.nan])
+    got = apply(maths.exp_of_negative, edges, target, -80.0)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @every_isa

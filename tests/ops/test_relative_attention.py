@@ -55,6 +55,8 @@ CASES = {
     "cross": (BF16, (3, 2, 70, 200, 64, 0), {"key_mask": True, "scale": 0.5}),
     "cached": (F16, (2, 3, 1, 333, 24), {"causal": True, "query_offset": 332}),
     "chunk": (BF16, (3, 1, 100, 257, 64), {"causal": True, "query_offset": 157, "key_mask": True}),
+    "few, masked": (F32, (3, 2, 3, 215, 64), {"causal": True, "query_offset": 190, "key_mask": True}),
+    "one, across": (BF16, (3, 2, 1, 181, 64, 0), {"key_mask": True, "scale": 0.5}),
     "keys far behind": (F32, (1, 2, 260, 70, 5, 8), {"query_offset": 30, "max_distance": 20}),
     "keys far ahead": (F16, (1, 1, 3, 460, 128, 16), {"max_distance": 40}),
     "more queries": (F32, (1, 1, 290, 33, 128), {"causal": True}),
