@@ -21,6 +21,15 @@ from pentode.kernels import call
 from pentode.ops import attention, ggml, ggml_product, head_loss, packed, packed_kernels, position
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also compile the GPU kernels in every combination")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("needs --exhaustive")
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Every backend: each CPU path, Triton (interpreted if there is no GPU) and CUDA."""

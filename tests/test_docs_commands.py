@@ -26,7 +26,7 @@ TEXTS = ["The house is wonderful.", "Is it, though?", "I loved it."]
 NOT_RUN = {
     ("python3 -m venv", "pip install"): "scripts/test-release installs",
     ("scripts/",): "they run these tests",
-    ("pentode bench", "python benchmarks/"): "they time real models for minutes",
+    ("pentode bench", "python benchmarks/", "benchmarks/rivals"): "they time real models for minutes",
 }
 LOOPBACK = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
 ROW_READERS = {

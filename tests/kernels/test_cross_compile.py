@@ -47,7 +47,7 @@ def test_every_triton_kernel_is_listed_here():
     )
 
 
-@pytest.mark.parametrize("card", ["sm_80", "gfx90a", "gfx942"])
+@pytest.mark.parametrize("card", ["sm_80", "gfx942", pytest.param("gfx90a", marks=pytest.mark.exhaustive)])
 def test_operator_kernels(card):
     names = names_that_fit(report_of("cross_compile_operators.py", card), card)
     assert names >= OPERATOR_KERNELS
@@ -57,22 +57,22 @@ def test_operator_kernels(card):
 
 
 def test_formula_kernels_are_wide_and_exact():
-    report = report_of("cross_compile_formulas.py", "80")
+    report = report_of("cross_compile_formulas.py", "80", "flat", "list", "sums")
     for name in ("flat", "list", "sums"):
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(report[name])
     arithmetic = {instruction for instruction in report["flat"] if "global" not in instruction}
     assert arithmetic == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
 
 
-@pytest.mark.parametrize(
-    ("card", "quant", "dtype"),
-    [
-        *((card, "q4_0", "bfloat16") for card in SHARED_KILOBYTES),
-        # Each takes half a minute, and the two AMD cards get the same source.
-        *((card, "q8_0", "float16") for card in ("sm_80", "sm_90", "gfx90a")),
-        *((card, "none", "float32") for card in ("sm_80", "sm_90", "gfx942")),
-    ],
-)
+def model_cases():
+    """Each takes most of a minute. The usual ones cover every card and format, and the least shared memory."""
+    usual = {"sm_80": ("q8_0", "none"), "sm_90": ("q4_0",), "gfx90a": ("q4_0",), "gfx942": ("none",)}
+    for card, quants in usual.items():
+        for quant, dtype in ("q4_0", "bfloat16"), ("q8_0", "float16"), ("none", "float32"):
+            yield pytest.param(card, quant, dtype, marks=() if quant in quants else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("card", "quant", "dtype"), list(model_cases()))
 def test_model_kernels(tmp_path, card, quant, dtype):
     shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
     random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)

@@ -49,13 +49,13 @@ def formula_kernels():
     return {name: kernels_of(lowered._layout.jobs) for name, lowered in cases.items()}
 
 
-def main(architecture):
-    report, target = {}, GPUTarget("cuda", architecture, 32)
-    for name, kernels in formula_kernels().items():
-        ptx = "".join(specialize_loop(kernel).compile(target).asm["ptx"] for kernel in kernels)
+def main(architecture, *names):
+    report, target, kernels = {}, GPUTarget("cuda", int(architecture), 32), formula_kernels()
+    for name in names:
+        ptx = "".join(specialize_loop(kernel).compile(target).asm["ptx"] for kernel in kernels[name])
         report[name] = sorted(set(re.findall(r"\b(?:ld|st)\.global\S*|\b(?:div|sqrt|fma|cvt\.rmi)\.\S*f32", ptx)))
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*sys.argv[1:])
