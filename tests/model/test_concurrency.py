@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +14,9 @@ import torch
 from support.checkpoints import TINY, random_t5
 
 import pentode
-from pentode.backends.cpu import jit
+from pentode.backends.cpu import isa, jit
+from pentode.backends.cpu.crew import keeping_threads
+from pentode.backends.cpu.threads import Schedule
 
 SOURCES = [[7 + i] * (3 + 11 * i) + [1] for i in range(6)]
 forks = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
@@ -79,8 +82,37 @@ def test_a_plain_fork(folder):
 def test_python_threads_stand_in_for_openmp(folder, monkeypatch):
     model = pentode.load(folder, device="cpu")
     wanted = answer(model, SOURCES[3])
-    monkeypatch.setattr("pentode.backends.cpu.threads._on_openmp", lambda: None)
+    monkeypatch.setattr("pentode.backends.cpu.pools._openmp", lambda: None)
     assert answer(model, SOURCES[3]) == wanted
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_a_crew_runs_every_chunk_once_and_leaves_after_an_error(has_openmp, monkeypatch):
+    @jit.kernel
+    def count(chunk, counts):
+        counts[chunk.index] += 1
+
+    if not has_openmp:
+        monkeypatch.setattr("pentode.backends.cpu.pools._openmp", lambda: None)
+    counts, original, others = torch.zeros(64, dtype=torch.int64), torch.get_num_threads(), threading.active_count()
+    schedule = Schedule([count.task(64, counts=counts)] * 3, isa.chosen(), threads=5)
+
+    def run_until_interrupted():
+        with keeping_threads(isa.chosen()):
+            for turn in range(1, 2000):
+                schedule.run()
+                assert counts.tolist() == [3 * turn] * 64
+            raise KeyboardInterrupt
+
+    try:
+        torch.set_num_threads(5)  # more than there are cores, so that some come late
+        with pytest.raises(KeyboardInterrupt):
+            run_until_interrupted()
+    finally:
+        torch.set_num_threads(original)
+    assert threading.active_count() == others
+    schedule.run()
+    assert counts.tolist() == [6000] * 64
 
 
 def test_new_sizes_compile_nothing(folder):

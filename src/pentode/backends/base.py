@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -60,6 +61,10 @@ class Backend(ABC):
     @abstractmethod
     def canonical(self, matrix: Matrix) -> Tensor:
         """The inverse of `lay_out`."""
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around many short programs, with little else between them and none of the user's code."""
+        return nullcontext()
 
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
         return function(settings, *[x if x is None else x.contiguous() for x in tensors])

@@ -50,7 +50,8 @@ class Generator:
         while waiting := [number for number in waiting if number not in found]:
             shape, served = self._plan(sources, [searches[number] for number in waiting], rules, budget)
             try:
-                found.update(self._answers(shape, sources, {n: searches[n] for n in waiting[:served]}, budget))
+                with self._network.backend.stepping():
+                    found.update(self._answers(shape, sources, {n: searches[n] for n in waiting[:served]}, budget))
             except (torch.OutOfMemoryError, MemoryError):
                 if shape.places == 1:
                     raise

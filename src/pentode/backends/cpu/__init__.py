@@ -1,6 +1,7 @@
 """The CPU backend: vector kernels emitted as LLVM IR, with a whole plan run in one parallel region."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from math import prod
 from typing import assert_never
@@ -16,6 +17,7 @@ from pentode.backends.cpu.advance import advance_beams_task, advance_task
 from pentode.backends.cpu.attention import attend_batch_task, attend_task
 from pentode.backends.cpu.block_product import block_product_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
+from pentode.backends.cpu.crew import keeping_threads
 from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
@@ -26,9 +28,10 @@ from pentode.backends.cpu.lookup import embed_task, expand_task
 from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
 from pentode.backends.cpu.panels import PackedPanels, StoredPanels, panels_of
+from pentode.backends.cpu.pools import pool
 from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.slot_attention import attend_slots_task
-from pentode.backends.cpu.threads import Schedule, pool_name
+from pentode.backends.cpu.threads import Schedule
 from pentode.backends.cpu.tiles import FloatTile, Tile
 from pentode.backends.loops import Job, Runner, dense_strides
 from pentode.backends.prepared import Prepared, PreparedCalls
@@ -73,6 +76,9 @@ class CpuBackend(Backend):
 
         return run
 
+    def stepping(self) -> AbstractContextManager[None]:
+        return keeping_threads(self.isa)
+
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         return compile_jobs(jobs, numbers, tensors, self.isa)
 
@@ -101,7 +107,7 @@ class CpuBackend(Backend):
         available = ", ".join(isa.name for isa in instruction_sets.runnable())
         return {
             "instruction set": f"{self.isa.name} (available: {available})",
-            "threads": f"{torch.get_num_threads()}, on {pool_name()}",
+            "threads": f"{torch.get_num_threads()}, on {pool().name}",
         }
 
     def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:

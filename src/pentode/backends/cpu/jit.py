@@ -23,7 +23,7 @@ from pentode.backends.cpu.isa import Isa, runnable
 from pentode.backends.cpu.pointer import Pointer
 
 # Every kernel is a C function of its argument words, a chunk's index and the thread's scratch memory.
-ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [llvm_type(I8).as_pointer(), llvm_type(I64), llvm_type(I8).as_pointer()])
+_ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [llvm_type(I8).as_pointer(), llvm_type(I64), llvm_type(I8).as_pointer()])
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Variant:
 
     def emit(self, isa: Isa) -> str:
         module = ir.Module()
-        function = ir.Function(module, ENTRY_TYPE, self.function.__name__)
+        function = ir.Function(module, _ENTRY_TYPE, self.function.__name__)
         function.attributes.add("nounwind")
         with emit_into(function, isa):
             words, used = Pointer(function.args[0], I64), 0
