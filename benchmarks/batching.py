@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from cpu_rivals import ctranslate2_translator
+from conversions import ctranslate2_models
 from gpu import random_flan_t5_base
 from workloads import MODEL, print_table, time_in_turns, workload
 
@@ -54,20 +54,20 @@ def quickest(runner, settings):
 
 
 def on_cpu(options):
+    import ctranslate2
+
     torch.set_num_threads(options.threads)
-    model, tokenizer = (
-        pentode.load(MODEL, device="cpu", quant="q8_0"),
-        transformers.AutoTokenizer.from_pretrained(MODEL),
-    )
+    model = pentode.load(MODEL, device="cpu", quant="q8_0")
     sources = [model.tokenize(text) for text in texts(options.rows)]
-    pieces, translator = (
-        list(map(tokenizer.convert_ids_to_tokens, sources)),
-        ctranslate2_translator(options.folder / "ctranslate2-int8", options.threads),
-    )
+    pieces = list(map(transformers.AutoTokenizer.from_pretrained(MODEL).convert_ids_to_tokens, sources))
+    whole, _ = ctranslate2_models(options.folder, "int8")
+    translator = ctranslate2.Translator(str(whole), intra_threads=options.threads)
     lengths = {}
 
     def ours():
-        answers = model.generate(sources, max_new_tokens=MOST_TOKENS, num_beams=options.beams)
+        # CTranslate2 too stops when it has as many ended answers as beams.
+        beams = {"num_beams": options.beams, "early_stopping": True} if options.beams > 1 else {}
+        answers = model.generate(sources, max_new_tokens=MOST_TOKENS, **beams)
         lengths["Pentode q8_0"] = [len(answer.ids) for answer in answers]
 
     def theirs(batching, rows=slice(None)):

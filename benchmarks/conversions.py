@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -13,12 +14,31 @@ from workloads import MODEL
 ONNX_GRAPHS = ("encoder", "decoder", "decoder_with_past")
 
 
+@contextmanager
+def _quiet_unless_it_fails():
+    """The converters print thousands of lines, from C and from other processes too."""
+    originals = {stream: os.dup(stream) for stream in (1, 2)}
+    with tempfile.TemporaryFile() as log:
+        try:
+            for stream in originals:
+                os.dup2(log.fileno(), stream)
+            yield
+            sys.stdout.flush()
+            log.truncate(0)
+        finally:
+            for stream, original in originals.items():
+                os.dup2(original, stream)
+                os.close(original)
+            log.seek(0)
+            sys.stderr.buffer.write(log.read())
+
+
 def _once(path, write):
     """`write` makes a file or a folder at the path that it is given, which takes `path`'s place only when whole."""
     if not path.exists():
         print(f"Making {path}", flush=True)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", dir=path.parent) as scratch:
+        with tempfile.TemporaryDirectory(".partial", dir=path.parent) as scratch, _quiet_unless_it_fails():
             write(Path(scratch, path.name))
             Path(scratch, path.name).rename(path)
     return path

@@ -58,14 +58,6 @@ class OnnxRuntime(Stepper):
         return self._values["logits"][:, 0]
 
 
-def ctranslate2_translator(folder, threads):
-    import ctranslate2
-
-    if not (folder / "model.bin").exists():
-        ctranslate2.converters.TransformersConverter(MODEL).convert(str(folder), quantization="int8", force=True)
-    return ctranslate2.Translator(str(folder), intra_threads=threads)
-
-
 class CTranslate2:
     package = "ctranslate2"
 
@@ -73,7 +65,7 @@ class CTranslate2:
         import ctranslate2
 
         whole, encoder = ctranslate2_models(folder, precision)
-        self._translator = ctranslate2_translator(whole, threads)
+        self._translator = ctranslate2.Translator(str(whole), intra_threads=threads)
         self._encoder = ctranslate2.Encoder(str(encoder), intra_threads=threads)
         # It reads and writes pieces. The model has more rows than the tokenizer has pieces, so the names are its own.
         self._pieces = json.loads((whole / "shared_vocabulary.json").read_text())
