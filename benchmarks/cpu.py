@@ -1,7 +1,7 @@
 """Pentode beside its rivals on a CPU, with flan-t5-base. `benchmarks/rivals` installs them, and runs this.
 
 Quantised sides are timed in turns, and then those in float32. A ratio is against the fastest rival of the same kind.
-Every side's answer is checked against transformers in float32, and a wrong one makes the exit status 1.
+Every answer is checked against transformers in float32, and a wrong one of Pentode's makes the exit status 1.
 """
 
 import argparse
@@ -138,7 +138,7 @@ def main():
     if options.json:
         with whole_file(options.json) as file:
             file.write(json.dumps(report | {"results": results}, indent=2).encode() + b"\n")
-    sys.exit(not all(result["correct"] for result in results))
+    sys.exit(not all(result["correct"] for result in results if result["side"].startswith("pentode")))
 
 
 if __name__ == "__main__":

@@ -29,9 +29,12 @@ class IntegerTile(Tile):
     """
 
     panels: CodedPanels
-    height = 4
     code_bytes = BLOCK
     largest_code = 127
+
+    @property
+    def height(self) -> int:
+        return 4
 
     @property
     def record_bytes(self) -> int:
@@ -124,8 +127,13 @@ class IntegerTile(Tile):
 class VnniTile(IntegerTile):
     """Unsigned codes times signed bytes, summed in 32 bits by one instruction."""
 
+    @property
+    def height(self) -> int:
+        return 6 if self.panels.format.groups == 1 else 4  # a second group holds a third register for each sum
+
     def _dot(self, total: Value, codes: Value, inputs: Value) -> Value:
-        return Value(call("llvm.x86.avx512.vpdpbusd.512", total.ref.type, total.ref, codes.ref, inputs.ref), I32)
+        operands = total.ref, codes.ref, inputs.ref
+        return pinned(Value(call("llvm.x86.avx512.vpdpbusd.512", total.ref.type, *operands), I32))
 
 
 class NeonTile(IntegerTile):

@@ -18,6 +18,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from pentode.backends.cache import cached, compiler_lock
+from pentode.backends.cpu.fetching import fetching
 from pentode.backends.cpu.ir import F32, I8, I64, Value, emit_into, llvm_type
 from pentode.backends.cpu.isa import Isa, runnable
 from pentode.backends.cpu.pointer import Pointer
@@ -123,7 +124,7 @@ def assembly(variant: Variant, isa: Isa) -> str:
 
 def _load(variant: Variant, isa: Isa) -> tuple[int, object]:
     name = variant.function.__name__
-    key = repr((variant.signature, isa, llvmlite.__version__, llvm.get_process_triple()))
+    key = repr((variant.signature, isa, fetching(isa), llvmlite.__version__, llvm.get_process_triple()))
     code = cached(f"cpu-{name}", key, lambda: _machine(isa).emit_object(_optimized(variant, isa)))
     # An engine of its own keeps the variants' names apart. It takes over the machine that it is given.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine.__wrapped__(isa))

@@ -6,7 +6,8 @@ from itertools import product
 
 from torch import Tensor
 
-from pentode.backends.cpu.ir import F32, Value, Variable, as_value, constant, loop, minimum, share, vector, when
+from pentode.backends.cpu.fetching import fetching
+from pentode.backends.cpu.ir import F32, Value, Variable, as_value, constant, loop, minimum, share, target, vector, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import EPILOGUE_RULES
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
@@ -21,15 +22,6 @@ from pentode.formula import Formula, epilogues
 _MOST_ROWS = 192  # in a chunk
 _RECORDS_IN_L2 = 2**18  # bytes of activations that a chunk reuses for each of its panels
 _MANY_ROWS = 8  # from here on, arithmetic outweighs the wait for the weights
-_TILES_TO_PREFETCH = 4  # with many rows, this many tiles share the fetching of the next panel
-
-
-def _streaming(tile: Tile) -> tuple[int, int]:
-    """How many runs of weights are read side by side, and how many bytes ahead each is fetched.
-
-    Zen 2 draws 1.5 times as much from four runs as from one. Zen 5 draws 1.25 times as much from two as from four.
-    """
-    return (2, 2304) if tile.isa.has_vnni else (4, 576)
 
 
 def records_shape(rows: int, columns: int, tile: Tile) -> tuple[int, int]:
@@ -123,7 +115,7 @@ def multiply(
         finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)
 
     with when(height < _MANY_ROWS):
-        most_streams, _ = _streaming(tile)
+        most_streams = fetching(tile.isa).streams
         spacing = (end_panel - first_panel + most_streams - 1) // most_streams
         for panel in loop(first_panel, first_panel + spacing):
             streams = (end_panel - panel + spacing - 1) // spacing
@@ -148,7 +140,7 @@ class Sweep:
         tile, block_bytes = self._tile, self._tile.panels.block_bytes
         for row in loop(0, count * self._height):
             self._products.row(row).store(constant(0, F32, tile.panels.rows))
-        most_streams, lead = _streaming(tile)
+        most_streams, lead, *_ = fetching(tile.isa)
         ahead = [panels.row(minimum(stream, count - 1)) + lead for stream in range(most_streams)]
         portion = block_bytes // most_streams
         for index in loop(0, self._blocks):
@@ -173,11 +165,11 @@ class Sweep:
             tile, panel = replace(tile, panels=staging), scratch
         for row, height in self._tiles(tile.height):
             sums = zero_sums(height, tile.isa.lanes, tile.sums_in_memory)
-            turn = minimum(row // tile.height, _TILES_TO_PREFETCH - 1)
+            turn = minimum(row // tile.height, fetching(tile.isa).tiles - 1)
             for i in range(height):
                 destination.row(row + i).prefetch(tile.panels.rows * destination.dtype.itemsize)
             for index in loop(0, self._blocks):
-                (next_panel + (turn * self._blocks + index) * portion).prefetch(portion)
+                (next_panel + (turn * self._blocks + index) * portion).prefetch(portion, fetching(tile.isa).level)
                 tile.accumulate(tile.panels.block(panel, index), self._records_at(row, height, index), sums)
             self._store(sums, self._products.row(row))
         return self._products
@@ -185,7 +177,7 @@ class Sweep:
     @staticmethod
     def prefetched_by_tile(panels: Panels) -> int:
         """The bytes of the next panel that `many_rows` fetches with each block of each tile."""
-        return round_up(ceil_div(panels.block_bytes, _TILES_TO_PREFETCH), CACHE_LINE)
+        return round_up(ceil_div(panels.block_bytes, fetching(target()).tiles), CACHE_LINE)
 
     def _tiles(self, tallest: int) -> Iterator[tuple[Value, int]]:
         """Cover the rows with tiles, the tallest first: each one's first row and its height."""

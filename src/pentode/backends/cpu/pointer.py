@@ -90,8 +90,9 @@ class Pointer:
             name = f"llvm.masked.store.{type_suffix(raw)}.p0"
             call(name, ir.VoidType(), raw.ref, address, constant(1, I32).ref, mask.ref)
 
-    def prefetch(self, nbytes: int) -> None:
-        read, keep, data = (constant(flag, I32).ref for flag in (0, 3, 1))
+    def prefetch(self, nbytes: int, level: int = 1) -> None:
+        """Into that level of cache."""
+        read, keep, data = (constant(flag, I32).ref for flag in (0, 4 - level, 1))
         for offset in range(0, nbytes, CACHE_LINE):
             call("llvm.prefetch.p0", ir.VoidType(), (self.view(I8) + offset).address, read, keep, data)
 
