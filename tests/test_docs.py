@@ -1,5 +1,6 @@
 import ast
 import re
+import runpy
 
 import pytest
 import torch
@@ -89,6 +90,12 @@ def test_no_example_is_left_out():
     fragments = ["docs/quantizing.md", "docs/finetuning.md", "docs/training.md"]
     for language, tested in {"python": programs, "py": fragments}.items():
         assert [page for page in PAGES for _ in blocks(page, language)] == sorted(tested)
+
+
+def test_the_chart_shows_the_readmes_table():
+    script = runpy.run_path(str(ROOT / "scripts" / "chart.py"))
+    assert len(script["headlines"]()) == (ROOT / "README.md").read_text("utf-8").count("x |\n") > 0
+    assert (ROOT / "docs" / "speed.svg").read_text("utf-8") == script["chart"](), script["__doc__"]
 
 
 @pytest.mark.parametrize("module", ["ops", "math", "optim", "nn"])
