@@ -13,10 +13,17 @@ import pentode
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on the PATH")
 
+ENDINGS = {"completion": "[end of text]", "embedding": "]]"}
+
 
 def llama(program, path, prompt, *flags):
+    """It prints from a thread that it does not wait for, so on a busy machine its output may be cut short."""
     command = [f"llama-{program}", "--model", path, "--prompt", prompt, "--threads", "1", *flags]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+    for _ in range(30):
+        output = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+        if output.rstrip().endswith(ENDINGS[program]):
+            return output
+    pytest.fail(f"llama.cpp never finished its answer: {output}")
 
 
 @pytest.mark.hub
