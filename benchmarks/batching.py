@@ -66,8 +66,7 @@ def on_cpu(options):
 
     def ours():
         # CTranslate2 too stops when it has as many ended answers as beams.
-        beams = {"num_beams": options.beams, "early_stopping": True} if options.beams > 1 else {}
-        answers = model.generate(sources, max_new_tokens=MOST_TOKENS, **beams)
+        answers = model.generate(sources, max_new_tokens=MOST_TOKENS, num_beams=options.beams, early_stopping=True)
         lengths["Pentode q8_0"] = [len(answer.ids) for answer in answers]
 
     def theirs(batching, rows=slice(None)):

@@ -78,7 +78,7 @@ class _Crew:
 
     def _bound(self, role: Kernel) -> tuple[int, Any]:
         task = role.task(1, board=torch.from_numpy(self._board), rests=ways_to_rest())
-        return address_of(task.variant, self._isa), (ctypes.c_int64 * len(task.words))(*task.words)
+        return address_of(task.variant, self._isa), task.packed_words()
 
 
 class _Here(threading.local):

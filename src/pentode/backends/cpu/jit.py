@@ -4,6 +4,7 @@ As in Triton, a call specialises the kernel. Tensors become `Pointer`s and numbe
 time; dtypes and every other argument are compiled in. Sizes that depend on the input must therefore be `Value`s.
 """
 
+import ctypes
 import inspect
 import struct
 from collections.abc import Callable, Hashable
@@ -78,6 +79,10 @@ class Task:
     chunks: int
     scratch_bytes: int
     multiply_adds: int
+
+    def packed_words(self) -> ctypes.Array[ctypes.c_int64]:
+        """A copy, as the kernel's first argument."""
+        return (ctypes.c_int64 * len(self.words))(*self.words)
 
 
 class Kernel:

@@ -92,10 +92,9 @@ class Schedule:
                 scratch=scratch,
                 rests=ways_to_rest(),
             )
-            words = (ctypes.c_int64 * len(worker.words))(*worker.words)
             # All threads or one: asked for some of them, OpenMP stops the others and later starts them again.
             team = threads if any(task.chunks > 1 for task in region) else 1
-            self._regions.append((address_of(worker.variant, isa), words, team, worker))
+            self._regions.append((address_of(worker.variant, isa), worker.packed_words(), team, worker))
 
     def run(self) -> None:
         for function, words, team, _ in self._regions:
@@ -114,7 +113,7 @@ class Standalone:
 
     def __init__(self, task: Task, isa: Isa) -> None:
         self._task, self._address = task, address_of(task.variant, isa)
-        self._entry, self._words = _ENTRY(self._address), (ctypes.c_int64 * len(task.words))(*task.words)
+        self._entry, self._words = _ENTRY(self._address), task.packed_words()
         self._dealer = _dealer(isa) if task.chunks > 1 else 0
 
     def run(self, scratch: bytes) -> None:
