@@ -199,6 +199,14 @@ def test_torchrun_survives_a_killed_worker(job, tiny):
     assert (OUT.read_bytes(), Path("revived").exists()) == (wanted, True)
 
 
+def test_a_restart_takes_up_no_job_that_its_launch_refused(stop, tiny):
+    stop(*COMMAND, "--seed", 1)
+    before = RECORD.read_bytes()
+    done = doomed(TORCHRUN, tiny, rank=None)
+    assert (done.returncode, OUT.exists()) == (1, False)
+    assert (done.stderr.count("error: out.jsonl has an unfinished job"), RECORD.read_bytes()) == (2, before)
+
+
 def test_torchrun_fails_if_no_row_has_an_answer(job, tiny):
     Path("in.jsonl").write_text('{"text": ""}\n')
     done = doomed(TORCHRUN, tiny, rank=None)

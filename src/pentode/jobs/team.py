@@ -46,7 +46,10 @@ class Team:
         with _blaming_peers():
             # torchrun's store outlives its workers. Its own count of restarts leaves out those for another machine.
             self._store = store = PrefixStore("pentode", next(rendezvous("env://"))[0])
-            self.is_restarted |= store.check(["begun"])
+            if not (self.rank or self.is_restarted):
+                self.mark("launched")
+            # A store that saw the launch knows if the job began. If it did not, an unfinished job is not this one.
+            self.is_restarted = store.check(["begun"]) or (self.is_restarted and not store.check(["launched"]))
             self.verdict = store.get("verdict").decode() if store.check(["verdict"]) else None
             fresh = PrefixStore(self._round(store), store)
             distributed.init_process_group("gloo", None, _PATIENCE, self.size, self.rank, fresh)
