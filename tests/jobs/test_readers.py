@@ -54,6 +54,8 @@ def test_csv_as_people_save_it(read, content):
         ("in.csv", 'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5\n6,"end', [2, "b", "c", 5, 6, 7]),
         ("in.csv", "text\nHello, world\n,\nDear Sir,\n", ["Hello, world", "Dear Sir,"]),
         ("in.csv", "id,text\n1,é\n2,é\n".encode() + b"3,\xff\n", ["é", "é", 4]),
+        ("in.txt", "a\nb\ud83d\nc".encode("utf-16", "surrogatepass"), ["a", 2, "c"]),
+        ("in.txt", "a\nb\ncut".encode("utf-16")[:-1], ["a", "b", 3]),
         ("in.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"open\n3\tshut"\n', ['"Hi," he said', '"open', 'shut"']),
         ("in.jsonl", '{"Text": "a"}\n\n{"text": \n[1]\n"b"\n{"text": 5}', ["a", 3, 4, "b", "5"]),
         ("train.en", "\ufeff a \r\n\nb\u2028c", ["a", "", "b\u2028c"]),

@@ -1,10 +1,12 @@
 """A text file's numbered lines, whatever its encoding and its line ends."""
 
+import codecs
 import json
 import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from pentode.core.errors import ArgumentError
 
@@ -12,6 +14,8 @@ log = logging.getLogger("pentode")
 
 UNDECODABLE = "it has bytes that are not text in the file's encoding"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MARKING = "pentode-mark"  # surrogateescape gives up on bytes below 128, and so on UTF-16
+codecs.register_error(_MARKING, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 class Text:
@@ -22,7 +26,7 @@ class Text:
     def lines(self) -> Iterator[tuple[int, str]]:
         """With their ends, as \\n. Bytes that do not decode become surrogates, for `mended` to find."""
         try:
-            with self._path.open(encoding=self.encoding, errors="surrogateescape") as file:
+            with self._path.open(encoding=self.encoding, errors=_MARKING) as file:
                 for number, line in enumerate(file, 1):
                     if number == 1 and "\0" in line.rstrip("\0\n"):  # some exports pad lines with NULs
                         raise UnicodeError
