@@ -59,6 +59,9 @@ def test_csv_as_people_save_it(read, content):
         ("in.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"open\n3\tshut"\n', ['"Hi," he said', '"open', 'shut"']),
         ("in.jsonl", '{"Text": "a"}\n\n{"text": \n[1]\n"b"\n{"text": 5}', ["a", 3, 4, "b", "5"]),
         ("train.en", "\ufeff a \r\n\nb\u2028c", ["a", "", "b\u2028c"]),
+        ("train.en", "a\r\nb\rc\nd\r\r\ne", ["a", "b\rc", "d", "e"]),
+        ("in.csv", 'id,text\n"1,0",a\rb\n2,"c\rd"\n3\n', ["a\rb", "c\rd", 4]),
+        ("in.jsonl", '"a"\n"b\rc"\n{\n', ["a", 2, 3]),
         ("in.csv", "", []),
     ],
 )

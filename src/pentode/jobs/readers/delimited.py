@@ -13,6 +13,7 @@ from pentode.jobs.readers.table import Row, Table
 from pentode.jobs.readers.text import UNDECODABLE, Text, mended
 
 _LONGEST_CELL = 2**22  # characters, which bounds what an unclosed quote can swallow
+_HIDDEN_CR = "\ud800"  # the parser takes a bare CR for the end of a row
 
 
 class Delimited(Table):
@@ -45,7 +46,7 @@ class Delimited(Table):
         while True:
             lines.taken.clear()
             try:
-                cells = next(reader)
+                cells = [cell.replace(_HIDDEN_CR, "\r") for cell in next(reader)]
                 problem = _misfit(cells, named, width)
             except StopIteration:
                 return
@@ -82,7 +83,7 @@ class _Rewindable:
 
     def __next__(self) -> str:
         self.taken.append(self._again.pop() if self._again else next(self._lines))
-        return self.taken[-1][1]
+        return self.taken[-1][1].replace("\r", _HIDDEN_CR)
 
     def each_has(self, character: str, count: int) -> bool:
         return count > 0 and all(line.count(character) == count for _, line in self.taken if line.strip())

@@ -26,8 +26,13 @@ class Text:
     def lines(self) -> Iterator[tuple[int, str]]:
         """With their ends, as \\n. Bytes that do not decode become surrogates, for `mended` to find."""
         try:
-            with self._path.open(encoding=self.encoding, errors=_MARKING) as file:
+            with self._path.open(encoding=self.encoding, errors=_MARKING, newline="") as file:
+                # In a file of LF or CRLF, a stray CR is text. As a line's end, it would shift every later answer.
+                newline = None if file.readline().endswith("\r") else "\n"
+            with self._path.open(encoding=self.encoding, errors=_MARKING, newline=newline) as file:
                 for number, line in enumerate(file, 1):
+                    if "\r" in line:
+                        line = line.rstrip("\r\n") + "\n"
                     if number == 1 and "\0" in line.rstrip("\0\n"):  # some exports pad lines with NULs
                         raise UnicodeError
                     yield number, line.lstrip("\ufeff")  # joined files each bring a byte order mark
