@@ -57,6 +57,7 @@ def test_csv_as_people_save_it(read, content):
         ("in.txt", "a\nb\ud83d\nc".encode("utf-16", "surrogatepass"), ["a", 2, "c"]),
         ("in.txt", "a\nb\ncut".encode("utf-16")[:-1], ["a", "b", 3]),
         ("in.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"open\n3\tshut"\n', ['"Hi," he said', '"open', 'shut"']),
+        ("in.tsv", 'id\ttext\n1\t"open\n2\n3\tb\n4\tshut"\n', ['"open', 3, "b", 'shut"']),
         ("in.jsonl", '{"Text": "a"}\n\n{"text": \n[1]\n"b"\n{"text": 5}', ["a", 3, 4, "b", "5"]),
         ("train.en", "\ufeff a \r\n\nb\u2028c", ["a", "", "b\u2028c"]),
         ("train.en", "a\r\nb\rc\nd\r\r\ne", ["a", "b\rc", "d", "e"]),
@@ -67,6 +68,13 @@ def test_csv_as_people_save_it(read, content):
 )
 def test_an_odd_row_does_not_cost_the_others(read, name, content, wanted):
     assert read(name, content) == wanted
+
+
+def test_a_bad_row_of_several_lines_says_where_it_ends(tmp_path):
+    (path := tmp_path / "in.csv").write_text('id,text,size\n1,"open,2\n2,b,3\n3,c,5"\n')
+    with Source(path).opened(["text"]) as table:
+        (row,) = table.rows()
+    assert row.problem == "the header has 3 cells and this row has 2, with a quote that runs on to line 4"
 
 
 def test_a_parquet_value_that_python_lacks_costs_only_its_row(read):

@@ -54,7 +54,7 @@ class Delimited(Table):
                 cells, problem = [], "a quote is unclosed or misplaced: quote the cell, and double the quotes inside it"
             number, first = lines.taken[0]
             # Most TSV knows no quoting, so a quote that seems to join whole rows is just a character.
-            is_joined = delimiter == "\t" and len(lines.taken) > 1 and lines.each_has("\t", width - 1)
+            is_joined = delimiter == "\t" and len(lines.taken) > 1 and lines.ends_have("\t", width - 1)
             # With one column, the comma that ends "Dear Sir," divides nothing.
             is_cut = width == 1 < len(cells) and not first.startswith(('"', delimiter))
             if problem or is_joined or is_cut:
@@ -66,6 +66,8 @@ class Delimited(Table):
                 elif not cells:
                     cells = literal
                     lines.keep_first()
+                elif len(lines.taken) > 1:
+                    problem = f"{problem}, with a quote that runs on to line {lines.taken[-1][0]}"
             if any(map(str.strip, cells)):
                 yield number, cells, problem
 
@@ -85,8 +87,9 @@ class _Rewindable:
         self.taken.append(self._again.pop() if self._again else next(self._lines))
         return self.taken[-1][1].replace("\r", _HIDDEN_CR)
 
-    def each_has(self, character: str, count: int) -> bool:
-        return count > 0 and all(line.count(character) == count for _, line in self.taken if line.strip())
+    def ends_have(self, character: str, count: int) -> bool:
+        """The first line and the last, since a bad row may lie between them."""
+        return self.taken[0][1].count(character) == self.taken[-1][1].count(character) == count > 0
 
     def keep_first(self) -> None:
         self._again += reversed(self.taken[1:])
