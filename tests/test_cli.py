@@ -34,8 +34,11 @@ def test_answers_go_to_standard_output_and_warnings_do_not(run, tmp_path):
 def test_encode_writes_either_kind_of_file(run, tmp_path, dtype):
     folder, texts = add_word_tokenizer(copy_of_tiny(tmp_path)), ["w5", "w6 w7 w8"]
     (tmp_path / "b.NPY").touch(0o600)
-    for name in ("a.safetensors", "b.NPY"):
-        assert run("encode", folder, *texts, "--dtype", dtype, "--output", tmp_path / name)[:2] == (0, "")
+    command = "encode", folder, *texts, "--dtype", dtype, "--output"
+    assert "b.NPY exists: give --overwrite" in run(*command, tmp_path / "b.NPY")[2]
+    assert (
+        run(*command, tmp_path / "a.safetensors")[:2] == run(*command, tmp_path / "b.NPY", "--overwrite")[:2] == (0, "")
+    )
     wanted, written = pentode.load(folder, dtype=dtype).encode(texts).cpu(), load_file(tmp_path / "a.safetensors")
     assert torch.equal(written["embeddings"], wanted)
     assert written["lengths"].tolist() == [2, 4]
@@ -49,7 +52,7 @@ def test_a_failed_encode_leaves_the_old_file_and_nothing_else(run, tmp_path):
 
     folder, old = add_word_tokenizer(copy_of_tiny(tmp_path, edit=poison)), tmp_path / "old.npy"
     old.write_text("kept")
-    status, _, said = run("encode", folder, "w5", "--output", old)
+    status, _, said = run("encode", folder, "w5", "--output", old, "--overwrite")
     assert (status, old.read_text(), sorted(tmp_path.iterdir())) == (2, "kept", [folder, old])
     assert "NaN" in said
 

@@ -53,6 +53,8 @@ def encode(
     if (suffix := output.suffix.lower()) not in (".safetensors", ".npy"):
         raise ArgumentError(f"--output must end in .safetensors or .npy, but is {output}")
     require_writable(output)
+    if output.exists() and not overwrite:
+        raise ArgumentError(f"{output} exists: give --overwrite to replace it")
     import numpy as np  # these load here, and not for --help
     import safetensors.torch
     import torch
