@@ -23,7 +23,7 @@ from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task
-from pentode.backends.cpu.linear import linear_tasks, records_shape
+from pentode.backends.cpu.linear import linear_tasks, record_copies, records_shape
 from pentode.backends.cpu.lookup import embed_task, expand_task
 from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
@@ -96,7 +96,7 @@ class CpuBackend(Backend):
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
         # Steps run one after another, so all products share one buffer for their activations.
-        shapes = [self._records_shape(step) for step in plan if isinstance(step, steps.Linear)]
+        shapes = [self._records_shape(step, threads) for step in plan if isinstance(step, steps.Linear)]
         records = self.empty(max(map(prod, shapes), default=0), dtype=torch.int8)
         return [task for step in plan for task in self._tasks(step, records, threads)]
 
@@ -154,7 +154,7 @@ class CpuBackend(Backend):
             case steps.Normalize():
                 return [normalize_task(step)]
             case steps.Linear():
-                shape = self._records_shape(step)
+                shape = self._records_shape(step, threads)
                 return linear_tasks(step, self._tile(step), records[: prod(shape)].view(shape), threads)
             case steps.Attend():
                 return [attend_task(step)]
@@ -181,7 +181,7 @@ class CpuBackend(Backend):
             case BlockProduct():
                 return block_product_tasks(work, integer_tile(PackedPanels(self.isa.lanes, Q4_0), self.isa), threads)
             case Product():
-                records = work.x.new_empty(prod(self._records_shape(work.step)), dtype=torch.int8)
+                records = work.x.new_empty(prod(self._records_shape(work.step, threads)), dtype=torch.int8)
                 return self._tasks(work.step, records, threads)
             case Expansion():
                 return [expand_task(work, self._panels(work.format))]
@@ -189,8 +189,9 @@ class CpuBackend(Backend):
                 return [normalize_task(work.step)]
         assert_never(work)
 
-    def _records_shape(self, step: steps.Linear) -> tuple[int, int]:
-        return records_shape(len(step.x), step.weight.columns, self._tile(step))
+    def _records_shape(self, step: steps.Linear, threads: int) -> tuple[int, int]:
+        rows = len(step.x)
+        return records_shape(rows * record_copies(rows, threads), step.weight.columns, self._tile(step))
 
     def _panels(self, stored_as: Format) -> StoredPanels:
         return panels_of(stored_as, self.isa.lanes)

@@ -79,6 +79,7 @@ class Task:
     chunks: int
     scratch_bytes: int
     multiply_adds: int
+    feeds_next: bool = False  # each chunk of the next task needs only the same chunk of this, and follows it at once
 
     def packed_words(self) -> ctypes.Array[ctypes.c_int64]:
         """A copy, as the kernel's first argument."""

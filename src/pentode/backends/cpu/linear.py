@@ -30,6 +30,11 @@ def records_shape(rows: int, columns: int, tile: Tile) -> tuple[int, int]:
     return rows, lines * CACHE_LINE
 
 
+def record_copies(rows: int, threads: int) -> int:
+    """With a row or two, each thread writes its own records: that is quicker than waiting for another's."""
+    return threads if rows <= 2 else 1
+
+
 def share_out(rows: int, row_bytes: int, panels: int, tile: Tile, threads: int) -> tuple[int, int]:
     """The rows of records, and the panels, in a chunk."""
     fitting = min(_MOST_ROWS, max(_RECORDS_IN_L2 // row_bytes, 48)) // tile.height * tile.height
@@ -40,26 +45,32 @@ def share_out(rows: int, row_bytes: int, panels: int, tile: Tile, threads: int) 
 
 
 def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> list[Task]:
+    """`records` has room for `record_copies` of the rows."""
     rows, columns = step.x.shape
     blocks, panels = ceil_div(columns, BLOCK), len(step.weight.data)
     chunk_rows, chunk_panels = share_out(rows, records.shape[1], panels, tile, threads)
+    chunks, is_private = ceil_div(rows, chunk_rows) * ceil_div(panels, chunk_panels), len(records) > rows
+    written_rows = rows if is_private else min(rows_per_chunk(columns), ceil_div(rows, threads))
+    writing = write_records.task(
+        chunks if is_private else ceil_div(rows, written_rows),
+        x=step.x,
+        norm_weight=step.norm.weight if step.norm else None,
+        epsilon=step.norm.epsilon if step.norm else 0.0,
+        records=records,
+        rows=rows,
+        all_rows=len(records),
+        columns=columns,
+        chunk_rows=written_rows,
+        tile=tile,
+    )
     return [
-        write_records.task(
-            ceil_div(rows, rows_per_chunk(columns)),
-            x=step.x,
-            norm_weight=step.norm.weight if step.norm else None,
-            epsilon=step.norm.epsilon if step.norm else 0.0,
-            records=records,
-            rows=rows,
-            columns=columns,
-            chunk_rows=rows_per_chunk(columns),
-            tile=tile,
-        ),
+        replace(writing, feeds_next=is_private),
         multiply.task(
-            ceil_div(rows, chunk_rows) * ceil_div(panels, chunk_panels),
+            chunks,
             scratch_bytes=tile.staging.panel_bytes(columns) if tile.staging else 0,
             multiply_adds=rows * columns * step.weight.rows,
             records=records,
+            records_apart=rows if is_private else 0,
             weights=step.weight.data,
             out=step.out,
             rows=rows,
@@ -82,12 +93,13 @@ def write_records(
     epsilon: Value,
     records: Pointer,
     rows: Value,
+    all_rows: Value,
     columns: Value,
     chunk_rows: Value,
     tile: Tile,
 ) -> None:
-    for row in share(chunk.index, chunk_rows, rows):
-        for offset, values, _ in row_blocks(x.row(row), columns, norm_weight, epsilon):
+    for row in share(chunk.index, chunk_rows, all_rows):
+        for offset, values, _ in row_blocks(x.row(row % rows), columns, norm_weight, epsilon):
             tile.write_record(values, records.row(row) + offset // BLOCK * tile.record_bytes)
 
 
@@ -95,6 +107,7 @@ def write_records(
 def multiply(
     chunk: Chunk,
     records: Pointer,
+    records_apart: Value,
     weights: Pointer,
     out: Pointer,
     rows: Value,
@@ -109,7 +122,7 @@ def multiply(
     chunks_across = (panels + chunk_panels - 1) // chunk_panels
     first_row, first_panel = chunk.index // chunks_across * chunk_rows, chunk.index % chunks_across * chunk_panels
     height, end_panel = minimum(chunk_rows, rows - first_row), minimum(first_panel + chunk_panels, panels)
-    sweep = Sweep(tile, records.row(first_row), height, blocks)
+    sweep = Sweep(tile, records.row(first_row + chunk.index * records_apart), height, blocks)
 
     def finish_panel(panel: Value, products: Pointer) -> None:
         finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)

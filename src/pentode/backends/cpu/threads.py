@@ -31,7 +31,8 @@ class _Column(IntEnum):
     FUNCTION = 0
     CHUNKS_BEFORE = 1
     CHUNKS = 2
-    WORDS = 3
+    LINKS = 3  # the rows, from this one on, whose chunks one ticket is for
+    WORDS = 4
 
 
 class _Counter(IntEnum):
@@ -45,16 +46,20 @@ class _Counter(IntEnum):
 @kernel
 def work(chunk: Chunk, table: Pointer, tasks: Value, counters: Pointer, scratch: Pointer, rests: Pointer) -> None:
     own_scratch = scratch.row(increment(counters.row(_Counter.THREADS)))
-    for task in loop(0, tasks):
-        row, done = table.row(task), counters.row(_Counter.DONE)
+    task = Variable(0)
+    with repeat_while(lambda: task.value < tasks):
+        row, done = table.row(task.value), counters.row(_Counter.DONE)
         wait_for(done, row[_Column.CHUNKS_BEFORE], rests)
-        _take_chunks(row, counters.row(task + _Counter.TICKETS), done, own_scratch)
+        _take_chunks(row, counters.row(task.value + _Counter.TICKETS), done, own_scratch)
+        task.value += row[_Column.LINKS]
 
 
 def _take_chunks(row: Pointer, tickets: Pointer, done: Pointer, scratch: Pointer) -> None:
     ticket = Variable(increment(tickets))
     with repeat_while(lambda: ticket.value < row[_Column.CHUNKS]):
-        call_address(row[_Column.FUNCTION], (row + _Column.WORDS).address, ticket.value.ref, scratch.address)
+        for link in loop(0, row[_Column.LINKS]):
+            own = row.row(link)
+            call_address(own[_Column.FUNCTION], (own + _Column.WORDS).address, ticket.value.ref, scratch.address)
         increment(done)
         ticket.value = increment(tickets)
 
@@ -143,7 +148,7 @@ def _regions(tasks: list[Task]) -> Iterator[list[Task]]:
 def _table(tasks: list[Task], isa: Isa) -> np.ndarray:
     table, chunks = np.zeros((len(tasks), _Column.WORDS + max(len(task.words) for task in tasks)), np.int64), 0
     for row, task in zip(table, tasks, strict=True):
-        entry = [address_of(task.variant, isa), chunks, task.chunks, *task.words]
+        entry = [address_of(task.variant, isa), chunks, task.chunks, 1 + task.feeds_next, *task.words]
         row[: len(entry)] = entry
-        chunks += task.chunks
+        chunks += 0 if task.feeds_next else task.chunks
     return table
