@@ -114,8 +114,8 @@ class Generator:
     ) -> Schedule:
         if batch.memory_pass:
             batch.memory_pass.run(_in_order(sources, searches))
-        residents = Residents(batch, sources, [search.source for search in searches.values()], arrivals)
-        return Schedule(self._network.backend, batch, residents, searches)
+        backend, uses = self._network.backend, [search.source for search in searches.values()]
+        return Schedule(backend, batch, Residents(backend, batch, sources, uses, arrivals), searches)
 
 
 def _in_order(sources: Sequence[Ids], searches: dict[int, Search]) -> list[Ids]:

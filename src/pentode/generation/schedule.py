@@ -67,6 +67,7 @@ class Schedule:
                 places.append(place)
                 spans.append(span)
         if searches := [self._searches[self._running[place]] for place in places]:
+            self._residents.move_in()
             self._batch.admit(places, searches, spans)
             self._steps_left = max(self._steps_left, *(search.max_tokens for search in searches))
 

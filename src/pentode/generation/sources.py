@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from pentode.backends.base import Backend
@@ -18,7 +20,7 @@ _FULL_ENOUGH = 0.5
 def encoded_ahead(
     sources: Sequence[Ids], most_rows: int, backend: Backend, passes: Pool[MemoryShape, MemoryPass]
 ) -> Iterator[Tensor]:
-    """Each one's [layers, length, keys and values], good until the next is taken. The encoder takes many at a time."""
+    """Many at a time, end to end: [layers, rows, keys and values]. Each is good until the next is taken."""
     room, runs, rows = max(most_rows, len(sources[0])), [list[Ids]()], [0]
     for ids in sources:
         if rows[-1] + len(ids) > room:
@@ -35,8 +37,7 @@ def encoded_ahead(
         with passes.borrow(shape) as memory_pass:
             for _, run in alike:
                 memory_pass.run(run)
-                lengths = [len(ids) for ids in run]
-                yield from memory_pass.memories[:, : sum(lengths)].split(lengths, 1)
+                yield memory_pass.memories[:, : sum(map(len, run))]
             memory_pass.wait()  # the next user may be on another stream
 
 
@@ -44,10 +45,17 @@ class Residents:
     """Which source is where. They come longest first, so each fits the rows that any earlier one has left."""
 
     def __init__(
-        self, batch: Batch, sources: Sequence[Ids], uses: Sequence[int], arrivals: Iterator[Tensor] | None
+        self,
+        backend: Backend,
+        batch: Batch,
+        sources: Sequence[Ids],
+        uses: Sequence[int],
+        arrivals: Iterator[Tensor] | None,
     ) -> None:
         """`uses` is each search's source. With no arrivals, the sources already lie end to end in the memories."""
-        self._memories, self._sources, self._arrivals = batch.memories, sources, arrivals
+        self._backend, self._memories, self._sources, self._arrivals = backend, batch.memories, sources, arrivals
+        self._arrived = batch.memories[:, :0]  # encoded, and not yet moved in
+        self._promised: list[np.ndarray] = []  # the rows that those will take
         self._starts: dict[int, int] = {}
         self._users = Counter(uses)
         self._vacant: list[int] = []
@@ -65,10 +73,27 @@ class Residents:
                 return None
             self._starts[source] = start
             if self._arrivals is not None:
-                self._memories[:, start : start + length] = next(self._arrivals)
+                self._promised.append(np.arange(start, start + length))
         return self._starts[source], length
+
+    def move_in(self) -> None:
+        """Those that have entered. One copy serves many, since a copy for each would keep a GPU waiting."""
+        if self._arrivals is None or not self._promised:
+            return
+        rows, self._promised = self._backend.send(np.concatenate(self._promised)), []
+        while len(rows):
+            if not self._arrived.shape[1]:
+                self._arrived = next(self._arrivals)
+            count = min(len(rows), self._arrived.shape[1])
+            _wide(self._memories).index_copy_(1, rows[:count], _wide(self._arrived[:, :count]))
+            rows, self._arrived = rows[count:], self._arrived[:, count:]
 
     def leave(self, source: int) -> None:
         self._users[source] -= 1
         if not self._users[source]:
             self._vacant.append(self._starts.pop(source))
+
+
+def _wide(rows: Tensor) -> Tensor:
+    """In elements of 16 bytes if they fit, since an indexed copy takes its time by the element."""
+    return rows if rows.shape[-1] * rows.itemsize % 16 else rows.view(torch.complex128)

@@ -56,7 +56,7 @@ class EncoderPass:
 
     def run(self, sources: Sequence[Ids], visible: list[bool], out: Tensor) -> None:
         """Fills the start of each of out [sources, length, width]. `visible` has a flag for each token, if masked."""
-        _fill(self._source, sources)
+        _fill(self._backend, self._source, sources)
         if self._key_mask is not None:
             self._key_mask[: len(visible)] = torch.from_numpy(np.where(visible, 0, -np.inf).astype(np.float32))
         self._program()
@@ -85,7 +85,7 @@ class MemoryPass:
         self._program = self._backend.compile(network.memorize(self._source, list(self.memories)))
 
     def run(self, sources: Sequence[Ids]) -> None:
-        _fill(self._source, sources)
+        _fill(self._backend, self._source, sources)
         self._program()
 
     def wait(self) -> None:
@@ -98,9 +98,9 @@ def _blank_tokens(backend: Backend, shape: EncodingShape | MemoryShape) -> Token
     return Tokens(backend.empty(shape.rows, dtype=torch.int32), spans)
 
 
-def _fill(tokens: Tokens, sequences: Sequence[Ids]) -> None:
-    tokens.ids.copy_(packed_ids(sequences, len(tokens.ids)))
-    tokens.spans.table.copy_(span_table(sequences, len(tokens.spans.table)))
+def _fill(backend: Backend, tokens: Tokens, sequences: Sequence[Ids]) -> None:
+    tokens.ids.copy_(backend.send(packed_ids(sequences, len(tokens.ids)).numpy()))
+    tokens.spans.table.copy_(backend.send(span_table(sequences, len(tokens.spans.table)).numpy()))
 
 
 def teacher_force(network: Network, sources: Sequence[Ids], targets: Sequence[Ids]) -> Tensor:
