@@ -75,7 +75,14 @@ def test_scores_beyond_the_range_of_exp(backend):
 
 @pytest.mark.parametrize(("head_size", "dtype"), [(4, F32), (24, F32), (64, F16), (128, BF16)], ids=str)
 @pytest.mark.parametrize("cached", [True, False], ids=["cache", "source"])
-def test_one_query_a_slot(backend, cached, head_size, dtype):
+def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
+    check_slots(backend, cached, head_size, dtype)
+    if hasattr(backend, "routes") and (head_size == 64 or backend.device.type != "cpu"):
+        monkeypatch.setattr("pentode.backends.triton.slot_attention._CROWD", 1)
+        check_slots(backend, cached, head_size, dtype)
+
+
+def check_slots(backend, cached, head_size, dtype):
     count, capacity, heads = 5, 200, 3
     width, positions = heads * head_size, [0, 199, 64, 30, 130]
 

@@ -12,7 +12,9 @@ from support.checkpoints import TINY, random_t5
 
 import pentode
 from pentode.backends.cpu import CpuBackend, isa, jit
-from pentode.formats import Q4_0
+from pentode.backends.plan import Matrix
+from pentode.formats import Q4_0, Q8_0
+from pentode.formats.k_quants import Q6_K
 from pentode.model.load import load_on
 
 # The smallest cards of compute capability 8 have 99 KB.
@@ -84,7 +86,26 @@ def test_model_kernels(tmp_path, card, quant, dtype):
         unused = {"warpgroup_product"} if card == "sm_80" else {"matrix_product"}
         assert names >= (MODEL_KERNELS | NVRTC_KERNELS) - {"vector_product", *unused}
         assert card != "sm_80" or not names & unused
+        assert ("persistent" in names) == (card == "sm_90")
     assert report["new for other sizes"] == 0
+
+
+@pytest.mark.parametrize("kilobytes", [99, 227])
+def test_stream_routes_fit_the_card_or_are_left_out(kilobytes):
+    pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
+    from pentode.backends.cuda.stream_product import stream_routes
+
+    def limits(rows, columns, stored_as):
+        weight = Matrix(rows, columns, stored_as, None)
+        routes = list(stream_routes(weight, 1024 * kilobytes))
+        assert all(route.shared_bytes(weight) <= 1024 * kilobytes for route in routes)
+        return [route.most_rows for route in routes]
+
+    for stored_as in Q4_0, Q8_0, Q6_K:
+        for shape in (1, 256), (20480, 4096), (4096, 10240), (250112, 1024):
+            assert limits(*shape, stored_as) == [8, 16, 32]
+        assert limits(64, 2**18, stored_as) == []
 
 
 def test_an_empty_nvrtc_log_is_not_written_into_pythons_shared_bytes():

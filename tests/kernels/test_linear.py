@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.backends import open_backend
 from support.formats import READ_ONLY
 from support.rig import Rig, assert_close, rounding, whole_codes, with_twin
 
@@ -127,6 +128,15 @@ def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
         shallow, deep = (512, 4352) if getattr(stored_as, "blocks", 1) > 1 else (160, 4128)
         for size in [(rows, 134, shallow), *[(min(rows, 21), 70, deep)] * (backend.device.type != "cpu")]:
             check(backend, linear_case(size, stored_as, role, dtype, dtype, whole=True), rounding(dtype))
+
+
+@pytest.mark.parametrize("stored_as", [Q4_0, Q8_0, Q5_K], ids=format_name)
+@pytest.mark.parametrize(("features", "depth"), [(4230, 1280), (9000, 2304), (34, 12544)])
+def test_few_rows_times_a_large_matrix_on_cuda(stored_as, features, depth):
+    """The tiling follows from the matrix's shape, so small ones do not reach it."""
+    for rows in 7, 16, 29:
+        case = linear_case((rows, features, depth), stored_as, "residual", BF16, BF16, fine_input=True)
+        check(open_backend("cuda"), case, rounding(BF16))
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)

@@ -2,6 +2,7 @@
 
 Sequences are packed end to end, one token a row, so there is no padding to compute. Rows of a buffer may be any
 distance apart, but each row is contiguous. Arithmetic accumulates in float32 whatever the buffers hold.
+A result that only passes from one step to others of the same plan need never reach its buffer.
 """
 
 from dataclasses import dataclass

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.cuda import block_product, halves, packed_product
-from pentode.backends.cuda.compilers import HOPPER, kernel_of
+from pentode.backends.cuda import block_product, halves, packed_product, persistent
+from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
 from pentode.backends.cuda.driver import Chain, Gpu, Launcher, Replay
 from pentode.backends.cuda.replay import record_product, replay
-from pentode.backends.cuda.stream_product import STREAM_ROUTES
+from pentode.backends.cuda.runs import Run
+from pentode.backends.cuda.stream_product import stream_routes
 from pentode.backends.cuda.warpgroup_product import WARPGROUP_ROUTES
-from pentode.backends.plan import Linear
+from pentode.backends.plan import Linear, Plan
 from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
-from pentode.backends.triton.launch import Launch
+from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.work import BlockProduct, Work
@@ -31,7 +32,9 @@ class CudaBackend(GpuBackend):
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
         self._launchers: dict[LoopKernel, Launcher] = {}
-        if self._gpu.architecture == HOPPER:
+        self._is_hopper = self._gpu.architecture == HOPPER
+        self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
+        if self._is_hopper:
             self.rows_for_blas = 3072
 
     def bind(self, launches: list[Launch]) -> Program:
@@ -67,18 +70,30 @@ class CudaBackend(GpuBackend):
             return block_product.block_product_launches(work)
         return super().launches(work)
 
+    def lower_plan(self, plan: Plan, scratch: Scratch) -> list[Launch]:
+        lower, gpu = super().lower_plan, self._gpu
+        if not self._is_hopper or not (run := Run.within(plan)):
+            return lower(plan, scratch)
+        kernels = persistent.kernels(run, gpu.processors)
+        for kernel in kernels.values():  # so that no later batch size has to wait
+            gpu.load(kernel)
+        if run.slots.count not in kernels:
+            return lower(plan, scratch)
+        layers = persistent.launch(run, kernels[run.slots.count], gpu.processors)
+        return [*lower(run.before, scratch), layers, *lower(run.after, scratch)]
+
     def routes(self, step: Linear) -> tuple[Route, ...]:
         rounds = packed_product.accepts(step)
         if not halves.accepts(step):
             return (*packed_product.INT8_ROUTES, *ROUTES[1:]) if rounds else ROUTES
         is_small = step.weight.rows * step.weight.columns <= _SMALL_MATRIX
-        few = packed_product.INT8_ROUTES if rounds and is_small else STREAM_ROUTES
-        return *few, *(WARPGROUP_ROUTES if self._gpu.architecture == HOPPER else ROUTES[1:])
+        few = packed_product.INT8_ROUTES if rounds and is_small else stream_routes(step.weight, self._shared_bytes)
+        return *few, *(WARPGROUP_ROUTES if self._is_hopper else ROUTES[1:])
 
     def route(self, step: type) -> str:
         if step is not Linear:
             return "Triton"
-        return f"NVRTC for packed weights{'' if self._gpu.architecture == HOPPER else ' and few rows'}, else Triton"
+        return f"NVRTC for packed weights{'' if self._is_hopper else ' and few rows'}, else Triton"
 
     def describe(self) -> dict[str, str]:
         return super().describe() | {"instruction set": f"sm_{self._gpu.architecture}"}

@@ -1,12 +1,16 @@
 // What the CUDA kernels share. Nothing else is included, since NVRTC comes without headers.
 
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
+#define INFINITE __int_as_float(0x7F800000)
 constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: a small integer added to its bits is added to its value
 constexpr int ROUNDER_BITS = 0x4B400000;
 
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
 using float32 = float;
+template <class T> struct alignas(16) Eight { T at[8]; };
+
+__device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 __device__ float widen(float x) { return x; }
 __device__ float widen(bfloat16 x) { return __uint_as_float(x.bits << 16); }
@@ -31,6 +35,52 @@ __device__ void await_previous() {
 __device__ unsigned address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 __device__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The instruction takes whole pieces of 16 bytes.
+template <class T> __device__ void prefetch_run(const T* items, unsigned count) {
+#if __CUDA_ARCH__ >= 900
+  const size_t start = reinterpret_cast<size_t>(items) / 16 * 16;
+  const unsigned bytes = count * sizeof(T) / 16 * 16;
+  if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
+
+// Sixteen bytes that this processor will not want again. The load stays where it is written.
+template <class T> __device__ T load_once(const T* from) {
+  static_assert(sizeof(T) == 16);
+  uint4 x;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+  return reinterpret_cast<const T&>(x);
+}
+
+// The sum over the lanes whose numbers differ only in these bits.
+template <int BITS> __device__ float add_lanes(float x) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2) x += BITS & bit ? __shfl_xor_sync(ALL_LANES, x, bit) : -0.f;
+  return x;
+}
+
+// Of a block of activations, to 8 bits.
+struct Rounding {
+  float scale, inverse;
+
+  // The block is held by the lanes whose numbers differ only in these low bits.
+  template <int BITS, int N> static __device__ Rounding among(const float (&values)[N]) {
+    int largest = 0;  // compared as integers, so that a NaN wins and is not lost
+#pragma unroll
+    for (int i = 0; i < N; i++) largest = max(largest, __float_as_int(values[i]) & 0x7FFFFFFF);
+#pragma unroll
+    for (int bit = 1; bit <= BITS; bit *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
+    const float magnitude = __int_as_float(largest);
+    return {magnitude * (1.f / 127), magnitude > 1e-30f ? __fdividef(127, magnitude) : 0};
+  }
+
+  __device__ unsigned codes(const float* four) const {
+    auto code = [&](int i) { return __float_as_uint(fmaf(four[i], inverse, ROUNDER)); };
+    return __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40), 0x5410);
+  }
+};
 
 // The low and the high halves of four bytes, each less 8 and times 16, as signed bytes.
 __device__ uint2 signed_nibbles(unsigned packed) {

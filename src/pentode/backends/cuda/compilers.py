@@ -18,7 +18,8 @@ from pentode.backends.triton.launch import Launch
 log = logging.getLogger("pentode")
 
 HOPPER = 90
-_HEADERS = "common.cuh", "halves.cuh"
+HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES = 227 * 1024, 99 * 1024  # that a thread block may have
+_HEADERS = sorted(path.name for path in Path(__file__).parent.glob("*.cuh"))
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class CudaKernel:
     defines: tuple[tuple[str, object], ...]
     shared_bytes: int = 0  # beyond those that it declares
     awaits_first: bool = False  # it reads nothing until the kernel before has ended, so it may start beside any
+    is_cooperative: bool = False  # its thread blocks wait for each other, so they must all run at once
 
 
 Kernel = CudaKernel | TritonKernel

@@ -13,7 +13,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import Kernel, binary_of, kernel_of
+from pentode.backends.cuda.compilers import CudaKernel, Kernel, binary_of, kernel_of
 from pentode.backends.cuda.replay import record_launch
 from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
@@ -38,8 +38,8 @@ class Gpu:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        major, minor = torch.cuda.get_device_capability(device)
-        self.architecture = 10 * major + minor
+        card = torch.cuda.get_device_properties(device)
+        self.architecture, self.processors = 10 * card.major + card.minor, card.multi_processor_count
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._functions: dict[Kernel, tuple[Any, int]] = {}
@@ -138,6 +138,7 @@ class _BoundLaunch:
     def __init__(self, gpu: Gpu, launch: Launch, follows_ours: bool) -> None:
         kernel, self._arguments = kernel_of(launch)
         self._function, shared_bytes = gpu.load(kernel)
+        self._reached = launch.reached
         self._words = (ctypes.c_int64 * len(self._arguments))(*map(_word, self._arguments))
         addresses = [ctypes.addressof(self._words) + 8 * place for place in range(len(self._words))]
         self.aims: list[Callable[[int], None]] = []  # each takes a new address for one of the tensors
@@ -161,6 +162,9 @@ class _BoundLaunch:
         if overlaps(gpu.architecture) and _may_start_early(kernel, follows_ours):
             attributes.append(early := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
             early.value.programmaticStreamSerializationAllowed = 1
+        if isinstance(kernel, CudaKernel) and kernel.is_cooperative:
+            attributes.append(together := _attribute("COOPERATIVE"))
+            together.value.cooperative = 1
         if launch.cluster > 1:
             attributes.append(cluster := _attribute("CLUSTER_DIMENSION"))
             cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, launch.cluster
@@ -242,7 +246,7 @@ def _may_start_early(kernel: Kernel, follows_ours: bool) -> bool:
     """Whether it waits by itself for all that the kernel before it might write."""
     if isinstance(kernel, TritonKernel):
         return follows_ours and any(name == "OVERLAP" for name, _, _ in kernel.signature)
-    return follows_ours or kernel.awaits_first
+    return (follows_ours or kernel.awaits_first) and not kernel.is_cooperative
 
 
 def _attribute(name: str) -> Any:

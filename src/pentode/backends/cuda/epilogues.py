@@ -22,12 +22,13 @@ def epilogue_defines(step: Linear) -> tuple[tuple[str, object], ...]:
         ("Output", dtype_name(step.out.dtype)),
         ("GATED", int(epilogues.is_gated(step.epilogue))),
         ("READS_RESIDUAL", int(epilogues.reads_residual(step.epilogue))),
-        ("EPILOGUE", _function_body(step.epilogue)),
+        ("EPILOGUE", function_body(step.epilogue)),
     )
 
 
 @cache
-def _function_body(epilogue: Formula) -> str:
+def function_body(epilogue: Formula) -> str:
+    """Its parameters are `first` and `second`."""
     lines, (result,) = epilogue.spell(SPELLING, epilogue.inputs)
     inputs = [f"{name} = {parameter}" for name, parameter in zip(epilogue.inputs, ("first", "second"), strict=False)]
     return "".join(f"const auto {line}; " for line in inputs + lines) + f"return {result};"

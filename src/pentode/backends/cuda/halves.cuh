@@ -1,8 +1,8 @@
 // What the products of packed weights and 16-bit activations share: decoding, and storing the results.
 //
 // Compiled with these defined: Input and Output (element types), INPUT_PTX (PTX's name for an input), GATED,
-// READS_RESIDUAL and EPILOGUE (a body). The format is Scale (a type), LOW_BITS and HIGH_BITS (of a code), SUPERBLOCK
-// (in blocks), BLOCK_GROUPS and FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (0 if there is no minimum).
+// READS_RESIDUAL, EPILOGUE (a body), and BLOCKS (in a row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of
+// a code), SUPERBLOCK (in blocks), BLOCK_GROUPS and FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (or 0).
 
 #include "common.cuh"
 
@@ -49,8 +49,8 @@ struct Planes {
   const Floats* floats;
   const Factors* factors;
 
-  __device__ Planes(const char* weights, int features, int blocks, int first_row) {
-    const size_t all = (size_t)features * blocks, before = (size_t)first_row * blocks;
+  __device__ Planes(const char* weights, int features, int first_row) {
+    const size_t all = (size_t)features * BLOCKS, before = (size_t)first_row * BLOCKS;
     const auto* all_floats = reinterpret_cast<const Floats*>(weights + all * 4 * BITS);
     lows = reinterpret_cast<const uint4*>(weights) + before * PIECES;
     highs = reinterpret_cast<const Highs*>(weights + all * 4 * LOW_BITS) + before;
@@ -79,6 +79,9 @@ struct Pair {
     return result;
   }
 
+  // Ampere has no plain product of bfloat16.
+  __device__ Pair operator*(Pair factor) const { return fma(factor, Pair{0x80008000}); }
+
   __device__ Pair twice(int half) const {
     Pair pair;
     asm("mov.b32 %0, {%1, %1};" : "=r"(pair.bits) : "h"(half_of(bits, half)));
@@ -99,6 +102,12 @@ template <> struct Embedding<bfloat16> {
 };
 using Embedded = Embedding<Input>;
 
+// With no base and no minimum, that multiply-add can take in the scale too, and still round only once. The scale is
+// raised as far as a float16 one can be, and the weights come out smaller by SHORTFALL.
+constexpr bool IS_DIRECT = Embedded::BASE == 0 && !MINIMUM_SIGN && !FACTORS && sizeof(Scale) == 2;
+constexpr double GAIN = IS_DIRECT ? 0x1p111 : Embedded::GAIN;
+constexpr float SHORTFALL = IS_DIRECT ? 1 / (GAIN * Embedded::UNIT) : 1;
+
 // What takes a block's codes to its weights, for two rows: one in each half.
 struct Mapping {
   Pair groups[BLOCK_GROUPS][FLOATS];  // the scale, and any offset
@@ -111,16 +120,29 @@ struct Mapping {
       auto offset = [&](int half) {
         return scale(half) * ZERO_POINT + MINIMUM_SIGN * rows[half].coefficient(FLOATS - 1, group);
       };
-      mapping.groups[group][0] = Pair::of(scale(0) * float(Embedded::GAIN), scale(1) * float(Embedded::GAIN));
+      mapping.groups[group][0] = Pair::of(scale(0) * float(GAIN), scale(1) * float(GAIN));
       if (MINIMUM_SIGN) mapping.groups[group][FLOATS - 1] = Pair::of(offset(0), offset(1));
     }
     return mapping;
   }
 
-  // For codes among the block's `eight`th eight values. Ampere has no plain product of bfloat16, so it may add -0.
-  __device__ Pair apply(Pair codes, int half, int eight) const {
-    const Pair* own = groups[eight * BLOCK_GROUPS / 4];
-    return codes.fma(own[0].twice(half), MINIMUM_SIGN ? own[FLOATS - 1].twice(half) : Pair{0x80008000});
+  // The two weights whose codes start at bit LOW of one half of `bits` and at bit HIGH of the other. They are among
+  // the block's `eight`th eight values.
+  template <int LOW, int HIGH> __device__ Pair decode(unsigned bits, int half, int eight) const {
+    constexpr unsigned CODE = (1 << BITS) - 1, FLIP = Embedded::HIGH | (BITS == 8 ? 0x00800080 : 0);
+    Pair codes;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6A;"  // (bits & mask) ^ FLIP
+        : "=r"(codes.bits) : "r"(bits), "r"(CODE << LOW | CODE << (16 + HIGH)), "r"(FLIP));
+    const Pair *own = groups[eight * BLOCK_GROUPS / 4], scale = own[0].twice(half);
+    if (IS_DIRECT) {
+      const Pair steps = LOW || HIGH ? scale * Pair::of(1.f / (1 << LOW), 1.f / (1 << HIGH)) : scale;
+      return codes.fma(steps, scale * Pair{0x10001u * (0x8000 | ZERO_POINT)});
+    }
+    constexpr double STEP = 1 / (Embedded::UNIT * GAIN), LOW_STEP = STEP / (1 << LOW), HIGH_STEP = STEP / (1 << HIGH);
+    constexpr double ZERO = ZERO_POINT / GAIN;
+    const Pair origin = Pair::of(-Embedded::BASE * LOW_STEP - ZERO, -Embedded::BASE * HIGH_STEP - ZERO);
+    const Pair levels = codes.fma(Pair::of(LOW_STEP, HIGH_STEP), origin);
+    return MINIMUM_SIGN ? levels.fma(scale, own[FLOATS - 1].twice(half)) : levels * scale;
   }
 };
 
@@ -134,18 +156,6 @@ __device__ unsigned merge_nibbles(unsigned low, unsigned high) {
 // Moves the field that starts at bit `start` of each byte to bit 4.
 __device__ unsigned above_nibble(unsigned bits, int start) { return start < 4 ? bits << 4 - start : bits >> start - 4; }
 
-// The two codes that start at bit LOW of one half of `bits` and at bit HIGH of the other, over GAIN.
-template <int LOW, int HIGH> __device__ Pair decode_pair(unsigned bits) {
-  constexpr unsigned CODE = (1 << BITS) - 1, FLIP = Embedded::HIGH | (BITS == 8 ? 0x00800080 : 0);
-  constexpr double STEP = 1 / (Embedded::UNIT * Embedded::GAIN), LOW_STEP = STEP / (1 << LOW);
-  constexpr double HIGH_STEP = STEP / (1 << HIGH), ZERO = ZERO_POINT / Embedded::GAIN;
-  const Pair origin = Pair::of(-Embedded::BASE * LOW_STEP - ZERO, -Embedded::BASE * HIGH_STEP - ZERO);
-  Pair codes;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6A;"  // (bits & mask) ^ FLIP
-      : "=r"(codes.bits) : "r"(bits), "r"(CODE << LOW | CODE << (16 + HIGH)), "r"(FLIP));
-  return codes.fma(Pair::of(LOW_STEP, HIGH_STEP), origin);
-}
-
 __device__ float epilogue(float first, float second) { EPILOGUE }
 
 // Four adjacent products make one run of the output, which may be cut short or lie off its boundary.
@@ -154,17 +164,29 @@ struct alignas(RUN * sizeof(Output)) Run { Output at[RUN]; };
 
 __device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
-__device__ void finish_run(float4 four, Output* row, int first_feature, int features) {
-  Output* out = row + first_feature / 4 * RUN;
-  const int count = (features - first_feature) / (4 / RUN);
-  const bool is_whole = count >= RUN && reinterpret_cast<size_t>(out) % sizeof(Run) == 0;
-  const float products[] = {four.x, four.y, four.z, four.w};
-  Run run;
-#pragma unroll
-  for (int i = 0; i < RUN; i++) {
-    const float second = GATED ? products[2 * i % 4 + 1] : READS_RESIDUAL && i < count ? widen(out[i]) : 0;
-    store(run.at + i, epilogue(products[i * 4 / RUN], second));
-    if (!is_whole && i < count) out[i] = run.at[i];
+// Making one reads its residuals, so that several can be on their way at once.
+struct Outlet {
+  Output* out = nullptr;
+  int count = 0;
+  bool is_whole = false;
+  Run run = {};
+
+  Outlet() = default;
+
+  __device__ Outlet(Output* row, int first_feature, int features)
+      : out(row + first_feature / 4 * RUN), count((features - first_feature) / (4 / RUN)),
+        is_whole(count >= RUN && reinterpret_cast<size_t>(out) % sizeof(Run) == 0) {
+    if (READS_RESIDUAL && is_whole) run = *reinterpret_cast<const Run*>(out);
   }
-  if (is_whole) *reinterpret_cast<Run*>(out) = run;
-}
+
+  __device__ void finish(float4 four) {
+    const float products[] = {four.x * SHORTFALL, four.y * SHORTFALL, four.z * SHORTFALL, four.w * SHORTFALL};
+#pragma unroll
+    for (int i = 0; i < RUN; i++) {
+      if (READS_RESIDUAL && !is_whole && i < count) run.at[i] = out[i];
+      store(run.at + i, epilogue(products[i * 4 / RUN], GATED ? products[2 * i % 4 + 1] : widen(run.at[i])));
+      if (!is_whole && i < count) out[i] = run.at[i];
+    }
+    if (is_whole) *reinterpret_cast<Run*>(out) = run;
+  }
+};

@@ -35,6 +35,7 @@ def header_defines(step: Linear, x: Tensor) -> tuple[tuple[str, object], ...]:
         ("Scale", dtype_name(stored_as.scale_dtype)),
         ("LOW_BITS", planes.low_bits),
         ("HIGH_BITS", planes.high_bits),
+        ("BLOCKS", step.weight.columns // BLOCK),
         ("SUPERBLOCK", stored_as.blocks),
         ("BLOCK_GROUPS", stored_as.groups),
         ("FACTORS", stored_as.factor_count),
@@ -47,7 +48,6 @@ def last_arguments(step: Linear) -> dict[str, Any]:
     """Those that follow the activations."""
     return {
         "weights": step.weight.data,
-        "blocks": step.weight.columns // BLOCK,
         "tokens": len(step.x),
         "features": step.weight.rows,
         "out": step.out,

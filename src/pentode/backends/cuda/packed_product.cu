@@ -10,8 +10,6 @@
 constexpr int DEPTH = 4;  // blocks that a warp takes in a round
 constexpr int ROUNDS = (BLOCKS + DEPTH * WARPS - 1) / (DEPTH * WARPS);
 
-template <class T> struct alignas(16) Eight { T at[8]; };
-
 // A codec turns a lane's share of a block into eight signed bytes, each GAIN times too large.
 struct q8_0 {
   using Packed = uint2;
@@ -32,13 +30,6 @@ struct q4_0 {
   }
 };
 
-// The sum over the lanes whose numbers differ only in these bits.
-template <int BITS> __device__ float add_lanes(float x) {
-#pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2) x += BITS & bit ? __shfl_xor_sync(ALL_LANES, x, bit) : -0.f;
-  return x;
-}
-
 __device__ float epilogue(float first, float second) { EPILOGUE }
 
 struct Rounded { uint2 codes; float scale, squares; };
@@ -46,22 +37,14 @@ struct Rounded { uint2 codes; float scale, squares; };
 // Round a block among the four lanes that hold it. The codes do not depend on the norm's factor, which can wait.
 __device__ Rounded round_block(Eight<Input> x, Eight<float> norm_weight) {
   float values[8], squares = 0;
-  int largest = 0;  // compared as integers, so that a NaN wins and is not lost
 #pragma unroll
   for (int i = 0; i < 8; i++) {
-    float value = widen(x.at[i]);
+    const float value = widen(x.at[i]);
     squares += value * value;
     values[i] = NORMALIZES ? value * norm_weight.at[i] : value;
-    largest = max(largest, __float_as_int(values[i]) & 0x7FFFFFFF);
   }
-  largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
-  largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
-  float magnitude = __int_as_float(largest), inverse = magnitude > 1e-30f ? __fdividef(127, magnitude) : 0;
-  auto code = [&](int i) { return __float_as_uint(fmaf(values[i], inverse, ROUNDER)); };
-  auto quad = [&](int i) {
-    return __byte_perm(__byte_perm(code(i), code(i + 1), 0x40), __byte_perm(code(i + 2), code(i + 3), 0x40), 0x5410);
-  };
-  return {{quad(0), quad(4)}, magnitude * (1.f / 127), squares};
+  const Rounding rounding = Rounding::among<0b11>(values);
+  return {{rounding.codes(values), rounding.codes(values + 4)}, rounding.scale, squares};
 }
 
 // A thread block for each token. It writes what packed_product's lanes will read, in their order:

@@ -1,136 +1,218 @@
 // Packed weights times a few rows of 16-bit activations, as fast as memory brings the weights.
 //
-// A dot product may take its terms in any order. So each lane loads whole blocks straight into its registers, and
-// feeds them to the tensor cores in the order that is cheapest to decode, beside the same block of the activations.
-// A thread block makes TILES tiles of 16 features, which share its activations. Its warps share out the depth.
+// A dot product may take its terms in any order. So each lane takes whole blocks, and feeds them to the tensor cores in
+// the order that is cheapest to decode, beside the same block of the activations. A thread block makes TILES tiles of
+// 16 features, which share its activations. Its warps share out the depth, in rounds.
 //
-// Compiled with the header's definitions, and TOKENS (a multiple of 8), TILES and WARPS.
+// A warp copies its own weights to a ring in shared memory, SLOTS tiles early. Loads into registers would share a
+// scoreboard, and a wait for the first of them would be a wait for all.
+//
+// Compiled with the header's definitions, and TOKENS (a multiple of 8), TILES, WARPS and SLOTS.
 
 #include "halves.cuh"
 
-constexpr int FEATURES = 16 * TILES, EIGHTS = TOKENS / 8;
-constexpr int ROUND = 4 * WARPS;  // blocks that the warps take at once
+constexpr int FEATURES = 16 * TILES, EIGHTS = TOKENS / 8, THREADS = 32 * WARPS;
+constexpr int SPAN = 4, ROUND = SPAN * WARPS;  // blocks of a row, for a warp and for all
+constexpr int ROUNDS = (BLOCKS + ROUND - 1) / ROUND, AHEAD = (SLOTS + TILES - 1) / TILES;
+
+// Bytes past `count` are not read, and arrive as zeros.
+template <class T> __device__ void copy(T* to, const void* from, int count) {
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(to)), "l"(from), "r"(count)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address_of(to)), "l"(from), "r"(count),
+                 "n"(sizeof(T)) : "memory");
+  }
+}
+
+__device__ void await_oldest_slot() { asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 1) : "memory"); }
+
+// A plane of small numbers, COUNT to a row. It is copied whole: a few bytes cost the memory as much as a line does.
+// A row keeps its place within 16 bytes, and takes an odd number of such pieces, so that the rows' banks differ.
+template <class T, int COUNT> struct Table {
+  static constexpr unsigned WIDTH = ((COUNT + SPAN - 1) / SPAN * SPAN * sizeof(T) + 29) / 16 | 1;
+  static constexpr int STRIDE = 16 * WIDTH / sizeof(T);
+
+  uint4 pieces[FEATURES * WIDTH];
+
+  __device__ void fetch(const T* first, int rows) {
+#pragma unroll
+    for (unsigned lap = 0; lap < FEATURES * WIDTH; lap += THREADS) {
+      const unsigned index = lap + threadIdx.x, row = index / WIDTH;
+      const size_t start = size_t(first + row * COUNT);
+      const int offset = index % WIDTH * 16 - start % 16, count = min(max(int(COUNT * sizeof(T)) - offset, 0), 16);
+      if (row < min(rows, FEATURES)) copy(pieces + index, reinterpret_cast<const char*>(start) + offset, count);
+    }
+  }
+
+  // Every eighth row from it is then a multiple of STRIDE away.
+  __device__ const T* row(const T* first, unsigned row) const {
+    return reinterpret_cast<const T*>(pieces + row * WIDTH) + size_t(first + row * COUNT) % 16 / sizeof(T);
+  }
+};
+
+// A warp's span of one tile. The pieces are swizzled, so that neither writing nor reading has a bank conflict.
+struct Slot {
+  static constexpr int WIDTH = SPAN * PIECES;
+
+  uint4 words[16 * WIDTH + 16 * HIGH_BITS];
+
+  __device__ uint4* low(unsigned row, unsigned piece) { return words + row * WIDTH + (piece ^ row % PIECES); }
+  __device__ Highs* high(int half) { return (Highs*)(words + 16 * WIDTH) + 32 * half + threadIdx.x % 32; }
+};
+
+struct Operands {
+  Slot slots[WARPS][SLOTS];
+  uint4 inputs[WARPS][AHEAD][TOKENS][16];
+  Table<Floats, BLOCKS / SUPERBLOCK> floats;
+  Table<Factors, FACTORS ? BLOCKS : 0> factors;
+};
 
 union Shared {
-  uint4 inputs[WARPS][TOKENS][16];  // four blocks
+  Operands operands;
   float sums[WARPS][TOKENS][FEATURES + 4];
 };
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern __shared__ Shared shared_memory[];
 
 struct Place {
-  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
-  const int first_feature = FEATURES * blockIdx.x;
+  const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = lane / 4, part = lane % 4;
+  const unsigned first_feature = FEATURES * blockIdx.x, first_block = SPAN * warp;
 };
 
-// The instruction takes whole pieces of 16 bytes.
-template <class T> __device__ void prefetch_run(const T* items, unsigned count) {
-#if __CUDA_ARCH__ >= 900
-  const size_t start = reinterpret_cast<size_t>(items) / 16 * 16;
-  const unsigned bytes = count * sizeof(T) / 16 * 16;
-  if (bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
+// Of a block in the first round, whether the one in its place in another round exists.
+__device__ bool exists(unsigned block, int round) {
+  return (round + 1) * ROUND <= BLOCKS || round * ROUND + block < BLOCKS;
 }
 
-__device__ uint4 load_once(const uint4* from) {
-  uint4 x;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
-  return x;
-}
-
-// A lane's block of a tile's rows `group` and `group + 8`.
+// A lane's block of a tile's two rows.
 struct Held {
   uint4 codes[2][PIECES];
   Header headers[2];
 
   // Of the block's `eight`th eight values, pair i is values i and i + 4.
   __device__ Pair pair(int half, int eight, int i) const {
+    const Mapping mapping = Mapping::of(headers);
     const unsigned* words = &codes[half][0].x + eight * PIECES;
-    if (BITS == 8) return decode_pair<0, 0>(__byte_perm(*words, words[PIECES - 1], 0x400 + 0x101 * i));
-    if (BITS == 4) return i % 2 ? decode_pair<4, 4>(*words >> i / 2 * 8) : decode_pair<0, 0>(*words >> i / 2 * 8);
+    if (BITS == 8) return mapping.decode<0, 0>(__byte_perm(*words, words[PIECES - 1], 0x400 + 0x101 * i), half, eight);
+    if (BITS == 4 && i % 2) return mapping.decode<4, 4>(*words >> i / 2 * 8, half, eight);
+    if (BITS == 4) return mapping.decode<0, 0>(*words >> i / 2 * 8, half, eight);
     const int start = (2 * eight + i % 2) * HIGH_BITS;
     const unsigned highs = above_nibble(headers[half].highs.at[start / 8], start % 8);
-    return decode_pair<0, 0>(merge_nibbles(*words >> i % 2 * 4, highs) >> i / 2 * 8);
-  }
-
-  __device__ void decode(int half, int eight, Pair (&pairs)[4]) const {
-    const Mapping mapping = Mapping::of(headers);
-#pragma unroll
-    for (int i = 0; i < 4; i++) pairs[i] = mapping.apply(pair(half, eight, i), half, eight);
+    return mapping.decode<0, 0>(merge_nibbles(*words >> i % 2 * 4, highs) >> i / 2 * 8, half, eight);
   }
 };
 
-// This thread block's rows. Those past the matrix repeat its last.
+// What a lane copies lies at constant distances from its first piece, so the addresses cost nothing.
 struct Weights {
-  Planes planes;
-  int blocks, rows;
+  static_assert(ROUND % SUPERBLOCK == 0 || ROUNDS == 1);
 
-  // The headers and each row's start, into L2, which is safe even while the kernel before is writing them.
-  __device__ void prefetch_start() const {
-    const int height = min(FEATURES, rows);
-    if (threadIdx.x < height) prefetch_run(planes.lows + threadIdx.x * blocks * PIECES, min(32, blocks * PIECES));
-    if (threadIdx.x == 32 * WARPS - 1) {
-      prefetch_run(planes.floats, height * blocks / SUPERBLOCK);
-      if (FACTORS) prefetch_run(planes.factors, height * blocks);
-      if (HIGH_BITS) prefetch_run(planes.highs, height * blocks);
-    }
+  const Place at;
+  const int rows;  // from the thread block's first to the matrix's end. The sums of any past that are never stored.
+  const Planes planes;
+
+  __device__ Weights(const char* weights, int features)
+      : rows(features - at.first_feature), planes(weights, features, at.first_feature) {}
+
+  __device__ Slot& slot(int round, int tile) const {
+    return shared_memory->operands.slots[at.warp][unsigned(round * TILES + tile) % SLOTS];
   }
 
-  __device__ Held fetch(int tile, int block) const {
+  __device__ void fetch_tables() const {
+    shared_memory->operands.floats.fetch(planes.floats, rows);
+    if (FACTORS) shared_memory->operands.factors.fetch(planes.factors, rows);
+  }
+
+  // The tile may be one of a later round.
+  __device__ void fetch(int round, int tile) const {
+    round += tile / TILES, tile %= TILES;
+    const unsigned row = at.lane / Slot::WIDTH, piece = at.lane % Slot::WIDTH;
+    const uint4* lows = planes.lows + (row * BLOCKS + at.first_block) * PIECES + piece;
+    const Highs* highs = planes.highs + at.group * BLOCKS + at.first_block + at.part;
+    auto distance = [&](int down) { return (16 * tile + down) * BLOCKS + round * ROUND; };
+#pragma unroll
+    for (int down = 0; down < 16; down += 32 / Slot::WIDTH) {
+      if (16 * tile + down + row >= rows || !exists(at.first_block + piece / PIECES, round)) continue;
+      copy(slot(round, tile).low(down + row, piece), lows + distance(down) * PIECES, 16);
+    }
+#pragma unroll
+    for (int half = 0; half < 2 && HIGH_BITS; half++) {
+      if (16 * tile + 8 * half + at.group >= rows || !exists(at.first_block + at.part, round)) continue;
+      copy(slot(round, tile).high(half), highs + distance(8 * half), sizeof(Highs));
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  // Of a block that does not exist, the codes are stale and the scale is zero.
+  __device__ Held take(int round, int tile) const {
+    const auto &floats = shared_memory->operands.floats;
+    const auto &factors = shared_memory->operands.factors;
+    const unsigned first = at.first_block + at.part, along = round * ROUND;
     Held held = {};
 #pragma unroll
-    for (int half = 0; half < 2 && block < blocks; half++) {
-      const unsigned index = min(16 * tile + 8 * half + Place().group, rows - 1) * blocks + block;
-      for (int i = 0; i < PIECES; i++) held.codes[half][i] = load_once(planes.lows + index * PIECES + i);
-      held.headers[half] = planes.header(index);
+    for (int half = 0; half < 2; half++) {
+      const int down = 16 * tile + 8 * half;
+      Header& header = held.headers[half];
+      const Floats* own = floats.row(planes.floats, at.group) + first / SUPERBLOCK;
+      header.floats = own[down * floats.STRIDE + along / SUPERBLOCK];
+      if (FACTORS) header.factors = factors.row(planes.factors, at.group)[first + down * factors.STRIDE + along];
+      if (HIGH_BITS) header.highs = *slot(round, tile).high(half);
+#pragma unroll
+      for (int i = 0; i < PIECES; i++) {
+        held.codes[half][i] = *slot(round, tile).low(8 * half + at.group, at.part * PIECES + i);
+      }
     }
     return held;
   }
 };
 
-// Each warp copies its own four blocks of every token to shared memory, a round ahead of their use.
+// Each warp copies its own span of every token. Tokens past the last are left out: their sums are never stored.
 struct Inputs {
   const Input* x;
   long long stride;
-  int blocks, tokens;
+  int tokens;
 
-  // Swizzled, so that neither writing nor reading has a bank conflict.
-  static __device__ uint4* place_of(int token, int piece) {
-    return &shared_memory->inputs[Place().warp][token][piece ^ piece / 8 ^ token % 2 * 2];
+  static __device__ uint4* place_of(int round, unsigned token, unsigned piece) {
+    return &shared_memory->operands.inputs[Place().warp][round % AHEAD][token][piece ^ piece / 8 ^ token % 2 * 2];
   }
 
-  // Past the last block it writes zeros. Tokens past the last are left as they are: their sums are never stored.
-  __device__ void fetch(int first_block) const {
-    const int piece = threadIdx.x % 16, wanted = 4 * first_block + piece, bytes = wanted < 4 * blocks ? 16 : 0;
+  __device__ void fetch(int round) const {
+    const unsigned piece = threadIdx.x % 16, wanted = 4 * Place().first_block + piece, odd = threadIdx.x / 16 % 2;
+    const Input* first = x + odd * stride + 8 * wanted;
 #pragma unroll
-    for (int pair = 0; pair < TOKENS; pair += 2) {
-      const int token = pair + threadIdx.x / 16 % 2;
-      if (token >= tokens || first_block >= blocks) continue;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(place_of(token, piece))),
-                   "l"(x + token * stride + (bytes ? 8 * wanted : 0)), "r"(bytes) : "memory");
+    for (int pair = 0; pair < TOKENS && round < ROUNDS; pair += 2) {
+      if (pair + odd >= tokens) continue;
+      const Input* from = first + pair * stride + 32 * ROUND * round;
+      copy(place_of(round, pair + odd, piece), from, 16 * exists(wanted / 4, round));
     }
   }
 
   // The lane's block of each eighth token, paired as the weights are.
-  static __device__ void take(uint4 (&taken)[EIGHTS][4]) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncwarp();
+  static __device__ void take(int round, uint4 (&taken)[EIGHTS][4]) {
 #pragma unroll
     for (int i = 0; i < 4 * EIGHTS; i++) {
-      const uint4 x = *place_of(i / 4 * 8 + Place().group, 4 * Place().part + i % 4);
+      const uint4 x = *place_of(round, i / 4 * 8 + Place().group, 4 * Place().part + i % 4);
       taken[i / 4][i % 4] = {__byte_perm(x.x, x.z, 0x5410), __byte_perm(x.x, x.z, 0x7632),
                              __byte_perm(x.y, x.w, 0x5410), __byte_perm(x.y, x.w, 0x7632)};
     }
-    __syncwarp();
   }
 };
 
-__device__ void multiply(const Pair* top, const Pair* bottom, unsigned first, unsigned second, float (&sums)[4]) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." INPUT_PTX "." INPUT_PTX ".f32"
-      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(top[0].bits), "r"(bottom[0].bits), "r"(top[1].bits), "r"(bottom[1].bits), "r"(first), "r"(second));
+__device__ void multiply(const Held& held, const uint4 (&inputs)[EIGHTS][4], float (&sums)[EIGHTS][4]) {
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    auto weights = [&](int half, int pair) { return held.pair(half, i / 2, i % 2 * 2 + pair).bits; };
+#pragma unroll
+    for (int eight = 0; eight < EIGHTS; eight++) {
+      const unsigned* x = &inputs[eight][i / 2].x + i % 2 * 2;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32." INPUT_PTX "." INPUT_PTX ".f32"
+          " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+          : "+f"(sums[eight][0]), "+f"(sums[eight][1]), "+f"(sums[eight][2]), "+f"(sums[eight][3])
+          : "r"(weights(0, 0)), "r"(weights(1, 0)), "r"(weights(0, 1)), "r"(weights(1, 1)), "r"(x[0]), "r"(x[1]));
+    }
+  }
 }
 
 // The warps' sums are added in a fixed order.
@@ -145,50 +227,52 @@ __device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long 
     partials[at.warp][8 * eight + 2 * at.part + j % 2][16 * tile + j / 2 * 8 + at.group] = sums[tile][eight][j];
   }
   __syncthreads();
-  for (int index = threadIdx.x; index < tokens * FEATURES / 4; index += 32 * WARPS) {
+  for (int index = threadIdx.x; index < tokens * FEATURES / 4; index += THREADS) {
     const int token = index / (FEATURES / 4), column = index % (FEATURES / 4) * 4;
     float4 total = {};
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) total = total + *reinterpret_cast<float4*>(&partials[warp][token][column]);
-    finish_run(total, out + token * out_stride, at.first_feature + column, features);
+    Outlet(out + token * out_stride, at.first_feature + column, features).finish(total);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-stream_product(const Input* x, long long x_stride, const char* all_weights, int blocks, int tokens, int features,
-               Output* out, long long out_stride) {
-  const Place at;
-  const Weights weights{{all_weights, features, blocks, at.first_feature}, blocks, features - at.first_feature};
-  const Inputs source{x, x_stride, blocks, tokens};
-  weights.prefetch_start();
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+stream_product(const Input* x, long long x_stride, const char* all_weights, int tokens, int features, Output* out,
+               long long out_stride) {
+  __builtin_assume(threadIdx.x < THREADS);
+  const Weights weights(all_weights, features);
+  const Inputs source{x, x_stride, tokens};
   await_previous();
   release_next();
 
-  source.fetch(4 * at.warp);
-  Held coming[TILES];
+  weights.fetch_tables();
 #pragma unroll
-  for (int tile = 0; tile < TILES; tile++) coming[tile] = weights.fetch(tile, 4 * at.warp + at.part);
+  for (int tile = 0; tile < SLOTS; tile++) {
+    if (tile % TILES == 0) source.fetch(tile / TILES);
+    weights.fetch(0, tile);
+  }
+  await_oldest_slot();
+  __syncthreads();  // for the tables
+
   float sums[TILES][EIGHTS][4] = {};
-#pragma unroll 1
-  for (int first = 4 * at.warp; first < blocks; first += ROUND) {
+#pragma unroll(ROUNDS * TILES * EIGHTS <= 40 ? ROUNDS : 1)
+  for (int round = 0; round < ROUNDS; round++) {
+    if (!exists(Place().first_block, round)) break;
     uint4 inputs[EIGHTS][4];
-    source.take(inputs);
-    source.fetch(first + ROUND);
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
-      const Held held = coming[tile];
-      coming[tile] = weights.fetch(tile, first + ROUND + at.part);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        Pair top[4], bottom[4];
-        held.decode(0, i, top), held.decode(1, i, bottom);
-#pragma unroll
-        for (int eight = 0; eight < EIGHTS; eight++) {
-          multiply(top, bottom, inputs[eight][i].x, inputs[eight][i].y, sums[tile][eight]);
-          multiply(top + 2, bottom + 2, inputs[eight][i].z, inputs[eight][i].w, sums[tile][eight]);
-        }
-      }
+      await_oldest_slot();
+      __syncwarp();
+      const Held held = weights.take(round, tile);
+      if (tile == 0) source.take(round, inputs);
+      __syncwarp();
+      if (tile == 0) source.fetch(round + AHEAD);
+      weights.fetch(round, tile + SLOTS);
+      // Without some branch here, the assembler would put off the arithmetic until after all the waits.
+      if (16 * tile >= weights.rows) continue;
+      multiply(held, inputs, sums[tile]);
     }
   }
+  asm volatile("cp.async.wait_all;" ::: "memory");  // zeros may still be on their way
   finish(sums, out, out_stride, tokens, features);
 }

@@ -1,48 +1,79 @@
 """The routes of a linear step through stream_product.cu. Triton's matrix product is their partner."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.halves import PROCESSORS, header_defines, last_arguments
-from pentode.backends.plan import Linear
+from pentode.backends.plan import Linear, Matrix
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.linear import normalized
-from pentode.core.sizes import ceil_div
+from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK
 
-_TILE = 16  # features, as in the source
-_MOST_TILES = 5  # that a lane's registers hold
+_ROW_LIMITS = 8, 16, 32
+_MOST_TILES = 5  # whose sums a lane's registers hold
+_TILE, _SPAN = 16, 4  # features and blocks, as in the source
 
 
 @dataclass(frozen=True)
 class StreamProduct:
     most_rows: int
+    tiles: int
+    warps: int
+    slots: int
 
     def suits(self, step: Linear) -> bool:
-        spills = self._burden(step) > 4 and _tiles(step) > 3
-        return len(step.x) <= self.most_rows and not spills
+        return len(step.x) <= self.most_rows
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
-        (x, before), tiles = normalized(step, scratch), _tiles(step)
-        fitting = 16 if tiles <= 2 and self.most_rows <= 16 else 12 if self._burden(step) == 1 else 8  # in registers
-        warps = min(ceil_div(step.weight.columns, 4 * BLOCK), fitting)
-        sizes = ("TOKENS", self.most_rows), ("TILES", tiles), ("WARPS", warps)
-        shared_bytes = 4 * warps * self.most_rows * max(_TILE * tiles + 4, 64)
-        defines = *header_defines(step, x), *sizes
+        (x, before), shared_bytes = normalized(step, scratch), self.shared_bytes(step.weight)
+        defines = (
+            *header_defines(step, x),
+            ("TOKENS", self.most_rows),
+            ("TILES", self.tiles),
+            ("WARPS", self.warps),
+            ("SLOTS", self.slots),
+            ("SHARED_BYTES", shared_bytes),
+        )
         kernel = CudaKernel("stream_product.cu", "stream_product", defines, shared_bytes, awaits_first=True)
-        arguments = rows_of(x=x) | last_arguments(step)
-        return [*before, Launch(kernel, (ceil_div(step.weight.rows, _TILE * tiles),), arguments, warps)]
+        grid = (ceil_div(step.weight.rows, _TILE * self.tiles),)
+        return [*before, Launch(kernel, grid, rows_of(x=x) | last_arguments(step), self.warps)]
 
-    def _burden(self, step: Linear) -> int:
-        """On a lane's registers: 1 for eight rows, and four bits with no minimum."""
-        stored_as = step.weight.block_format
-        return self.most_rows // (8 if stored_as.bits == 4 and not stored_as.minimum else 4)
+    def shared_bytes(self, weight: Matrix) -> int:
+        """The source checks this against its own layout."""
+        stored_as, blocks, features = weight.block_format, weight.columns // BLOCK, _TILE * self.tiles
+
+        def table(count: int, itemsize: int) -> int:
+            return 16 * features * ((round_up(count, _SPAN) * itemsize + 29) // 16 | 1)
+
+        floats = table(blocks // stored_as.blocks, stored_as.float_bytes)
+        factors = table(blocks if stored_as.factor_count else 0, 2)
+        ring = self.slots * _TILE * stored_as.bits // 8 + ceil_div(self.slots, self.tiles) * self.most_rows * 2
+        sums = 4 * self.warps * self.most_rows * (features + 4)
+        return max(floats + factors + self.warps * _SPAN * BLOCK * ring, sums)
 
 
-STREAM_ROUTES = StreamProduct(8), StreamProduct(16), StreamProduct(32)
+def stream_routes(weight: Matrix, shared_bytes: int) -> Iterator[StreamProduct]:
+    """For each limit of rows, the best that fits in so much shared memory, if any does."""
+    for rows in _ROW_LIMITS:
+        fitting = (route for route in _best_first(weight, rows) if route.shared_bytes(weight) <= shared_bytes)
+        if route := next(fitting, None):
+            yield route
 
 
-def _tiles(step: Linear) -> int:
-    """In a thread block: as many as fill the fewest waves evenly, with one thread block on each processor."""
-    for_each = ceil_div(step.weight.rows, _TILE * PROCESSORS)
-    return ceil_div(for_each, ceil_div(for_each, _MOST_TILES))
+def _best_first(weight: Matrix, rows: int) -> Iterator[StreamProduct]:
+    # As many tiles as fill the fewest waves evenly, with one thread block on each processor.
+    for_each = ceil_div(weight.rows, _TILE * PROCESSORS)
+    for tiles in range(ceil_div(for_each, ceil_div(for_each, _MOST_TILES)), 0, -1):
+        for warps, slots in _rings(weight, rows, tiles):
+            yield StreamProduct(rows, tiles, min(warps, ceil_div(weight.columns, _SPAN * BLOCK)), slots)
+
+
+def _rings(weight: Matrix, rows: int, tiles: int) -> Iterator[tuple[int, int]]:
+    """Warps, and the slots of each. With more bytes in flight, the first of them come late."""
+    if rows <= 16 and tiles > 1:  # more rows would not fit the registers of so many warps
+        yield 16, 3 if rows == 8 and not weight.block_format.factor_count else 2
+    if rows <= 16:
+        yield 8, 5
+    yield from ((8, 2), (4, 2))

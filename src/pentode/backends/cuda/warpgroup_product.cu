@@ -37,17 +37,16 @@ __device__ void decode(const uint4 (&block)[PIECES], Highs highs, Mapping mappin
   const unsigned part = threadIdx.x % 4, own_bytes = 0x101 * part + 0x400;
 #pragma unroll
   for (int j = 0; j < 4; j++) {
-    Pair codes;
     if (BITS == 8) {
-      codes = decode_pair<0, 0>(permute(words[j * PIECES], words[j * PIECES + PIECES - 1], 0x202 * part + 0x100));
+      const unsigned bytes = permute(words[j * PIECES], words[j * PIECES + PIECES - 1], 0x202 * part + 0x100);
+      values[j] = mapping.decode<0, 0>(bytes, half, j);
     } else if (BITS == 4) {
-      codes = decode_pair<0, 4>(permute(words[j], words[j], own_bytes));
+      values[j] = mapping.decode<0, 4>(permute(words[j], words[j], own_bytes), half, j);
     } else {
       const unsigned high = highs.at[2 * j * HIGH_BITS / 8], fields = permute(high, high >> HIGH_BITS, own_bytes);
       const unsigned nibbles = permute(words[j], words[j] >> 4, own_bytes);
-      codes = decode_pair<0, 0>(merge_nibbles(nibbles, above_nibble(fields, 2 * j * HIGH_BITS % 8)));
+      values[j] = mapping.decode<0, 0>(merge_nibbles(nibbles, above_nibble(fields, 2 * j * HIGH_BITS % 8)), half, j);
     }
-    values[j] = mapping.apply(codes, half, j);
   }
 }
 
@@ -125,17 +124,16 @@ struct Ring {
 // Rows of headers are not aligned as the copy engine needs. Each part reads every fourth of its two rows, a step early.
 struct Headers {
   const Planes planes;
-  const int blocks;
   unsigned rows[2];  // their first blocks
   Header coming[2];
 
-  __device__ Headers(const char* weights, int features, int blocks, const Ring& ring)
-      : planes(weights, features, blocks, Place().first_feature), blocks(blocks) {
+  __device__ Headers(const char* weights, int features, const Ring& ring)
+      : planes(weights, features, Place().first_feature) {
     const Place at;
-    const int start = ring.first * (DEPTH / 32), end = min(start + ring.count * (DEPTH / 32), blocks);
+    const int start = ring.first * (DEPTH / 32), end = min(start + ring.count * (DEPTH / 32), BLOCKS);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      rows[half] = min(at.row + 8 * half, features - 1 - at.first_feature) * blocks;
+      rows[half] = min(at.row + 8 * half, features - 1 - at.first_feature) * BLOCKS;
       prefetch_run(planes.floats, (rows[half] + start) / SUPERBLOCK, (rows[half] + end) / SUPERBLOCK);
       if (FACTORS) prefetch_run(planes.factors, rows[half] + start, rows[half] + end);
       if (HIGH_BITS) prefetch_run(planes.highs, rows[half] + start, rows[half] + end);
@@ -151,7 +149,7 @@ struct Headers {
 
   __device__ void fetch(int step) {
     const int block = step * (DEPTH / 32) + Place().part;
-    for (int half = 0; half < 2; half++) coming[half] = block < blocks ? planes.header(rows[half] + block) : Header{};
+    for (int half = 0; half < 2; half++) coming[half] = block < BLOCKS ? planes.header(rows[half] + block) : Header{};
   }
 };
 
@@ -202,26 +200,34 @@ __device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long o
     shared_memory->sums[i / 4 * 8 + 2 * at.part + i % 2][at.row + i / 2 % 2 * 8] = sums[i];
   }
   meet_cluster();
-  constexpr int ACROSS = FEATURES / 4, DOWN = THREADS / ACROSS;
+  constexpr int ACROSS = FEATURES / 4, DOWN = THREADS / ACROSS, AT_ONCE = READS_RESIDUAL ? 8 : 4;
   const int column = threadIdx.x % ACROSS * 4, first_token = first_token_of(tokens);
   const int top = TOKENS * blockIdx.y - first_token, height = min(TOKENS, tokens);
-#pragma unroll 4
-  for (int token = top + DOWN * blockIdx.z + threadIdx.x / ACROSS; token < height; token += DOWN * gridDim.z) {
-    Output* row = out + (first_token + token) * out_stride;
-    finish_run(cluster_total(&shared_memory->sums[token][column]), row, at.first_feature + column, features);
+  const int apart = DOWN * gridDim.z;
+#pragma unroll 1
+  for (int first = top + DOWN * blockIdx.z + threadIdx.x / ACROSS; first < height; first += AT_ONCE * apart) {
+    Outlet outlets[AT_ONCE];
+#pragma unroll
+    for (int i = 0, token = first; i < AT_ONCE; i++, token += apart) {
+      if (token < height) outlets[i] = {out + (first_token + token) * out_stride, at.first_feature + column, features};
+    }
+#pragma unroll
+    for (int i = 0, token = first; i < AT_ONCE; i++, token += apart) {
+      if (token < height) outlets[i].finish(cluster_total(&shared_memory->sums[token][column]));
+    }
   }
   if (gridDim.z > 1) meet_cluster();  // its shared memory must outlast the others' reads
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes, const char* weights,
-                  int blocks, int tokens, int features, Output* out, long long out_stride) {
+                  int tokens, int features, Output* out, long long out_stride) {
   const Place at;
-  const int steps = (blocks + DEPTH / 32 - 1) / (DEPTH / 32), first = steps * blockIdx.z / gridDim.z;
+  const int steps = (BLOCKS + DEPTH / 32 - 1) / (DEPTH / 32), first = steps * blockIdx.z / gridDim.z;
   const int count = steps * (blockIdx.z + 1) / gridDim.z - first;
   const Ring ring{x, codes, first_token_of(tokens), min(TOKENS, tokens), first, count};
   release_next();
-  Headers headers(weights, features, blocks, ring);
+  Headers headers(weights, features, ring);
   ring.start();
 
   const int swizzle = at.row * ROW_BYTES / 128 % (ROW_BYTES / 16);

@@ -43,7 +43,7 @@ from pentode.formats import Format
 
 class TritonBackend(Backend):
     default_dtype = torch.bfloat16
-    max_slots = 256
+    max_slots = 1024
     fewest_slots = 32
     narrowing = 0.25
     encoder_rows = 16384
@@ -104,8 +104,10 @@ class TritonBackend(Backend):
         return loops.compile_jobs(jobs, self)
 
     def compile(self, plan: steps.Plan) -> Program:
-        scratch = Scratch(self.device)
-        return self.bind([launch for step in plan for launch in self.lower(step, scratch)])
+        return self.bind(self.lower_plan(plan, Scratch(self.device)))
+
+    def lower_plan(self, plan: steps.Plan, scratch: Scratch) -> list[Launch]:
+        return [launch for step in plan for launch in self.lower(step, scratch)]
 
     def lower(self, step: steps.Step, scratch: Scratch) -> list[Launch]:
         match step:

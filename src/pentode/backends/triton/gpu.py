@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.plan import Linear, Plan
+from pentode.backends.plan import AttendSlots, Linear, Plan
 from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.triton.backend import TritonBackend
 from pentode.backends.triton.launch import Launch, Scratch
+from pentode.backends.triton.slot_attention import attend_slots_launches
 
 
 class GpuBackend(TritonBackend):
@@ -32,6 +33,8 @@ class GpuBackend(TritonBackend):
         for step in plan:
             if isinstance(step, Linear):
                 self._load_every_route(step)
+            elif isinstance(step, AttendSlots):
+                self._load_both_attentions(step)
         return super().compile(plan)
 
     def queue(self, lower: Callable[..., list[Launch]], *operands: Any) -> None:
@@ -68,6 +71,14 @@ class GpuBackend(TritonBackend):
                 for launch in route.launches(step, Scratch(torch.device("meta"))):
                     self.load(launch)
             self._routed.add(kind_and_rules)
+
+    def _load_both_attentions(self, step: AttendSlots) -> None:
+        bias = None if step.bias is None else step.bias.shape
+        kind = step.heads, step.out.shape[1], step.memory.dtype, step.fresh is None, bias
+        if kind not in self._routed:
+            for launch in attend_slots_launches(step):
+                self.load(launch)
+            self._routed.add(kind)
 
     def _prepare(self, lower: Callable[..., list[Launch]], *operands: Any) -> Prepared:
         launches = lower(*operands)

@@ -26,6 +26,7 @@ class Launch:
     stages: int = 1
     is_exact: bool = False  # no operations are fused, and no subnormal is flushed to zero
     cluster: int = 1  # programs along the grid's last axis that run together, and may read each other's memory
+    reached: tuple[Tensor, ...] = ()  # through addresses that an argument holds, so they must outlive the launch
 
     @property
     def tensors(self) -> list[Tensor]:

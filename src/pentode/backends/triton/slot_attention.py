@@ -10,8 +10,15 @@ from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.softmax import NO_SCORE
 from pentode.core.sizes import next_power_of_two
 
+_CROWD = 512  # programs: from here on, each is one warp, which needs no barrier and wastes less on a short sequence
+
 
 def attend_slots_launch(step: AttendSlots) -> Launch:
+    return attend_slots_launches(step)[step.slots.count * step.heads >= _CROWD]
+
+
+def attend_slots_launches(step: AttendSlots) -> tuple[Launch, Launch]:
+    """For few programs, and for a crowd."""
     head_size, slots = step.out.shape[1] // step.heads, step.slots
     padded = next_power_of_two(head_size)
     arguments = dict(
@@ -22,9 +29,13 @@ def attend_slots_launch(step: AttendSlots) -> Launch:
         width=step.width,
         HEAD_SIZE=head_size,
         PADDED=padded,
-        KEYS=min(128, (8192 if step.fresh is None else 4096) // padded),
     )
-    return Launch(attend_slots, (slots.count, step.heads), arguments)
+
+    def launch(values: int, warps: int) -> Launch:
+        keys = {"KEYS": max(1, min(128, values // padded))}
+        return Launch(attend_slots, (slots.count, step.heads), arguments | keys, warps)
+
+    return launch(8192 if step.fresh is None else 4096, warps=4), launch(2048, warps=1)
 
 
 @triton.jit(do_not_specialize=["capacity", "width"])

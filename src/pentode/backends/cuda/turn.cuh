@@ -1,0 +1,37 @@
+// What a persistent kernel's products and attention share.
+
+#include "common.cuh"
+#include "mail.cuh"
+
+constexpr int WARPS = 16, THREADS = 32 * WARPS;
+
+// As persistent.py packs it.
+struct Step {
+  char* matrix;                                             // weights, or keys and values
+  const float* vector;                                      // the norm's weights, or the bias
+  struct { const char* start; long long bytes; } ahead[3];  // what a later step will read
+  int kind, input, second, out;                             // the last three are columns of the mail
+};
+
+// One thread's part in one step.
+struct Turn {
+  const Step& step;
+  const Mail mail;
+  void* stage;  // shared memory, which the step after the next will overwrite
+  unsigned thread;
+};
+
+// Each lane gives N sums, and the lanes whose numbers differ in the bits from HIGH down to LOW add theirs up. They
+// halve the sums among them as they go, so the top bits of a lane's number say whose totals it is left with.
+template <int N, int HIGH = 16, int LOW = 1> __device__ void add_and_share(float* sums, unsigned lane) {
+  if constexpr (N == 1) {
+    sums[0] = add_lanes<2 * HIGH - LOW>(sums[0]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) {
+      const float lower = sums[i], upper = sums[i + N / 2];
+      sums[i] = (lane & HIGH ? upper : lower) + __shfl_xor_sync(ALL_LANES, lane & HIGH ? lower : upper, HIGH);
+    }
+    if constexpr (HIGH > LOW) add_and_share<N / 2, HIGH / 2, LOW>(sums, lane);
+  }
+}
