@@ -1,7 +1,11 @@
 """One process's loop. The model has the main thread, which sees Ctrl-C, and all else runs beside it."""
 
+import gc
+import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from pentode.jobs.desk import Counter
 from pentode.jobs.tasks import Failure, Outcome, Task, Tokenized
@@ -11,6 +15,7 @@ from pentode.model.model import Model
 _SECONDS = 20
 _CPU_ROWS, _GPU_ROWS = (32, 2048), (256, 8192)  # the first window's, and the most
 _GROWTH = 8
+_SWITCH_SECONDS = 1e-4
 
 
 def work(model: Model, task: Task, counter: Counter) -> None:
@@ -23,7 +28,7 @@ def work(model: Model, task: Task, counter: Counter) -> None:
     def deliver(first: int, outcomes: list[Outcome]) -> None:
         counter.give(first, task.finish(model, outcomes))
 
-    with ThreadPoolExecutor(1, "pentode-rows") as beside:
+    with _without_pauses(), ThreadPoolExecutor(1, "pentode-rows") as beside:
         try:
             coming = beside.submit(fetch, rows)
             leaving: Future[None] | None = None
@@ -42,3 +47,20 @@ def work(model: Model, task: Task, counter: Counter) -> None:
         except BaseException as error:
             counter.abandon(error)  # or the thread might wait for its turn for ever
             raise
+
+
+@contextmanager
+def _without_pauses() -> Iterator[None]:
+    """Two of Python's would leave a GPU idle.
+
+    A full collection walks all of PyTorch's objects. And after each call into PyTorch, the model's thread waits a whole
+    switch interval for the other.
+    """
+    usual = sys.getswitchinterval()
+    gc.freeze()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+        gc.unfreeze()
