@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 from conversions import ctranslate2_models
-from gpu import random_flan_t5_base
+from gpu import random_flan_t5
 from workloads import MODEL, print_table, time_in_turns, workload
 
 import pentode
@@ -96,7 +96,7 @@ def on_gpu(options):
     source_lengths, lengths = json.loads((options.folder / "lengths.json").read_text())
     sources = workload(source_lengths, 0).sources
     with tempfile.TemporaryDirectory() as folder:
-        rival, model = random_flan_t5_base(folder), pentode.load(folder, quant="q8_0")
+        rival, model = random_flan_t5(folder), pentode.load(folder, quant="q8_0")
     # `generate` has one limit for all rows, so this goes in just below it.
     searches = [Search(index, length, length, (0,)) for index, length in enumerate(lengths)]
     rules, order = Options().rules(model._network.config), sorted(range(len(sources)), key=source_lengths.__getitem__)
