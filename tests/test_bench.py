@@ -145,8 +145,9 @@ def test_sides_take_turns_and_the_first_is_not_counted(monkeypatch):
     assert ("".join(order), times) == ("abababab", {"a": (2, 1, 9), "b": (5, 4, 6)})
 
 
-def test_a_model_is_timed_beside_transformers(bench, device):
-    status, _, report, results = bench("--model", TINY, "--dtype", "float32", device=device)
+def test_a_model_is_timed_beside_transformers(bench, device, tmp_path):
+    random_t5(folder := tmp_path / "model")
+    status, _, report, results = bench("--model", folder, "--dtype", "float32", device=device)
     assert (status, list(results), report["notes"]) == (0, ["decode", "encode", "batch"], [])
     for result in results.values():
         assert (verdicts(result), result["quality"]) == ({OURS: True, "transformers": True}, {})

@@ -132,7 +132,9 @@ print(type(backend_for(torch.device("cuda", 0))).__name__, [name for name in sys
 
 
 @pytest.mark.parametrize(
-    ("target", "product"), [(isa.AVX512_VNNI, r"vpdpbusd.*%zmm"), (isa.NEON, r"sdot\s.*\[\d\]")], ids=["avx512", "neon"]
+    ("target", "product"),
+    [(isa.AMX, "tdpbf16ps"), (isa.AVX512_VNNI, r"vpdpbusd.*%zmm"), (isa.NEON, r"sdot\s.*\[\d\]")],
+    ids=["amx", "avx512", "neon"],
 )
 def test_cpu_kernels(target, product):
     variants = set()
@@ -142,7 +144,7 @@ def test_cpu_kernels(target, product):
             variants.update(task.variant for task in CpuBackend(target).lower(plan, threads=2))
             return super().compile(plan)
 
-    load_on(Recorder(), TINY, Q4_0).generate([[5, 2]], max_new_tokens=2, num_beams=2)
+    load_on(Recorder(), TINY, Q4_0).generate([[5, 2] * 8], max_new_tokens=2, num_beams=2)
     code = [jit.assembly(variant, target) for variant in variants]
     assert sum(bool(re.search(product, text)) for text in code) >= 3
     assert not any("vpmaddwd" in text and "vpdpwssd" in text for text in code)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.backends import open_backend
 from support.formats import READ_ONLY
-from support.rig import Rig, assert_close, rounding, whole_codes, with_twin
+from support.products import ROLES, check, linear_case
+from support.rig import Rig, rounding, with_twin
 
 from pentode.backends.plan import Linear, Norm
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
@@ -14,34 +15,8 @@ from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.formula import activations, epilogues
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-GATED_GELU = epilogues.activation(activations.gelu_tanh, gated=True)
-
-# The products of a T5 layer: whether there is a norm, and the epilogue.
-ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_residual), "gate": (True, GATED_GELU)}
 # Rows, features, depth: one row, odd remainders of every tile, and many rows.
 SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), (203, 98, 64)]
-
-
-def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, whole=False, fine_input=False):
-    (rows, features, depth), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
-
-    def case(rig):
-        x = rig.rows(whole_codes(rows, depth, rig.random) if whole else rig.normal(rows, depth, scale=3), x_dtype)
-        weight = rig.matrix(rig.normal(features, depth, scale=depth**-0.5), stored_as)
-        norm_weight = rig.normal(depth // 2).sign().repeat_interleave(2) * 2 if whole else rig.normal(depth)
-        norm = Norm(rig.place(norm_weight), 0.1) if normalizes else None
-        width = features // 2 if epilogues.is_gated(epilogue) else features
-        adds = epilogues.reads_residual(epilogue)
-        out = rig.rows(rig.normal(rows, width)) if adds else rig.output(rows, width, out_dtype)
-        rig.run(Linear(x, weight, out, norm, epilogue, precision, fine_input))
-        return [out]
-
-    return case
-
-
-def check(backend, case, tolerance, seed=0):
-    for got, wanted in with_twin(backend, case, seed):
-        assert_close(got, wanted, tolerance)
 
 
 @pytest.mark.parametrize("role", ROLES)

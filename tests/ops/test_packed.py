@@ -16,6 +16,7 @@ from support.rig import assert_close, rounding, whole_codes
 
 import pentode
 from pentode import PackedTensor, ops, pack
+from pentode.backends.cpu import amx_linear, isa
 from pentode.formats import PACKED_FORMATS
 from pentode.nn import QuantizedLinear
 from pentode.ops import packed_kernels
@@ -35,11 +36,11 @@ def values_of(weight):
     return PACKED_FORMATS[weight.format].decode(weight.to_bytes()).double()
 
 
-def check_product(x, weight):
+def check_product(x, weight, precision=F32):
     """With x overwritten by values that 8-bit blocks hold exactly."""
     x.copy_(whole_codes(x[..., 0].numel(), x.shape[-1]).view(x.shape))
     got, pull = ops.quantized_linear(x.requires_grad_(), weight), x.new_empty(*x.shape[:-1], len(weight)).normal_()
-    assert_close(got, (x.double() @ values_of(weight).T).to(x.dtype), rounding(x.dtype))
+    assert_close(got, (x.double() @ values_of(weight).T).to(x.dtype), rounding(x.dtype, precision))
     assert_close(
         torch.autograd.grad(got, x, pull)[0], (pull.double() @ values_of(weight)).to(x.dtype), rounding(x.dtype)
     )
@@ -81,7 +82,8 @@ def test_random_products_and_their_gradients(routed_device, seed):
 @pytest.mark.parametrize(("features", "depth"), [(32128, 384), (384, 1472), (1472, 3968)])
 def test_t5s_shapes(device, name, rows, features, depth):
     x = torch.randn(rows, depth, device=device, dtype=BF16 if device == "cuda" else F32)
-    check_product(x, pack(torch.randn(features, depth, device=device), name))
+    takes_amx = isa.chosen().has_amx and rows >= amx_linear.FEWEST_ROWS
+    check_product(x, pack(torch.randn(features, depth, device=device), name), BF16 if takes_amx else F32)
 
 
 @needs_gpu

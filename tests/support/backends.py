@@ -9,7 +9,8 @@ import torch
 from pentode.backends.cpu import CpuBackend, isa
 from pentode.backends.twin import TwinBackend
 
-COMPILED = [*isa.ISAS, "cuda"]
+# AMX adds only products of many rows to VNNI, and has tests of its own.
+COMPILED = [*(name for name, one in isa.ISAS.items() if not one.has_amx), "cuda"]
 BACKENDS = [*COMPILED, "triton"]
 TWIN = TwinBackend(torch.device("cpu"))
 
@@ -28,6 +29,7 @@ def open_backend(name):
 def _open(name):
     if name in isa.ISAS:
         return CpuBackend(isa.ISAS[name])
+    assert name in ("cuda", "triton"), f"nothing opens the backend {name!r}"
     if not torch.cuda.is_available():
         return _interpreter()
     from pentode.backends.cuda import CudaBackend

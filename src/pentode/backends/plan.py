@@ -79,7 +79,7 @@ class Linear:
     out: Tensor
     norm: Norm | None = None
     epilogue: Formula = epilogues.plain
-    precision: torch.dtype = torch.float32  # a backend may round both operands to this
+    precision: torch.dtype = torch.float32  # a backend may round both operands to this; with integer codes, to bfloat16
     fine_input: bool = False  # a backend may round the input of integer codes to blocks of 8 bits, or with this of 16
 
     @property

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from pentode.backends.cpu import isa
 from pentode.backends.select import backend_for
-from pentode.bench.peaks import peak_rate
+from pentode.bench.peaks import amx_peak_rate, peak_rate
 from pentode.bench.result import Result
 from pentode.bench.timing import Rotation, Runner, time_calls
 from pentode.core.facts import dtype_name
@@ -45,13 +46,17 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     arithmetic = _best_rates(list(_products(device, dtype)), device)
     if device.type == "cpu":
         arithmetic |= {"float32": max(arithmetic["float32"], peak_rate(False)), "int8": peak_rate(True)}
+        if isa.chosen().has_amx:
+            arithmetic["bfloat16"] = max(arithmetic.get("bfloat16", 0), amx_peak_rate())
     arithmetic[dtype_name(dtype)] = max(arithmetic[dtype_name(dtype)], arithmetic["float32"])  # halves can be widened
     return Limits(_best_rates(list(_streams(device)), device), arithmetic)
 
 
 def product_arithmetic(device: torch.device, dtype: torch.dtype, is_packed: bool) -> str:
-    """The limit on a product. With enough rows to meet it, a GPU decodes packed weights to floats."""
-    return "int8" if is_packed and device.type == "cpu" else dtype_name(dtype)
+    """The limit on a product. With enough rows to meet it, a GPU and AMX decode packed weights to floats."""
+    if is_packed and device.type == "cpu":
+        return "bfloat16" if isa.chosen().has_amx else "int8"
+    return dtype_name(dtype)
 
 
 def working_set(device: torch.device) -> int:

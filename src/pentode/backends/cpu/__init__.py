@@ -1,6 +1,6 @@
 """The CPU backend: vector kernels emitted as LLVM IR, with a whole plan run in one parallel region."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from math import prod
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program, columns_of
+from pentode.backends.cpu import amx_linear, memory
 from pentode.backends.cpu import isa as instruction_sets
-from pentode.backends.cpu import memory
 from pentode.backends.cpu.advance import advance_beams_task, advance_task
 from pentode.backends.cpu.attention import attend_batch_task, attend_task
 from pentode.backends.cpu.block_product import block_product_tasks
@@ -22,7 +22,7 @@ from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
-from pentode.backends.cpu.jit import Task
+from pentode.backends.cpu.jit import Task, address_of
 from pentode.backends.cpu.linear import linear_tasks, record_copies, records_shape
 from pentode.backends.cpu.lookup import embed_task, expand_task
 from pentode.backends.cpu.nominate import nominate_task
@@ -61,6 +61,7 @@ class CpuBackend(Backend):
     def __init__(self, isa: instruction_sets.Isa | None = None) -> None:
         self.isa = isa or instruction_sets.chosen()
         self._arena, self._calls = memory.Arena(), PreparedCalls()
+        self._products_loaded: set[Hashable] = set()
 
     def compile(self, plan: steps.Plan) -> Program:
         def schedule_for(threads: int) -> Schedule:
@@ -154,8 +155,7 @@ class CpuBackend(Backend):
             case steps.Normalize():
                 return [normalize_task(step)]
             case steps.Linear():
-                shape = self._records_shape(step, threads)
-                return linear_tasks(step, self._tile(step), records[: prod(shape)].view(shape), threads)
+                return self._linear_tasks(step, records, threads)
             case steps.Attend():
                 return [attend_task(step)]
             case steps.AttendSlots():
@@ -189,8 +189,28 @@ class CpuBackend(Backend):
                 return [normalize_task(work.step)]
         assert_never(work)
 
+    def _linear_tasks(self, step: steps.Linear, records: Tensor, threads: int) -> list[Task]:
+        shape = self._records_shape(step, threads)
+        records = records[: prod(shape)].view(shape)
+        in_registers = partial(linear_tasks, step, self._tile(step), records, threads)
+        if not (self.isa.has_amx and amx_linear.accepts(step)):
+            return in_registers()
+        on_amx = partial(amx_linear.amx_tasks, step, self._panels(step.weight.format), records, threads)
+        # Both ways are compiled at once, so that another number of rows compiles nothing.
+        dtypes = step.x.dtype, step.out.dtype, step.norm and step.norm.weight.dtype
+        if (kind := (step.weight.format, step.epilogue, step.fine_input, *dtypes)) not in self._products_loaded:
+            for task in *in_registers(), *on_amx():
+                address_of(task.variant, self.isa)
+            self._products_loaded.add(kind)
+        return on_amx() if self._takes_amx(step) else in_registers()
+
+    def _takes_amx(self, step: steps.Linear) -> bool:
+        return self.isa.has_amx and amx_linear.accepts(step) and len(step.x) >= amx_linear.FEWEST_ROWS
+
     def _records_shape(self, step: steps.Linear, threads: int) -> tuple[int, int]:
         rows = len(step.x)
+        if self._takes_amx(step):
+            return amx_linear.bands_shape(*step.x.shape)
         return records_shape(rows * record_copies(rows, threads), step.weight.columns, self._tile(step))
 
     def _panels(self, stored_as: Format) -> StoredPanels:

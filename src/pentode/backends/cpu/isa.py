@@ -29,19 +29,26 @@ class Isa:
     def has_vnni(self) -> bool:
         return "avx512vnni" in self.features
 
+    @property
+    def has_amx(self) -> bool:
+        return "amx-tile" in self.features
+
 
 AVX2 = Isa("avx2", 8, 16, ("avx2", "fma", "f16c", "bmi", "bmi2"))
 AVX512_VNNI = Isa("avx512-vnni", 16, 32, (*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"))
+AMX = Isa("amx", 16, 32, (*AVX512_VNNI.features, "amx-tile", "amx-bf16"))
 NEON = Isa("neon", 4, 32, ("neon", "dotprod"))
 PORTABLE = Isa("portable", 4, 16)
 
-ISAS = {isa.name: isa for isa in (AVX512_VNNI, AVX2, NEON, PORTABLE)}  # best first
+ISAS = {isa.name: isa for isa in (AMX, AVX512_VNNI, AVX2, NEON, PORTABLE)}  # best first
 
 
 @cache
 def runnable() -> list[Isa]:
     host = _host_features()
-    return [isa for isa in ISAS.values() if all(host.get(feature) for feature in isa.features)]
+    present = [isa for isa in ISAS.values() if all(host.get(feature) for feature in isa.features)]
+    # Linux lends the matrix units only to a process that asks, and it may refuse.
+    return [isa for isa in present if not isa.has_amx or torch.cpu._init_amx()]
 
 
 def _host_features() -> dict[str, bool]:

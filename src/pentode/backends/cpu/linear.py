@@ -137,7 +137,7 @@ def multiply(
                 finish_panel(panel + stream * spacing, products.row(stream * height))
     with when(height >= _MANY_ROWS):
         for panel in loop(first_panel, end_panel):
-            destination = out.row(first_row) + panel * _output_width(tile.panels, epilogue)
+            destination = out.row(first_row) + panel * output_width(tile.panels, epilogue)
             finish_panel(panel, sweep.many_rows(weights.row(panel), weights.row(panel + 1), destination, chunk.scratch))
 
 
@@ -209,7 +209,7 @@ class Sweep:
             self._tile.panels.store_across(products.row(row), [total.value for total in row_sums])
 
 
-def _output_width(panels: Panels, epilogue: Formula) -> int:
+def output_width(panels: Panels, epilogue: Formula) -> int:
     return panels.rows // 2 if epilogues.is_gated(epilogue) else panels.rows
 
 
@@ -217,7 +217,7 @@ def finish(
     products: Pointer, height: Value, panels: Panels, index: Value, epilogue: Formula, out: Pointer, columns: Value
 ) -> None:
     """Apply the epilogue to one panel's products."""
-    width = _output_width(panels, epilogue)
+    width = output_width(panels, epilogue)
     first = index * width
 
     def store_rows(mask: Value | None) -> None:

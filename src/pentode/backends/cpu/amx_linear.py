@@ -1,0 +1,135 @@
+"""A linear step of many rows on the matrix units: round the rows to bands of 32, then sweep those over the panels.
+
+The first band to meet a panel decodes it to bfloat16, a few blocks ahead of its own products, which run meanwhile.
+"""
+
+from torch import Tensor
+
+from pentode.backends.cpu import amx
+from pentode.backends.cpu.amx_weights import write_operand
+from pentode.backends.cpu.ir import BF16, F32, I8, Value, loop, minimum, select, share, when
+from pentode.backends.cpu.jit import Chunk, Task, kernel
+from pentode.backends.cpu.linear import finish, output_width
+from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
+from pentode.backends.cpu.panels import StoredPanels
+from pentode.backends.cpu.pointer import Pointer, local
+from pentode.backends.plan import Linear
+from pentode.core.sizes import ceil_div
+from pentode.formats import BLOCK
+from pentode.formula import Formula
+
+FEWEST_ROWS = 12  # for fewer, decoding costs more than the integer tile's products
+_BANDS_IN_L2 = 2**20  # bytes that a chunk reuses for each of its panels
+_LEAD = 2  # blocks. The matrix units cannot load what is still on its way to the cache.
+_RING = 4  # blocks that a lone band decodes into, so that they stay in L1
+_FETCH_BYTES = 4096
+
+
+def accepts(step: Linear) -> bool:
+    """With enough rows."""
+    return step.weight.has_integer_codes or step.weight.format == step.precision == BF16
+
+
+def bands_shape(rows: int, columns: int) -> tuple[int, int]:
+    return ceil_div(rows, amx.SIDE), ceil_div(columns, BLOCK) * amx.OPERAND_BYTES
+
+
+def amx_tasks(step: Linear, layout: StoredPanels, bands: Tensor, threads: int) -> list[Task]:
+    (rows, columns), (count, band_bytes), panels = step.x.shape, bands.shape, len(step.weight.data)
+    groups = ceil_div(count, max(_BANDS_IN_L2 // max(band_bytes, 1), 4))
+    chunk_bands = ceil_div(count, groups)
+    chunk_panels = ceil_div(panels, ceil_div(threads if count == 1 else 4 * threads, groups))
+    written_rows = min(rows_per_chunk(columns), ceil_div(rows, threads))
+    return [
+        write_bands.task(
+            ceil_div(rows, written_rows),
+            x=step.x,
+            norm_weight=step.norm.weight if step.norm else None,
+            epsilon=step.norm.epsilon if step.norm else 0.0,
+            bands=bands,
+            rows=rows,
+            columns=columns,
+            chunk_rows=written_rows,
+        ),
+        multiply_bands.task(
+            ceil_div(count, chunk_bands) * ceil_div(panels, chunk_panels),
+            scratch_bytes=band_bytes,
+            multiply_adds=rows * columns * step.weight.rows,
+            bands=bands,
+            weights=step.weight.data,
+            out=step.out,
+            rows=rows,
+            blocks=ceil_div(columns, BLOCK),
+            panels=panels,
+            out_columns=step.out.shape[1],
+            chunk_rows=chunk_bands * amx.SIDE,
+            chunk_panels=chunk_panels,
+            layout=layout,
+            epilogue=step.epilogue,
+        ),
+    ]
+
+
+@kernel
+def write_bands(
+    chunk: Chunk,
+    x: Pointer,
+    norm_weight: Pointer | None,
+    epsilon: Value,
+    bands: Pointer,
+    rows: Value,
+    columns: Value,
+    chunk_rows: Value,
+) -> None:
+    for row in share(chunk.index, chunk_rows, rows):
+        first = bands.row(row // amx.SIDE).view(BF16) + row % amx.SIDE * BLOCK
+        for offset, values, _ in row_blocks(x.row(row), columns, norm_weight, epsilon):
+            (first + offset * amx.SIDE).store(values)
+
+
+@kernel
+def multiply_bands(
+    chunk: Chunk,
+    bands: Pointer,
+    weights: Pointer,
+    out: Pointer,
+    rows: Value,
+    blocks: Value,
+    panels: Value,
+    out_columns: Value,
+    chunk_rows: Value,
+    chunk_panels: Value,
+    layout: StoredPanels,
+    epilogue: Formula,
+) -> None:
+    chunks_across = (panels + chunk_panels - 1) // chunk_panels
+    first_row = chunk.index // chunks_across * chunk_rows
+    end_row, width = minimum(first_row + chunk_rows, rows), output_width(layout, epilogue)
+    decoded, products = chunk.scratch.view(I8, amx.OPERAND_BYTES), local(F32, amx.SIDE, amx.SIDE)
+    wrap = select(end_row - first_row > amx.SIDE, -1, _RING - 1)
+    with amx.configured():
+        for panel in share(chunk.index % chunks_across, chunk_panels, panels):
+            for row in loop(first_row, end_row, amx.SIDE):
+                band, height = bands.row(row // amx.SIDE).view(I8, amx.OPERAND_BYTES), minimum(end_row - row, amx.SIDE)
+                results = out.row(row) + panel * width
+                amx.clear()
+                with when(row.equals(first_row)):
+                    for index in loop(0, blocks + _LEAD):
+                        with when(index >= _LEAD):
+                            amx.accumulate(band.row(index - _LEAD), decoded.row(index - _LEAD & wrap))
+                        _fetch_row(results, index, width)
+                        with when(index < blocks):
+                            block = layout.block(weights.row(panel), index)
+                            (block.start + _FETCH_BYTES).prefetch(layout.block_bytes, level=2)
+                            write_operand(layout, block, decoded.row(index & wrap))
+                with when(row > first_row):
+                    for index in loop(0, blocks):
+                        amx.accumulate(band.row(index), decoded.row(index))
+                        _fetch_row(results, index, width)
+                amx.store(products)
+                finish(products, height, layout, panel, epilogue, out.row(row), out_columns)
+
+
+def _fetch_row(results: Pointer, block: Value, width: int) -> None:
+    """One with each block: all at once, they would hold up the matrix units' own loads."""
+    results.row(minimum(block, amx.SIDE - 1)).prefetch(width * results.dtype.itemsize, level=2)
