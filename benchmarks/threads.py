@@ -39,11 +39,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    model = pentode.load(arguments.model, device="cpu", quant=arguments.quant)
+    # One for each count, since a model plans again when the count changes.
+    models = {count: pentode.load(arguments.model, device="cpu", quant=arguments.quant) for count in arguments.threads}
     with busy_processes(arguments.busy):
         for name in arguments.workloads:
-            run = pentode_runner(model, WORKLOADS[name])
-            runners = {f"{count} threads": on_threads(count, run) for count in arguments.threads}
+            runners = {
+                f"{count} threads": on_threads(count, pentode_runner(model, WORKLOADS[name]))
+                for count, model in models.items()
+            }
             print_table(f"workload {name}", time_in_turns(runners, arguments.rounds, rest=0.1), next(iter(runners)))
 
 
