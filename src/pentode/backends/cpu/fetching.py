@@ -20,5 +20,5 @@ def fetching(isa: Isa) -> Fetching:
     if not isa.has_vnni:
         return Fetching(4, 576, 4, 1)  # Zen 2 draws 1.5 times as much from four streams as from one
     if llvm.get_host_cpu_name().startswith("znver"):
-        return Fetching(2, 2304, 4, 1)  # Zen 5, 1.25 times as much from two as from four
+        return Fetching(1, 6912, 4, 1)  # Zen 5, up to 1.1 times as much from one long lead as from two streams
     return Fetching(6, 768, 6, 2)  # Ice Lake, 1.1 times as much from six as from two
