@@ -154,7 +154,8 @@ def test_a_model_is_timed_beside_transformers(bench, device, tmp_path):
 
 
 def test_a_quantised_model_has_its_quality(bench, tmp_path):
-    status, output, _, results = bench("--model", add_word_tokenizer(copy_of_tiny(tmp_path)), "--quant", "q8_0")
+    random_t5(folder := tmp_path / "model", vocab_size=96)
+    status, output, _, results = bench("--model", add_word_tokenizer(folder), "--quant", "q8_0")
     assert (status, verdicts(results["decode"])) == (0, {OURS: True, "transformers": True})
     assert 0 < results["decode"]["quality"]["mean KL"] < 1
     assert 0.5 < results["decode"]["quality"]["same top token"] <= 1
