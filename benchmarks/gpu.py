@@ -6,7 +6,7 @@ import time
 
 import torch
 import transformers
-from workloads import END_TOKEN, WORKLOADS, pentode_runner, print_table, time_in_turns, workload
+from workloads import WORKLOADS, pentode_runner, print_table, shortfall, time_in_turns, workload
 
 import pentode
 
@@ -33,17 +33,12 @@ def random_flan_t5(folder, size="base", device="cuda"):
     return model
 
 
-def shortfall(model, sources, answers):
-    """The most by which a token's logit falls short of transformers' best, as a share of the best's lead."""
-    worst = 0.0
-    for source, answer in zip(sources, answers, strict=True):
+def error(model, sources, answers):
+    def logits(source, answer):
         ids, labels = (torch.tensor([x], device=model.device) for x in (source, answer))
-        logits = model(ids, labels=labels).logits[0].float()
-        mean = logits.mean(1)
-        logits[:, END_TOKEN] = -torch.inf  # which the forced length bars
-        best, chosen = logits.amax(1), logits.gather(1, labels.T)[:, 0]
-        worst = max(worst, float(((best - chosen) / (best - mean)).max()))
-    return worst
+        return model(ids, labels=labels).logits[0].float()
+
+    return shortfall(torch.cat([logits(*pair) for pair in zip(sources, answers, strict=True)]), answers)
 
 
 def rival_runner(model, work):
@@ -53,7 +48,7 @@ def rival_runner(model, work):
 
 
 def check(rival, work, runners):
-    errors = {name: round(shortfall(rival, work.sources[:4], run()[:4]), 3) for name, run in runners.items()}
+    errors = {name: round(error(rival, work.sources[:4], run()[:4]), 3) for name, run in runners.items()}
     print(f"\nshortfalls: {errors}")
     assert max(errors.values()) < ROUNDED
 

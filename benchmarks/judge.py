@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 from cpu_rivals import Transformers
 from quality import measure, reference_answers
-from workloads import END_TOKEN, MODEL
+from workloads import MODEL, shortfall
 
 from pentode.bench.report import hardware
 from pentode.files.output import whole_file
@@ -22,11 +22,7 @@ class Judge:
         self._reference, self._cache = Transformers(), folder / "quality.json"
 
     def error(self, work, answer):
-        """Of an encoder's output, 1 less the least cosine of a token. Of ids, the most by which one falls short.
-
-        That is of the reference's best logit after the same ids, as a share of the best's lead over the mean. The ids
-        cannot just be compared: after one near tie, two right answers part for good.
-        """
+        """Of an encoder's output, 1 less the least cosine of a token. Of ids, their shortfall."""
         if not work.new_tokens:
             exact, answer = self._reference.runner(work)().double(), torch.as_tensor(answer)
             if answer.shape != exact.shape:
@@ -35,10 +31,7 @@ class Judge:
         if [len(ids) for ids in answer] != [work.new_tokens] * len(work.sources):
             return math.inf
         logits = torch.cat([self._reference.logits(*pair) for pair in zip(work.sources, answer, strict=True)])
-        mean = logits.mean(1)
-        logits[:, END_TOKEN] = -math.inf  # which the forced length bars
-        best, chosen = logits.amax(1), logits.gather(1, torch.tensor(answer).view(-1, 1))[:, 0]
-        return float(((best - chosen) / (best - mean)).max())
+        return shortfall(logits, answer)
 
     def quality(self, side):
         kl, agreement = measure(side, *self._answers)

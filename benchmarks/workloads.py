@@ -10,6 +10,7 @@ from pentode.bench.workloads import END_TOKEN as END_TOKEN
 from pentode.bench.workloads import SHAPES
 from pentode.bench.workloads import Workload as Workload
 from pentode.bench.workloads import pentode_runner as pentode_runner
+from pentode.bench.workloads import shortfall as shortfall
 from pentode.bench.workloads import workload as workload
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -1,6 +1,5 @@
 """Time a model beside transformers, check their answers, and measure what quantisation lost."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from pentode.bench.limits import product_arithmetic
 from pentode.bench.result import OURS, Result, Side
 from pentode.bench.rival import RIVAL, load_rival, rival_runner
 from pentode.bench.timing import Runner, Spread, repeated, seconds_of, time_in_turns
-from pentode.bench.workloads import SHAPES, WORDS, Workload, pentode_runner, workload, workload_cost
+from pentode.bench.workloads import SHAPES, WORDS, Workload, pentode_runner, shortfall, workload, workload_cost
 from pentode.core.errors import ModelError
 from pentode.files.stored import Blocks
 from pentode.formats import WritableFormat
@@ -134,15 +133,8 @@ def _time_answers(calls: dict[str, Runner], device: torch.device) -> _Timed:
 
 
 def _error(twin: Network, work: Workload, answer: Any) -> float:
-    """Of embeddings, the relative distance. Of ids, the most by which one's logit falls short of the best.
-
-    That is as a share of the best's lead over the mean. The ids need not be the twin's: a near tie changes them.
-    """
+    """Of embeddings, the relative distance. Of ids, their shortfall."""
     if not work.new_tokens:
         exact = Model(twin, None, torch.float32).encode(work.sources)
         return float((answer - exact).norm() / exact.norm())
-    logits = teacher_force(twin, work.sources, answer)
-    mean = logits.mean(1)
-    logits[:, twin.config.end_token] = -math.inf  # which the forced length bars
-    best, chosen = logits.amax(1), logits.gather(1, torch.tensor(answer, device=logits.device).view(-1, 1))[:, 0]
-    return float(((best - chosen) / (best - mean)).max())
+    return shortfall(teacher_force(twin, work.sources, answer), answer, twin.config.end_token)
