@@ -9,7 +9,7 @@ from pentode.backends.cpu import amx
 from pentode.backends.cpu.amx_weights import write_operand
 from pentode.backends.cpu.ir import BF16, F32, I8, Value, loop, minimum, select, share, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.linear import finish, output_width
+from pentode.backends.cpu.linear import finish, input_arguments, output_width, product_arguments
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, local
@@ -41,31 +41,15 @@ def amx_tasks(step: Linear, layout: StoredPanels, bands: Tensor, threads: int) -
     chunk_panels = ceil_div(panels, ceil_div(threads if count == 1 else 4 * threads, groups))
     written_rows = min(rows_per_chunk(columns), ceil_div(rows, threads))
     return [
-        write_bands.task(
-            ceil_div(rows, written_rows),
-            x=step.x,
-            norm_weight=step.norm.weight if step.norm else None,
-            epsilon=step.norm.epsilon if step.norm else 0.0,
-            bands=bands,
-            rows=rows,
-            columns=columns,
-            chunk_rows=written_rows,
-        ),
+        write_bands.task(ceil_div(rows, written_rows), **input_arguments(step), bands=bands, chunk_rows=written_rows),
         multiply_bands.task(
             ceil_div(count, chunk_bands) * ceil_div(panels, chunk_panels),
             scratch_bytes=band_bytes,
-            multiply_adds=rows * columns * step.weight.rows,
+            **product_arguments(step),
             bands=bands,
-            weights=step.weight.data,
-            out=step.out,
-            rows=rows,
-            blocks=ceil_div(columns, BLOCK),
-            panels=panels,
-            out_columns=step.out.shape[1],
             chunk_rows=chunk_bands * amx.SIDE,
             chunk_panels=chunk_panels,
             layout=layout,
-            epilogue=step.epilogue,
         ),
     ]
 

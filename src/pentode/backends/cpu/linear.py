@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from torch import Tensor
 
@@ -44,22 +45,39 @@ def share_out(rows: int, row_bytes: int, panels: int, tile: Tile, threads: int) 
     return round_up(ceil_div(rows, row_groups), tile.height), ceil_div(panels, across)
 
 
+def input_arguments(step: Linear) -> dict[str, Any]:
+    """For a kernel that rewrites the activations."""
+    rows, columns = step.x.shape
+    weight, epsilon = (step.norm.weight, step.norm.epsilon) if step.norm else (None, 0.0)
+    return {"x": step.x, "norm_weight": weight, "epsilon": epsilon, "rows": rows, "columns": columns}
+
+
+def product_arguments(step: Linear) -> dict[str, Any]:
+    """For a kernel that then sweeps them over the panels."""
+    rows, columns = step.x.shape
+    return {
+        "multiply_adds": rows * columns * step.weight.rows,
+        "weights": step.weight.data,
+        "out": step.out,
+        "rows": rows,
+        "blocks": ceil_div(columns, BLOCK),
+        "panels": len(step.weight.data),
+        "out_columns": step.out.shape[1],
+        "epilogue": step.epilogue,
+    }
+
+
 def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> list[Task]:
     """`records` has room for `record_copies` of the rows."""
-    rows, columns = step.x.shape
-    blocks, panels = ceil_div(columns, BLOCK), len(step.weight.data)
+    (rows, columns), panels = step.x.shape, len(step.weight.data)
     chunk_rows, chunk_panels = share_out(rows, records.shape[1], panels, tile, threads)
     chunks, is_private = ceil_div(rows, chunk_rows) * ceil_div(panels, chunk_panels), len(records) > rows
     written_rows = rows if is_private else min(rows_per_chunk(columns), ceil_div(rows, threads))
     writing = write_records.task(
         chunks if is_private else ceil_div(rows, written_rows),
-        x=step.x,
-        norm_weight=step.norm.weight if step.norm else None,
-        epsilon=step.norm.epsilon if step.norm else 0.0,
+        **input_arguments(step),
         records=records,
-        rows=rows,
         all_rows=len(records),
-        columns=columns,
         chunk_rows=written_rows,
         tile=tile,
     )
@@ -68,19 +86,12 @@ def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> lis
         multiply.task(
             chunks,
             scratch_bytes=tile.staging.panel_bytes(columns) if tile.staging else 0,
-            multiply_adds=rows * columns * step.weight.rows,
+            **product_arguments(step),
             records=records,
             records_apart=rows if is_private else 0,
-            weights=step.weight.data,
-            out=step.out,
-            rows=rows,
-            blocks=blocks,
-            panels=panels,
-            out_columns=step.out.shape[1],
             chunk_rows=chunk_rows,
             chunk_panels=chunk_panels,
             tile=tile,
-            epilogue=step.epilogue,
         ),
     ]
 
