@@ -42,8 +42,8 @@ def dense_bias(
     rows, columns = first_query + tl.arange(0, ROWS)[:, None], first_key + tl.arange(0, COLUMNS)[None, :]
     pointers, inside = out + (head * queries + rows) * keys + columns, (rows < queries) & (columns < keys)
     table += head * head_stride
-    corner = first_query + offset - first_key
-    if (corner - COLUMNS >= reach - _MARGIN) | (corner + ROWS <= _MARGIN - reach):
+    corner, band = first_query + offset - first_key, reach - _MARGIN
+    if (corner - COLUMNS >= band) | (corner + ROWS <= -band):
         bucket = tl.load(buckets + tl.where(corner > 0, 2 * reach, 0))
         tl.store(pointers, tl.load(table + bucket.to(tl.int64) * bucket_stride), mask=inside)
     else:
