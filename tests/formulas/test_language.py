@@ -1,15 +1,19 @@
 """Tracing: what a formula may say, and what becomes of it."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support.docs import blocks
 
 import pentode
 from pentode import math as pm
 from pentode.backends.cpu import maths
+from pentode.backends.triton.formulas import SPELLING
 from pentode.backends.twin.formulas import rules_on
 from pentode.formula import activations, derivatives, epilogues
 from pentode.formula.approximations import COMPOSITE
@@ -38,8 +42,6 @@ def test_activations_match_pytorch(function, oracle):
 
 
 def test_every_primitive_has_its_rules():
-    from pentode.backends.triton.formulas import SPELLING
-
     assert set(maths.RULES) == set(SPELLING) == set(BASIC)
     assert set(rules_on(X.device)) == {*BASIC, *COMPOSITE}
     flat = {"constant", "floor", "round", "truncate", "less", "less_equal", "equal", "to_float", "to_int"}
@@ -72,6 +74,12 @@ def test_the_generated_sources_can_be_read():
     assert "div" in lowered.source()
     assert "gradient0 / w" in lowered.backward().formula
     compile(lowered.backward().source("cuda"), "generated", "exec")
+
+
+def test_the_manuals_example_needs_no_triton():
+    script = "import sys; sys.modules.update(triton=None, cuda=None)\n" + blocks("docs/kernels.md", "python")[0]
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "def softsign_gate_backward_kernel(" in done.stdout, done.stderr
 
 
 def test_a_formula_survives_as_text():

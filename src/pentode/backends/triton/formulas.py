@@ -1,4 +1,4 @@
-"""Formulas as Triton source."""
+"""Formulas as Triton source. Only defining a function needs Triton, so anyone can read the source."""
 
 import hashlib
 import linecache
@@ -7,10 +7,6 @@ import struct
 from functools import cache
 from typing import Any
 
-import triton
-import triton.language as tl
-
-from pentode.backends.triton.common import rounded
 from pentode.formula import Formula
 from pentode.formula.formula import PYTHON, Spelling
 
@@ -56,6 +52,11 @@ def epilogue_function(formula: Formula) -> Any:
 @cache
 def define(source: str, name: str) -> Any:
     """The function that `source` defines as `name`. Its new name ends with a digest, which keys the kernel cache."""
+    import triton
+    import triton.language as tl
+
+    from pentode.backends.triton.common import rounded
+
     unique = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     text, filename = source.replace(f"def {name}(", f"def {unique}("), f"<formula {unique}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # Triton reads source
