@@ -5,7 +5,7 @@ from support.rig import Rig, with_twin
 from pentode.backends.plan import Advance, AdvanceBeams, Nominate
 from pentode.backends.slots import ChoiceRules, Field, Hypotheses, Nominees
 
-END = 3
+END = (3,)
 RULES = {
     "greedy": {},
     "penalties": {"repetition_penalty": 1.7, "no_repeat_ngram_size": 2},
@@ -36,6 +36,7 @@ def search_case(rules, vocabulary, steps):
         slots = rig.slots(
             count,
             steps,
+            end_tokens=rules.end_tokens,
             scores=rig.normal(count) - 2,
             min_tokens=torch.tensor([0, steps // 2, steps]).repeat_interleave(beams),
             random_key=rig.integers(-(2**31), 2**31 - 1, count),
@@ -72,6 +73,14 @@ def test_a_whole_search(backend, name):
     for got, wanted in results:
         torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
     assert results[0][0][:, Field.DONE].all()
+
+
+@pytest.mark.parametrize("name", ["greedy", "beams", "sampled beams"])
+@pytest.mark.parametrize("end_tokens", [(3, 1), (0, 4, 2)], ids=str)
+def test_several_end_tokens(backend, name, end_tokens):
+    rules = ChoiceRules(end_tokens, **RULES[name] | {"top_k": 0, "top_p": 1.0})
+    for got, wanted in with_twin(backend, search_case(rules, vocabulary=53, steps=4)):
+        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["penalties", "top-k and top-p", "beams"])

@@ -17,7 +17,8 @@ def nominate_arguments(step: Nominate) -> dict[str, Any]:
         "ranks": step.nominees.ranks,
         "vocabulary": step.logits.shape[1],
         "nominees": rules.nominees,
-        "end_token": rules.end_token,
+        "end_tokens": step.slots.end_tokens,
+        "ENDS": len(rules.end_tokens),
         "repetition_penalty": rules.repetition_penalty,
         "ngram_size": rules.no_repeat_ngram_size,
         "temperature": rules.temperature,
@@ -34,7 +35,8 @@ def advance_arguments(step: Advance | AdvanceBeams) -> dict[str, Any]:
         "state": step.slots.state,
         "scores": step.slots.scores,
         "history": step.slots.history,
-        "end_token": step.rules.end_token,
+        "end_tokens": step.slots.end_tokens,
+        "ENDS": len(step.rules.end_tokens),
     }
 
 

@@ -27,6 +27,7 @@ class Slots:
     history: Tensor  # int32 [slots, capacity + 1]: the start token, then those written
     # int32 [slots, capacity]: whose cache holds each position. Beams reorder this and never the cache.
     lineage: Tensor
+    end_tokens: Tensor  # int32 [slots, end tokens]: any of them ends the sequence
 
     @property
     def count(self) -> int:
@@ -60,7 +61,7 @@ class Hypotheses:
 class ChoiceRules:
     """How the next token is chosen. The names are those of transformers."""
 
-    end_token: int
+    end_tokens: tuple[int, ...]
     num_beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -73,13 +74,13 @@ class ChoiceRules:
 
     @property
     def nominees(self) -> int:
-        # Twice the beams, so that enough go on even if every beam nominates the end token.
-        return 1 if self.num_beams == 1 else 2 * self.num_beams
+        # Enough go on even if every beam nominates every end token.
+        return self.num_beams * self.fewest_kept
 
     @property
     def fewest_kept(self) -> int:
-        """Top-k and top-p leave a beam at least one token besides the end token."""
-        return 1 if self.num_beams == 1 else 2
+        """Top-k and top-p leave a beam at least one token besides the end tokens."""
+        return 1 if self.num_beams == 1 else 1 + len(self.end_tokens)
 
     @property
     def hopes_for_longest(self) -> bool:

@@ -72,7 +72,9 @@ class Batch:
         def integers(*sizes: int) -> Tensor:
             return backend.empty(count, *sizes, dtype=torch.int32)
 
-        self._slots = Slots(integers(len(Field)), floats(), integers(shape.capacity + 1), integers(shape.capacity))
+        end_tokens = torch.tensor([rules.end_tokens] * count, dtype=torch.int32, device=backend.device)
+        history, lineage = integers(shape.capacity + 1), integers(shape.capacity)
+        self._slots = Slots(integers(len(Field)), floats(), history, lineage, end_tokens)
         self._slots.history[:, 0] = network.config.start_token
         self._slots.state.zero_()
         self._nominees = Nominees(integers(rules.nominees), floats(rules.nominees), floats(rules.nominees))

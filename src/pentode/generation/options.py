@@ -70,7 +70,7 @@ class Options:
         """Options that have no effect are left out, so that equal searches share a plan."""
         samples, searches = self.do_sample, self.num_beams > 1
         rules = ChoiceRules(
-            end_token=config.end_token,
+            end_tokens=(config.end_token,),
             num_beams=int(self.num_beams),
             length_penalty=float(self.length_penalty) if searches else 1.0,
             early_stopping=self.early_stopping if searches else False,

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 from pentode.backends.choice_arguments import advance_arguments, advance_beams_arguments
 from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
@@ -26,7 +28,8 @@ def advance(
     scores: Pointer,
     history: Pointer,
     slots: Value,
-    end_token: Value,
+    end_tokens: Pointer,
+    ENDS: int,
 ) -> None:
     for slot in loop(0, slots):
         fields = state.row(slot)
@@ -35,7 +38,7 @@ def advance(
             history.row(slot)[length] = fields[Field.TOKEN] = token
             scores[slot] += gains.row(slot)[0]
             fields[Field.POSITION] = length
-            fields[Field.DONE] = token.equals(end_token) | length.equals(fields[Field.MAX_TOKENS])
+            fields[Field.DONE] = _is_among(token, end_tokens.row(slot), ENDS) | length.equals(fields[Field.MAX_TOKENS])
 
 
 def advance_beams_task(step: AdvanceBeams) -> Task:
@@ -60,11 +63,12 @@ def advance_beams(
     finished_scores: Pointer,
     divisors: Pointer,
     beams: Value,
-    end_token: Value,
+    end_tokens: Pointer,
+    ENDS: int,
     stops_early: Value,
     hopes_for_longest: Value,
 ) -> None:
-    first, candidates = chunk.index * beams, 2 * beams
+    first, candidates = chunk.index * beams, (1 + ENDS) * beams
     length, limit = state.row(first)[Field.POSITION] + 1, state.row(first)[Field.MAX_TOKENS]
     work = chunk.scratch.view(I32, candidates)
     taken, parents, words, heirs, column = (work.row(i) for i in range(5))
@@ -90,7 +94,8 @@ def advance_beams(
         for place in loop(0, candidates):
             index = _first_largest(candidates, lambda index: waiting[index])
             waiting[index] = -math.inf
-            ends, worst, score = words[index].equals(end_token), worst_finished(), totals[index] / divisors[length]
+            ends = _is_among(words[index], end_tokens.row(first), ENDS)
+            worst, score = worst_finished(), totals[index] / divisors[length]
             with when((place < beams) & (ends | length.equals(limit)) & (score > finished_scores[worst])):
                 for position in loop(0, length):
                     finished_tokens.row(worst)[position] = history.row(parents[index])[position]
@@ -114,6 +119,10 @@ def advance_beams(
             fields = state.row(first + beam)
             history.row(first + beam)[length] = fields[Field.TOKEN] = words[heirs[beam]]
             fields[Field.POSITION], fields[Field.DONE] = length, settled | length.equals(limit)
+
+
+def _is_among(token: Value, tokens: Pointer, count: int) -> Value:
+    return reduce(or_, (token.equals(tokens[index]) for index in range(count)))
 
 
 def _first_largest(count: Value, key: Callable[[Value], Value]) -> Value:

@@ -45,7 +45,8 @@ def nominate(
     ranks: Pointer,
     vocabulary: Value,
     nominees: Value,
-    end_token: Value,
+    end_tokens: Pointer,
+    ENDS: int,
     repetition_penalty: Value,
     ngram_size: Value,
     temperature: Value,
@@ -70,7 +71,8 @@ def nominate(
         with when(ngram_size > 0):
             _ban_repeats(row.start, past, position + 1, ngram_size - 1)
         with when(position < fields[Field.MIN_TOKENS]):
-            row.start[end_token] = -math.inf
+            for index in range(ENDS):
+                row.start[end_tokens.row(slot)[index]] = -math.inf
 
         def noise(token: Value) -> Operand:
             return _gumbel_noise(fields[Field.RANDOM_KEY], position, token) if samples else 0.0

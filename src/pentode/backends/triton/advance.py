@@ -20,7 +20,7 @@ def advance_launch(step: Advance) -> Launch:
     return Launch(advance, (ceil_div(step.slots.count, _SLOTS),), arguments, warps=1)
 
 
-@triton.jit(do_not_specialize=["count", "capacity", "end_token"])
+@triton.jit(do_not_specialize=["count", "capacity"])
 def advance(
     tokens: tl.tensor,
     gains: tl.tensor,
@@ -29,7 +29,8 @@ def advance(
     history: tl.tensor,
     count: tl.tensor,
     capacity: tl.tensor,
-    end_token: tl.tensor,
+    end_tokens: tl.tensor,
+    ENDS: tl.constexpr,
     SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -39,7 +40,8 @@ def advance(
     live = tl.load(state + DONE, mask=exists, other=1) == 0
     token, length = tl.load(tokens + slots, mask=exists), tl.load(state + POSITION, mask=exists) + 1
     score = tl.load(scores + slots, mask=exists) + tl.load(gains + slots, mask=exists)
-    is_done = (token == end_token) | (length == tl.load(state + MAX_TOKENS, mask=exists))
+    ends = _is_among(token, end_tokens + tl.where(exists, slots, 0) * ENDS, ENDS)
+    is_done = ends | (length == tl.load(state + MAX_TOKENS, mask=exists))
     tl.store(history + slots * (capacity + 1) + length, token, mask=live)
     tl.store(scores + slots, score, mask=live)
     tl.store(state + TOKEN, token, mask=live)
@@ -49,11 +51,13 @@ def advance(
 
 def advance_beams_launch(step: AdvanceBeams) -> Launch:
     slots, beams = step.slots, step.rules.num_beams
-    arguments = dict(advance_beams_arguments(step), capacity=slots.capacity, BEAMS=max(8, next_power_of_two(beams)))
+    lanes = max(8, next_power_of_two(beams))
+    blocks = {"BEAMS": lanes, "CANDIDATES": lanes * next_power_of_two(step.rules.fewest_kept)}
+    arguments = dict(advance_beams_arguments(step), capacity=slots.capacity, **blocks)
     return Launch(advance_beams, (slots.count // beams,), arguments, warps=1)
 
 
-@triton.jit(do_not_specialize=["beams", "capacity", "end_token", "stops_early", "hopes_for_longest"])
+@triton.jit(do_not_specialize=["beams", "capacity", "stops_early", "hopes_for_longest"])
 def advance_beams(
     tokens: tl.tensor,
     gains: tl.tensor,
@@ -68,47 +72,49 @@ def advance_beams(
     divisors: tl.tensor,
     beams: tl.tensor,
     capacity: tl.tensor,
-    end_token: tl.tensor,
+    end_tokens: tl.tensor,
     stops_early: tl.tensor,
     hopes_for_longest: tl.tensor,
+    ENDS: tl.constexpr,
     BEAMS: tl.constexpr,
+    CANDIDATES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     take_turn(OVERLAP)
-    first, width = tl.program_id(0) * beams, capacity + 1
+    first, width, nominees = tl.program_id(0) * beams, capacity + 1, (1 + ENDS) * beams
     if tl.load(state + first * FIELDS + DONE) != 0:
         return
     length, limit = tl.load(state + first * FIELDS + POSITION) + 1, tl.load(state + first * FIELDS + MAX_TOKENS)
-    beam, candidate = tl.arange(0, BEAMS), tl.arange(0, 2 * BEAMS)
+    beam, candidate = tl.arange(0, BEAMS), tl.arange(0, CANDIDATES)
     slots, is_beam = first + beam, beam < beams
 
     # Each beam's nominees are in order, so the best candidates come from merging them.
     running, taken = tl.load(scores + slots, mask=is_beam, other=0), tl.zeros((BEAMS,), tl.int32)
-    picks = tl.zeros((2 * BEAMS,), tl.int32)
-    for index in range(2 * beams):
-        heads = slots * 2 * beams + taken
+    picks = tl.zeros((CANDIDATES,), tl.int32)
+    for index in range(nominees):
+        heads = slots * nominees + taken
         best = _first_largest(running + tl.load(ranks + heads, mask=is_beam, other=0), is_beam)
         picks = tl.where(candidate == index, _element(heads, best), picks)
         taken += (beam == best).to(tl.int32)
-    parents, words = picks // (2 * beams), tl.load(tokens + picks)
+    parents, words = picks // nominees, tl.load(tokens + picks)
     totals = tl.load(scores + parents) + tl.load(gains + picks)
 
     # Sampled candidates are drawn by rank, but then compete on their scores.
     kept = tl.load(finished_scores + slots, mask=is_beam, other=INFINITY)
-    new_parents, new_words, heirs, is_waiting = slots, beam, 0, candidate < 2 * beams
-    for place in range(2 * beams):
+    new_parents, new_words, heirs, is_waiting = slots, beam, 0, candidate < nominees
+    for place in range(nominees):
         chosen, worst = _first_largest(totals, is_waiting), _first_largest(-kept, is_beam)
         parent, word, total = _element(parents, chosen), _element(words, chosen), _element(totals, chosen)
         is_waiting &= candidate != chosen
-        score = total / tl.load(divisors + length)
-        if (place < beams) & ((word == end_token) | (length == limit)) & (score > _element(kept, worst)):
+        ends, score = _is_among(word, end_tokens + first * ENDS, ENDS), total / tl.load(divisors + length)
+        if (place < beams) & (ends | (length == limit)) & (score > _element(kept, worst)):
             source, destination = history + parent * width, finished_tokens + (first + worst) * width
             for column in range(0, length + 1, _COLUMNS):
                 columns = column + tl.arange(0, _COLUMNS)
                 tl.store(destination + columns, tl.load(source + columns, columns < length, word), columns <= length)
             tl.store(finished_lengths + first + worst, length)
             kept = tl.where(beam == worst, score, kept)
-        if word != end_token:
+        if not ends:
             new_parents, new_words = (
                 tl.where(beam == heirs, parent, new_parents),
                 tl.where(beam == heirs, word, new_words),
@@ -127,6 +133,14 @@ def advance_beams(
     tl.store(state + slots * FIELDS + TOKEN, new_words, mask=is_beam)
     tl.store(state + slots * FIELDS + POSITION, length, mask=is_beam)
     tl.store(state + slots * FIELDS + DONE, (settled | (length == limit)).to(tl.int32), mask=is_beam)
+
+
+@triton.jit
+def _is_among(token: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    found = token == tl.load(tokens)
+    for index in tl.static_range(1, COUNT):
+        found |= token == tl.load(tokens + index)
+    return found
 
 
 @triton.jit

@@ -24,7 +24,7 @@ def nominate_launch(step: Nominate) -> Launch:
     return Launch(nominate, (step.slots.count,), arguments, warps=16)
 
 
-@triton.jit(do_not_specialize=["history_stride", "nominees", "end_token", "ngram_size", "top_k", "fewest_kept"])
+@triton.jit(do_not_specialize=["history_stride", "nominees", "ngram_size", "top_k", "fewest_kept"])
 def nominate(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -38,13 +38,14 @@ def nominate(
     ranks: tl.tensor,
     vocabulary: tl.tensor,
     nominees: tl.tensor,
-    end_token: tl.tensor,
+    end_tokens: tl.tensor,
     repetition_penalty: tl.tensor,
     ngram_size: tl.tensor,
     temperature: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     fewest_kept: tl.tensor,
+    ENDS: tl.constexpr,
     SAMPLES: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -75,7 +76,9 @@ def nominate(
         _penalize(row, raw, past, position + 1, repetition_penalty, shift)
     if ngram_size > 0:
         _ban_repeats(row, past, position + 1, ngram_size - 1)
-    tl.store(row + end_token, -INFINITY, mask=position < tl.load(state + MIN_TOKENS))
+    is_short = position < tl.load(state + MIN_TOKENS)
+    for index in tl.static_range(ENDS):
+        tl.store(row + tl.load(end_tokens + slot * ENDS + index), -INFINITY, mask=is_short)
     tl.debug_barrier()
 
     if SAMPLES:

@@ -19,7 +19,7 @@ def nominate(step: Nominate) -> None:
         scores = (logits if rules.num_beams == 1 else log_probabilities).clone()
         _penalize(scores, step.slots.history[slot, : position + 1].tolist(), rules)
         if position < state[Field.MIN_TOKENS]:
-            scores[rules.end_token] = -torch.inf
+            scores[step.slots.end_tokens[slot]] = -torch.inf
         ranks = scores
         if rules.do_sample:
             scores = _truncate(scores / rules.temperature, rules)
@@ -70,7 +70,7 @@ def advance(step: Advance) -> None:
         slots.history[slot, length] = state[Field.TOKEN] = token
         slots.scores[slot] += step.nominees.scores[slot, 0]
         state[Field.POSITION] = length
-        state[Field.DONE] = (token == step.rules.end_token) | (length == state[Field.MAX_TOKENS])
+        state[Field.DONE] = (token in slots.end_tokens[slot]) | (length == state[Field.MAX_TOKENS])
 
 
 def advance_beams(step: AdvanceBeams) -> None:
@@ -88,7 +88,7 @@ def _advance_group(step: AdvanceBeams, first: int) -> None:
     best = (running + nominees.ranks[group]).flatten().argsort(descending=True, stable=True)[: rules.nominees]
     scores, order = (running + nominees.scores[group]).flatten()[best].sort(descending=True, stable=True)
     parents, tokens = first + best[order] // rules.nominees, nominees.tokens[group].flatten()[best[order]]
-    ends = tokens == rules.end_token
+    ends = torch.isin(tokens, slots.end_tokens[first])
 
     for rank in range(rules.num_beams):
         worst, score = first + int(finished.scores[group].argmin()), scores[rank] / finished.divisors[length]
