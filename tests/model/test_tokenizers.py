@@ -110,9 +110,7 @@ def test_an_encoders_file_may_hold_its_own(tmp_path):
     assert pentode.load(path, device="cpu").tokenize("the house") == [*theirs.encode("the house"), 1]
 
 
-@pytest.mark.parametrize(
-    ("settings", "words"), [({"model_type": "bpe"}, "not a unigram model"), ({"eos_id": -1, "unk_id": 1}, "lacks")]
-)
+@pytest.mark.parametrize(("settings", "words"), [({"eos_id": -1, "unk_id": 1}, "lacks")])
 def test_other_kinds_are_refused(tmp_path, settings, words):
     trained(tmp_path, **settings)
     with pytest.raises(ValueError, match=words):

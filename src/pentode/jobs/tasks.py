@@ -53,7 +53,7 @@ class Loading:
             page_out(data)
         return {
             "the model": summary.hexdigest(),
-            "the tokenizer": tokenizer and hashlib.sha256(tokenizer.to_json().encode()).hexdigest(),
+            "the tokenizer": tokenizer and tokenizer.digest(),
             "--quant": self.quant and named_format(self.quant, FORMATS).name,
             "--dtype": dtype_name(resolve_dtype(self.dtype, backend_for(resolve_device(self.device)))),
         }

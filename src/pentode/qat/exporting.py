@@ -2,15 +2,12 @@
 
 import logging
 import os
-import tempfile
 from contextlib import suppress
-from typing import Any
 
-import tokenizers
 from torch import Tensor
 from torch.nn import Module
 
-from pentode.core.errors import ArgumentTypeError, ModelError, ModelNotFoundError
+from pentode.core.errors import ModelError, ModelNotFoundError
 from pentode.files.tokenizer import Tokenizer, open_tokenizer
 from pentode.formats import FORMATS, WritableFormat
 from pentode.model.saving import gguf_path
@@ -34,7 +31,7 @@ def export(model: Module, path: str | os.PathLike[str], *, tokenizer: object = N
 
     def write(weights: dict[str, Tensor]) -> None:
         target, checkpoint = gguf_path(path), checkpoint_of(model, weights)
-        text_codec = _own_tokenizer(model) if tokenizer is None else _given_tokenizer(tokenizer)
+        text_codec = _own_tokenizer(model) if tokenizer is None else open_tokenizer(tokenizer)
         if checkpoint.config.scales_output is False:
             checkpoint.warn_if_headless()
         write_quantized(target, checkpoint, text_codec, quant, {}, lambda: None)
@@ -52,19 +49,6 @@ def _prepared_format(model: Module) -> WritableFormat:
         if used == [quantized_format(name, layer.weight.shape[1], quant) for name, layer in layers]:
             return quant
     raise ModelError("layers have been replaced since the model was prepared: call pentode.qat.prepare again")
-
-
-def _given_tokenizer(given: Any) -> Tokenizer:
-    if isinstance(given, str | os.PathLike):
-        return open_tokenizer(given)
-    if isinstance(core := getattr(given, "backend_tokenizer", given), tokenizers.Tokenizer):
-        # A copy, since ours turns truncation and padding off.
-        return Tokenizer(tokenizers.Tokenizer.from_str(core.to_str()), type(given).__name__)
-    if not hasattr(given, "get_vocab"):
-        raise ArgumentTypeError(f"tokenizer must be a tokenizer, a folder or a hub id, not {type(given).__name__}")
-    with tempfile.TemporaryDirectory() as folder:  # ByT5's is written in Python
-        given.save_pretrained(folder)
-        return open_tokenizer(folder)
 
 
 def _own_tokenizer(model: Module) -> Tokenizer | None:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from pentode.files.gguf_vocabulary import WHOLE_TOKENIZER, vocabulary_keys
 from pentode.files.gguf_writer import Metadata, Pending, write_gguf
 from pentode.files.tokenizer import Tokenizer
 from pentode.formula import activations
@@ -62,7 +61,4 @@ def _tokenizer_keys(tokenizer: Tokenizer | None, config: Config) -> Metadata:
     keys: Metadata = {"tokenizer.ggml.model": "none", "tokenizer.ggml.eos_token_id": config.end_token}
     if 0 <= config.pad_token < config.vocabulary:
         keys["tokenizer.ggml.padding_token_id"] = config.pad_token
-    if tokenizer:
-        keys[WHOLE_TOKENIZER] = whole = tokenizer.to_json()
-        keys |= vocabulary_keys(whole, config.vocabulary) or {}
-    return keys
+    return keys | tokenizer.gguf_keys(config.vocabulary) if tokenizer else keys

@@ -1,0 +1,26 @@
+"""A tokenizer's parts, from a tokenizer.json: SentencePiece if that is all it was made from, or else as written."""
+
+from collections.abc import Callable
+
+from pentode.files.tokenizer.backend import Parts
+from pentode.files.tokenizer.config import TokenizerConfig
+from pentode.files.tokenizer.conversion import Json, is_conversion_of, looks_converted, recovered_model, written_tokens
+from pentode.files.tokenizer.pipeline import start_and_end, written_parts
+from pentode.files.tokenizer.spiece import sentencepiece_backend
+from pentode.files.tokenizer.spiece_model import ModelProto
+
+
+def json_parts(
+    described: Json, config: TokenizerConfig, original: Callable[[], ModelProto | None] = lambda: None
+) -> Parts:
+    """`original` gives the SentencePiece model beside it, if there is one."""
+    if truncation := described.get("truncation"):
+        config = config.with_defaults(truncation_side=truncation.get("direction", "Right").lower())
+    if not looks_converted(described):
+        return written_parts(described, config)
+    if (model := original()) is None:
+        model = recovered_model(described)
+    elif not is_conversion_of(described, model):
+        return written_parts(described, config)
+    settings = config.settings(*start_and_end(described), is_bpe="merges" in described["model"])
+    return Parts(sentencepiece_backend(model, config, written_tokens(described)), settings)
