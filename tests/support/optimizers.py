@@ -48,6 +48,19 @@ def ftrl(w, g, state, lr, l1, l2, warm_start, l2_shrinkage=0, lr_power=-0.5):
     return -_shrink(state["z"], l1) / (after + 2 * l2)
 
 
+def follow_edit(rule, old, new, state, lr, l1=0, l2=0, lr_power=-0.5, **_):
+    """Two rules solve for the weight. Their linear terms become those for which the new weight is the minimum."""
+    if rule is ftrl:
+        slope = torch.where(new == 0, -state["z"].clamp(-l1, l1), l1 * new.sign())
+        state["z"] = -(new * (state["n"] ** -lr_power / lr + 2 * l2) + slope)
+    elif rule is adagrad_da:
+        t, curvature = state["t"], state["n"].sqrt() / lr
+        at_zero = (curvature * state["centre"] - state["G"]).clamp(-l1 * t, l1 * t)
+        slope = torch.where(new == 0, at_zero, l1 * t * new.sign())
+        state["centre"] = state["centre"] + new - old
+        state["G"] = curvature * (state["centre"] - new) - l2 * t * new - slope
+
+
 def adadelta(w, g, state, lr, rho=0.9, eps=1e-6):
     step = g * ((state.get("u", 0) + eps) / (_averaged(state, "n", g * g, rho) + eps)).sqrt()
     _averaged(state, "u", step * step, rho)

@@ -135,6 +135,56 @@ def test_a_half_parameter_that_is_set_from_outside_forgets_its_remainder():
     assert not param.any()
 
 
+WARM = [case for case in CASES if not case.endswith("-cold")]
+EDITS = [
+    lambda x: x.fill_(5),
+    lambda x: x.clamp_(-0.25, 0.25),
+    lambda x: x.copy_(drawn(9, shapes=[x.shape])[0]),
+    lambda x: x.mul_(x > 0),
+]
+
+
+@pytest.mark.parametrize("name", optim.__all__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"])
+def test_weights_that_are_set_between_steps_stay_without_a_gradient(device, name, dtype):
+    (param,) = map(Parameter, drawn(0, device, dtype, [(300,)]))
+    optimizer = getattr(optim, name)([param], **{"betas": (0, 0.9)} if name == "Adamax" else {})  # no momentum
+    for seed, edit in enumerate(EDITS, 1):
+        train(optimizer, [seed])
+        wanted, param.grad = edit(param.data).clone(), torch.zeros_like(param)
+        optimizer.step()
+        assert_same(param.detach(), wanted)
+
+
+@pytest.mark.parametrize("case", [case for case in WARM if case in optimizers.CASES])
+def test_the_rule_goes_on_from_weights_that_are_set_between_steps(device, case):
+    _, settings, rule = CASES[case]
+    (param,), optimizer = start(case, device, shapes=[(300,)])
+    (weight,), state = drawn(0, dtype=torch.float64, shapes=[(300,)]), {}
+    for step in range(1, 17):
+        if step % 4 == 0:
+            edit = EDITS[::-1][step // 4 - 1]
+            edit(param.data)
+            optimizers.follow_edit(rule, weight.clone(), edit(weight), state, 0.1, **settings)
+        weight = rule(weight, *drawn(step, dtype=torch.float64, shapes=[(300,)]), state, 0.1, **settings)
+        assert_close(train(optimizer, [step])[0].cpu().double(), weight, rtol=1e-5, atol=3e-6)
+
+
+@pytest.mark.parametrize("name", ["Ftrl", "AdagradDA"])
+def test_past_penalties_do_not_fall_on_weights_that_are_loaded(name):
+    """Even where the accumulator is next to 0, and the penalties alone decide the solution."""
+    (param,), optimizer = start(name, shapes=[(300,)], initial_accumulator_value=0.0)
+    for grad in drawn(1, shapes=[(300,)] * 30):
+        param.grad = grad * (torch.arange(300) % 2)
+        optimizer.step()
+    loaded, optimizer.param_groups[0]["lr"] = EDITS[2](param.data).clone(), 0.0
+    param.grad.zero_()
+    optimizer.step()
+    assert_close(param.detach(), loaded)
+    optimizer.param_groups[0]["lr"] = 0.01
+    assert train(optimizer, [2])[0].abs().max() < 2 * loaded.abs().max()
+
+
 @every_case
 def test_stored_state_of_version_1(case):
     stored = torch.load(STORED)[case]

@@ -1,6 +1,7 @@
 """Optimizers that solve for the weights from their accumulators.
 
-From empty accumulators that wipes a pretrained model. A warm start centres the problem on the weights instead.
+From empty accumulators that wipes a pretrained model. A warm start centres the problem on the weights instead, and
+starts each step from the weights as they are, since they may have been loaded, clipped or pruned since the last.
 """
 
 import torch
@@ -39,10 +40,7 @@ class Ftrl(FusedOptimizer):
         super().__init__(params, lr=lr, lr_power=lr_power, **penalties, **start)
 
     def _start(self, param: Tensor, group: Group) -> State:
-        second = (
-            {"slack": param.sign().float() * float(group["l1"])} if group["warm_start"] else {"linear": filled(param)}
-        )
-        return {"accum": accumulator(param, group), **second}
+        return {"accum": accumulator(param, group), "slack" if group["warm_start"] else "linear": filled(param)}
 
     @staticmethod
     def _update(x: Values) -> None:
@@ -58,11 +56,12 @@ class Ftrl(FusedOptimizer):
         x.accum += grad * grad
         rate = minimum(x.lr / maximum(ftrl_curvature(x.accum, x.lr_power) + 2 * x.l2 * x.lr, SMALLEST_NORMAL), 1e30)
         pull = grad + 2 * x.l2_shrinkage * x.var
-        point = x.var + rate * (x.slack - pull)
+        slack = _slack_at(x.var, x.slack, x.l1)
+        point = x.var + rate * (slack - pull)
         is_zero = abs(point) <= rate * x.l1
-        at_zero = clamp(where(x.var == 0, 0, x.var / rate) + (x.slack - pull), -x.l1, x.l1)
-        slack = where(is_zero, at_zero, sign(point) * x.l1)
-        x.var, x.slack = where(is_zero, 0, x.var + rate * ((x.slack - slack) - pull)), slack
+        at_zero = clamp(where(x.var == 0, 0, x.var / rate) + (slack - pull), -x.l1, x.l1)
+        x.slack = where(is_zero, at_zero, sign(point) * x.l1)
+        x.var = where(is_zero, 0, x.var + rate * ((slack - x.slack) - pull))
 
     _stages, _takes_sparse = (_update,), True
 
@@ -95,17 +94,46 @@ class AdagradDA(FusedOptimizer):
 
     @staticmethod
     def _update(x: Values) -> None:
+        grad, (step, mean_lr) = squarable(decayed(x)), _counted(x)
+        start = _recentre(x) if x.warm_start else None
         # Each gradient is weighted by its own lr. Scaling their sum would undo the training as a schedule ends.
-        step, mean_lr = _counted(x)
-        grad, centre, time = squarable(decayed(x)), x.centre if x.warm_start else 0, step * mean_lr
         x.travel += x.lr * grad
         x.accum += grad * grad
-        pull = sqrt(x.accum) * centre - x.travel
-        moved = centre - (x.travel + time * (sign(pull) * x.l1 + x.l2 * centre)) / (x.l2 * time + sqrt(x.accum))
-        x.var = where(time == 0, x.var, where(abs(pull) <= x.l1 * time, 0, moved))
+        centre, time = x.centre if x.warm_start else 0, step * mean_lr
+        end = centre - _lag(x, centre, time)
+        if start is not None:  # so that rounding does not move a weight that was set, and has no reason to move
+            end = where(end == 0, 0, x.var + (end - start))
+        x.var = where(time == 0, x.var, end)
 
     _stages = (_update, _count)
 
 
 def _counted(x: Values) -> tuple[Expr, Expr]:
     return x.step + 1, x.mean_lr + (x.lr - x.mean_lr) / (x.step + 1)  # a float32 sum of the rates would drift
+
+
+def _lag(x: Values, centre: Expr | int, time: Expr) -> Expr:
+    """The centre, less the weight that dual averaging solves for. `time` is the sum of the rates."""
+    root = sqrt(x.accum)
+    pull = root * centre - x.travel
+    lag = (x.travel + time * (sign(pull) * x.l1 + x.l2 * centre)) / (x.l2 * time + root)
+    # L1 holds the weight at 0 where it would take it past 0.
+    return where(sign(pull) * (centre - lag) <= 0, centre, lag)
+
+
+def _recentre(x: Values) -> Expr:
+    """Shift the problem so that it is solved by the weight as it is. It returns that solution, as it is rounded."""
+    time = x.step * x.mean_lr
+    lag, bound = _lag(x, x.centre, time), x.l1 * time
+    change = x.var - (x.centre - lag)
+    slack = clamp(sqrt(x.accum) * x.centre - x.travel, -bound, bound)
+    # The penalties of the steps already taken would otherwise fall on the new weight at once.
+    x.travel -= x.l2 * time * change + (_slack_at(x.var, slack, bound) - slack)
+    x.centre = where(change == 0, x.centre, x.var + lag)
+    solution: Expr = x.centre - lag
+    return solution
+
+
+def _slack_at(var: Expr, slack: Expr, bound: Expr) -> Expr:
+    """The subgradient of bound * |var|. Only at 0 is there a choice, which is then `slack`."""
+    return where(var == 0, slack, sign(var) * bound)
