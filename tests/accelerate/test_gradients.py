@@ -11,6 +11,7 @@ from support.training import (
     assert_same_spread,
     assert_slopes,
     batch_of,
+    keep_unfused,
     loss_and_gradients,
     nodes_of,
     stock_and_accelerated,
@@ -23,14 +24,11 @@ FUSED = {"AttentionSublayerBackward", "FeedForwardSublayerBackward"}
 
 @pytest.fixture(params=["fused", "by module"])
 def pair(request, device):
-    """Makes a stock model and an accelerated copy. A hook on its norm keeps a sublayer from being fused."""
+    """Makes a stock model and an accelerated copy."""
 
     def make(*args, **fields):
         stock, ours = stock_and_accelerated(*args, device=device, **fields)
-        for name, module in ours.named_modules():
-            if request.param != "fused" and name.endswith(".layer_norm"):
-                module.register_forward_pre_hook(lambda *_: None)
-        return stock, ours
+        return stock, ours if make.is_fused else keep_unfused(ours)
 
     make.is_fused = request.param == "fused"
     return make
@@ -151,7 +149,6 @@ def test_compiled_as_one_graph(device, family):
     for lengths in [(21, 9), (30, 5)][: 2 if family == "T5" else 1]:
         batch = batch_of(device, 3, *lengths)
         assert_all_close(loss_and_gradients(compiled, batch), loss_and_gradients(stock, batch))
-    assert compiled(**batch)[1].shape == (0,)  # the logits keep their place
 
 
 def test_compiled_with_dropout_and_checkpointing(device):
@@ -161,8 +158,14 @@ def test_compiled_with_dropout_and_checkpointing(device):
     assert_slopes(torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"), batch)
 
 
-def test_a_compiled_model_gives_logits_beside_its_loss_in_evaluation():
-    (stock, ours), batch = stock_and_accelerated(num_layers=1), batch_of()
+def test_a_compiled_model_gives_logits_beside_its_loss(device):
+    def both(output):
+        return output.loss + weighted(output.logits) / 100
+
+    (stock, ours), batch = stock_and_accelerated(device=device, num_layers=1), batch_of(device)
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    assert_all_close(loss_and_gradients(compiled, batch, both), loss_and_gradients(stock, batch, both))
     with torch.no_grad():
         assert_close(torch.compile(ours.eval(), backend="eager")(**batch).logits, stock(**batch).logits, 1e-4)
 

@@ -11,21 +11,14 @@ from support.training import (
     assert_same_spread,
     assert_slopes,
     batch_of,
+    keep_unfused,
     loss_and_gradients,
     nodes_of,
     small_model,
+    with_lora,
 )
 
 import pentode
-
-
-def with_lora(model, **settings):
-    import peft
-
-    torch.manual_seed(1)
-    return peft.get_peft_model(
-        model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=32, lora_alpha=2, init_lora_weights=False, **settings)
-    )
 
 
 def packed_names(model):
@@ -78,6 +71,7 @@ def test_adapters_train_over_packed_layers(device, order, format, tmp_path):
     assert (describe(ours), ours.dtype, ours.num_parameters()) == (describe(stock), stock.dtype, stock.num_parameters())
     wanted = loss_and_gradients(stock, batch)
     assert_all_close(loss_and_gradients(ours, batch), wanted)
+    assert_all_close(loss_and_gradients(keep_unfused(copy.deepcopy(ours)), batch), wanted)
     ours.gradient_checkpointing_enable()
     assert_all_close(loss_and_gradients(ours, batch, autocast=torch.bfloat16), wanted, 0.2)
     assert ours.eval().generate(input_ids=batch["input_ids"], min_new_tokens=3, max_new_tokens=3).shape == (3, 4)
@@ -155,7 +149,8 @@ def test_a_packed_model_saves_and_loads_as_a_float_one(tmp_path, device):
 
 def test_a_packed_model_can_be_cast_and_compiled(device):
     ours, batch = with_lora(pentode.accelerate(small_model(num_layers=1), "q8_0")).to(device), batch_of(device)
-    wanted = loss_and_gradients(ours.eval(), batch)  # in which its layers multiply as they do when compiled
-    assert_all_close(loss_and_gradients(torch.compile(ours, backend="aot_eager"), batch), wanted)
+    for is_training in (True, False):
+        wanted = loss_and_gradients(ours.train(is_training), batch)
+        assert_all_close(loss_and_gradients(torch.compile(ours, backend="aot_eager"), batch), wanted)
     assert ours.bfloat16()(**batch).loss.item() == pytest.approx(wanted["loss"].item(), rel=0.01)
     assert ours.dtype == torch.bfloat16

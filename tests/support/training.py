@@ -38,6 +38,23 @@ def stock_and_accelerated(*args, **fields):
     return stock, pentode.accelerate(copy.deepcopy(stock))
 
 
+def keep_unfused(model):
+    """A hook on its norm keeps a sublayer from being fused."""
+    for name, module in model.named_modules():
+        if name.endswith(".layer_norm"):
+            module.register_forward_pre_hook(lambda *_: None)
+    return model
+
+
+def with_lora(model, **settings):
+    import peft
+
+    torch.manual_seed(1)
+    return peft.get_peft_model(
+        model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=32, lora_alpha=2, init_lora_weights=False, **settings)
+    )
+
+
 def batch_of(device="cpu", size=3, source=21, target=12, seed=0):
     """Padded on either side, with some labels left out."""
     random = torch.Generator().manual_seed(seed)

@@ -34,7 +34,7 @@ def attention(sublayer: Any, stock: Forward, hidden_states: Tensor, **given: Any
         if found := _operands(sublayer, layer, "qkvo", hidden_states):
             (residual, tensors), call = found, AttentionCall(layer, hidden_states, given)
             others = call.hidden_keys, call.table, call.memory
-            if residual.dtype == residual.last_dtype and _are_plain([x for x in others if x is not None]):
+            if _are_plain([x for x in others if x is not None]):
                 form = forms.Attention(residual, call.settings, call.heads)
                 return call.results(attention_sublayer(form, *others, *tensors))
     return stock(sublayer, hidden_states, **given)
@@ -63,8 +63,9 @@ def _operands(sublayer: Any, layer: Any, names: Iterable[str], x: Tensor) -> tup
         last_dtype = found.dtype
     if x.dim() != 3 or not _are_plain(tensors):
         return None
-    dtypes = product_dtype(tensors[1].dtype, x.device), product_dtype(last_dtype, x.device)
-    return forms.Residual(norm.variance_epsilon, rate, tuple(linears), *dtypes), tensors
+    dtype = product_dtype(tensors[1].dtype, x.device)
+    last_dtype = torch.float32 if dtype == torch.float16 else product_dtype(last_dtype, x.device)  # see widening.py
+    return forms.Residual(norm.variance_epsilon, rate, tuple(linears), dtype, last_dtype), tensors
 
 
 def _are_plain(tensors: list[Tensor]) -> bool:

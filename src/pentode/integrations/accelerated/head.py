@@ -38,7 +38,7 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
     if scaling_flag and getattr(model.config, scaling_flag):
         hidden = hidden * model.model_dim**-0.5
 
-    loss, logits = _loss_and_logits(hidden, weight, labels, model.training)
+    loss, logits = _loss_and_logits(hidden, weight, labels)
     output = source.Seq2SeqLMOutput(loss=loss, logits=logits, **results)
     as_dict = model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
     return output if as_dict else (loss, logits, *results.values())
@@ -53,7 +53,7 @@ def _outline(source: str) -> tuple[str, str | None]:
     return f"{family}Model", next(flags, None)
 
 
-def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training: bool) -> tuple[Tensor, Tensor]:
+def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     hidden = hidden.to(weight.device, product_dtype(weight.dtype, weight.device))
     rows, labels = hidden.flatten(0, -2), labels.to(hidden.device).flatten()
     if not is_compiling() and 2 * len(rows) <= weight.shape[1]:
@@ -61,8 +61,6 @@ def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, is_training
         logits = linear(hidden, weight)
         return cross_entropy(logits.flatten(0, -2).float(), labels), logits
     loss = head_loss(rows, weight, labels)
-    if is_compiling() and is_training:
-        return loss, hidden.new_empty(0)  # a graph cannot defer them, and None would shift the outputs after it
     if is_compiling() or is_watched([hidden, weight]) or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return loss, linear(hidden, weight)
+        return loss, linear(hidden, weight)  # a graph cannot defer them, but a compiler drops them if they are unused
     return loss, deferred_logits(hidden, weight)

@@ -13,6 +13,7 @@ from pentode.core.facts import FLOATS
 from pentode.integrations.accelerated.bypass import Forward, activation_of, product_dtype, rate_of
 from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import HIDDEN_KEYS
+from pentode.integrations.accelerated.widening import WidenedAttention, call_in_float32
 from pentode.ops.activation import activate
 from pentode.ops.attention import LEAST_SCALE, Settings, attend, check_tensors
 from pentode.ops.norm import rms_norm
@@ -47,6 +48,8 @@ class AttentionCall:
 
 
 def attention(layer: Any, stock: Forward, hidden_states: Tensor, **given: Any) -> Any:
+    if _is_float16(hidden_states):
+        layer = WidenedAttention(layer)
     if HIDDEN_KEYS not in given:
         return stock(layer, hidden_states, **given)
     call, heads = AttentionCall(layer, hidden_states, given), (layer.n_heads, layer.key_value_proj_dim)
@@ -63,11 +66,17 @@ def dense(layer: Any, stock: Forward, hidden_states: Tensor) -> Any:
     activation, rate = activation_of(layer.act), rate_of(layer.dropout)
     if activation is None or rate is None:
         say_once(layer, "a feed-forward layer's activation or dropout has a hook, or has no kernel")
-    if activation is None or rate is None or hidden_states.dtype not in FLOATS:
+    is_float16 = _is_float16(hidden_states)
+    if not is_float16 and (activation is None or rate is None or hidden_states.dtype not in FLOATS):
         return stock(layer, hidden_states)
     is_gated = hasattr(layer, "wi_0")
     gate, up = (layer.wi_0(hidden_states), layer.wi_1(hidden_states)) if is_gated else (layer.wi(hidden_states), None)
-    last = layer.wo.weight  # transformers keeps it in float32 in a float16 model
+    if activation is None or rate is None:
+        opened = layer.act(gate.float())
+        return call_in_float32(layer.wo, layer.dropout(opened if up is None else opened * up))
+    if is_float16:
+        return call_in_float32(layer.wo, activate(gate, up, activation, rate, torch.float32))
+    last = layer.wo.weight
     dtype = product_dtype(last.dtype, gate.device) if isinstance(last, Tensor) and last.dtype in FLOATS else gate.dtype
     return layer.wo(activate(gate, up, activation, rate, dtype))
 
@@ -77,3 +86,8 @@ def norm(layer: Any, stock: Forward, hidden_states: Tensor) -> Any:
     if hidden_states.dtype not in FLOATS or weight.dtype not in FLOATS:
         return stock(layer, hidden_states)  # the stack has said so
     return rms_norm(hidden_states, weight, layer.variance_epsilon, out_dtype=weight.dtype)
+
+
+def _is_float16(x: Tensor) -> bool:
+    """Whether the linear layers that read it compute in float16. Autocast leaves float64 alone."""
+    return x.dtype in FLOATS and product_dtype(x.dtype, x.device) == torch.float16

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
+from torch.nn.functional import linear
 
 from pentode.core.errors import ArgumentError, ModelError
+from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, PACKED_FORMATS, named_format
 from pentode.nn.linear import QuantizedLinear
 from pentode.ops.packed import PackedTensor, pack
+from pentode.ops.packed_kernels import unpack
 
 DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
 
@@ -28,7 +31,12 @@ class PackedLinear(QuantizedLinear):
         if self.weight.requires_grad and torch.is_grad_enabled():
             cure = "keep it frozen, or choose what trains, as with PEFT, before calling accelerate with quant"
             raise ModelError(f"a packed weight requires a gradient, but cannot be trained: {cure}")
-        return super().forward(input)
+        if not self.training or input.dtype not in FLOATS or input.is_meta:
+            return super().forward(input)
+        weight, kind = self.weight, input.device.type
+        x = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
+        out: Tensor = _ExpandedProduct.apply(x, weight._laid_out, weight.format, weight._sizes)  # type: ignore[no-untyped-call]
+        return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         Linear._save_to_state_dict(self, destination, prefix, keep_vars)
@@ -42,6 +50,21 @@ class PackedLinear(QuantizedLinear):
                 raise ArgumentError(f"this layer's weight is {list(own.shape)}, not {list(stored.shape)}")
             stored = pack(stored if keeps_device else stored.to(own.device), own.format)
         return super()._loaded(stored, keeps_device)
+
+
+class _ExpandedProduct(torch.autograd.Function):
+    """For training. `quantized_linear` may round its input to 8 bits, which moves gradients by several per cent."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, laid_out: Tensor, format: str, sizes: tuple[int, int]) -> Tensor:
+        ctx.save_for_backward(laid_out)  # and not the expanded weight
+        ctx.format, ctx.width = format, sizes[1]
+        return linear(x, unpack(laid_out, format, *sizes, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
+        along_x = torch.ops.pentode.quantized_linear_backward(pull, *ctx.saved_tensors, ctx.format, ctx.width)
+        return along_x, None, None, None
 
 
 def packed_layers(parents: Iterable[Module], quant: str) -> list[tuple[Module, str, Module]]:

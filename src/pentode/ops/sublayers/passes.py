@@ -19,7 +19,7 @@ from pentode.ops.attention import check_tensors
 from pentode.ops.dropout import Noise, add_dropped, dropped_as
 from pentode.ops.norm import norm_gradients
 from pentode.ops.sublayers import forms
-from pentode.ops.sublayers.projections import Projection, cast_all, projections
+from pentode.ops.sublayers.projections import Projection, cast_to, projections
 
 Results = tuple[Tensor | None, ...]
 
@@ -32,7 +32,7 @@ def attend(form: forms.Attention, hidden_keys: Any, line: Any, *inputs: Any) -> 
     context, log_totals = _blank(q), q.new_empty(frame.batch, form.heads, frame.x.shape[1], dtype=torch.float32)
     kept = q, k, v, context, log_totals
     backend_for(q.device).attend(_attention(form, frame, hidden_keys, line, *kept))
-    return frame.finish(wo(context)), *kept
+    return frame.finish(wo(cast_to(context, form.residual.last_dtype))), *kept
 
 
 def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradient: Tensor, *saved: Any) -> Results:
@@ -42,7 +42,8 @@ def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradie
     frame = _Frame(form.residual, *inputs)
     wq, wk, wv, wo = frame.projections
 
-    along = wo.receive(frame.pull_in(gradient)).input_gradient(), _blank(q), _blank(k), _blank(v)
+    along_context = cast_to(wo.receive(frame.pull_in(gradient)).input_gradient(), q.dtype)
+    along = along_context, _blank(q), _blank(k), _blank(v)
     gradients = Gradients._make((*(_by_head(one, frame.batch, form.heads) for one in along), wants_table))
     work = _attention(form, frame, hidden_keys, line, q, k, v, context, log_totals)
     by_distance = backend_for(q.device).attention_gradients(work, gradients)
@@ -52,13 +53,8 @@ def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradie
     along_x, along_gain, normed = frame.pull_out(first if frame.memory is None else [wq], gradient)
     along_memory = _input_gradient([wk, wv]).view(frame.memory.shape) if wants_memory else None
     source = frame.source(normed)
-    return (
-        along_table,
-        along_memory,
-        along_x,
-        along_gain,
-        *frame.own_gradients([normed, source, source, context], wanted),
-    )
+    read = normed, source, source, cast_to(context, form.residual.last_dtype)
+    return along_table, along_memory, along_x, along_gain, *frame.own_gradients(read, wanted)
 
 
 def feed_forward(form: forms.FeedForward, *inputs: Any) -> Results:
@@ -113,7 +109,7 @@ class _Frame:
 
     def source(self, normed: Tensor) -> Tensor:
         """The rows that keys and values are made from."""
-        return normed if self.memory is None else cast_all([(self.memory.flatten(0, 1), normed.dtype)])[0]
+        return normed if self.memory is None else cast_to(self.memory.flatten(0, 1), normed.dtype)
 
     def finish(self, branch: Tensor) -> Tensor:
         out: Tensor = add_dropped(self.x, branch.view(self.x.shape), *self._dropout)

@@ -91,6 +91,10 @@ def cast_all(wanted: Sequence[tuple[Tensor, torch.dtype]]) -> list[Tensor]:
     return results
 
 
+def cast_to(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else cast_all([(x, dtype)])[0]
+
+
 def product(a: Tensor, b: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
     backend = backend_for(a.device)
     backend.multiply(a, b, out := backend.result((a.shape[0], b.shape[1]), dtype or a.dtype), scale)
