@@ -15,7 +15,7 @@ from pentode.core.errors import ModelError
 
 def deferred_logits(hidden: Tensor, weight: Tensor) -> Tensor:
     """hidden @ weight.T, in the dtype of `hidden`, with its gradient."""
-    logits: Tensor = _Defer.apply(hidden, weight)  # type: ignore[no-untyped-call]
+    logits: Tensor = _Defer.apply(hidden, weight)
     return logits
 
 

@@ -35,7 +35,7 @@ class PackedLinear(QuantizedLinear):
             return super().forward(input)
         weight, kind = self.weight, input.device.type
         x = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
-        out: Tensor = _ExpandedProduct.apply(x, weight._laid_out, weight.format, weight._sizes)  # type: ignore[no-untyped-call]
+        out: Tensor = _ExpandedProduct.apply(x, weight._laid_out, weight.format, weight._sizes)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
