@@ -104,6 +104,19 @@ def test_an_integer_that_does_not_fit_is_refused():
     assert add(torch.ones(1).int(), 2**31 - 2).item() == 2**31 - 1
     with pytest.raises(ValueError, match="32 bits"):
         add(torch.ones(1).int(), 2**31)
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match="32 bits"):
+        add(torch.ones(1).int(), 2**31)
+
+
+def test_a_compiled_integer_is_checked_and_does_not_recompile():
+    torch.compiler.reset()
+    add, x = pentode.kernel(lambda x, n: pm.sum(x + n)), torch.zeros(3, dtype=torch.int32)
+    compiled = torch.compile(lambda x, n: add(x, n), backend="aot_eager", dynamic=True)
+    assert compiled(x, 5).item() == 15
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(x, 2**30).item() == 3 * 2**30
+    with pytest.raises(ValueError, match="32 bits"):
+        compiled(x, 2**31)
 
 
 def test_inputs_may_overlap_what_is_overwritten(device):

@@ -104,6 +104,20 @@ def test_integers_wrap(routed_device, dtype):
     torch.testing.assert_close(got, formula(a, b, torch.minimum), rtol=0, atol=0, check_device=False)
 
 
+def test_int64(routed_device):
+    a, b = torch.randint(-(2**63), 2**63 - 1, (2, 300), generator=torch.Generator().manual_seed(0))
+    x = samples(100, 0)[:300]
+
+    def formula(a, b, minimum, cast):
+        bits = ~a ^ (b | 5), a >> (b & 63), a << 40, a & 0x7123_4567_89AB_CDEF
+        return a * b - 2**40, abs(a), minimum(a, b), a >= b, *bits, cast(a, torch.int32), cast(a, torch.float32)
+
+    fused = pentode.kernel(lambda a, b, x: (*formula(a, b, pm.minimum, pm.cast), pm.cast(x, torch.int64)))
+    *got, truncated = fused(*(y.to(routed_device) for y in (a, b, x)))
+    torch.testing.assert_close(got, formula(a, b, torch.minimum, torch.Tensor.to), rtol=0, atol=0, check_device=False)
+    assert truncated.tolist() == [min(max(int(y), -(2**63)), 2**63 - 1) for y in x.nan_to_num().tolist()]
+
+
 def test_casts(routed_device):
     x = samples(500, 0)
     x = x[~(x.abs() < 2**-126)]  # Triton's interpreter widens subnormal bfloat16 wrongly

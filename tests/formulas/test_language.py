@@ -22,6 +22,7 @@ from pentode.formula.formula import parse
 from pentode.formula.tracing import TensorType, trace
 
 F32, F16, BF16, I32, I8, U8 = torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int8, torch.uint8
+I64 = torch.int64
 X = torch.ones(3)
 
 
@@ -44,7 +45,7 @@ def test_activations_match_pytorch(function, oracle):
 def test_every_primitive_has_its_rules():
     assert set(maths.RULES) == set(SPELLING) == set(BASIC)
     assert set(rules_on(X.device)) == {*BASIC, *COMPOSITE}
-    flat = {"constant", "floor", "round", "truncate", "less", "less_equal", "equal", "to_float", "to_int"}
+    flat = {"constant", "floor", "round", "truncate", "less", "less_equal", "equal", "to_float", "to_int", "to_int64"}
     bitwise = {"and", "or", "xor", "shift_left", "shift_right", "to_bits", "from_bits"}
     only_in_expansions = {"fma", "rough_divide", "rough_sqrt"}
     assert {*BASIC, *COMPOSITE} - {*derivatives.PULLBACKS, *derivatives.CHOICES} == flat | bitwise | only_in_expansions
@@ -84,7 +85,7 @@ def test_the_manuals_example_needs_no_triton():
 
 def test_a_formula_survives_as_text():
     def formula(x, n):
-        return pm.with_gradient(x * -0.0, x * x) + math.inf, pm.mean(pm.cast(n >> 1, F16) + math.nan, per=-1)
+        return pm.with_gradient(x * -0.0, x * x) + math.inf, pm.mean(pm.cast(n >> 1, F16) + math.nan, per=-1), pm.sum(n)
 
     traced = trace(formula, [TensorType(BF16), TensorType(I8)]).formula
     assert parse(traced.text) == traced
@@ -114,7 +115,10 @@ def test_a_long_chain_needs_no_recursion():
         (lambda a, b: a < b, (F16, F32), torch.bool),
         (lambda a, b: pm.where(a > 0, b, 0), (F32, F16), F16),
         (lambda a, b: pm.cast(a * b, I8), (F32, F32), I8),
-        (lambda a, b: pm.sum(a & b), (torch.bool, torch.bool), I32),
+        (lambda a, b: pm.sum(a & b), (torch.bool, torch.bool), I64),
+        (lambda a, b: pm.mean(a * b), (U8, U8), F32),
+        (lambda a, b: a + b, (I64, U8), I64),
+        (lambda a, b: a / b, (F16, I64), F16),
         (lambda a, b: pm.sum(a * b), (F16, F16), F16),
         (lambda a, b: pm.sum(pm.cast(a * b, F32)), (F16, F16), F32),
     ],
@@ -151,6 +155,7 @@ def test_numbers_and_0d_tensors_do_not_widen_a_result():
         (lambda x: pm.sum(x, per=x + 1), TypeError, "axis"),
         (lambda x: pm.cast(x, torch.float64), TypeError, "cast takes"),
         (lambda x: pm.cast(x, I32) + 2**31, ValueError, "32 bits"),
+        (lambda x: pm.cast(x, I64) + 2**63, ValueError, "64 bits"),
         (lambda x: None, ValueError, "must return"),
     ],
 )

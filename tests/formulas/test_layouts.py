@@ -67,7 +67,38 @@ def test_sums_that_span_tiles(routed_device, shape):
     x, w = small(*shape, device=routed_device), small(shape[-1], device=routed_device)
     y = (x * (w + 1)).cpu()
     per_axis = (y.movedim(axis, 0).reshape(size, -1).sum(1) for axis, size in enumerate(shape))
-    assert_same(sums(x, w), (y, y.sum(), y.double().mean().float(), (y > 3).sum().int(), *per_axis))
+    assert_same(sums(x, w), (y, y.sum(), y.double().mean().float(), (y > 3).sum(), *per_axis))
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (9000, 3), (3, 40000)], ids=str)
+def test_integer_sums_and_means_are_exact(routed_device, shape):
+    @pentode.kernel
+    def totals(x, small):
+        sums = pm.sum(x), pm.sum(x, per=0), pm.sum(x, per=1), pm.sum(pm.cast(x, torch.int64) * small)
+        return *sums, pm.mean(x), pm.mean(x, per=1), pm.mean(pm.where(small > 0, x, -x))
+
+    x = torch.randint(2**30, 2**31, shape, generator=torch.Generator().manual_seed(0))
+    weights = small(*shape, dtype=torch.uint8)
+    means = x.double().mean(), x.double().mean(0), x.where(weights > 0, -x).double().mean()
+    wanted = x.sum(), x.sum(1), x.sum(0), (x * weights).sum(), *(mean.float() for mean in means)
+    assert_same(totals(x.int().to(routed_device), weights.to(routed_device)), wanted)
+
+
+def test_the_sum_of_a_4k_image_feeds_another_kernel(device):
+    image = torch.full((2160, 3840, 3), 128, dtype=torch.uint8, device=device)
+    total = pentode.kernel(lambda x: pm.sum(x))(image)
+    assert_same(total, torch.tensor(3185049600))
+    for place in (device, "cpu"):
+        shares = pentode.kernel(lambda x, total: (x / total, total - x))(image[0, 0], total.to(place))
+        assert_same(shares, (torch.full([3], 128 / 3185049600), torch.full([3], 3185049472)))
+
+
+def test_an_integer_sum_overwrites_only_what_can_hold_it():
+    count, x = pentode.kernel(lambda total, x: pm.sum(x), inplace="total"), torch.full([70000], 2**30).int()
+    for dtype in (torch.int64, torch.float32):
+        assert count(torch.zeros((), dtype=dtype), x).item() == 70000 * 2**30
+    with pytest.raises(TypeError, match="total is int32, but a sum of integers needs int64"):
+        count(torch.zeros((), dtype=torch.int32), x)
 
 
 def test_sums_to_the_shapes_of_arguments(routed_device):
@@ -115,8 +146,8 @@ def test_more_than_two_billion_elements_on_the_gpu():
     w = torch.randint(0, 9, (columns,), dtype=torch.uint8, device="cuda")
     y, per_row, per_column = pentode.kernel(lambda x, w: (x + w, pm.sum(x, per=0), pm.sum(x, per=1)))(x, w)
     assert torch.equal(y, x + w)
-    assert torch.equal(per_row, x.sum(1, dtype=torch.int32))
-    assert torch.equal(per_column, x.sum(0, dtype=torch.int32))
+    assert torch.equal(per_row, x.sum(1))
+    assert torch.equal(per_column, x.sum(0))
     flipped = x.T.contiguous().T
     pentode.kernel(lambda y, x: y - x, inplace="y")([y, y.new_ones(3)], [flipped, y.new_ones(3)])
     assert torch.equal(y, w.expand_as(y))

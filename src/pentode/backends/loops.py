@@ -18,7 +18,7 @@ from torch import Tensor
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formula import Formula, Result
 from pentode.formula.branches import branches
-from pentode.formula.expression import KINDS, WIDE, variable
+from pentode.formula.expression import WIDE, Kind, variable
 from pentode.formula.formula import unused_name
 
 # Does a call's work, or queues it, given its tensors, their addresses and its numbers.
@@ -132,7 +132,7 @@ Tiling = Callable[[Loop, tuple[int, ...]], Tile]  # at least 2 along any axis th
 
 
 class _Unfinished(NamedTuple):
-    dtype: torch.dtype
+    result: Result
     partials: View
     output: View
 
@@ -155,9 +155,9 @@ def plan_passes(jobs: Sequence[Job], tiling: Tiling) -> tuple[list[Pass], int]:
                 )
                 if any(size > 1 and not stride for size, stride in zip(sizes, view.strides, strict=True)):
                     outputs[index] = View(SCRATCH, dense_strides(sizes), scratch_bytes)
-                    scratch_bytes += round_up(4 * prod(sizes), 64)
+                    scratch_bytes += round_up(WIDE[result.value.kind].itemsize * prod(sizes), 64)
                     alike = unfinished.setdefault((sizes, view.strides), [])
-                    alike.append(_Unfinished(result.dtype, outputs[index], view))
+                    alike.append(_Unfinished(result, outputs[index], view))
             next_jobs += [_totalling(sizes, alike) for (sizes, _), alike in unfinished.items()]
             loop = _loop(job := replace(job, outputs=tuple(outputs)), summed)
             level.setdefault((loop, tile), Pass(loop, tile)).entries.append(_entry(job, loop, prod(counts)))
@@ -219,9 +219,10 @@ def _loop(job: Job, summed: list[tuple[bool, ...]]) -> Loop:
         if result.into in inputs and not result.reduction:
             outputs.append(inputs[result.into])
         else:
-            dtype = WIDE[KINDS[result.dtype]] if view.slot == SCRATCH else result.dtype
+            dtype = WIDE[result.value.kind] if view.slot == SCRATCH else result.dtype
             name = unused_name(f"out{index}", formula.inputs)
-            outputs.append(access(name, dtype, view, summed[index], result.reduction == "mean"))
+            divides = result.reduction == "mean" and dtype.is_floating_point  # integer partials stay whole
+            outputs.append(access(name, dtype, view, summed[index], divides))
     return Loop(formula, tuple(job.numbers.items()), tuple(inputs.values()), tuple(outputs))
 
 
@@ -244,14 +245,16 @@ def _branches(formula: Formula, per_element: tuple[str, ...]) -> tuple[Formula, 
 
 def _totalling(sizes: tuple[int, ...], sums: list[_Unfinished]) -> Job:
     partials = {f"partials{index}": unfinished.partials for index, unfinished in enumerate(sums)}
-    return Job(_totals(tuple(x.dtype for x in sums)), sizes, partials, {}, tuple(x.output for x in sums))
+    formula = _totals(tuple((x.result.value.kind, x.result.dtype) for x in sums))
+    return Job(formula, sizes, partials, {}, tuple(x.output for x in sums))
 
 
 @cache
-def _totals(dtypes: tuple[torch.dtype, ...]) -> Formula:
-    inputs = {f"partials{index}": WIDE[KINDS[dtype]] for index, dtype in enumerate(dtypes)}
+def _totals(sums: tuple[tuple[Kind, torch.dtype], ...]) -> Formula:
+    """From the kind of each sum's partials, and the dtype of its result."""
+    inputs = {f"partials{index}": WIDE[kind] for index, (kind, _) in enumerate(sums)}
     results = (
-        Result(variable(name, KINDS[dtype]), dtype, "mean" if dtype.is_floating_point else "sum")  # a sum divides by 1
-        for name, dtype in zip(inputs, dtypes, strict=True)
+        Result(variable(name, kind), dtype, "mean" if dtype.is_floating_point else "sum")  # a sum divides by 1
+        for name, (kind, dtype) in zip(inputs, sums, strict=True)
     )
     return Formula("totals", inputs, tuple(results))

@@ -1,4 +1,4 @@
-"""The graph that tracing builds: immutable nodes over float32, int32 and bool.
+"""The graph that tracing builds: immutable nodes over float32, int32, int64 and bool.
 
 A table of rules, one for each primitive, gives a graph its meaning: see `evaluate`.
 """
@@ -25,26 +25,28 @@ class Kind(IntEnum):
 
     BOOL = 0
     INT = 1
-    FLOAT = 2
+    INT64 = 2
+    FLOAT = 3
 
 
-BOOL, INT, FLOAT = Kind
+BOOL, INT, INT64, FLOAT = Kind
 KINDS = {
     torch.float32: FLOAT,
     torch.float16: FLOAT,
     torch.bfloat16: FLOAT,
+    torch.int64: INT64,
     torch.int32: INT,
     torch.int8: INT,
     torch.uint8: INT,
     torch.bool: BOOL,
 }
-WIDE = {FLOAT: torch.float32, INT: torch.int32, BOOL: torch.bool}
+WIDE = {FLOAT: torch.float32, INT64: torch.int64, INT: torch.int32, BOOL: torch.bool}
 
 # Every backend has a rule for each of these. A rough result may be 2 ulp off, and `fma` may round once or twice.
 BASIC = (
     *("constant", "add", "subtract", "multiply", "divide", "sqrt", "abs", "floor", "sin", "cos"),
     *("less", "less_equal", "equal", "and", "or", "xor", "shift_left", "shift_right", "where"),
-    *("to_float", "to_int", "to_bits", "from_bits", "round_to_float16", "round_to_bfloat16"),
+    *("to_float", "to_int", "to_int64", "to_bits", "from_bits", "round_to_float16", "round_to_bfloat16"),
     *("fma", "rough_divide", "rough_sqrt"),
 )
 # These have the value of their first operand. One names a result's dtype; the other, whose derivative to take.
@@ -56,9 +58,12 @@ _SIGNATURES: dict[str, tuple[Kind, Kind | None]] = {
     **dict.fromkeys(("add", "subtract", "multiply", "abs", "minimum", "maximum"), (INT, None)),
     **dict.fromkeys(("less", "less_equal", "equal"), (INT, BOOL)),
     **dict.fromkeys(("and", "or", "xor", "where", *MARKERS), (BOOL, None)),
-    **dict.fromkeys(("shift_left", "shift_right", *REDUCTIONS), (INT, None)),
-    **dict.fromkeys(("truncate", "to_int", "to_bits"), (FLOAT, INT)),
+    **dict.fromkeys(("shift_left", "shift_right"), (INT, None)),
+    **dict.fromkeys(REDUCTIONS, (INT64, None)),
+    **dict.fromkeys(("truncate", "to_bits"), (FLOAT, INT)),
     **dict.fromkeys(("to_float", "from_bits"), (INT, FLOAT)),
+    "to_int": (INT, INT),
+    "to_int64": (INT, INT64),
 }
 _BITWISE = ("and", "or", "xor", "shift_left", "shift_right")
 
@@ -202,12 +207,23 @@ def constant(number: float, kind: Kind) -> Expr:
     if kind is FLOAT:
         with np.errstate(over="ignore"):
             return node("constant", (), FLOAT, float(str(np.float32(number))))  # the shortest decimal for the float32
+    if kind is INT64:
+        return _int64_constant(int(number))
     return node("constant", (), kind, checked_int32(int(number)) if kind is INT else bool(number))
+
+
+def _int64_constant(number: int) -> Expr:
+    """Built of int32 constants, so that a backend can tell a constant's kind from its Python type."""
+    if not -(2**63) <= number < 2**63:
+        raise ArgumentError(f"formulas compute integers in at most 64 bits, which cannot hold {number}")
+    if -(2**31) <= number < 2**31:
+        return apply("to_int64", number)
+    return _int64_constant(number >> 16) << 16 | number & 0xFFFF
 
 
 def checked_int32(number: int) -> int:
     if not -(2**31) <= number < 2**31:
-        raise ArgumentError(f"formulas compute integers in 32 bits, which cannot hold {number}")
+        raise ArgumentError(f"formulas compute this integer in 32 bits, which cannot hold {number}")
     return number
 
 
@@ -230,7 +246,13 @@ def as_kind(x: Operand, kind: Kind) -> Expr:
         return constant(x.leaf if isinstance(x, Expr) else x, kind)
     if x.kind is kind:
         return x
-    return apply("to_float", x) if x.kind is INT else apply("where", x, constant(1, kind), constant(0, kind))
+    if x.kind is BOOL:
+        return apply("where", x, constant(1, kind), constant(0, kind))
+    return apply("to_float" if kind is FLOAT else "to_int64", x)
+
+
+def at_least(x: Operand, kind: Kind) -> Expr:
+    return as_kind(x, max(kind_of(x), kind))
 
 
 def truth(x: Operand) -> Expr:
@@ -251,14 +273,15 @@ def apply(primitive: str, *operands: Operand, leaf: Any = None) -> Expr:
         for factor, other in (values, values[::-1]):
             if factor.primitive == "constant" and factor.leaf == 1:
                 return other
-    if primitive in ("shift_left", "shift_right") and not _is_shift_count(values[1]):
-        values = values[0], values[1] & 31  # processors disagree about longer shifts
+    if primitive in ("shift_left", "shift_right") and not _is_below(values[1], bits := 8 * WIDE[kind].itemsize):
+        values = values[0], values[1] & bits - 1  # processors disagree about longer shifts
     return node(primitive, conditions + values, kind if result is None else result, leaf)
 
 
-def _is_shift_count(x: Expr) -> bool:
-    bound = x.operands[1] if x.primitive == "and" else x
-    return bound.primitive == "constant" and 0 <= bound.leaf < 32
+def _is_below(x: Expr, limit: int) -> bool:
+    if x.primitive in ("and", "to_int64"):
+        return _is_below(x.operands[-1], limit)
+    return x.primitive == "constant" and 0 <= x.leaf < limit
 
 
 def walk(roots: Iterable[Expr], skipped: Container[Expr] = (), *, values_only: bool = True) -> list[Expr]:

@@ -11,7 +11,7 @@ import torch
 
 from pentode.core.facts import dtype_name
 from pentode.formula.approximations import EXPANSIONS
-from pentode.formula.expression import KINDS, Expr, Kind, Rules, T, evaluate, node, variable, walk
+from pentode.formula.expression import BOOL, FLOAT, INT, INT64, KINDS, Expr, Rules, T, evaluate, node, variable, walk
 
 Spelling = Mapping[str, str]  # a format for each primitive
 
@@ -30,6 +30,7 @@ PYTHON: Spelling = {
     "shift_left": "{} << {}",
     "shift_right": "{} >> {}",
 }
+_KINDS_IN_TEXT = BOOL, INT, FLOAT, INT64  # exported programs hold these indices, so a new kind goes last
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +116,12 @@ class Formula:
         """All of it, as a string. A compiled graph holds this, so it needs nothing from the process that made it."""
         nodes = {x: index for index, x in enumerate(walk(self.values, values_only=False))}
         graph = [
-            [x.primitive, [nodes[y] for y in x.operands], x.kind, None if x.primitive == "cast" else x.leaf]
+            [
+                x.primitive,
+                [nodes[y] for y in x.operands],
+                _KINDS_IN_TEXT.index(x.kind),
+                None if x.primitive == "cast" else x.leaf,
+            ]
             for x in nodes
         ]
         inputs = {name: dtype_name(dtype) for name, dtype in self.inputs.items()}
@@ -134,7 +140,7 @@ def parse(text: str) -> Formula:
     name, inputs, graph, results = json.loads(text)
     nodes: list[Expr] = []
     for primitive, operands, kind, leaf in graph:
-        nodes.append(node(primitive, tuple(nodes[index] for index in operands), Kind(kind), leaf))
+        nodes.append(node(primitive, tuple(nodes[index] for index in operands), _KINDS_IN_TEXT[kind], leaf))
     return Formula(
         name,
         {name: getattr(torch, dtype) for name, dtype in inputs.items()},

@@ -5,7 +5,20 @@ import math
 import torch
 
 from pentode.core.errors import ArgumentTypeError
-from pentode.formula.expression import BOOL, FLOAT, INT, KINDS, Expr, Operand, apply, as_kind, kind_of, truth
+from pentode.formula.expression import (
+    BOOL,
+    FLOAT,
+    INT,
+    INT64,
+    KINDS,
+    Expr,
+    Operand,
+    apply,
+    as_kind,
+    at_least,
+    kind_of,
+    truth,
+)
 
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Expr:
@@ -41,7 +54,7 @@ def isfinite(x: Operand) -> Expr:
 
 
 def floor(x: Operand) -> Expr:
-    return apply("floor", x) if kind_of(x) is FLOAT else as_kind(x, INT)
+    return apply("floor", x) if kind_of(x) is FLOAT else at_least(x, INT)
 
 
 def ceil(x: Operand) -> Expr:
@@ -50,7 +63,7 @@ def ceil(x: Operand) -> Expr:
 
 def round(x: Operand) -> Expr:
     """To the nearest integer, with ties to even."""
-    return apply("round", x) if kind_of(x) is FLOAT else as_kind(x, INT)
+    return apply("round", x) if kind_of(x) is FLOAT else at_least(x, INT)
 
 
 def sqrt(x: Operand) -> Expr:
@@ -140,19 +153,27 @@ def atanh(x: Operand) -> Expr:
 def cast(x: Operand, dtype: torch.dtype) -> Expr:
     """The nearest value that `dtype` holds. A result that ends with a cast has that dtype.
 
-    Floats are truncated to int32, saturating, with NaN as 0; narrower integers then wrap.
+    Floats are truncated to int64 or int32, saturating, with NaN as 0; narrower integers then wrap.
     """
     if not isinstance(dtype, torch.dtype) or dtype not in KINDS:
         raise ArgumentTypeError(f"cast takes one of {', '.join(map(str, KINDS))}, not {dtype!r}")
     if KINDS[dtype] is BOOL:
         value = truth(x)
+    elif KINDS[dtype] is INT64:
+        value = _truncate_to_int64(as_kind(x, FLOAT)) if kind_of(x) is FLOAT else as_kind(x, INT64)
     elif KINDS[dtype] is INT:
-        whole = apply("truncate", x) if kind_of(x) is FLOAT else as_kind(x, INT)
+        narrowing = {FLOAT: "truncate", INT64: "to_int"}.get(kind_of(x))
+        whole = apply(narrowing, x) if narrowing else as_kind(x, INT)
         value = {torch.int8: whole << 24 >> 24, torch.uint8: whole & 255}.get(dtype, whole)
     else:
         rounding = {torch.float16: "round_to_float16", torch.bfloat16: "round_to_bfloat16"}.get(dtype)
-        value = apply(rounding, x) if rounding else as_kind(x, max(kind_of(x), FLOAT))
+        value = apply(rounding, x) if rounding else at_least(x, FLOAT)
     return apply("cast", value, leaf=dtype)
+
+
+def _truncate_to_int64(x: Expr) -> Expr:
+    in_range = apply("to_int64", where(abs(x) < 2**63, x, 0))
+    return where(x >= 2**63, 2**63 - 1, where(x <= -(2**63), -(2**63), in_range))
 
 
 def stored_as(x: Operand, dtype: torch.dtype) -> Expr:
@@ -171,13 +192,16 @@ def detach(x: Operand) -> Expr:
 
 
 def sum(x: Operand, per: int | Expr | None = None) -> Expr:
-    """Over all elements; for each index of the axis `per`; or down to the shape of the argument `per`."""
+    """Over all elements; for each index of the axis `per`; or down to the shape of the argument `per`.
+
+    A sum of integers or booleans is int64.
+    """
     return apply("sum", x, leaf=_kept(per))
 
 
 def mean(x: Operand, per: int | Expr | None = None) -> Expr:
-    """The sum, over the number of its terms."""
-    return apply("mean", as_kind(x, max(kind_of(x), FLOAT)), leaf=_kept(per))
+    """The sum, over the number of its terms. Integers are summed exactly, and give a float32."""
+    return apply("mean", x, leaf=_kept(per))
 
 
 def _kept(per: object) -> int | str | None:

@@ -14,6 +14,7 @@ from pentode.formula.expression import (
     BOOL,
     FLOAT,
     INT,
+    INT64,
     KINDS,
     REDUCTIONS,
     WIDE,
@@ -68,7 +69,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[object], inplace: Se
         raise ArgumentTypeError(f"{title}: {missing[0]} is overwritten, so it must be a tensor")
 
     # Among floats alone, 1 is traced as 1.0 is, so that a later 0.5 does not recompile.
-    has_integers = any(KINDS[tensor.dtype] is INT for tensor in tensors.values())
+    has_integers = any(KINDS[tensor.dtype] in (INT, INT64) for tensor in tensors.values())
     inputs = {
         name: tensors[name].dtype if name in tensors else WIDE[INT if argument is int and has_integers else FLOAT]
         for name, argument in named.items()
@@ -96,13 +97,17 @@ def _result(title: str, returned: Any, into: str | None, tensors: dict[str, Tens
     is_reduced = isinstance(returned, Expr) and returned.primitive in REDUCTIONS
     reduction, per = (returned.primitive, returned.leaf) if is_reduced else (None, None)
     value = returned.operands[0] if is_reduced else as_kind(returned, kind_of(returned))
-    if into:
+    if is_reduced and value.kind is INT64:
+        dtype = torch.float32 if reduction == "mean" else torch.int64
+        if into and KINDS[tensors[into].dtype] < KINDS[dtype]:
+            held, wanted = dtype_name(tensors[into].dtype), dtype_name(dtype)
+            raise ArgumentTypeError(f"{title}: {into} is {held}, but a {reduction} of integers needs {wanted}")
+        dtype = tensors[into].dtype if into else dtype
+    elif into:
         dtype = tensors[into].dtype
         if value.kind > KINDS[dtype]:
             raise ArgumentTypeError(f"{title}: {into} is {dtype_name(dtype)}, so its new value needs a cast")
         value = as_kind(value, KINDS[dtype])
-    elif is_reduced and value.kind is INT:
-        dtype = torch.int32
     elif value.primitive == "cast":
         dtype, (inner,) = value.leaf, value.operands
         if inner.primitive == f"round_to_{dtype_name(dtype)}" and not is_reduced:

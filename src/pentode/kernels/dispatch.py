@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from pentode.formula import Formula
+from pentode.formula.expression import checked_int32
 from pentode.formula.formula import parse
 from pentode.kernels.call import Call, plans, remember
 from pentode.kernels.layout import Operand, blanks_for, device_of, rows_of, shapes_of
@@ -64,6 +65,8 @@ def dispatch(text: str, operands: Sequence[Operand]) -> list[Tensor]:
 def as_tensor(operand: Operand, dtype: torch.dtype, beside: Sequence[object]) -> Tensor:
     if isinstance(operand, Tensor):
         return operand
+    if dtype == torch.int32 and isinstance(operand, int):
+        checked_int32(operand)
     # Dynamo makes a number that changes into an input of its graph only where it meets a tensor in arithmetic.
     return torch.ones((), dtype=dtype, device=device_of("a formula", beside)) * operand
 

@@ -18,7 +18,7 @@ from pentode.backends.cpu.threads import Standalone
 from pentode.backends.loops import SCRATCH, Access, Job, Loop, Pass, Runner, Tile, plan_passes
 from pentode.formula import Expr
 from pentode.formula.branches import varying
-from pentode.formula.expression import FLOAT, KINDS, WIDE, evaluate, variable, walk
+from pentode.formula.expression import FLOAT, KINDS, WIDE, Kind, evaluate, variable, walk
 
 _TILE_ELEMENTS = 2**15
 _BUFFERED_COLUMNS = 2**12  # the most in a tile that keeps something for each
@@ -55,7 +55,10 @@ def _sweep_tile(tile: "_TileView", loop: Loop, known: dict[Expr, Value]) -> None
             for buffer, value in zip(kept.values(), evaluate(kept, RULES, inputs), strict=True):
                 _store(buffer + column, value.spread(lanes))
 
-    outputs = [(_Sum if any(access.summed) else _Output)(tile, access) for access in loop.outputs]
+    outputs = [
+        _Sum(tile, access, root.kind) if any(access.summed) else _Output(tile, access)
+        for access, root in zip(loop.outputs, roots, strict=True)
+    ]
     # Rows go several at a time where that saves fetching what is kept for their columns.
     together = _ROWS_TOGETHER if kept and not any(any(a.summed) and a.by_row for a in loop.outputs) else 1
     for rows in _row_groups(tile.height, together):
@@ -126,7 +129,8 @@ class _TileView:
 
     def store(self, access: Access, value: Value, row: ir.Index, column: ir.Index, mask: Value | None = None) -> None:
         if access.divides:
-            value = value / self.words[f"{access.name}_divisor"].to(value.dtype)
+            real = F64 if value.dtype == I64 else value.dtype
+            value = value.to(real) / self.words[f"{access.name}_divisor"].to(real)
         _store(self._at(access, row, column), value, mask, self._gap(access))
 
     def prefetch(self, row: Value, column: Value) -> None:
@@ -166,10 +170,10 @@ class _Output:
 class _Sum(_Output):
     """Along a row, floats add up in float64, so that a long run of equal terms does not drift. Columns are short."""
 
-    def __init__(self, tile: _TileView, access: Access) -> None:
+    def __init__(self, tile: _TileView, access: Access, kind: Kind) -> None:
         super().__init__(tile, access)
         real = F32 if access.by_column else F64
-        self._zeros = constant(0, real if KINDS[access.dtype] is FLOAT else I32, tile.lanes)
+        self._zeros = constant(0, real if kind is FLOAT else I64, tile.lanes)
         self._lanes = Variable(self._zeros)
         if access.by_column:
             self._columns = local(self._zeros.dtype, _BUFFERED_COLUMNS)
@@ -197,12 +201,12 @@ class _Sum(_Output):
 
 
 def _load(pointer: Pointer, lanes: int | None, mask: Value | None = None, gap: ir.Index | None = None) -> Value:
-    """Widened to float32, int32 or bool."""
+    """Widened to the dtype of its kind."""
     source = pointer.view(I8) if pointer.dtype == BOOL else pointer
     raw = source.load(lanes, mask if lanes else None, gap)
     if pointer.dtype == BOOL:
         return ~raw.equals(0)
-    return raw.to(I32) & 255 if pointer.dtype == torch.uint8 else raw.to(F32 if raw.dtype == F32 else I32)
+    return raw.to(I32) & 255 if pointer.dtype == torch.uint8 else raw.to(WIDE[KINDS[pointer.dtype]])
 
 
 def _store(pointer: Pointer, value: Value, mask: Value | None = None, gap: ir.Index | None = None) -> None:

@@ -3,7 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from pentode.backends.cpu.ir import BF16, F16, F32, F64, I32, Operand, Value, as_value, constant, overloaded, select
+from pentode.backends.cpu.ir import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    I32,
+    I64,
+    Operand,
+    Value,
+    as_value,
+    constant,
+    overloaded,
+    select,
+)
 from pentode.backends.cpu.pointer import narrow, widen
 from pentode.formula.approximations import LN2_HIGH, LN2_LOW, ROUNDER, ROUNDER_BITS, SQRT_HALF_BITS
 from pentode.formula.expression import OPERATOR_RULES, WIDE, Rules, kind_of
@@ -91,6 +104,7 @@ RULES: Rules[Value] = {
     "fma": fma,
     "to_float": lambda x: x.to(F32),
     "to_int": lambda x: x.to(I32),
+    "to_int64": lambda x: x.to(I64),
     "to_bits": lambda x: x.view(I32),
     "from_bits": lambda x: x.view(F32),
     "round_to_float16": lambda x: widen(narrow(x, F16), F16),

@@ -21,6 +21,7 @@ SPELLING: Spelling = {
     **{name: f"tl.{name}({{}}, {{}}, {{}})" for name in ("where", "fma")},
     "to_float": "{}.to(tl.float32)",
     "to_int": "{}.to(tl.int32)",
+    "to_int64": "{}.to(tl.int64)",
     "to_bits": "{}.to(tl.int32, bitcast=True)",
     "from_bits": "{}.to(tl.float32, bitcast=True)",
     "round_to_float16": "rounded({}, tl.float16).to(tl.float32)",

@@ -15,7 +15,7 @@ from pentode.backends.loops import Access, Loop, Tile
 from pentode.backends.triton.formulas import define, function_source
 from pentode.core.facts import dtype_name
 from pentode.formula import Formula
-from pentode.formula.expression import KINDS, WIDE
+from pentode.formula.expression import INT64, KINDS, WIDE
 
 _ACCESS_BYTES = 16
 
@@ -138,11 +138,13 @@ def _compute(loop: Loop, aligned: bool) -> Iterator[str]:
     def stored(title: str) -> Iterator[str]:
         results = [f"{title}_{index}" for index in range(len(loop.outputs))]
         yield f"{', '.join(results)} = {called(title)}"
-        for result, access in zip(results, loop.outputs, strict=True):
+        for result, access, terms in zip(results, loop.outputs, loop.formula.values, strict=True):
             if any(access.summed):
                 axis = f", {int(access.by_row)}, keep_dims=True" if access.by_row or access.by_column else ""
                 result = f"tl.sum(tl.where({'in_rows & ' * (loop.rank > 1)}in_columns, {result}, 0){axis})"
-            if access.divides:
+            if access.divides and terms.kind is INT64:
+                result = f"({result}.to(tl.float64) / tl.cast({access.name}_divisor, tl.float64)).to(tl.float32)"
+            elif access.divides:
                 result = f"tl.div_rn({result}, tl.cast({access.name}_divisor, tl.float32))"
             pointers, mask = located(access)
             yield f"tl.store({pointers}, rounded({result}, {_stored_type(access)}){mask})"

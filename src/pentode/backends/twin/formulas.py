@@ -33,6 +33,7 @@ def rules_on(device: torch.device) -> Rules[Any]:
         "truncate": _truncate,
         "to_float": Tensor.float,
         "to_int": Tensor.int,
+        "to_int64": Tensor.long,
         "to_bits": partial(Tensor.view, dtype=torch.int32),
         "from_bits": partial(Tensor.view, dtype=torch.float32),
         "round_to_float16": lambda x: x.half().float(),
@@ -57,4 +58,6 @@ def run_jobs(jobs: Sequence[Job], tensors: Sequence[Tensor], _: Sequence[int], n
         for view, terms in zip(job.outputs, values, strict=True):
             kept = [size if stride else 1 for size, stride in zip(job.sizes, view.strides, strict=True)]
             total = terms.expand(job.sizes).sum_to_size(kept)
-            tensors[view.slot].as_strided(kept, view.strides).copy_(total / view.divisor if view.divisor > 1 else total)
+            if view.divisor > 1:  # not every device has float64
+                total = (total if total.is_floating_point() else total.cpu().double()) / view.divisor
+            tensors[view.slot].as_strided(kept, view.strides).copy_(total)
