@@ -170,7 +170,7 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int] | None = None) -> t
     """With the axes in `order` from the outermost in."""
     strides, step = [0] * len(sizes), 1
     for axis in reversed(range(len(sizes)) if order is None else order):
-        strides[axis], step = step, step * torch.sym_max(sizes[axis], 1)
+        strides[axis], step = step, step * torch.sym_max(sizes[axis], 1)  # type: ignore[assignment]
     return tuple(strides)
 
 

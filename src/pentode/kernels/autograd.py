@@ -104,7 +104,7 @@ class _Recorded:
         self._is_simple = len(self._wanted) == 1 and all(result.reduction != "mean" for result in formula.results)
 
     def __call__(self, tensors: list[Tensor], numbers: list[float]) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = _Function.apply(self, numbers, *tensors)  # type: ignore[no-untyped-call]
+        results: Sequence[Tensor] = _Function.apply(self, numbers, *tensors)
         return results
 
     def backward(self, saved: Sequence[Tensor], numbers: list[float], seeds: Sequence[Tensor | None]) -> list[Any]:

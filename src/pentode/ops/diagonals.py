@@ -25,7 +25,7 @@ def _diag_part(matrix: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def _set_diag(matrix: Tensor, diagonal: Tensor, mask: Tensor | None = None) -> Tensor:
     _check_matrix("matrix_set_diag", matrix, mask)
-    shape = (*matrix.shape[:-2], torch.sym_min(*matrix.shape[-2:]))
+    shape = matrix.diagonal(0, -2, -1).shape
     require_tensor("matrix_set_diag: input_diagonal", diagonal, [matrix.dtype], shape)
     require_device("matrix_set_diag: input_diagonal", diagonal, matrix)
     result = matrix.clone(memory_format=torch.contiguous_format)
