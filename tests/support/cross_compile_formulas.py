@@ -34,7 +34,7 @@ def update(x, y, rate):
 
 @pentode.kernel
 def sums(x, w):
-    return x * w, pm.sum(x, per=0), pm.mean(x, per=-1), pm.sum(x > w)
+    return x * w, pm.sum(x, per=0), pm.mean(x, per=-1), pm.sum(x > w), pm.mean(x > w, per=0)
 
 
 def formula_kernels():
