@@ -56,6 +56,24 @@ def test_packing_loses_only_what_ggml_does(routed_device, name, dtype):
     assert torch.equal(weight.dequantize().cpu(), stored_as.decode(stored_as.encode(matrix)).to(dtype))
 
 
+@every_format
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e7, -1e7, 5e5])
+def test_a_weight_that_would_not_come_back_finite_is_refused(routed_device, name, value):
+    layer = torch.nn.Linear(96, 5, device=routed_device)
+    layer.weight.data[3, 41] = value
+    if abs(value) <= (1e7 if name == "int8" else 5e5):  # its scales are float32
+        assert pack(layer.weight, name).dequantize()[3, 41].item() == pytest.approx(value, rel=1e-3)
+        return
+    for packing in (lambda: pack(layer.weight, name), lambda: QuantizedLinear.from_linear(layer, name)):
+        with pytest.raises(ValueError, match=f"NaN, infinity or values too large for {name}"):
+            packing()
+
+
+def test_a_weight_that_rounds_past_its_dtype_is_refused():
+    with pytest.raises(ValueError, match="too large for q8_0 in float16"):
+        pack(torch.full((1, 32), 65504, dtype=F16), "q8_0")
+
+
 @pytest.mark.parametrize(("groups", "merges"), [(1, 0), (36, 0), (144, 0), (48, 0), (8, 1), (12, 2)])
 def test_grouped_int8_is_packed_without_loss(routed_device, groups, merges):
     matrix = torch.randn(36, 128, device=routed_device)

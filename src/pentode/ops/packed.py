@@ -12,7 +12,7 @@ from pentode.backends.plan import Matrix
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name, require_float
-from pentode.formats import BLOCK, PACKED_FORMATS, named_format
+from pentode.formats import BLOCK, PACKED_FORMATS, WritableFormat, named_format
 from pentode.ops import packed_kernels
 from pentode.ops.checks import plain, require_device, require_tensor, require_type
 from pentode.ops.ggml import ggml_quantize, require_blocks
@@ -137,6 +137,7 @@ def pack(tensor: Tensor, format: str, *, groups: int | None = None, merge_count:
     """Quantise a linear layer's weight [out_features, in_features] to "q4_0", "q8_0" or "int8".
 
     For "int8", `groups` and `merge_count` are those of `ops.quantize_grouped(tensor.T, ...)`: by default, a row each.
+    A weight that would not come back finite is refused.
     """
     if isinstance(tensor, PackedTensor):
         raise ArgumentTypeError(f"pack: the tensor is already packed, as {tensor.format}: pack its dequantize()")
@@ -151,6 +152,10 @@ def pack(tensor: Tensor, format: str, *, groups: int | None = None, merge_count:
         raise ArgumentError(f"pack: groups and merge_count are for 'int8'. In {name}, each block has its own scale.")
     else:
         data = ggml_quantize(tensor, name)
+    if _has_values(data) and not _decodes_finite(data, PACKED_FORMATS[name], tensor.dtype):
+        raise ArgumentError(
+            f"pack: tensor holds NaN, infinity or values too large for {name} in {dtype_name(tensor.dtype)}"
+        )
     return PackedTensor.from_bytes(data, name, tensor.dtype)
 
 
@@ -206,6 +211,13 @@ def _require_matrix(what: str, x: Tensor, block_size: int, unit: str) -> None:
 def _has_values(data: Tensor) -> bool:
     """Without any, the canonical form stands for the layout."""
     return not data.is_meta and data.numel() > 0
+
+
+def _decodes_finite(data: Tensor, block_format: WritableFormat, dtype: torch.dtype) -> bool:
+    """The block with the largest scale answers for all. Rounding leaves a NaN in the scale, and `argmax` picks it."""
+    blocks = data.view(-1, block_format.block_bytes)
+    largest = blocks[int(block_format.split(blocks)[0].abs().argmax())]
+    return bool(block_format.decode(largest.cpu()).to(dtype).isfinite().all())
 
 
 def _like(x: PackedTensor, laid_out: Tensor, dtype: torch.dtype | None = None) -> PackedTensor:
