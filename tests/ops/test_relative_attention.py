@@ -110,6 +110,17 @@ def test_gradients_when_a_log_total_has_no_room_for_the_sum(monkeypatch, twin, e
     compare(ops.relative_attention(*inputs), inputs)
 
 
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("hider", ["key_mask", "causal"])
+def test_a_key_that_no_query_sees_may_hold_anything(routed_device, hider, queries):
+    inputs = inputs_for(routed_device, F32, 2, 2, queries, 70, 16)
+    is_seen = torch.arange(70, device=routed_device).expand(2, -1) < queries + 5
+    settings = {"key_mask": is_seen} if hider == "key_mask" else {"causal": True, "query_offset": 5}
+    q, k, v, table = inputs
+    spoilt = (x + torch.where(is_seen, 0, bad)[:, None, :, None] for x, bad in ((k, torch.inf), (v, torch.nan)))
+    compare(ops.relative_attention(q, *spoilt, table, **settings), inputs, **settings)
+
+
 def test_a_key_that_takes_all_the_weight_leaves_the_scores_no_gradient():
     q, k, v, table = inputs_for("cpu", F32, 1, 2, 9, 9, 16)
     out = ops.relative_attention(1e4 * q, 1e4 * k, v, table)

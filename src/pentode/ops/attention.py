@@ -146,9 +146,16 @@ class _Inputs(NamedTuple):
         return _Inputs._make((*arguments[:6], Settings._make(arguments[6:])))
 
     def work(self, out: Tensor, log_totals: Tensor) -> Attention:
-        line = None if self.table is None else self.settings.line_of(self.table, self.q.shape[2], self.k.shape[2])
-        hidden, noise = (None if x is None else x.contiguous() for x in (self.hidden, self.noise))
-        return self.settings.work(*map(_dense_rows, self[:3]), out, log_totals, line, hidden, noise)
+        """Keys past a causal mask's last query are cut off. They may hold NaN, which a weight of 0 would not cancel."""
+        q, k, v, table, hidden, noise, settings = self
+        queries = q.shape[2]
+        if settings.causal and (seen := settings.offset + queries) < k.shape[2]:
+            k, v = k[:, :, :seen], v[:, :, :seen]
+            hidden = None if hidden is None else hidden[:, :seen]
+            noise = None if noise is None else noise[..., : queries + seen]
+        line = None if table is None else settings.line_of(table, queries, k.shape[2])
+        hidden, noise = (None if x is None else x.contiguous() for x in (hidden, noise))
+        return settings.work(*map(_dense_rows, (q, k, v)), out, log_totals, line, hidden, noise)
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -181,6 +188,9 @@ def _run_backward(
         return along_q.zero_(), along_k.zero_(), along_v.zero_(), along_table.zero_()
     work = given.work(_dense_rows(out), log_totals.contiguous())
     gradients = Gradients(_dense_rows(pull), along_q, along_k, along_v, wants_table)
+    if (seen := work.keys.shape[2]) < along_k.shape[2]:
+        along_k[:, :, seen:] = along_v[:, :, seen:] = 0
+        gradients = gradients._replace(keys=along_k[:, :, :seen], values=along_v[:, :, :seen])
     if (by_distance := backend_for(out.device).attention_gradients(work, gradients)) is not None:
         along_table = given.settings.table_gradient(given.table, by_distance)
     return along_q, along_k, along_v, along_table

@@ -238,6 +238,8 @@ class _State:
         for first_key in loop(0, end, _KEYS):
             count = minimum(end - first_key, _KEYS)
             self._load_keys(keys.row(first_key), values.row(first_key), count)
+            if scoring.key_mask is not None:
+                self._zero_hidden(scoring.key_mask + first_key, count)
             for first in loop(0, query_count, self.width):
                 self._update(first, first_key, count, scoring)
 
@@ -250,6 +252,13 @@ class _State:
             self._values.row(key).store(values.row(key).load(self._head_size))
         for key in loop(count, (count + self._height - 1) // self._height * self._height):
             self._keys.row(key).store(constant(0, F32, self._head_size))
+
+    def _zero_hidden(self, key_mask: Pointer, count: Value) -> None:
+        """A weight of 0 would not cancel a NaN."""
+        for key in loop(0, count):
+            with when(key_mask[key].equals(-math.inf)):
+                for rows in (self._keys, self._values):
+                    rows.row(key).store(constant(0, F32, self._head_size))
 
     def _update(self, first: Value, first_key: Value, key_count: Value, scoring: _Scoring) -> None:
         """Fold the block of keys into one tile of queries."""

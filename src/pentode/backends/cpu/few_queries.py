@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from pentode.backends.cpu.attention import batch_arguments, line_at, one_head
-from pentode.backends.cpu.ir import F32, Value, loop, minimum, select, vector
+from pentode.backends.cpu.ir import F32, Value, constant, loop, minimum, select, vector
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.lone_query import BACKWARDS, KEYS, MOST_RUNNING, Running, among_first, dots
@@ -46,12 +46,15 @@ def attend_few(
     queries, keys, values, out = one_head((queries, keys, values, out), strides, sequence, head)
     running, scaled = Running(head_size), local(F32, MOST_RUNNING, head_size)
     end = minimum(key_count, offset + query_count) if causal else key_count
+    zeros = local(F32, head_size)
+    zeros.store(constant(0, F32, head_size))
 
     def block(rows: Pointer, first: Value) -> Iterator[Pointer]:
-        """The last key stands in for any past it."""
+        """The last key stands in for any past it, and zeros for a hidden one, which may hold NaN."""
         for place, key in enumerate(BACKWARDS):
             rows.row(first + _ROWS_AHEAD + place).prefetch(head_size * rows.dtype.itemsize)
-            yield rows.row(minimum(first + key, end - 1))
+            row = rows.row(index := minimum(first + key, end - 1))
+            yield row if key_mask is None else row.unless(key_mask.row(sequence)[index].equals(-math.inf), zeros)
 
     for query in loop(0, query_count):
         running.start(query)

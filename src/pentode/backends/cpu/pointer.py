@@ -56,6 +56,9 @@ class Pointer:
     def view(self, dtype: torch.dtype, stride: Index = 1) -> "Pointer":
         return Pointer(self.address, dtype, stride)
 
+    def unless(self, condition: Value, other: "Pointer") -> "Pointer":
+        return Pointer(builder().select(condition.ref, other.address, self.address), self.dtype, self.stride)
+
     def __getitem__(self, index: Index) -> Value:
         return (self + index).load(None)
 

@@ -191,6 +191,8 @@ def query_gradients(
     rows, position = first + tl.arange(0, TILE), first + offset
     if line is not None:
         line += head * (2 * reach + 1)
+    if key_mask is not None:
+        key_mask += sequence * key_count
     if noise is not None:
         noise += pair * (query_count + key_count)
         query_noise = tl.load(noise + rows, mask=rows < query_count)
@@ -216,14 +218,15 @@ def query_gradients(
         far_sums = tl.zeros((TILE,), tl.float32)
         for at in tl.range(start, stop, TILE, num_stages=1 if part == NEAR or part == EDGE else None):
             indices = at + tl.arange(0, TILE)
-            k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE)
+            hidden = None if key_mask is None else load_run(key_mask, indices, end, 0, part == EDGE)
+            k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
             near = near_bias(part, line, reach, position - at, down, across, scale)
             scores = products(q, k, near) * (scale * LOG2E)
             if part == EDGE:
                 scores = masked(scores, across < end - at, position - at, down, across, CAUSAL)
-            if key_mask is not None:
-                scores += load_run(key_mask + sequence * key_count, indices, end, 0, part == EDGE)[None, :]
-            along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE))
+            if hidden is not None:
+                scores += hidden[None, :]
+            along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden))
             if noise is not None:
                 key_noise = load_run(noise + query_count, indices, end, 0, part == EDGE)
                 along = tl.where(is_kept(query_noise, key_noise, threshold), along * boost, 0.0)
@@ -263,14 +266,13 @@ def key_gradients(
     rows = first + tl.arange(0, TILE)
     if line is not None:
         line += head * (2 * reach + 1)
-    if key_mask is not None:
-        hidden = tl.load(key_mask + sequence * key_count + rows, mask=rows < key_count, other=0)
+    hidden = None if key_mask is None else load_run(key_mask + sequence * key_count, rows, key_count, 0, True)
     if noise is not None:
         noise += pair * (query_count + key_count)
         key_noise = tl.load(noise + query_count + rows, mask=rows < key_count)
 
-    k = load_rows(keys, keys_row, first, key_count, TILE, HEAD_SIZE, PADDED, True)
-    v = load_rows(values, values_row, first, key_count, TILE, HEAD_SIZE, PADDED, True)
+    k = load_rows(keys, keys_row, first, key_count, TILE, HEAD_SIZE, PADDED, True, hidden)
+    v = load_rows(values, values_row, first, key_count, TILE, HEAD_SIZE, PADDED, True, hidden)
     key_total, value_total = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE, PADDED), tl.float32)
     down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     for part in tl.static_range(1 if CAUSAL else 0, 4):
@@ -286,7 +288,7 @@ def key_gradients(
             scores = products(k, q, near) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
             if CAUSAL and part != AFTER:
                 scores = tl.where(at + offset - first + across >= down, scores, -INFINITY)
-            if key_mask is not None:
+            if hidden is not None:
                 scores += hidden[:, None]
             g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
             weights, along = tl.exp2(scores), products(v, g)

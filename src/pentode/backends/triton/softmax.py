@@ -57,10 +57,15 @@ def load_rows(
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     MAY_END: tl.constexpr,
+    hidden: tl.tensor = None,
 ) -> tl.tensor:
+    """A row is zeros where `hidden` is -inf: a weight of 0 would not cancel a NaN in it."""
     rows, lanes = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     pointers = first_row + tl.cast(first, tl.int64) * stride + (rows.to(tl.int64) * stride + lanes)
-    if MAY_END:
+    if hidden is not None:
+        is_read = (hidden != -INFINITY)[:, None] & (lanes < HEAD_SIZE)
+        tile = tl.load(pointers, mask=is_read & (rows < end - first) if MAY_END else is_read, other=0)
+    elif MAY_END:
         tile = tl.load(pointers, mask=(rows < end - first) & (lanes < HEAD_SIZE), other=0)
     else:
         tile = tl.load(pointers) if HEAD_SIZE == PADDED else tl.load(pointers, mask=lanes < HEAD_SIZE, other=0)
@@ -159,12 +164,14 @@ def sweep_keys(
         bias = far_bias(part, line, 2 * reach if part == BEFORE else 0)
         for first in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
             indices = first + tl.arange(0, TILE)
+            hidden = None if key_mask is None else load_run(key_mask, indices, end, 0, part == EDGE)
             near = near_bias(part, line, reach, position - first, down, across, scale)
-            scores = products(q, load_rows(keys, keys_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE), near)
+            k = load_rows(keys, keys_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
+            scores = products(q, k, near)
             if part == EDGE:
                 scores = masked(scores, across < end - first, position - first, down, across, CAUSAL)
-            if key_mask is not None:
-                scores += load_run(key_mask, indices, end, 0, part == EDGE)[None, :]
+            if hidden is not None:
+                scores += hidden[None, :]
             # The scale and a far bias cost nothing: they join the subtraction of the maximum.
             new_maxima = tl.maximum(maxima, tl.max(scores, 1) * factor + bias)
             weights = tl.exp2(scores * factor - (new_maxima - bias)[:, None])
@@ -173,7 +180,7 @@ def sweep_keys(
             if key_noise is not None:
                 noise = load_run(key_noise, indices, end, 0, part == EDGE)
                 weights = tl.where(is_kept(query_noise, noise, threshold), weights, 0.0)
-            v = load_rows(values, values_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE)
+            v = load_rows(values, values_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
             context = dot(rounded(weights, v.dtype), v, context * decay[:, None], "tf32x3")
     sees_nothing = totals == 0
     log_totals = tl.where(sees_nothing, INFINITY, (maxima + tl.log2(totals)) / LOG2E)

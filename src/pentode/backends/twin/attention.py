@@ -94,6 +94,9 @@ def _blocks(work: Attention) -> Iterator[_Block]:
         for head in range(0, heads, together):
             chosen = sequence, slice(head, head + together)
             all_keys, all_values = work.keys[chosen].float(), work.values[chosen].float()
+            if work.key_mask is not None:  # a weight of 0 would not cancel a NaN
+                is_hidden = work.key_mask[sequence, :, None].isneginf()
+                all_keys, all_values = all_keys.masked_fill(is_hidden, 0), all_values.masked_fill(is_hidden, 0)
             for first in range(0, queries, _BLOCK_QUERIES):
                 end = min(first + _BLOCK_QUERIES, queries)
                 rows, seen = slice(first, end), min(keys, end + offset) if work.causal else keys
