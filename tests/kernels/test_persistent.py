@@ -1,6 +1,7 @@
 """A decoder's layers as one kernel. Only Hopper cards run it, but any machine can find the steps that it would take."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -58,7 +59,51 @@ def test_there_is_no_run_if_anything_else_enters_or_leaves(plan):
     foreign = replace(first, queries=first.queries.clone())
     assert Run.within([foreign if step is first else step for step in plan]) is None
     assert Run.within([*plan, first]) is None
+    assert Run.within([first, *plan]) is None
     assert Run.within([step for step in plan if isinstance(step, Linear)]) is None
+
+
+def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_path, monkeypatch, caplog):
+    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("triton")
+    from pentode.backends import cuda
+
+    def bind(launches):
+        def run():
+            if launches.count("persistent"):
+                cuda.driver._checked((cuda.driver.driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,))
+            ran.append(launches)
+
+        return run
+
+    random_t5(tmp_path)
+    plan, ran = step_of(Rig(TWIN, 0), tmp_path)[0], []
+    backend = cuda.CudaBackend(TWIN.device, Mock(architecture=90))
+    monkeypatch.setattr(cuda.persistent, "kernels", lambda *_: {1: None})
+    monkeypatch.setattr(cuda.persistent, "launch", lambda *_: "persistent")
+    vars(backend).update(bind=bind, lower=lambda step, _: [id(step)], _load_every_route=id, _load_both_attentions=id)
+    for program in [backend.compile(plan), backend.compile(plan)] * 2:
+        program()
+    assert ran == [list(map(id, plan))] * 4
+    (line,) = caplog.messages
+    assert "a launch for each step" in line
+
+
+def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
+    backend = type(open_backend("cuda"))(torch.device("cuda", 0))
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    backend._gpu.processors *= 8  # as if the process had an eighth of the card
+    random_t5(tmp_path, **SHAPES["gated"])
+
+    def case(rig):
+        plan, _, (logits, caches) = step_of(rig, tmp_path, "q8_0", torch.float16, [7], source_length=[9])
+        program = rig.backend.compile(plan)
+        return [*(program() or logits.clone() for _ in range(3)), caches.float()]
+
+    for got, wanted in with_twin(backend, case):
+        assert_close(got, wanted, 0.08)
+    assert sum("COOPERATIVE_LAUNCH_TOO_LARGE" in line for line in caplog.messages) == 1
 
 
 @pytest.mark.parametrize("shape", SHAPES)

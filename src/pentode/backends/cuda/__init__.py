@@ -1,5 +1,6 @@
 """The NVIDIA backend: Triton's kernels, NVRTC's where they measure faster, and plans replayed as CUDA graphs."""
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from pentode.backends.base import Program
 from pentode.backends.cuda import block_product, halves, packed_product, persistent
 from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
-from pentode.backends.cuda.driver import Chain, Gpu, Launcher, Replay
+from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Launcher, Replay
 from pentode.backends.cuda.replay import record_product, replay
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_product import stream_routes
@@ -23,6 +24,8 @@ from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.work import BlockProduct, Work
 
+log = logging.getLogger("pentode")
+
 # Up to here latency decides, and the int8 kernel takes in the norm and loads its weights beside the kernel before.
 _SMALL_MATRIX = 2**22
 
@@ -32,10 +35,27 @@ class CudaBackend(GpuBackend):
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
         self._launchers: dict[LoopKernel, Launcher] = {}
-        self._is_hopper = self._gpu.architecture == HOPPER
+        self._is_hopper = self._runs_persistent = self._gpu.architecture == HOPPER
         self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
         if self._is_hopper:
             self.rows_for_blas = 3072
+
+    def compile(self, plan: Plan) -> Program:
+        compile = super().compile
+        program = compile(plan)
+
+        def run() -> None:
+            nonlocal program
+            try:
+                program()
+            except CooperativeLaunchError as error:  # all that was queued before it can be repeated
+                if self._runs_persistent:
+                    log.warning("Decoding with a launch for each step, which is slower: %s", error)
+                self._runs_persistent = False
+                program = compile(plan)
+                program()
+
+        return run
 
     def bind(self, launches: list[Launch]) -> Program:
         return Replay(self._gpu, launches)
@@ -72,7 +92,7 @@ class CudaBackend(GpuBackend):
 
     def lower_plan(self, plan: Plan, scratch: Scratch) -> list[Launch]:
         lower, gpu = super().lower_plan, self._gpu
-        if not self._is_hopper or not (run := Run.within(plan)):
+        if not self._runs_persistent or not (run := Run.within(plan)):
             return lower(plan, scratch)
         kernels = persistent.kernels(run, gpu.processors)
         for kernel in kernels.values():  # so that no later batch size has to wait

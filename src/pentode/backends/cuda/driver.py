@@ -23,11 +23,25 @@ _C_TYPES = {"i32": ctypes.c_int32, "fp32": ctypes.c_float}  # the others have 64
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory without waiting for the device
 _ANY_ADDRESS = 2**32  # for a tensor that has none yet
+# Besides COOPERATIVE_LAUNCH_TOO_LARGE, which a process gets if it has only a share of the card, as under MPS.
+_COOPERATIVE_REFUSALS = {
+    driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,
+    driver.CUresult.CUDA_ERROR_NOT_PERMITTED,
+    driver.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+    driver.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+}
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+class CooperativeLaunchError(RuntimeError):
+    """The driver will not run all of a kernel's thread blocks at once. None has run, and the context is unharmed."""
+
+
+def _checked(result: tuple[Any, ...], is_cooperative: bool = False) -> Any:
     if not result[0]:
         return result[-1]
+    is_too_large = result[0] == driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
+    if is_too_large or (is_cooperative and result[0] in _COOPERATIVE_REFUSALS):
+        raise CooperativeLaunchError(f"the CUDA driver refused a cooperative launch with {result[0].name}")
     if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU has no memory left for a kernel or a graph")
     raise RuntimeError(f"the CUDA driver reported {result[0].name}")
@@ -162,7 +176,8 @@ class _BoundLaunch:
         if overlaps(gpu.architecture) and _may_start_early(kernel, follows_ours):
             attributes.append(early := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
             early.value.programmaticStreamSerializationAllowed = 1
-        if isinstance(kernel, CudaKernel) and kernel.is_cooperative:
+        self._is_cooperative = isinstance(kernel, CudaKernel) and kernel.is_cooperative
+        if self._is_cooperative:
             attributes.append(together := _attribute("COOPERATIVE"))
             together.value.cooperative = 1
         if launch.cluster > 1:
@@ -173,7 +188,8 @@ class _BoundLaunch:
 
     def queue(self, stream: Any) -> None:
         self._config.hStream = stream
-        _checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._addresses), 0))
+        result = driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._addresses), 0)
+        _checked(result, self._is_cooperative)
 
     def record(self, recording: Recording, gpu: Gpu, addresses: Iterator[int]) -> None:
         assert self._is_plain, "a tape takes no cluster and no tensor map"

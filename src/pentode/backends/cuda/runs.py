@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import AttendSlots, Linear, Plan
+from pentode.backends.plan import AttendSlots, Embed, Linear, Plan
 from pentode.backends.slots import Slots
 from pentode.formula import epilogues
 
@@ -24,7 +24,7 @@ class Node(NamedTuple):
 class Run:
     """The steps from a plan's first product to the last that writes that product's input, the residual stream."""
 
-    before: Plan
+    before: Plan  # only lookups, which can run again if the driver refuses the launch after them
     nodes: list[Node]
     after: Plan
     residual: Tensor
@@ -42,6 +42,8 @@ class Run:
         if not products or not attentions or any(step.slots is not attentions[0].slots for step in attentions):
             return None
         residual, first = products[min(products)].x, min(products)
+        if not all(isinstance(step, Embed) for step in plan[:first]):
+            return None
         end = 1 + max((place for place, step in products.items() if step.out is residual), default=-1)
         if residual.dtype != torch.float32 or not (nodes := _nodes(plan[first:end], residual)):
             return None
