@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from importlib import import_module
 
 import torch
 
@@ -14,7 +15,7 @@ log = logging.getLogger("pentode")
 def resolve_device(device: str | torch.device | None) -> torch.device:
     """Check that a device exists, and give it its index. None is the GPU if Pentode has kernels for it."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() and _unserved(torch.device("cuda")) is None else "cpu"
+        device = _default_device()
     if not isinstance(device, str | torch.device):
         raise ArgumentTypeError(f"device must be a string such as 'cpu' or 'cuda:0', not {device!r}")
     try:
@@ -42,15 +43,37 @@ def backend_for(device: torch.device) -> Backend:
 
         return CpuBackend()
     if (reason := _unserved(device)) is None:
-        try:
-            return _gpu_backend(device)
-        except ImportError as error:
-            cure = f"install triton{'' if torch.version.hip else ' and cuda-bindings'}, or choose the device 'cpu'"
-            raise DeviceError(f"the GPU kernels cannot load: {cure} ({first_line(error)})") from None
+        if missing := _missing_libraries():
+            raise DeviceError(f"{missing}, or choose the device 'cpu'")
+        return _gpu_backend(device)
     from pentode.backends.twin import TwinBackend
 
     log.warning("Running plain PyTorch on %s, which is slow: %s", device, reason)
     return TwinBackend(device)
+
+
+def _default_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
+    if reason := _unserved(torch.device("cuda")) or _missing_libraries():
+        _warn_once(f"Running on the CPU, not the GPU: {reason}")
+        return "cpu"
+    return "cuda"
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def _missing_libraries() -> str | None:
+    packages = {"triton": "triton"} | ({} if torch.version.hip else {"cuda-bindings": "cuda.bindings.driver"})
+    try:
+        for module in packages.values():
+            import_module(module)
+    except ImportError as error:
+        return f"the GPU kernels cannot load ({first_line(error)}): install {' and '.join(packages)}"
+    return None
 
 
 def _gpu_backend(device: torch.device) -> Backend:
@@ -66,8 +89,9 @@ def _gpu_backend(device: torch.device) -> Backend:
 def _unserved(device: torch.device) -> str | None:
     if device.type != "cuda":
         return "Pentode's GPU kernels need an NVIDIA or AMD card"
-    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
-        return "Pentode's GPU kernels need compute capability 8.0 or later"
+    if not torch.version.hip and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        major, minor = capability
+        return f"Pentode's GPU kernels need compute capability 8.0 or later, and this card has {major}.{minor}"
     return None
 
 

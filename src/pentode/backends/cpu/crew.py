@@ -20,6 +20,7 @@ from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Kernel, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
 from pentode.backends.cpu.pools import Worker, pool
+from pentode.backends.cpu.quota import thread_count
 
 _TURN = 2**16  # the gate counts turns in these units, and below them the threads that came in this turn
 _LAST_TURN = 2**46
@@ -91,10 +92,10 @@ _here = _Here()
 @contextmanager
 def keeping_threads(isa: Isa) -> Iterator[None]:
     """Meanwhile, PyTorch's own operators have only the calling thread."""
-    if _here.crew or torch.get_num_threads() == 1:
+    if _here.crew or thread_count() == 1:
         yield
         return
-    crew = _Crew(isa, torch.get_num_threads())
+    crew = _Crew(isa, thread_count())
     try:
         _here.crew = crew
         with crew.gathered():

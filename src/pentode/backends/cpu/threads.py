@@ -18,6 +18,7 @@ from pentode.backends.cpu.ir import I8, Value, Variable, loop, repeat_while, sha
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
+from pentode.backends.cpu.quota import thread_count
 from pentode.core.sizes import round_up
 
 # Python sees Ctrl-C only between regions, so a region ends after about this much work.
@@ -125,7 +126,7 @@ class Standalone:
         if not self._dealer:
             self._entry(self._words, None, scratch)
             return
-        threads, count = torch.get_num_threads(), self._task.chunks
+        threads, count = thread_count(), self._task.chunks
         run = max(1, min(count // (8 * threads), 64))  # long ones keep two threads out of one new huge page
         words, shared = ctypes.addressof(self._words), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch))
         run_on_threads(self._dealer, (ctypes.c_int64 * 6)(self._address, words, shared, count, run, 0), threads)
