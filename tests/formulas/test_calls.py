@@ -165,6 +165,23 @@ def test_tensors_with_no_memory(device):
         gate(freed, freed)
 
 
+LARGE_RESULTS = {
+    "formula": lambda: pentode.ops.atan(torch.rand(2**22)),
+    "gradient": lambda: torch.autograd.grad(gate(x := torch.rand(2**22, requires_grad=True), x).sum(), x)[0],
+    "operator": lambda: pentode.ops.relative_position_bias(torch.rand(32, 4), 1024),
+    "packed bytes": lambda: pentode.pack(torch.rand(2048, 1024), "q8_0").to_bytes(),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_RESULTS)
+def test_a_large_result_is_an_ordinary_tensor(name):
+    y = LARGE_RESULTS[name]()
+    before, size = y.flatten().clone(), y.numel()
+    assert y.untyped_storage().resizable()  # first, since a failed resize_ would crash the report
+    assert torch.equal(y.resize_(size + 2**20)[:size], before)
+    assert torch.equal(torch.cat([before, before], out=y.resize_(0))[size:], before)
+
+
 def test_a_compiled_overwrite_refuses_a_gradient_too():
     def program(w):
         return step(w * 2, torch.ones(3), w, 1.0)[0]

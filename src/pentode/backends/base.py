@@ -115,11 +115,11 @@ class Backend(ABC):
         return 2**31
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """A buffer. Rows that a plan computes but never uses may keep whatever it starts with."""
+        """A buffer that no user gets, since it may not be resizable. Rows that a plan never uses may hold anything."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A contiguous tensor for a user."""
+        """An ordinary contiguous tensor, for a user."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -29,6 +29,7 @@ from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
 from pentode.backends.cpu.panels import PackedPanels, StoredPanels, panels_of
 from pentode.backends.cpu.pools import pool
+from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.slot_attention import attend_slots_task
 from pentode.backends.cpu.threads import Schedule
@@ -62,17 +63,18 @@ class CpuBackend(Backend):
         self.isa = isa or instruction_sets.chosen()
         self._arena, self._calls = memory.Arena(), PreparedCalls()
         self._products_loaded: set[Hashable] = set()
+        thread_count()  # now, so that PyTorch's share of loading a model keeps to the quota too
 
     def compile(self, plan: steps.Plan) -> Program:
         def schedule_for(threads: int) -> Schedule:
             return Schedule(self.lower(plan, threads), self.isa, threads)
 
-        schedule = schedule_for(torch.get_num_threads())
+        schedule = schedule_for(thread_count())
 
         def run() -> None:
             nonlocal schedule
-            if schedule.threads != torch.get_num_threads():
-                schedule = schedule_for(torch.get_num_threads())
+            if schedule.threads != thread_count():
+                schedule = schedule_for(thread_count())
             schedule.run()
 
         return run
@@ -93,7 +95,7 @@ class CpuBackend(Backend):
         self._run(dense_bias_task(work))
 
     def perform(self, work: Work) -> None:
-        self._calls(self._prepare, work, torch.get_num_threads())
+        self._calls(self._prepare, work, thread_count())
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
         # Steps run one after another, so all products share one buffer for their activations.
@@ -108,7 +110,7 @@ class CpuBackend(Backend):
         available = ", ".join(isa.name for isa in instruction_sets.runnable())
         return {
             "instruction set": f"{self.isa.name} (available: {available})",
-            "threads": f"{torch.get_num_threads()}, on {pool().name}",
+            "threads": f"{thread_count()}, on {pool().name}",
         }
 
     def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:
@@ -120,9 +122,9 @@ class CpuBackend(Backend):
 
     def canonical(self, matrix: steps.Matrix) -> Tensor:
         if isinstance(matrix.format, BlockFormat):
-            out = self.empty(matrix.rows, matrix.format.bytes_for(matrix.columns), dtype=torch.uint8)
+            out = self.result((matrix.rows, matrix.format.bytes_for(matrix.columns)), torch.uint8)
         else:
-            out = self.empty(matrix.rows, matrix.columns, dtype=matrix.format)
+            out = self.result((matrix.rows, matrix.columns), matrix.format)
         self._run(rearrange_task(matrix, self._panels(matrix.format), out, into_panels=False))
         return out
 
@@ -137,14 +139,14 @@ class CpuBackend(Backend):
         return memory.empty(shape, dtype)
 
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if memory.is_worth_recycling(prod(shape) * dtype.itemsize):
-            return memory.recycled(shape, dense_strides(shape), dtype)
+        if memory.is_large(prod(shape) * dtype.itemsize):
+            return memory.large_result(shape, dense_strides(shape), dtype)
         return super().result(shape, dtype)
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         nbytes, allocate = prod(shape) * dtype.itemsize, super().allocator(shape, strides, dtype)
-        if memory.is_worth_recycling(nbytes):
-            return partial(memory.recycled, shape, strides, dtype)
+        if memory.is_large(nbytes):
+            return partial(memory.large_result, shape, strides, dtype)
         # PyTorch parses one tensor quicker than a layout, and for a small result that is most of the call.
         return partial(torch.empty_like, allocate()) if 0 < nbytes <= _SMALL_BYTES else allocate
 
@@ -226,4 +228,4 @@ class CpuBackend(Backend):
         return FloatTile(panels, self.isa)
 
     def _run(self, task: Task) -> None:
-        Schedule([task], self.isa, torch.get_num_threads()).run()
+        Schedule([task], self.isa, thread_count()).run()

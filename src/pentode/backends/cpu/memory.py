@@ -1,10 +1,16 @@
-"""Buffers on huge pages, where Linux offers them: fewer faults to fill them, and fewer TLB misses to stream them."""
+"""Buffers on huge pages, where Linux offers them: fewer faults to fill them, and fewer TLB misses to stream them.
 
+A tensor over one of our mappings cannot grow, and a failed `resize_` leaves it pointing past its memory. So those stay
+inside Pentode, and users get PyTorch's own memory.
+"""
+
+import ctypes
 import mmap
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from math import prod
 
 import torch
@@ -16,12 +22,8 @@ from pentode.core.sizes import round_up
 _HUGE_PAGE = 2**21
 _ARENA = 2**25
 _SMALL = 2**16  # not worth a place on a huge page
-_RECYCLED = 2**24  # smaller blocks are reused by malloc
-_MOST_SPARE = 2**30
+_LARGE_RESULT = 2**24  # smaller blocks are reused by malloc
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
-
-# Oldest first. A finaliser may run at any point of any thread, so it has no lock: whoever pops a mapping owns it.
-_spare: dict[mmap.mmap, bool] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -31,30 +33,22 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(_map(nbytes), dtype=dtype, count=prod(shape)).view(shape)
 
 
-def is_worth_recycling(nbytes: int) -> bool:
-    return nbytes >= _RECYCLED and _HAS_HUGE_PAGES and hasattr(mmap, "MADV_FREE")
+def is_large(nbytes: int) -> bool:
+    return nbytes >= _LARGE_RESULT and _HAS_HUGE_PAGES
 
 
-def recycled(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A dense tensor in the memory of a dead one, if there is one of its size. Its storage cannot be resized.
-
-    PyTorch gives a large tensor new small pages, whose faults take five times as long as filling them.
-    """
-    nbytes = prod(shape) * dtype.itemsize
-    fitting = (mapping for mapping in list(_spare) if len(mapping) == round_up(nbytes, _HUGE_PAGE))
-    mapping = next((mapping for mapping in fitting if _spare.pop(mapping, False)), None) or _map(nbytes)
-    lease = memoryview(mapping)
-    weakref.finalize(lease, _keep, mapping).atexit = False
-    storage = torch.frombuffer(lease, dtype=torch.uint8, count=nbytes).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
+def large_result(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A dense tensor for a user. On small pages, its faults would take five times as long as filling it."""
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    length = tensor.data_ptr() + tensor.nbytes - start
+    _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)  # a refusal only costs time
+    return tensor
 
 
-def _keep(mapping: mmap.mmap) -> None:
-    with suppress(OSError):
-        mapping.madvise(mmap.MADV_FREE)  # the system may take the pages back whenever it is short of them
-        _spare[mapping] = True
-    while sum(map(len, held := list(_spare))) > _MOST_SPARE:
-        _spare.pop(held[0], False)
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class Arena(threading.local):
