@@ -59,6 +59,7 @@ def test_arrays_and_frames_come_back_as_they_went(tiny, model):
         ({"task": "translate"}, {}, "unknown task"),
         ({"beams": 2}, {}, "no option beams"),
         ({"task": "score"}, {}, "one kind of target"),
+        ({"column": "body", "template": "{text}"}, {}, "does not use the column"),
         ({}, {"body": ["w5"]}, "no column 'text'"),
         ({}, {"text": "w5"}, "batched=True"),
         ({}, {"text": ["w5"], "output": [""]}, "another output_column"),

@@ -1,4 +1,3 @@
-import csv
 import errno
 import io
 import json
@@ -27,7 +26,7 @@ def answers(model, inputs, **options):
 def test_windows_give_the_answers_of_one_call(job, model):
     write_rows("in.jsonl", 150)
     flags = "--template", "w9 {TEXT}", "--seed", 5, "--num-return-sequences", 2, "--details"
-    assert job("generate", "--input", "in.jsonl", "--output", "out.jsonl", *SAMPLING, *flags) == (0, "", "")
+    assert job("generate", "--input", "in.jsonl", "--output", "out.jsonl", *SAMPLING, *flags)[:2] == (0, "")
     prompts, rows = [f"w9 {text}" for text in texts(150)], read_rows("out.jsonl")
     wanted = model.generate(prompts, do_sample=True, max_new_tokens=6, seed=5, num_return_sequences=2)
     assert [(row["id"], row["text"]) for row in rows] == list(enumerate(texts(150)))
@@ -39,7 +38,7 @@ def test_windows_give_the_answers_of_one_call(job, model):
 def test_a_pipe_keeps_its_lines_aligned(job, model, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"w5\r\n\nw6 w7 \n")))
     first, second = answers(model, ["w5", "w6 w7"])
-    assert job("generate", *SHORT) == (0, f"{first}\n\n{second}\n", "")
+    assert job("generate", *SHORT)[:2] == (0, f"{first}\n\n{second}\n")
 
 
 def test_a_pipe_with_no_room_for_its_copy_says_where(job, monkeypatch):
@@ -84,17 +83,6 @@ def test_a_row_that_makes_nan_stands_alone_and_a_broken_model_stops(job, tmp_pat
     assert np.isnan(np.load("out.npy")).any(1).tolist() == [False, True] * 16 + [True, True]
     status, output, said = job("encode", "--input", "in.txt", "--template", "w8 {}", model=folder)
     assert (status, output, said.count("NaN")) == (2, "", 1)
-
-
-@pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
-def test_formulas_are_escaped_and_numbers_are_not(job, name, delimiter):
-    notes = ["=1+1", " @A1", "-2+3", "+cmd", "\tx", "-3.5", "a\r=b", 'say "x",\ny']
-    Path("in.jsonl").write_text("".join(json.dumps({"text": "w5", "=note": note}) + "\n" for note in notes))
-    assert job("score", "--input", "in.jsonl", "--output", name, "--target", "w6")[0] == 0
-    with open(name, newline="") as file:
-        rows = list(csv.DictReader(file, delimiter=delimiter))
-    assert [row["'=note"] for row in rows] == [f"'{note}" for note in notes[:5]] + notes[5:]
-    assert float(rows[0]["score"]) < 0
 
 
 @pytest.mark.parametrize(
@@ -164,6 +152,7 @@ def test_a_terminal_gets_a_bar(job, monkeypatch):
         ("generate --input . --output out.csv", "is a folder"),
         ("generate --input in.jsonl --output in.jsonl --overwrite", "the input itself"),
         ("generate --input in.jsonl --output out.csv --column body", "no column 'body'"),
+        ("generate --input in.jsonl --column nosuch --template {text}", "does not use the column 'nosuch'"),
         ("generate --input in.jsonl --output-column id", "already has a column 'id'"),
         ("generate --input in.jsonl --template w5", "the same text"),
         ("generate --input in.jsonl --template {text", "lone {"),

@@ -1,3 +1,4 @@
+import csv
 import errno
 import json
 import os
@@ -11,11 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 import support.jobs
 from support.checkpoints import add_word_tokenizer, copy_of_tiny
-from support.jobs import SAMPLING, interrupted, read_rows, write_rows
+from support.jobs import SAMPLING, interrupted, read_rows, texts, write_rows
 from support.processes import environment
 
 from pentode.jobs import worker
-from pentode.jobs.journal import FileJournal
+from pentode.jobs.journal import FileJournal, open_journal
 from pentode.jobs.tasks import Loading, Task
 from pentode.jobs.writers.parquet import ParquetWriter
 
@@ -73,6 +74,22 @@ def test_a_job_goes_on_with_the_seed_that_it_drew(job, stop):
     assert not list(Path().glob("*pentode*"))
 
 
+def test_the_closing_counts_are_of_the_whole_job(job, stop):
+    rows = [{"text": "" if i % 7 == 0 else text, "note": "=A1" * (i % 5 == 0)} for i, text in enumerate(texts(50))]
+    Path("in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    command = "generate", "--input", "in.jsonl", "--output", "out.csv", *SAMPLING, "--seed", 1
+    stop(*command, "--details")
+    said = job(*command, "--details", "--resume")[2]
+    with open("out.csv", newline="") as file:
+        cut = sum(row["output_finish_reason"] == "length" for row in csv.DictReader(file))
+    counts = [
+        "pentode: 8 of 50 rows have no answer: see the column output_error",
+        f"pentode: {cut} of 50 rows have a cut answer, which stopped at --max-new-tokens 6",
+        "pentode: 10 of 50 rows have an escaped cell: a leading ' keeps a spreadsheet from running it",
+    ]
+    assert said.splitlines()[-3:] == job(*command, "--overwrite")[2].splitlines()[-3:] == counts
+
+
 @pytest.mark.parametrize(
     ("name", "read"),
     [("out.npy", np.load), ("out.parquet", lambda name: pq.read_table(name)["embedding"].to_pylist())],
@@ -118,8 +135,8 @@ def test_resuming_refuses_any_change(job, stop, tmp_path):
     assert "partial is damaged" in refusal(job, *COMMAND, "--resume")
     Path("in.jsonl").write_text(Path("in.jsonl").read_text().replace("w4", "w5"))
     assert "the input changed" in refusal(job, *COMMAND, "--resume")
-    RECORD.write_text('{"version": 2}')
-    assert "has version 2" in refusal(job, *COMMAND, "--resume")
+    RECORD.write_text('{"version": 3}')
+    assert "has version 3" in refusal(job, *COMMAND, "--resume")
     RECORD.write_text('{"version": 1, "rows": "8"}')
     assert "resume is damaged" in refusal(job, *COMMAND, "--resume")
     assert job(*COMMAND, "--overwrite")[0] == 0
@@ -170,9 +187,8 @@ def test_an_input_that_changes_meanwhile_stops_the_job(job, stop, monkeypatch, o
 
 
 def test_two_jobs_do_not_share_an_output(job, stop):
-    first = FileJournal(OUT, resumes=False, overwrites=False)
-    assert "another job is writing" in refusal(job, *COMMAND, "--overwrite")
-    first.close()
+    with open_journal(OUT, resumes=False, overwrites=False):
+        assert "another job is writing" in refusal(job, *COMMAND, "--overwrite")
 
 
 def doomed(launcher, tiny, rank):
@@ -190,6 +206,18 @@ def test_a_killed_job_resumes(job, tiny):
     assert OUT.read_bytes() == wanted
 
 
+def test_a_job_runs_with_no_fcntl_and_in_a_subprocess_of_a_worker(job, tiny):
+    """One process serves both, since each takes seconds to start. Even a session of its own makes it no worker."""
+    write_rows("in.jsonl", 5)
+    program = "import sys; sys.modules['fcntl'] = None; from pentode.cli import main; main()"
+    command = [sys.executable, "-c", program, "generate", tiny, *FILES, *SAMPLING, "--seed", "1"]
+    parent = "import subprocess, sys; subprocess.run(sys.argv[1:], check=True, timeout=300, start_new_session=%s)"
+    launch = {"TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "2"}
+    parent %= sys.platform == "linux"
+    subprocess.run([sys.executable, "-c", parent, *command], env=environment("cpu") | launch, check=True)
+    assert (OUT.read_bytes(), list(Path().glob("*pentode*"))) == (unbroken(job, 1), [])
+
+
 def test_torchrun_survives_a_killed_worker(job, tiny):
     write_rows("in.jsonl", 800)
     wanted = unbroken(job, 1)
@@ -204,11 +232,11 @@ def test_a_restart_takes_up_no_job_that_its_launch_refused(stop, tiny):
     before = RECORD.read_bytes()
     done = doomed(TORCHRUN, tiny, rank=None)
     assert (done.returncode, OUT.exists()) == (1, False)
-    assert (done.stderr.count("error: out.jsonl has an unfinished job"), RECORD.read_bytes()) == (2, before)
+    assert (done.stderr.count("out.jsonl has an unfinished job"), RECORD.read_bytes()) == (2, before)
 
 
 def test_torchrun_fails_if_no_row_has_an_answer(job, tiny):
     Path("in.jsonl").write_text('{"text": ""}\n')
     done = doomed(TORCHRUN, tiny, rank=None)
     assert (done.returncode, [row["output"] for row in read_rows(OUT)]) == (1, [None])
-    assert done.stderr.count("error: no row of in.jsonl has an answer") >= 2, done.stderr  # after the restart too
+    assert done.stderr.count("no row of in.jsonl has an answer") >= 2, done.stderr  # after the restart too

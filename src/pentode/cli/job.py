@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from pentode.core.errors import ArgumentError
-from pentode.jobs.columns import Template, input_template
+from pentode.jobs.columns import Template, input_template, require_used
 from pentode.jobs.formats import InputFormat, OutputFormat
 
 if TYPE_CHECKING:
@@ -17,16 +17,14 @@ if TYPE_CHECKING:
 
 flag = partial(Option, rich_help_panel="Batch jobs")
 
-Input = Annotated[
-    Path | None, flag(metavar="FILE", help="Lines, JSON Lines, CSV, TSV or Parquet; - is standard input.")
-]
+Input = Annotated[Path | None, flag(metavar="FILE", help="Lines, JSON, CSV, TSV or Parquet; - is standard input.")]
 Output = Annotated[Path | None, flag(metavar="FILE", help="The input's rows with their answers; - is standard output.")]
 Column = Annotated[str | None, flag(help="The column that holds the text, if not 'text'.")]
 Prompt = Annotated[str | None, flag(help="A prompt, in which {} is the text and {NAME} is any column.")]
 OutputColumn = Annotated[str | None, flag(help="A name for the answers' column.")]
 ReadAs = Annotated[InputFormat | None, flag(case_sensitive=False, help="If the name does not say.")]
 WriteAs = Annotated[OutputFormat | None, flag(case_sensitive=False, help="If the name does not say.")]
-Encoding = Annotated[str | None, flag(help="The input's, if it is not Unicode or Windows-1252.")]
+Encoding = Annotated[str | None, flag(help="The input's, if it is not UTF-8 and has no byte order mark.")]
 Header = Annotated[str | None, flag(metavar="A,B,...", help="The columns of a CSV or TSV that has no header.")]
 Resume = Annotated[bool, flag("--resume", help="Go on with the unfinished job of --output, if it has one.")]
 Overwrite = Annotated[bool, flag("--overwrite", help="Replace --output, and without --resume its unfinished job.")]
@@ -52,10 +50,12 @@ def run_job(given: Mapping[str, Any], task: "Task", targets: Sequence[Template] 
     if not (given["texts"] or given["input"]) and (sys.stdin is None or sys.stdin.isatty()):
         raise ArgumentError("there is no input: give texts as arguments, or a file as --input, or pipe them in")
     reads, writes = (None if x in (None, Path("-")) else x.expanduser() for x in (given["input"], given["output"]))
+    templates = [input_template(given["column"], given["template"]), *targets]
+    require_used(given["column"], templates)
     Job(
         Loading(given["model"], given["device"], given["quant"], given["dtype"], given["tokenizer"]),
         task,
-        [input_template(given["column"], given["template"]), *targets],
+        templates,
         Source(reads, given["texts"] or (), given["input_format"], given["encoding"], given["header"]),
         Destination(writes, given["output_format"], given["output_column"], given["resume"], given["overwrite"]),
     ).run()

@@ -12,7 +12,7 @@ import numpy as np
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.generation.options import Options
-from pentode.jobs.columns import input_template, matching, require_column, target_templates
+from pentode.jobs.columns import input_template, matching, require_column, require_used, target_templates
 from pentode.jobs.tasks import Encode, Failure, Generate, Loading, Outcome, Request, Score, Task, width_of
 from pentode.jobs.writers.npy import matrix_of
 from pentode.model.model import Model
@@ -50,6 +50,7 @@ class BatchMap:
         self._loading = Loading(os.fspath(source), device, quant, dtype, os.fspath(tokenizer) if tokenizer else None)
         self._templates = [input_template(column, template)]
         self._task = self._task_of(task, column, options)
+        require_used(column, self._templates)
         self._column = output_column or self._task.usual_column
         self._model: Model | None = None
 

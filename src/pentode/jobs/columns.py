@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 
 from pentode.core.errors import ArgumentError
 
@@ -62,6 +63,12 @@ def input_template(column: str | None, template: str | None) -> Template:
     return source
 
 
+def require_used(column: str | None, templates: Sequence[Template]) -> None:
+    """A template may name its own columns, and then `column` would be passed over."""
+    if column is not None and not any(matching(column, template.fields) for template in templates):
+        raise ArgumentError(f"the template does not use the column {column!r}: put {{}} in it, or name no column")
+
+
 def target_templates(
     column: str | None,
     target: Sequence[str] = (),
@@ -84,6 +91,9 @@ def _text(cells: Mapping[str, object], field: str) -> str:
     value = cells[names[0]]
     if isinstance(value, str):
         return value.strip()
+    if isinstance(value, bytes):  # some Parquet writers do not mark their strings as text
+        with suppress(UnicodeError):
+            return value.decode().strip()
     if isinstance(value, Sized):
         raise ArgumentError(f"{field!r} holds a {type(value).__name__} value, not text")
     # NaN, NaT and NA are pandas' empty cells, and the last is neither equal nor unequal to itself.

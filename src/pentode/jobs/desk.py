@@ -11,7 +11,7 @@ from pentode.core.errors import PentodeError
 from pentode.jobs.columns import Template
 from pentode.jobs.journal import Journal
 from pentode.jobs.readers.table import Row
-from pentode.jobs.tasks import Failure, Outcome, Request
+from pentode.jobs.tasks import Cut, Failure, Outcome, Request
 from pentode.jobs.writers.writer import Answered, Writer
 
 log = logging.getLogger("pentode")
@@ -63,10 +63,11 @@ class Desk:
             window, rows, characters = Window(self._dealt, []), [], 0
             for number, row in enumerate(islice(self._rows, min(most, left)), self._dealt):
                 if not (row.problem or row.is_blank):
+                    cells = self._table.prompt_cells(row)
                     try:
-                        texts = tuple([template.fill(row.cells) for template in self._templates])
+                        texts = tuple([template.fill(cells) for template in self._templates])
                     except PentodeError as error:
-                        row = row._replace(problem=str(error))
+                        row = row._replace(problem=str(error), text="")  # its cells hold all of it
                     else:
                         window.requests.append(Request(number, texts))
                         characters += sum(map(len, texts))
@@ -89,11 +90,14 @@ class Desk:
                 outcome = Failure(row.problem) if row.problem else absent if row.is_blank else next(remaining)
                 if isinstance(outcome, Failure):
                     log.warning("%s %d of %s: %s", self._table.unit, row.place, self._table.name, outcome.reason)
-                    answered.append(Answered(row.cells, absent, f"{self._table.unit} {row.place}: {outcome.reason}"))
+                    text = f". The row was: {row.text}" if row.problem and row.text else ""
+                    error = f"{self._table.unit} {row.place}: {outcome.reason}{text}"
+                    answered.append(Answered(row.cells, absent, error))
                 else:
                     answered.append(Answered(row.cells, outcome, None))
-            bad_rows = sum(row.error is not None for row in answered)
-            self._journal.append(self._writer.encode(answered), len(rows), bad_rows)
+            data, escaped = self._writer.encode(answered)
+            bad, cut = sum(x.error is not None for x in answered), sum(isinstance(x, Cut) for x in outcomes)
+            self._journal.append(data, rows=len(rows), bad=bad, cut=cut, escaped=escaped)
             self._wrote(len(rows))
             self._turn.notify_all()
 

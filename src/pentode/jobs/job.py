@@ -16,8 +16,10 @@ from pentode.jobs.formats import OutputFormat, output_format, require_pyarrow
 from pentode.jobs.journal import Journal, open_journal
 from pentode.jobs.progress import showing_progress
 from pentode.jobs.readers.table import Table
+from pentode.jobs.readers.text import codec_name
+from pentode.jobs.record import Record
 from pentode.jobs.source import Source, digest
-from pentode.jobs.tasks import Encode, Loading, Task, width_of
+from pentode.jobs.tasks import Encode, Generate, Loading, Task, width_of
 from pentode.jobs.team import RemoteDesk, Team
 from pentode.jobs.worker import work
 from pentode.jobs.writers.npy import NpyWriter
@@ -101,9 +103,10 @@ class Job:
             team.greet(shared, journal.record.seed)
             self._fill(team, model, writer, journal)
             journal.publish()
-        self._conclude(team, table, journal.record.bad_rows, added[-1])
+        self._conclude(team, table, journal.record, added[-1])
 
-    def _conclude(self, team: Team, table: Table, bad_rows: int, error_column: str) -> None:
+    def _conclude(self, team: Team, table: Table, record: Record, error_column: str) -> None:
+        bad_rows, counted = record.bad_rows, table.count - record.uncounted_rows
         where = "" if self._format in ("lines", "npy") else f": see the column {error_column}"
         error = f"no row of {table.name} has an answer{where}" if 0 < bad_rows == table.count - table.blanks else ""
         team.mark("verdict", error)  # torchrun restarts a process that fails, and that one must end the same way
@@ -111,6 +114,13 @@ class Job:
             raise ArgumentError(error)
         if bad_rows:
             log.warning("%d of %d rows have no answer%s", bad_rows, table.count, where)
+        among = f"the last {counted}" if record.uncounted_rows else counted
+        if record.cut_rows and isinstance(self.task, Generate):
+            limit = f"--max-new-tokens {self.task.options.max_new_tokens}"
+            log.warning("%d of %s rows have a cut answer, which stopped at %s", record.cut_rows, among, limit)
+        if record.escaped_rows:
+            why = "a leading ' keeps a spreadsheet from running it"
+            log.warning("%d of %s rows have an escaped cell: %s", record.escaped_rows, among, why)
         if not table.count:
             log.warning("%s has no rows", table.name)
 
@@ -150,7 +160,7 @@ class Job:
         return {
             "the input": digest(table.path),
             "--input-format": self.source.format,
-            "--encoding": self.source.encoding,
+            "--encoding": table.encoding and codec_name(table.encoding),
             "--header": self.source.header,
             "--column or --template": source,
             "the target": targets,

@@ -4,40 +4,26 @@ Bytes reach the disk before the record that counts them, and the record is repla
 record describes a start of the partial file, and what follows that start is dropped.
 """
 
-import fcntl
 import json
 import os
-import secrets
 import shutil
 import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pentode.core.errors import ArgumentError
-from pentode.files.output import require_writable, whole_file
+from pentode.files.output import locked, require_writable, whole_file
+from pentode.jobs.readers.table import Table
+from pentode.jobs.record import VERSION, Record
+from pentode.jobs.upgrade import obstacle, upgraded
 from pentode.jobs.writers.writer import Writer
 
-VERSION = 1
 _ANEW = "give --overwrite alone to start again"
-
-
-@dataclass(frozen=True)
-class Record:
-    identity: dict[str, Any]
-    """All that decides the output, by the names that a message gives it."""
-    seed: int = field(default_factory=lambda: secrets.randbits(62))
-    """For a job that samples and was given none."""
-    rows: int = 0
-    bad_rows: int = 0
-    size: int = 0
-    crc32: int = 0
-    may_replace: bool = False
-    is_complete: bool = False
 
 
 class Journal:
@@ -49,32 +35,43 @@ class Journal:
     def begin(self, identity: dict[str, Any], writer: Writer) -> None:
         self._writer, self._stream = writer, self._file
         if not writer.is_final:
-            self._spool = tempfile.NamedTemporaryFile(prefix="pentode-")  # noqa: SIM115
-            self._file = self._spool  # type: ignore[assignment]
+            self._file = tempfile.TemporaryFile(prefix="pentode-")  # noqa: SIM115
         self._write(writer.start())
 
-    def append(self, data: bytes, rows: int, bad_rows: int) -> None:
+    def append(self, data: bytes, *, rows: int, bad: int, cut: int, escaped: int) -> None:
         self._write(data)
-        self.record = replace(self.record, rows=self.record.rows + rows, bad_rows=self.record.bad_rows + bad_rows)
+        self.record = replace(
+            self.record,
+            rows=self.record.rows + rows,
+            bad_rows=self.record.bad_rows + bad,
+            cut_rows=self.record.cut_rows + cut,
+            escaped_rows=self.record.escaped_rows + escaped,
+        )
+        self._save()
 
     def publish(self) -> None:
         if not self._writer.is_final:
-            with self._spool:
-                self._writer.convert(Path(self._spool.name), self._stream)
+            with self._file:
+                self._file.seek(0)
+                self._writer.convert(self._file, self._stream)
 
     def _write(self, data: bytes) -> None:
         self._file.write(data)
+
+    def _save(self) -> None:
         self._file.flush()
 
 
 class FileJournal(Journal):
-    def __init__(self, path: Path, resumes: bool, overwrites: bool) -> None:
-        require_writable(path)
-        self._name, self._target = path, Path(os.path.realpath(path))
-        self._partial, self._record_path = (Path(f"{self._target}.pentode-{end}") for end in ("partial", "resume"))
+    """Its maker holds the output's lock."""
+
+    def __init__(self, name: Path, target: Path, resumes: bool, overwrites: bool) -> None:
+        self._name, self._target = name, target
+        self._partial, self._record_path = (Path(f"{target}.pentode-{end}") for end in ("partial", "resume"))
         self._resumes, self._overwrites = resumes, overwrites
         self._is_published = False
-        super().__init__(self._lock())
+        self._partial.touch()
+        super().__init__(self._partial.open("r+b", buffering=0))
 
     def check(self) -> None:
         """What can be refused before the input is read and the model is loaded."""
@@ -97,11 +94,7 @@ class FileJournal(Journal):
             self._record_path.unlink(missing_ok=True)
             self.record = Record(identity, may_replace=self._overwrites)
         else:
-            before = self._earlier.identity
-            if changed := [name for name in before | identity if before.get(name) != identity.get(name)]:
-                cause = f"{' and '.join(changed)} changed since its job began"
-                raise ArgumentError(f"cannot resume {self._name}: {cause}. Restore that, or {_ANEW}")
-            self.record = replace(self._earlier, may_replace=self._earlier.may_replace or self._overwrites)
+            self.record = self._resumed(self._earlier, identity, writer.layout.table)
             if self._is_published:
                 return
             if not _starts_with(self._file, self.record):
@@ -114,65 +107,41 @@ class FileJournal(Journal):
         if self._earlier is None:
             self._write(writer.start())
 
-    def append(self, data: bytes, rows: int, bad_rows: int) -> None:
-        with self._saving():
-            super().append(data, rows, bad_rows)
-
     def publish(self) -> None:
         if not self._is_published:
             if self._target.exists() and not self.record.may_replace:
                 raise self._appeared()
-            with self._saving():
-                self.record = replace(self.record, is_complete=True)
+            self.record = replace(self.record, is_complete=True)
+            self._save()
+            self._file.close()  # Windows renames no open file
             if self._writer.is_final:
                 self._partial.replace(self._target)
             else:
-                with self._blaming_disk(), whole_file(self._target) as output:
-                    self._writer.convert(self._partial, output)
+                with self._blaming_disk(), self._partial.open("rb") as written, whole_file(self._target) as output:
+                    self._writer.convert(written, output)
         self._record_path.unlink()
 
     def close(self) -> None:
-        with self._file:
-            if not self._record_path.exists() and self._holds(self._file):
-                self._partial.unlink()
-
-    def _lock(self) -> BinaryIO:
-        """The system frees it however the process ends."""
-        while True:
-            file = open(os.open(self._partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)  # noqa: SIM115
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                file.close()
-                if isinstance(error, BlockingIOError):
-                    raise ArgumentError(
-                        f"another job is writing {self._name}: wait, or choose another --output"
-                    ) from None
-                raise ArgumentError(f"cannot lock {self._partial} ({error.strerror}): write to another disk") from None
-            if self._holds(file):
-                return file
-            file.close()  # its last owner renamed or removed it meanwhile
-
-    def _holds(self, file: BinaryIO) -> bool:
-        try:
-            return os.path.samestat(os.fstat(file.fileno()), self._partial.stat())
-        except FileNotFoundError:
-            return False
+        self._file.close()
+        if not self._record_path.exists():
+            self._partial.unlink(missing_ok=True)
 
     def _read_record(self) -> Record:
-        try:
-            fields = json.loads(self._record_path.read_bytes())
-            if (version := fields.pop("version")) <= VERSION:
-                model = asdict(Record({}))
-                if {name: type(x) for name, x in fields.items()} != {name: type(x) for name, x in model.items()}:
-                    raise TypeError
-                return Record(**fields)
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise ArgumentError(
-                f"cannot resume {self._name}: {self._record_path.name} is damaged, so {_ANEW}"
-            ) from None
-        cause = f"its resume record has version {version}, and this release reads {VERSION}"
-        raise ArgumentError(f"cannot resume {self._name}: {cause}. Upgrade Pentode, or {_ANEW}")
+        if not (record := Record.from_json(self._record_path.read_bytes())):
+            raise ArgumentError(f"cannot resume {self._name}: {self._record_path.name} is damaged, so {_ANEW}")
+        if record.version > VERSION:
+            cause = f"its resume record has version {record.version}, and this release reads {VERSION}"
+            raise ArgumentError(f"cannot resume {self._name}: {cause}. Upgrade Pentode, or {_ANEW}")
+        return record
+
+    def _resumed(self, earlier: Record, identity: dict[str, Any], table: Table) -> Record:
+        record = earlier if earlier.version == VERSION else upgraded(earlier, table)
+        if changed := [name for name in record.identity | identity if record.identity.get(name) != identity.get(name)]:
+            cause = f"{' and '.join(changed)} changed since its job began"
+            raise ArgumentError(f"cannot resume {self._name}: {cause}. Restore that, or {_ANEW}")
+        if earlier.version < VERSION and not self._is_published and (reason := obstacle(record, table)):
+            raise ArgumentError(f"cannot resume {self._name}: {reason}, so {_ANEW}")
+        return replace(record, may_replace=record.may_replace or self._overwrites)
 
     def _write(self, data: bytes) -> None:
         left = memoryview(data)
@@ -181,13 +150,11 @@ class FileJournal(Journal):
                 left = left[self._file.write(left) :]
         self.record = replace(self.record, size=self.record.size + len(data), crc32=zlib.crc32(data, self.record.crc32))
 
-    @contextmanager
-    def _saving(self) -> Iterator[None]:
-        yield
+    def _save(self) -> None:
         with self._blaming_disk():
             os.fsync(self._file.fileno())
             with whole_file(self._record_path) as file:
-                file.write(json.dumps({"version": VERSION, **asdict(self.record)}, indent=1).encode())
+                file.write(self.record.to_json())
 
     @contextmanager
     def _blaming_disk(self) -> Iterator[None]:
@@ -214,9 +181,15 @@ def open_journal(path: Path | None, resumes: bool, overwrites: bool) -> Iterator
     if path is None:
         yield Journal(sys.stdout.buffer)
         return
-    journal = FileJournal(path, resumes, overwrites)
-    try:
+    require_writable(path)
+    target = Path(os.path.realpath(path))  # a link stays a link
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(Path(f"{target}.pentode-lock"), waits=False))
+        except TimeoutError:
+            raise ArgumentError(f"another job is writing {path}: wait, or choose another --output") from None
+        except OSError as error:
+            raise ArgumentError(f"cannot lock {path} ({error.strerror}): write to another disk") from None
+        journal = stack.enter_context(closing(FileJournal(path, target, resumes, overwrites)))
         journal.check()
         yield journal
-    finally:
-        journal.close()

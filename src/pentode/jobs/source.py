@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import shutil
 import sys
 import tempfile
@@ -18,8 +17,6 @@ from pentode.jobs.readers.delimited import Delimited
 from pentode.jobs.readers.jsonl import JsonLines
 from pentode.jobs.readers.lines import Lines
 from pentode.jobs.readers.table import Table
-
-log = logging.getLogger("pentode")
 
 
 @dataclass(frozen=True)
@@ -65,16 +62,16 @@ class Source:
             raise ArgumentError(f"{self.path} is a folder: run a job for each file in it")
         if self.path and not self.path.exists():
             raise ArgumentError(f"there is no file {self.path}: check --input")
-        with tempfile.NamedTemporaryFile(prefix="pentode-") as copy:
+        with tempfile.TemporaryDirectory(prefix="pentode-") as folder:  # Windows opens no temporary file twice
             try:
-                self._copy_to(copy.name)
+                self._copy_to(copy := Path(folder, "input"))
             except OSError as error:
                 cure = "give a file as --input, or set TMPDIR to a folder with room"
-                raise ArgumentError(f"cannot copy the input to {copy.name} ({error.strerror}): {cure}") from None
-            yield Path(copy.name)
+                raise ArgumentError(f"cannot copy the input to {copy} ({error.strerror}): {cure}") from None
+            yield copy
 
-    def _copy_to(self, name: str) -> None:
-        with open(name, "wb") as copy:
+    def _copy_to(self, path: Path) -> None:
+        with path.open("wb") as copy:
             if self.texts:
                 copy.writelines(f"{json.dumps(text)}\n".encode() for text in self.texts)
             elif self.path:
@@ -89,7 +86,8 @@ class Source:
         if self.format == "lines":
             lines = Lines(path, name, self.encoding)
             if not self.named_format and (likelier := lines.resembles()):
-                log.warning("%s is read as plain lines, but looks like %s: give its --input-format", name, likelier)
+                cure = f"give --input-format {likelier}, or --input-format lines to answer each whole line"
+                raise ArgumentError(f"{name} looks like a table, not plain lines: {cure}")
             return lines
         if self.format == "parquet":
             require_pyarrow()

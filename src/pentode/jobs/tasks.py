@@ -77,6 +77,10 @@ class Failure(NamedTuple):
     reason: str
 
 
+class Cut(list[Any]):
+    """The values of a row with an answer that stopped at the limit of tokens."""
+
+
 Outcome = list[Any] | Failure  # a value for each of the task's columns
 
 
@@ -173,7 +177,9 @@ class Generate(Task):
         ids = [answer.ids for answers in outcomes if isinstance(answers, list) for answer in answers]
         texts, kept = iter(model._reader.require_tokenizer().decode_many(ids)), 3 if self.details else 1
         return [
-            [value for x in answers for value in (next(texts), x.score, x.finish_reason)[:kept]]
+            (Cut if any(x.finish_reason == "length" for x in answers) else list)(
+                [value for x in answers for value in (next(texts), x.score, x.finish_reason)[:kept]]
+            )
             if isinstance(answers, list)
             else answers
             for answers in outcomes

@@ -1,13 +1,15 @@
 """The processes of one torchrun. The first holds the desk, and the others reach it through gloo."""
 
+import multiprocessing
 import os
 import pickle
 import secrets
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +28,7 @@ class Team:
     """Outside torchrun, a team of one."""
 
     def __init__(self) -> None:
-        launch = os.environ if "TORCHELASTIC_RUN_ID" in os.environ else dict[str, str]()
+        launch = os.environ if _is_torchrun_worker() else dict[str, str]()
         self.rank, self.size = int(launch.get("RANK", 0)), int(launch.get("WORLD_SIZE", 1))
         self.is_launched, self._local_rank = bool(launch), int(launch.get("LOCAL_RANK", 0))
         self.is_restarted = int(launch.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
@@ -122,6 +124,17 @@ class RemoteDesk:
     def _ask(self, message: object) -> Any:
         _send(message, 0)
         return _receive(0)
+
+
+def _is_torchrun_worker() -> bool:
+    """A worker's own subprocess inherits its variables, but has no peers to wait for."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return False
+    with suppress(OSError):  # only Linux shows the parent's, and torchrun itself lacks this one
+        if b"\0TORCHELASTIC_RUN_ID=" in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
+            return False
+    # torchrun gives each worker a session of its own, or with --run-path starts it by multiprocessing.
+    return not hasattr(os, "getsid") or os.getsid(0) == os.getpid() or multiprocessing.parent_process() is not None
 
 
 def _serve(desk: Desk, rank: int) -> None:

@@ -33,8 +33,14 @@ class Header(NamedTuple):
 def find_header(top: list[str], name: str, usual: str, wanted: Sequence[str]) -> Header:
     """`top` is the file's first lines. Of two delimiters that do as well, the `usual` one is taken."""
     readings = [list(_rows(top, delimiter)) for delimiter in usual + DELIMITERS]
-    if found := [(rows[place], place) for rows in readings if (place := _header_place(rows, wanted)) is not None]:
-        header, titles = max(found, key=lambda pair: len(pair[0].names))
+    found = [
+        (row, place)
+        for rows in readings
+        for place, row in enumerate(rows)
+        if row.has(wanted) and _heads_table(row, rows[:place], rows[place + 1 :])
+    ]
+    if found:
+        header, titles = max(found, key=lambda pair: len(pair[0].names))  # "Reviews" may head a table with that column
         if titles:
             log.warning("%s: skipping what is above the header on line %d", name, header.last_line)
         return header
@@ -74,17 +80,12 @@ def _rows(top: list[str], delimiter: str) -> Iterator[Header]:
                 )
 
 
-def _header_place(rows: list[Header], wanted: Sequence[str]) -> int | None:
-    """Of the first row that has the wanted names, below titles only."""
-    for place, row in enumerate(rows):
-        if row.has(wanted) and all(_is_title(above, row) for above in rows[:place]):
-            # "Reviews" may be the title of a table with that column.
-            is_title = row.filled == 1 and any(x.filled > 1 and x.has(wanted) for x in rows[place + 1 : place + 2])
-            if not is_title:
-                return place
-    return None
+def _heads_table(row: Header, above: list[Header], below: list[Header]) -> bool:
+    """A row of data may hold the column's name too. So a header below a title must fit the rows that follow it."""
+    fitting = sum(len(other.names) >= row.filled for other in below)
+    return not above or (2 * fitting >= len(below) > 0 and all(_is_title(title, row) for title in above))
 
 
 def _is_title(above: Header, row: Header) -> bool:
     """A row as wide as one below it is the header or data, and the lower one only happens to hold the name."""
-    return above.filled < max(row.filled, 2) or (above.is_spaced and not row.is_spaced and row.filled > 1)
+    return above.filled < row.filled or (above.is_spaced and not row.is_spaced and row.filled > 1)

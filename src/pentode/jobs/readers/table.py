@@ -13,6 +13,8 @@ class Row(NamedTuple):
     """Its first line, or in Parquet its number, from 1."""
     cells: dict[str, Any]
     problem: str | None = None
+    text: str = ""
+    """As it is in a CSV, TSV or JSON file. A malformed row's cells do not hold all of it."""
     is_blank: bool = False
     """A blank line of plain text keeps its place in the output, and is no mistake."""
 
@@ -21,6 +23,8 @@ class Table(ABC):
     """Making one reads the whole file, so that a job knows its size and fails early."""
 
     unit = "line"
+    encoding: str | None = None
+    has_byte_order_mark = False
     count: int
     blanks = 0
     """Of those rows."""
@@ -33,6 +37,10 @@ class Table(ABC):
 
     @abstractmethod
     def rows(self) -> Iterator[Row]: ...
+
+    def prompt_cells(self, row: Row) -> dict[str, Any]:
+        """As the model should read them. The output has the row's own."""
+        return row.cells
 
     def require_unchanged(self) -> None:
         """Since before its rows were counted."""

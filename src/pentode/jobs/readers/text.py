@@ -1,69 +1,99 @@
 """A text file's numbered lines, whatever its encoding and its line ends."""
 
 import codecs
-import json
 import logging
+import math
 import re
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TextIO, cast
+
+import charset_normalizer
 
 from pentode.core.errors import ArgumentError
+from pentode.jobs.readers.table import Table
 
 log = logging.getLogger("pentode")
 
 UNDECODABLE = "it has bytes that are not text in the file's encoding"
+PIECE = 2**16  # characters read at a time, where a line may be as long as the file
+
+# In order of preference, each with the most "chaos" that charset-normalizer may find in it. Bytes are not Unicode by
+# chance, but nearly all are Windows-1252, which the library's own ranking prefers for UTF-8 such as "25°C".
+_ENCODINGS = {"utf_32": math.inf, "utf_16": math.inf, "utf_8": math.inf, "cp1252": 0.3}
+_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+_WHOLE_CHARACTER = re.compile(r"[^\xd8-\xdf][\0-\x7f]")  # D8 to DF mark UTF-16's surrogates
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKING = "pentode-mark"  # surrogateescape gives up on bytes below 128, and so on UTF-16
 codecs.register_error(_MARKING, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
-class Text:
+class TextTable(Table):
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
-        self._path, self._name = path, name
-        self.encoding = encoding or self._detect()
+        super().__init__(path, name)
+        self.encoding = encoding or _encoding_of(path, name)
+        with path.open("rb") as raw:
+            self.has_byte_order_mark = raw.read(4).startswith(_MARKS)
+        with self._opened(newline="") as file:
+            first, following = file.readline(PIECE), file.read(1)
+        if "\0" in first.rstrip("\0\r\n") + following:  # some exports pad lines with NULs
+            raise self._not_text()
+        self._line_end = first[len(first.rstrip("\r\n")) :] or "\n"
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """With their ends, as \\n. Bytes that do not decode become surrogates, for `mended` to find."""
+        """With their ends. Bytes that do not decode become surrogates, for `mended` to find."""
+        # In a file of LF or CRLF, a stray CR is text. As a line's end, it would shift every later answer.
+        with self._opened(newline="" if self._line_end == "\r" else "\n") as file:
+            for number, line in enumerate(file, 1):
+                yield number, line.lstrip("\ufeff")  # joined files each bring a byte order mark
+
+    @contextmanager
+    def _opened(self, newline: str) -> Iterator[TextIO]:
         try:
-            with self._path.open(encoding=self.encoding, errors=_MARKING, newline="") as file:
-                # In a file of LF or CRLF, a stray CR is text. As a line's end, it would shift every later answer.
-                newline = None if file.readline().endswith("\r") else "\n"
-            with self._path.open(encoding=self.encoding, errors=_MARKING, newline=newline) as file:
-                for number, line in enumerate(file, 1):
-                    if "\r" in line:
-                        line = line.rstrip("\r\n") + "\n"
-                    if number == 1 and "\0" in line.rstrip("\0\n"):  # some exports pad lines with NULs
-                        raise UnicodeError
-                    yield number, line.lstrip("\ufeff")  # joined files each bring a byte order mark
+            with self.path.open(encoding=self.encoding, errors=_MARKING, newline=newline) as file:
+                yield file
         except UnicodeError:
-            raise self._not_text(self.encoding) from None
+            raise self._not_text() from None
         except LookupError:
             raise ArgumentError(f"there is no text encoding called {self.encoding!r}: try utf-8 or cp1252") from None
 
-    def _detect(self) -> str:
-        with self._path.open("rb") as start:
-            if (marked := json.detect_encoding(start.read(4))) != "utf-8":
-                return marked
-        plain = valid = invalid = 0
-        with self._path.open(encoding="utf-8", errors="surrogateescape") as file:
-            while chunk := file.read(2**20):
-                if chunk.isascii():
-                    plain += len(chunk)
-                    continue
-                simple, decoded = len(chunk.encode("ascii", "ignore")), len(chunk.encode(errors="ignore").decode())
-                plain, valid, invalid = plain + simple, valid + decoded - simple, invalid + len(chunk) - decoded
-        if invalid <= valid:
-            return "utf-8"
-        if 3 * invalid > plain:  # no language that Windows-1252 serves has so many accents
-            raise self._not_text("UTF-8")
-        log.warning("%s is not UTF-8, so it is read as Windows-1252: give --encoding if that is wrong", self._name)
-        return "cp1252"
-
-    def _not_text(self, encoding: str) -> ArgumentError:
-        return ArgumentError(f"{self._name} is not {encoding} text: give its --encoding or its --input-format")
+    def _not_text(self) -> ArgumentError:
+        return ArgumentError(f"{self.name} is not {self.encoding} text: give its --encoding or its --input-format")
 
 
 def mended(text: str) -> str:
     """With U+FFFD for what did not decode."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def codec_name(encoding: str) -> str:
+    """One for all the names that read a file alike."""
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def _encoding_of(path: Path, name: str) -> str:
+    matches = charset_normalizer.from_bytes(
+        _sample(path), cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+    )
+    if not (plausible := [match.encoding for match in matches if match.chaos <= _ENCODINGS[match.encoding]]):
+        raise ArgumentError(f"cannot tell how {name} is encoded: give its --encoding, such as cp1252 or utf-16-le")
+    if (encoding := min(plausible, key=list(_ENCODINGS).index)) == "cp1252":
+        log.warning("%s is not UTF-8, so it is read as Windows-1252: give --encoding if that is wrong", name)
+    return codec_name(encoding)
+
+
+def _sample(path: Path) -> bytes:
+    """Up to the first line that is not ASCII, however late it comes. A damaged row below then costs only itself."""
+    with path.open(encoding="latin-1", newline="") as file:  # a character for each byte
+        lines = deque[str](maxlen=4)
+        for line in iter(partial(file.readline, PIECE), ""):
+            lines.append(line)
+            if not line.isascii():
+                break
+        sample = "".join(lines)
+        while (len(sample) % 4 or not _WHOLE_CHARACTER.match(sample[-2:])) and (more := file.read(1)):
+            sample += more  # until it ends between characters in every encoding
+    return sample.encode("latin-1")

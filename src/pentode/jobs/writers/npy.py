@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pentode.jobs.writers.writer import Answered, Writer
+from pentode.jobs.writers.writer import Answered, Encoded, Writer
 
 
 def matrix_of(vectors: Sequence[np.ndarray | None], width: int) -> np.ndarray:
@@ -19,5 +19,5 @@ class NpyWriter(Writer):
         np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": shape})
         return header.getvalue()
 
-    def encode(self, rows: Sequence[Answered]) -> bytes:
-        return matrix_of([row.answers[0] for row in rows], self.layout.width).tobytes()
+    def encode(self, rows: Sequence[Answered]) -> Encoded:
+        return Encoded(matrix_of([row.answers[0] for row in rows], self.layout.width).tobytes())

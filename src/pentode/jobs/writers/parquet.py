@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pentode.jobs.numbers import LongInt
 from pentode.jobs.readers.parquet import Parquet
 from pentode.jobs.readers.table import Table
-from pentode.jobs.writers.writer import Answered, Layout, Writer, as_text, utf8
+from pentode.jobs.writers.writer import Answered, Encoded, Layout, Writer, as_text, utf8
 
 _GROUP_ROWS, _GROUP_BYTES = 2**13, 2**25
 # They hold pandas' index and datasets' labels. Spark's own lists the columns, so it would hide the added ones.
 _KEPT_NOTES = b"pandas", b"huggingface"
-_TYPES: list[tuple[set[type], pa.DataType]] = [({bool}, pa.bool_()), ({int}, pa.int64()), ({int, float}, pa.float64())]
+_TYPES: list[tuple[set[type], pa.DataType]] = [
+    ({bool}, pa.bool_()),
+    ({int, LongInt}, pa.int64()),
+    ({int, float}, pa.float64()),
+]
 
 
 class ParquetWriter(Writer):
@@ -30,17 +34,17 @@ class ParquetWriter(Writer):
     def start(self) -> bytes:
         return bytes(self._added.serialize())
 
-    def encode(self, rows: Sequence[Answered]) -> bytes:
+    def encode(self, rows: Sequence[Answered]) -> Encoded:
         columns = zip(*((*row.answers, row.error) for row in rows), strict=True)
-        return bytes(_batch(list(columns), self._added).serialize())
+        return Encoded(bytes(_batch(list(columns), self._added).serialize()))
 
-    def convert(self, written: Path, output: BinaryIO) -> None:
+    def convert(self, written: BinaryIO, output: BinaryIO) -> None:
         self.layout.table.require_unchanged()
         kept, batches = _input_columns(self.layout.table)
         notes = {key: value for key, value in (kept.metadata or {}).items() if key in _KEPT_NOTES}
         schema = pa.schema([*kept, *self._added], notes)
-        with written.open("rb") as stream, pq.ParquetWriter(output, schema) as writer:
-            answers, waiting = pa.ipc.open_stream(stream), self._added.empty_table()
+        with pq.ParquetWriter(output, schema) as writer:
+            answers, waiting = pa.ipc.open_stream(written), self._added.empty_table()
             group = schema.empty_table()
             for batch in batches:
                 while len(waiting) < len(batch):
@@ -65,7 +69,7 @@ def _input_columns(table: Table) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
 
 
 def _type(kinds: set[type]) -> pa.DataType:
-    """A column of nested or mixed values holds them as text."""
+    """A column of nested or mixed values, or of numbers that no type holds exactly, has them as text."""
     present = kinds - {type(None)}
     return next((kind for allowed, kind in _TYPES if present and present <= allowed), pa.string())
 

@@ -6,11 +6,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from pentode.jobs.numbers import LongNumber
 from pentode.jobs.readers.table import Table
 from pentode.jobs.tasks import Kind
 
@@ -20,6 +20,11 @@ class Answered(NamedTuple):
     answers: Sequence[Any]
     """One for each answer column. All are None for a bad row."""
     error: str | None
+
+
+class Encoded(NamedTuple):
+    data: bytes
+    escaped_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,9 @@ class Writer(ABC):
         return b""
 
     @abstractmethod
-    def encode(self, rows: Sequence[Answered]) -> bytes: ...
+    def encode(self, rows: Sequence[Answered]) -> Encoded: ...
 
-    def convert(self, written: Path, output: BinaryIO) -> None:
+    def convert(self, written: BinaryIO, output: BinaryIO) -> None:
         raise NotImplementedError
 
 
@@ -58,6 +63,8 @@ def utf8(text: str) -> bytes:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, LongNumber):
+        raise ValueError("the json module cannot write a number from its text")
     if isinstance(value, np.ndarray):
         return value.tolist()
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
@@ -67,11 +74,26 @@ _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_plain).
 
 
 def as_json(value: object) -> str:
-    """NaN and the infinities, which JSON lacks, are null."""
     try:
         return _encode(value)
     except ValueError:
-        return _encode(json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None))
+        return _with_odd_numbers(value)
+
+
+def _with_odd_numbers(value: object) -> str:
+    """JSON has no NaN, which is null, and no infinity, which is a number that readers round to it."""
+    match value:
+        case dict():
+            return "{" + ", ".join([f"{_encode(key)}: {_with_odd_numbers(x)}" for key, x in value.items()]) + "}"
+        case list() | tuple():
+            return "[" + ", ".join(map(_with_odd_numbers, value)) + "]"
+        case np.ndarray():
+            return as_json(value.tolist())
+        case LongNumber():
+            return value.text
+        case float() if not math.isfinite(value):
+            return "null" if math.isnan(value) else "1e999" if value > 0 else "-1e999"
+    return _encode(value)
 
 
 def as_text(value: object) -> str:
@@ -79,4 +101,4 @@ def as_text(value: object) -> str:
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    return as_json(value) if isinstance(value, bool | list | dict) else str(_plain(value))
+    return as_json(value) if isinstance(value, bool | list | dict | LongNumber) else str(_plain(value))
