@@ -69,6 +69,8 @@ def test_csv_as_people_save_it(read, content):
         ("in.csv", 'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5\n6,"end', [2, "b", "c", 5, 6, 7]),
         ("in.csv", "text\nHello, world\n,\nDear Sir,\n", ["Hello, world", ",", "Dear Sir,"]),
         ("in.csv", 'text\nfirst\n""\nthird\n""\nfifth\n', ["first", "", "third", "", "fifth"]),
+        ("in.csv", 'id,text\n1,"never closed\n2,b\n3,c\n', [2, "b", "c"]),
+        ("in.csv", "id,text\n1,text,x\n2,b,\n", [2, "b"]),
         ("in.csv", "id,text\n,\n2,b\n,\n", ["", "b", ""]),
         ("in.csv", "text\ncall, text, or write\nb\n", ["call, text, or write", "b"]),
         ("in.csv", 'id,text,size\n1,"open,2\n2,b,3\n3,c,5"\n', [2, "b", "c"]),
@@ -131,6 +133,18 @@ def test_what_the_csv_module_writes_is_read_as_pandas_reads_it(tmp_path, name, d
         wanted = pd.read_csv(path, sep=delimiter, dtype=str, keep_default_na=False).to_dict("records")
         with Source(path).opened(["text"]) as table:
             assert [row.cells for row in table.rows()] == wanted, path.read_bytes()
+
+
+@pytest.mark.parametrize(("name", "header"), [("in.csv", "text"), ("in.csv", "id,text"), ("in.tsv", "text\tn\tm")])
+def test_every_line_is_in_one_row_whatever_the_quotes(tmp_path, name, header):
+    draw, path = random.Random(0), tmp_path / name
+    for _ in range(300):
+        lines = [
+            "".join(draw.choices(["a", "1", '"', ' "', ",", "\t", "\\"], k=4)) + draw.choice('."') for _ in range(5)
+        ]
+        path.write_text("\n".join([header, *lines]))
+        with suppress(PentodeError), Source(path).opened(["text"]) as table:
+            assert "\n".join(row.text for row in table.rows()) == "\n".join(lines)
 
 
 def test_an_array_is_read_as_json_reads_it_wherever_its_pieces_end(tmp_path, monkeypatch):

@@ -51,13 +51,11 @@ def _guessed_encoding(path: Path) -> str:
 
 def _shifts_rows(row: Row, table: Delimited) -> bool:
     """Version 1 skipped empty rows, and ended some quoted cells on another line."""
-    cells, delimiter = row.cells.values(), table.header.delimiter
-    if "\n" in row.text or "\r" in row.text:
-        if _has_spaced_quote(row, table) or (delimiter == "\t" and any("\t" in cell for cell in cells)):
-            return True
-    elif row.problem and row.text.count('"') % 2:
-        return True
-    return not any(cell.replace(delimiter, "").strip() for cell in cells)
+    delimiter, (first, *later) = table.header.delimiter, re.split(r"[\r\n]", row.text)
+    if not later:
+        return not first.strip(f'"{delimiter} \t') or bool(row.problem and first.count('"') % 2)
+    was_split = delimiter == "\t" and first.count("\t") == later[-1].count("\t") > 0
+    return was_split or bool(row.problem) or _has_spaced_quote(row, table) or not "".join(row.cells.values()).strip()
 
 
 def _prompt_differs(row: Row, table: Table, read: set[str]) -> bool:

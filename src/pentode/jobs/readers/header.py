@@ -33,14 +33,8 @@ class Header(NamedTuple):
 def find_header(top: list[str], name: str, usual: str, wanted: Sequence[str]) -> Header:
     """`top` is the file's first lines. Of two delimiters that do as well, the `usual` one is taken."""
     readings = [list(_rows(top, delimiter)) for delimiter in usual + DELIMITERS]
-    found = [
-        (row, place)
-        for rows in readings
-        for place, row in enumerate(rows)
-        if row.has(wanted) and _heads_table(row, rows[:place], rows[place + 1 :])
-    ]
-    if found:
-        header, titles = max(found, key=lambda pair: len(pair[0].names))  # "Reviews" may head a table with that column
+    if found := [pair for rows in readings for pair in _candidates(rows, wanted)]:
+        header, titles = max(found, key=lambda pair: len(pair[0].names))
         if titles:
             log.warning("%s: skipping what is above the header on line %d", name, header.last_line)
         return header
@@ -80,10 +74,16 @@ def _rows(top: list[str], delimiter: str) -> Iterator[Header]:
                 )
 
 
-def _heads_table(row: Header, above: list[Header], below: list[Header]) -> bool:
-    """A row of data may hold the column's name too. So a header below a title must fit the rows that follow it."""
-    fitting = sum(len(other.names) >= row.filled for other in below)
-    return not above or (2 * fitting >= len(below) > 0 and all(_is_title(title, row) for title in above))
+def _candidates(rows: list[Header], wanted: Sequence[str]) -> Iterator[tuple[Header, int]]:
+    """Rows that could be the header, each with the number of titles above it."""
+    for place, row in enumerate(rows):
+        if row.has(wanted) and all(_is_title(above, row) for above in rows[:place]):
+            # A row of data may hold the name too, so a header below a title must fit the rows that follow it.
+            fits = [len(below.names) >= row.filled for below in rows[place + 1 :]]
+            if not place or 2 * sum(fits) >= len(fits) > 0:
+                yield row, place
+            if row.filled > 1:  # one cell, such as "Reviews", may be the title of a table with that column
+                return
 
 
 def _is_title(above: Header, row: Header) -> bool:

@@ -27,9 +27,7 @@ class Records:
         self._has_plain_quotes = False
 
     def __iter__(self) -> Iterator[tuple[int, list[str], str | None, str]]:
-        reader = csv.reader(
-            iter(self._take_line, None), delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True
-        )
+        reader = self._parser()
         while True:
             self._taken.clear()
             try:
@@ -39,6 +37,7 @@ class Records:
                 return
             except csv.Error as error:
                 cells, problem = [], _TOO_LONG if "field limit" in str(error) else _BAD_QUOTE
+                reader = self._parser()  # that one may have met the end, and would not take the lines given back
             number, text = self._taken[0]
             # With one column, the comma that ends "Dear Sir," divides nothing.
             if problem or len(self._taken) > 1 or (self._width == 1 < len(cells) and not text.startswith('"')):
@@ -48,6 +47,10 @@ class Records:
                 cells = [cell.replace(_HIDDEN_CR, "\r") for cell in cells]
             if text.strip() or self._delimiter in text:  # as in pandas, empty cells are a row and a blank line is not
                 yield number, cells, _BACKSLASH if problem and '\\"' in text else problem, text
+
+    def _parser(self) -> Iterator[list[str]]:
+        lines = iter(self._take_line, None)
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True)
 
     def _take_line(self) -> str | None:
         if not (taken := self._given_back.pop() if self._given_back else next(self._lines, None)):
