@@ -59,35 +59,47 @@ _DECODING_STEPS: list[Json] = [
 ]
 
 
-def looks_converted(described: Json) -> bool:
-    """Whether its vocabulary could be SentencePiece's, and its steps are only those that converters write."""
+def has_converted_steps(described: Json) -> bool:
+    """Whether it is a Unigram or a BPE, with only the steps that converters write."""
     model, steps, decoding = described["model"], _encoding_steps(described), list(_steps(described.get("decoder")))
-    if "merges" not in model and model.get("unk_id") is None:
-        return False
     return (
-        # A bare Metaspace is no converter's: each has a normalizer, if only an empty one, or deals with spaces.
-        (described.get("normalizer") is not None or len(steps) > 1 or "merges" in model)
+        (model.get("fuse_unk", False) if "merges" in model else model.get("unk_id") is not None)
         and _has(steps, _METASPACE, _ESCAPE_SPACES)
         and all(_has([step], *_ENCODING_STEPS) or _isolates_pieces(step, model) for step in steps)
-        and all(_has([step], *_DECODING_STEPS) for step in decoding)
         and bool(decoding)
-        and (_has_every_merge(described) if "merges" in model else _has_float32_scores(model))
+        and all(_has([step], *_DECODING_STEPS) for step in decoding)
     )
 
 
+def has_converted_vocabulary(described: Json) -> bool:
+    """Whether SentencePiece made it, where the original is not there to compare with."""
+    model = described["model"]
+    if "merges" in model:
+        # SentencePiece joins any two pieces that make a third. The tokenizers library learns one way to make each.
+        normal, merges = {piece.text for piece in _pieces(described) if piece.kind == Kind.NORMAL}, set(_merges(model))
+        halves = ((text[:at], text[at:]) for text in normal for at in range(1, len(text)))
+        return all(pair in merges for pair in halves if normal.issuperset(pair))
+    # SentencePiece's scores are float32, up to a last digit that saving can change. The tokenizers library trains
+    # in float64, and whole numbers were not trained at all.
+    scores = np.array([score for _, score in model["vocab"]], np.float64)
+    return bool(np.allclose(scores, scores.astype(np.float32), rtol=1e-12, atol=0) and (scores % 1).any())
+
+
 def is_conversion_of(described: Json, original: ModelProto) -> bool:
-    """For one that `looks_converted`. Sentinels and other added tokens may follow the original's pieces."""
-    texts, size, theirs = _texts(described["model"]), len(original.pieces), _normalizer(described)
-    added = {token.content for token in written_tokens(described).values()}
-    if texts[:size] != [piece.piece for piece in original.pieces] or not added.issuperset(texts[size:]):
-        return False
-    if "merges" not in described["model"]:
-        scores = np.array([score for _, score in described["model"]["vocab"][:size]], np.float32)
-        if scores.tolist() != [piece.score for piece in original.pieces]:
-            return False
-    ours = original.normalizer_spec
-    # Converters add a prefix whatever the original says, so only its removal is a choice.
-    return theirs.precompiled_charsmap == ours.precompiled_charsmap and theirs.add_dummy_prefix >= ours.add_dummy_prefix
+    """Whether it has the original's rules and pieces, and after those only added tokens such as sentinels."""
+    model, size = described["model"], len(original.pieces)
+    texts, added = _texts(model), {token.content for token in written_tokens(described).values()}
+    theirs, ours = _normalizer(described), original.normalizer_spec
+    return (
+        texts[:size] == [piece.piece for piece in original.pieces]
+        and added.issuperset(texts[size:])
+        and (
+            "merges" in model or np.allclose([x for _, x in model["vocab"][:size]], [p.score for p in original.pieces])
+        )
+        and theirs.precompiled_charsmap == ours.precompiled_charsmap
+        # Converters add a prefix whatever the original says, so only its removal is a choice.
+        and theirs.add_dummy_prefix >= ours.add_dummy_prefix
+    )
 
 
 def recovered_model(described: Json) -> ModelProto:
@@ -106,29 +118,33 @@ def _pieces(described: Json) -> list[Piece]:
     model, added = described["model"], written_tokens(described)
     texts = _texts(model)
     if "merges" in model:
-        # SentencePiece merges by the score of the result. Pieces that no merge makes keep a 0.
-        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(_merges(model), 1)))}
-        scores = [-float(ranks.get(text, len(text) == 1)) for text in texts]
-        unknown = model["vocab"][model["unk_token"]]
+        scores, unknown = _merge_scores(model, added), model["vocab"].get(model["unk_token"])
     else:
         scores, unknown = [score for _, score in model["vocab"]], model["unk_id"]
-    bytes_ = BYTE_PIECES if BYTE_PIECES.issubset(texts) else frozenset()
+    byte_pieces = BYTE_PIECES if BYTE_PIECES.issubset(texts) else frozenset()
 
-    def kind_of(index: int, text: str, score: float) -> Kind:
+    def kind_of(index: int) -> Kind:
         if index == unknown:
             return Kind.UNKNOWN
-        if text in bytes_:
+        if texts[index] in byte_pieces:
             return Kind.BYTE
-        if score == 0:
+        if scores[index] == 0:
             return Kind.CONTROL if index in added and added[index].special else Kind.USER_DEFINED
         return Kind.NORMAL
 
-    pieces = [
-        Piece(text, score, kind_of(i, text, score)) for i, (text, score) in enumerate(zip(texts, scores, strict=True))
-    ]
+    pieces = list(map(Piece, texts, scores, map(kind_of, range(len(texts)))))
     while len(pieces) - 1 in added and pieces[-1].kind in (Kind.CONTROL, Kind.NORMAL):  # they were appended
         pieces.pop()
     return pieces
+
+
+def _merge_scores(model: Json, added: Mapping[int, AddedToken]) -> list[float]:
+    """SentencePiece ranks a merge by the score of its result. Control and user-defined pieces get 0."""
+    scores = {text: -1.0 for text in model["vocab"] if len(text) == 1}
+    for rank, pair in enumerate(_merges(model), 1):
+        scores.setdefault("".join(pair), -rank)
+    scores |= {token.content: 0.0 for token in added.values() if not token.normalized}
+    return [scores.get(text, 0.0) for text in _texts(model)]
 
 
 def _normalizer(described: Json) -> NormalizerSpec:
@@ -140,22 +156,6 @@ def _normalizer(described: Json) -> NormalizerSpec:
         add_dummy_prefix=_has(steps, _PREPEND) or (_has(steps, _METASPACE) and not _has(steps, *unprefixed)),
         remove_extra_whitespaces=_has(steps, *_COLLAPSE_SPACES),
     )
-
-
-def _has_float32_scores(model: Json) -> bool:
-    """The tokenizers library trains in float64. Saving a file again can change a score's last digit."""
-    scores = np.array([score for _, score in model["vocab"]], np.float64)
-    return bool(np.allclose(scores, scores.astype(np.float32), rtol=1e-12, atol=0))
-
-
-def _has_every_merge(described: Json) -> bool:
-    """SentencePiece joins any two pieces that make a third. The tokenizers library learns one way to make each."""
-    model = described["model"]
-    if not model.get("fuse_unk") or model.get("unk_token") not in model["vocab"]:
-        return False
-    normal, merges = {piece.text for piece in _pieces(described) if piece.kind == Kind.NORMAL}, set(_merges(model))
-    halves = ((text[:at], text[at:]) for text in normal for at in range(1, len(text)))
-    return all(pair in merges for pair in halves if normal.issuperset(pair))
 
 
 def _isolates_pieces(step: Json, model: Json) -> bool:

@@ -4,7 +4,14 @@ from collections.abc import Callable
 
 from pentode.files.tokenizer.backend import Parts
 from pentode.files.tokenizer.config import TokenizerConfig
-from pentode.files.tokenizer.conversion import Json, is_conversion_of, looks_converted, recovered_model, written_tokens
+from pentode.files.tokenizer.conversion import (
+    Json,
+    has_converted_steps,
+    has_converted_vocabulary,
+    is_conversion_of,
+    recovered_model,
+    written_tokens,
+)
 from pentode.files.tokenizer.pipeline import start_and_end, written_parts
 from pentode.files.tokenizer.spiece import sentencepiece_backend
 from pentode.files.tokenizer.spiece_model import ModelProto
@@ -16,11 +23,10 @@ def json_parts(
     """`original` gives the SentencePiece model beside it, if there is one."""
     if truncation := described.get("truncation"):
         config = config.with_defaults(truncation_side=truncation.get("direction", "Right").lower())
-    if not looks_converted(described):
+    if not has_converted_steps(described):
         return written_parts(described, config)
-    if (model := original()) is None:
-        model = recovered_model(described)
-    elif not is_conversion_of(described, model):
+    model = original()
+    if not (has_converted_vocabulary(described) if model is None else is_conversion_of(described, model)):
         return written_parts(described, config)
-    settings = config.settings(*start_and_end(described), is_bpe="merges" in described["model"])
-    return Parts(sentencepiece_backend(model, config, written_tokens(described)), settings)
+    backend = sentencepiece_backend(model or recovered_model(described), config, written_tokens(described))
+    return Parts(backend, config.settings(*start_and_end(described), is_bpe="merges" in described["model"]))

@@ -4,9 +4,23 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, NormalizerSpec, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import (  # type: ignore[attr-defined]  # protobuf makes them on import
+    ModelProto,
+    NormalizerSpec,
+    TrainerSpec,
+)
 
-__all__ = ["BYTE_PIECES", "SPACE", "Kind", "ModelProto", "NormalizerSpec", "Piece", "TrainerSpec"]
+__all__ = [
+    "BYTE_PIECES",
+    "SPACE",
+    "Kind",
+    "ModelProto",
+    "NormalizerSpec",
+    "Piece",
+    "TrainerSpec",
+    "assembled_model",
+    "parsed_model",
+]
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 BYTE_PIECES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
