@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.checkpoints import add_word_tokenizer, random_t5, save_encoder
 from support.rig import assert_close
+from support.spiece import AWKWARD, SPACE, texts_of, trained
 
 import pentode
 
@@ -46,3 +47,15 @@ def test_it_gives_the_same_embeddings(tmp_path, family):
     flags = "--pooling", "none", "--embd-normalize", "-1", "--embd-output-format", "array"
     theirs = torch.tensor(json.loads(llama("embedding", path, "w5 w40 w7", *flags)))
     assert_close(theirs, encoder(torch.tensor([[5, 40, 7, 2]])).last_hidden_state[0], 5e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"user_defined_symbols": ["<2de>", "<n>"]}], ids=str)
+def test_it_gives_the_same_ids(tmp_path, settings):
+    save_encoder(tmp_path, random_t5(tmp_path, vocab_size=256).encoder)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<hl>": len(trained(tmp_path, **settings)) + 100}))
+    (model := pentode.load(tmp_path, device="cpu")).save(path := tmp_path / "encoder.gguf")
+    text = "".join(texts_of([part for part in [*AWKWARD, "<hl>"] if part not in ("\x00", SPACE)], count=50)) + "the\n"
+    (prompt := tmp_path / "prompt.txt").write_bytes(text.encode())
+    command = ["llama-tokenize", "--model", path, "--file", prompt, "--ids", "--log-disable"]
+    theirs = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    assert theirs == model.tokenize(text)[:-1]  # this program leaves out the end token

@@ -38,7 +38,10 @@ def write_json(folder, **files):
 
 
 def through_gguf(tokenizer, folder):
-    write_gguf(path := folder / "tokenizer.gguf", "t5", tokenizer.gguf_keys(1000), {})
+    keys = tokenizer.gguf_keys(1000)
+    keys.pop("tokenizer.ggml.precompiled_charsmap", None)  # llama.cpp's copy, which is slow to write
+    (path := folder / "tokenizer.gguf").unlink(missing_ok=True)
+    write_gguf(path, "t5", keys, {})
     return open_tokenizer(path)
 
 
@@ -66,7 +69,7 @@ def test_a_spiece_model_alone_embedded_beside_its_conversion_and_in_our_gguf(tmp
     converted(theirs).save(str(tmp_path / "tokenizer.json"))
     for tokenizer in (ours, embedded_tokenizer(tensor, tmp_path), open_tokenizer(tmp_path)):
         assert_oracle(tokenizer, theirs)
-    assert_oracle(gguf_tokenizer({k: v for k, v in ours.gguf_keys(500).items() if "ggml" not in k}, tmp_path), theirs)
+    assert_oracle(through_gguf(ours, tmp_path), theirs)
     for text in texts_of(WORDS, " ", 50):
         assert ours.encode(text) == [*(ids := theirs.encode(text)), 1]
         assert 2 in ids or ours.decode(ids) == theirs.decode(ids)
@@ -150,8 +153,7 @@ def test_more_than_a_conversion_is_followed_as_written(tmp_path, change, has_ori
         (tmp_path / "spiece.model").unlink()
     theirs, ours = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")), open_tokenizer(tmp_path)
     expected = [theirs.encode(text).ids for text in TEXTS]
-    saved = gguf_tokenizer({key: x for key, x in ours.gguf_keys(500).items() if "ggml" not in key}, tmp_path)
-    assert ours.encode_many(TEXTS) == saved.encode_many(TEXTS) == expected
+    assert ours.encode_many(TEXTS) == through_gguf(ours, tmp_path).encode_many(TEXTS) == expected
     assert_same_text(ours, theirs, expected)
 
 
@@ -176,8 +178,9 @@ def test_added_tokens_of_each_file(tmp_path):
     assert ours.encode("<extra_id_1><extra_id_0> { <sep><img>") == [*range(count, count + 5), 1]
     assert ours.decode(range(count, count + 9)) == "{"
 
-    special = {"sep_token": {"content": "<sep>"}, "additional_special_tokens": ["<hl>", {"content": "<q>"}]}
-    write_json(tmp_path, tokenizer_config={"extra_ids": 0}, special_tokens_map=special, added_tokens={"<hl>": count})
+    special = {"sep_token": {"content": "<sep>"}, "additional_special_tokens": [{"content": "<q>"}]}
+    config = {"extra_ids": 0, "additional_special_tokens": ["<hl>"]}
+    write_json(tmp_path, tokenizer_config=config, special_tokens_map=special, added_tokens={"<hl>": count})
     ours = open_tokenizer(tmp_path)
     assert ours.encode("<hl><sep><q>") == [count, count + 1, count + 2, 1]
     assert ours.decode(range(count, count + 3)) == ""
@@ -225,6 +228,14 @@ def test_a_fine_tunes_tokenizer_saved_or_in_memory(tmp_path):
     for ours in (open_tokenizer(tmp_path), open_tokenizer(theirs), through_gguf(open_tokenizer(theirs), tmp_path)):
         assert ours.encode_many(texts) == theirs(texts).input_ids
         assert_same_text(ours, theirs, random_ids([*range(len(theirs) - 104), *range(len(theirs) - 6, len(theirs))]))
+
+
+def test_the_config_names_the_end_token(tmp_path):
+    theirs = trained(tmp_path)
+    write_json(tmp_path, tokenizer_config={"tokenizer_class": "T5TokenizerFast", "eos_token": "<extra_id_0>"})
+    converted(theirs).save(str(tmp_path / "tokenizer.json"))
+    for name in ("spiece.model", "tokenizer.json"):
+        assert open_tokenizer(tmp_path / name).encode("the") == [*theirs.encode("the"), len(theirs) + 99]
 
 
 def test_special_tokens_may_be_read_as_text(tmp_path):

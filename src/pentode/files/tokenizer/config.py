@@ -36,7 +36,9 @@ class TokenizerConfig:
         if "auto_map" in values:
             raise cls(source.name).error("its auto_map names code, which Pentode does not run: name another tokenizer")
         if "added_tokens_decoder" not in values:  # which took this file's place
-            values |= values_of("special_tokens_map.json")
+            for key, value in values_of("special_tokens_map.json").items():
+                are_lists = isinstance(value, list) and isinstance(values.get(key), list)
+                values[key] = values[key] + value if are_lists else value
         return cls(source.name, values, values_of("added_tokens.json"))
 
     def with_defaults(self, **defaults: object) -> Self:

@@ -13,7 +13,7 @@ from pentode.files.tokenizer.conversion import (
     written_tokens,
 )
 from pentode.files.tokenizer.pipeline import start_and_end, written_parts
-from pentode.files.tokenizer.spiece import sentencepiece_backend
+from pentode.files.tokenizer.spiece import T5_CLASSES, sentencepiece_backend
 from pentode.files.tokenizer.spiece_model import ModelProto
 
 
@@ -29,4 +29,7 @@ def json_parts(
     if not (has_converted_vocabulary(described) if model is None else is_conversion_of(described, model)):
         return written_parts(described, config)
     backend = sentencepiece_backend(model or recovered_model(described), config, written_tokens(described))
-    return Parts(backend, config.settings(*start_and_end(described), is_bpe="merges" in described["model"]))
+    start, end = start_and_end(described)
+    if config.tokenizer_class in T5_CLASSES and "eos_token" in config.values and not start:
+        end = [config.id_of("eos_token", backend.added)]  # as for the original, and as in transformers
+    return Parts(backend, config.settings(start, end, is_bpe="merges" in described["model"]))

@@ -19,7 +19,7 @@ from pentode.files.tokenizer.config import TokenizerConfig
 from pentode.files.tokenizer.from_gguf import gguf_parts, has_tokenizer
 from pentode.files.tokenizer.from_json import json_parts
 from pentode.files.tokenizer.pipeline import byt5_parts, roberta_parts
-from pentode.files.tokenizer.spiece import USUAL_SENTINELS, t5_parts
+from pentode.files.tokenizer.spiece import T5_CLASSES, USUAL_SENTINELS, t5_parts
 from pentode.files.tokenizer.spiece_model import ModelProto, parsed_model
 from pentode.files.tokenizer.tokenizer import Tokenizer, blaming
 
@@ -109,7 +109,7 @@ def _from_json(path: Path, beside: Source, config: TokenizerConfig) -> Tokenizer
 
 
 def _from_spiece(path: Path, config: TokenizerConfig) -> Tokenizer:
-    _require_class(config, "T5Tokenizer", "MT5Tokenizer")
+    _require_class(config, *T5_CLASSES)
     with blaming(path):
         return Tokenizer(t5_parts(_read_spiece(path), config, {}, config.extra_ids(USUAL_SENTINELS)), path)
 

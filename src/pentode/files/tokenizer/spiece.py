@@ -14,6 +14,7 @@ from pentode.files.tokenizer.backend import REPLACEMENT, Parts
 from pentode.files.tokenizer.config import TokenizerConfig
 from pentode.files.tokenizer.spiece_model import SPACE, Kind, ModelProto
 
+T5_CLASSES = "T5Tokenizer", "MT5Tokenizer"
 USUAL_SENTINELS = 100
 SENTINEL = re.compile(r"<extra_id_\d+>")
 _SPANS_PER_THREAD = 256  # each call starts its own threads, which is what makes it safe in a forked child
@@ -138,7 +139,8 @@ def sentencepiece_backend(
     ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
     special = {i: piece.piece for i, piece in enumerate(model.pieces) if piece.type in (Kind.CONTROL, Kind.UNKNOWN)}
     if config.extra_ids(USUAL_SENTINELS):
-        special |= {index: text for text, index in (config.numbered() | ids).items() if SENTINEL.fullmatch(text)}
+        known = config.numbered() | ids
+        special |= {known[text]: text for text in filter(SENTINEL.fullmatch, known)}
     implied = {index: AddedToken(text, special=True) for index, text in special.items()}
     written = {index: token for index, token in written.items() if not is_user_defined(model, index, token)}
     added = config.added_tokens(len(model.pieces), ids.get, implied=implied, written=written)

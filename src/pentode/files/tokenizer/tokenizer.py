@@ -24,9 +24,10 @@ class Tokenizer:
 
     @cached_property
     def _parts(self) -> Parts:
+        source = self._source
         with blaming(self._where):
-            self._source = self._source() if callable(self._source) else self._source  # which frees what it read
-        return self._source
+            self._source = parts = source() if callable(source) else source  # so that what it read is freed
+        return parts
 
     def encode(self, text: str, max_tokens: int | None = None) -> list[int]:
         """With the end token, and any start token. `max_tokens` counts those, and keeps them."""
