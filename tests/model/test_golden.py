@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from support.backends import TWIN, open_backend
 from support.checkpoints import GOLDEN
 
@@ -60,6 +61,10 @@ def test_triton_kernels_work_together():
 @pytest.mark.parametrize("case", HUB)
 def test_real_checkpoints(device, case):
     model = pentode.load(case["model"], device=device, dtype=torch.float32)
+    # The recorded ids have a token for trailing whitespace, which SentencePiece and transformers 5 do not give.
+    theirs = transformers.AutoTokenizer.from_pretrained(case["model"])
     for row in case["rows"]:
-        assert model.tokenize(row["source"]) == row["source_ids"]
-    check_alone_and_together(model, case)
+        assert model.tokenize(row["source"]) == theirs.encode(row["source"])
+    # And the recorded text has not had the clean-up that t5-small's tokenizer asks for.
+    rows = [row | {"greedy_text": theirs.decode(row["greedy_ids"], skip_special_tokens=True)} for row in case["rows"]]
+    check_alone_and_together(model, case | {"rows": rows})
