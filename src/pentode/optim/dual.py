@@ -4,19 +4,25 @@ From empty accumulators that wipes a pretrained model. A warm start centres the 
 starts each step from the weights as they are, since they may have been loaded, clipped or pruned since the last.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pentode import ops
 from pentode.formula import Expr
-from pentode.formula.functions import clamp, maximum, minimum, sign, sqrt, where
+from pentode.formula.expression import apply
+from pentode.formula.functions import clamp, maximum, minimum, sign, where
 from pentode.ops.optimizer_steps import ftrl_curvature
 from pentode.optim.base import FusedOptimizer, counter, filled
 from pentode.optim.incremental import accumulator
 from pentode.optim.settings import Number
 from pentode.optim.stages import SMALLEST_NORMAL, Values, decayed, squarable
 from pentode.optim.stored import Group, State
+
+# Within 2 ulps. AdagradDA solves twice a step, and with exact rounding an H200 waits for that and not for memory.
+_rough_divide, _rough_sqrt = partial(apply, "rough_divide"), partial(apply, "rough_sqrt")
 
 
 class Ftrl(FusedOptimizer):
@@ -56,7 +62,7 @@ class Ftrl(FusedOptimizer):
         x.accum += grad * grad
         rate = minimum(x.lr / maximum(ftrl_curvature(x.accum, x.lr_power) + 2 * x.l2 * x.lr, SMALLEST_NORMAL), 1e30)
         pull = grad + 2 * x.l2_shrinkage * x.var
-        slack = _slack_at(x.var, x.slack, x.l1)
+        slack = where(x.var == 0, x.slack, sign(x.var) * x.l1)  # the stored one may be of another weight
         point = x.var + rate * (slack - pull)
         is_zero = abs(point) <= rate * x.l1
         at_zero = clamp(where(x.var == 0, 0, x.var / rate) + (slack - pull), -x.l1, x.l1)
@@ -100,7 +106,7 @@ class AdagradDA(FusedOptimizer):
         x.travel += x.lr * grad
         x.accum += grad * grad
         centre, time = x.centre if x.warm_start else 0, step * mean_lr
-        end = centre - _lag(x, centre, time)
+        end = centre - _solve(x, centre, time)[0]
         if start is not None:  # so that rounding does not move a weight that was set, and has no reason to move
             end = where(end == 0, 0, x.var + (end - start))
         x.var = where(time == 0, x.var, end)
@@ -112,28 +118,27 @@ def _counted(x: Values) -> tuple[Expr, Expr]:
     return x.step + 1, x.mean_lr + (x.lr - x.mean_lr) / (x.step + 1)  # a float32 sum of the rates would drift
 
 
-def _lag(x: Values, centre: Expr | int, time: Expr) -> Expr:
-    """The centre, less the weight that dual averaging solves for. `time` is the sum of the rates."""
-    root = sqrt(x.accum)
+def _solve(x: Values, centre: Expr | int, time: Expr) -> tuple[Expr, Expr]:
+    """How far the solution lags behind the centre, and L1's subgradient there. `time` is the sum of the rates."""
+    root, bound, shrinkage = _rough_sqrt(x.accum), x.l1 * time, x.l2 * time
     pull = root * centre - x.travel
-    lag = (x.travel + time * (sign(pull) * x.l1 + x.l2 * centre)) / (x.l2 * time + root)
-    # L1 holds the weight at 0 where it would take it past 0.
-    return where(sign(pull) * (centre - lag) <= 0, centre, lag)
+    is_zero = abs(pull) <= bound
+    slack = where(is_zero, pull, _signed(bound, pull))
+    return where(is_zero, centre, _rough_divide(x.travel + slack + shrinkage * centre, shrinkage + root)), slack
 
 
 def _recentre(x: Values) -> Expr:
-    """Shift the problem so that it is solved by the weight as it is. It returns that solution, as it is rounded."""
-    time = x.step * x.mean_lr
-    lag, bound = _lag(x, x.centre, time), x.l1 * time
-    change = x.var - (x.centre - lag)
-    slack = clamp(sqrt(x.accum) * x.centre - x.travel, -bound, bound)
-    # The penalties of the steps already taken would otherwise fall on the new weight at once.
-    x.travel -= x.l2 * time * change + (_slack_at(x.var, slack, bound) - slack)
+    """Shift the problem so that the weight, as it now is, solves it. Return that solution, with its rounding error."""
+    lag, slack = _solve(x, x.centre, time := x.step * x.mean_lr)
+    change = x.var - (solution := x.centre - lag)
+    # The penalties of the steps already taken would otherwise fall on a changed weight at once.
+    new_slack = where((x.var == 0) | (x.var * solution > 0), slack, _signed(x.l1 * time, x.var))
+    x.travel -= x.l2 * time * change + (new_slack - slack)
     x.centre = where(change == 0, x.centre, x.var + lag)
-    solution: Expr = x.centre - lag
-    return solution
+    shifted: Expr = x.centre - lag
+    return shifted
 
 
-def _slack_at(var: Expr, slack: Expr, bound: Expr) -> Expr:
-    """The subgradient of bound * |var|. Only at 0 is there a choice, which is then `slack`."""
-    return where(var == 0, slack, sign(var) * bound)
+def _signed(size: Expr, like: Expr) -> Expr:
+    """For a value that is not 0. It takes fewer instructions than a product with `sign`."""
+    return where(like > 0, size, -size)
