@@ -40,6 +40,7 @@ class Attention(NamedTuple):
     query_offset: int
     scale: float
     dropout: float
+    skips_hidden: bool = False  # a key that the mask hides may hold NaN. On a GPU, its loads then wait for the mask's.
 
     @property
     def threshold(self) -> int:

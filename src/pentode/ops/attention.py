@@ -82,8 +82,8 @@ class Settings(NamedTuple):
     def table_gradient(self, table: Tensor, by_distance: BiasGradient) -> Tensor:
         return table_gradient(table, self.max_distance, self.is_bidirectional, by_distance)
 
-    def work(self, *tensors: Any) -> Attention:
-        return Attention._make((*tensors, self.causal, self.offset, self.scale, self.dropout))
+    def work(self, *tensors: Any, skips_hidden: bool = False) -> Attention:
+        return Attention._make((*tensors, self.causal, self.offset, self.scale, self.dropout, skips_hidden))
 
 
 def hidden_keys(key_mask: Tensor | None) -> Tensor | None:
@@ -155,7 +155,8 @@ class _Inputs(NamedTuple):
             noise = None if noise is None else noise[..., : queries + seen]
         line = None if table is None else settings.line_of(table, queries, k.shape[2])
         hidden, noise = (None if x is None else x.contiguous() for x in (hidden, noise))
-        return settings.work(*map(_dense_rows, (q, k, v)), out, log_totals, line, hidden, noise)
+        q, k, v = map(_dense_rows, (q, k, v))
+        return settings.work(q, k, v, out, log_totals, line, hidden, noise, skips_hidden=hidden is not None)
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:

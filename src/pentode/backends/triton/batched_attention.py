@@ -109,6 +109,7 @@ def _launch(kernel: Any, work: Attention, tiled: Tensor, own: dict[str, Any]) ->
         HEAD_SIZE=head_size,
         PADDED=padded,
         TILE=side,
+        SKIPS_HIDDEN=work.skips_hidden,
     )
     stages = 3 if padded * work.queries.itemsize <= 128 else 1  # wider rows would not fit every card's shared memory
     return Launch(kernel, (batch * heads * ceil_div(tiled.shape[2], side),), arguments, stages=stages)
@@ -132,7 +133,7 @@ def attend_batch(
     log_totals: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
-    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, SKIPS_HIDDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     first, sequence, head, pair = _place(query_count, heads, TILE, CAUSAL)
     queries += sequence * queries_batch + head * queries_head
@@ -150,7 +151,7 @@ def attend_batch(
     q = load_rows(queries, queries_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     context, logs = sweep_keys(
         q, first + offset, keys, keys_row, values, values_row, key_count, line, reach, key_mask, scale,
-        query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE,
+        query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE, SKIPS_HIDDEN,
     )  # fmt: skip
     store_rows(out + sequence * out_batch + head * out_head, out_row, first, query_count, context * boost, HEAD_SIZE)
     tl.store(log_totals + pair * query_count + rows, logs, mask=rows < query_count)
@@ -179,7 +180,7 @@ def query_gradients(
     partials: tl.tensor, lead: tl.tensor, slots: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
-    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, SKIPS_HIDDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also the bias's partials, and for the next kernel the mean gradient of each query's weights."""
     first, sequence, head, pair = _place(query_count, heads, TILE, CAUSAL)
@@ -191,8 +192,6 @@ def query_gradients(
     rows, position = first + tl.arange(0, TILE), first + offset
     if line is not None:
         line += head * (2 * reach + 1)
-    if key_mask is not None:
-        key_mask += sequence * key_count
     if noise is not None:
         noise += pair * (query_count + key_count)
         query_noise = tl.load(noise + rows, mask=rows < query_count)
@@ -218,14 +217,14 @@ def query_gradients(
         far_sums = tl.zeros((TILE,), tl.float32)
         for at in tl.range(start, stop, TILE, num_stages=1 if part == NEAR or part == EDGE else None):
             indices = at + tl.arange(0, TILE)
-            hidden = None if key_mask is None else load_run(key_mask, indices, end, 0, part == EDGE)
+            hidden = load_run(key_mask + sequence * key_count, indices, end, 0, part == EDGE) if SKIPS_HIDDEN else None
             k = load_rows(keys, keys_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
             near = near_bias(part, line, reach, position - at, down, across, scale)
             scores = products(q, k, near) * (scale * LOG2E)
             if part == EDGE:
                 scores = masked(scores, across < end - at, position - at, down, across, CAUSAL)
-            if hidden is not None:
-                scores += hidden[None, :]
+            if key_mask is not None:
+                scores += load_run(key_mask + sequence * key_count, indices, end, 0, part == EDGE)[None, :]
             along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden))
             if noise is not None:
                 key_noise = load_run(noise + query_count, indices, end, 0, part == EDGE)
@@ -255,7 +254,7 @@ def key_gradients(
     log_totals: tl.tensor, mean_pulls: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
-    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr,
+    CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, SKIPS_HIDDEN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are held transposed: a row is a key."""
     first, sequence, head, pair = _place(key_count, heads, TILE, False)
@@ -266,13 +265,14 @@ def key_gradients(
     rows = first + tl.arange(0, TILE)
     if line is not None:
         line += head * (2 * reach + 1)
-    hidden = None if key_mask is None else load_run(key_mask + sequence * key_count, rows, key_count, 0, True)
+    if key_mask is not None:
+        hidden = tl.load(key_mask + sequence * key_count + rows, mask=rows < key_count, other=0)
     if noise is not None:
         noise += pair * (query_count + key_count)
         key_noise = tl.load(noise + query_count + rows, mask=rows < key_count)
 
-    k = load_rows(keys, keys_row, first, key_count, TILE, HEAD_SIZE, PADDED, True, hidden)
-    v = load_rows(values, values_row, first, key_count, TILE, HEAD_SIZE, PADDED, True, hidden)
+    k = load_rows(keys, keys_row, first, key_count, TILE, HEAD_SIZE, PADDED, True, hidden if SKIPS_HIDDEN else None)
+    v = load_rows(values, values_row, first, key_count, TILE, HEAD_SIZE, PADDED, True, hidden if SKIPS_HIDDEN else None)
     key_total, value_total = tl.zeros((TILE, PADDED), tl.float32), tl.zeros((TILE, PADDED), tl.float32)
     down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     for part in tl.static_range(1 if CAUSAL else 0, 4):
@@ -288,7 +288,7 @@ def key_gradients(
             scores = products(k, q, near) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
             if CAUSAL and part != AFTER:
                 scores = tl.where(at + offset - first + across >= down, scores, -INFINITY)
-            if hidden is not None:
+            if key_mask is not None:
                 scores += hidden[:, None]
             g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
             weights, along = tl.exp2(scores), products(v, g)

@@ -151,6 +151,7 @@ def sweep_keys(
     threshold: tl.tensor,
     CAUSAL: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
+    SKIPS_HIDDEN: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
     """For a tile of queries from `position` on: the weighted values, and the log of each softmax's denominator."""
     TILE: tl.constexpr = q.shape[0]
@@ -164,14 +165,14 @@ def sweep_keys(
         bias = far_bias(part, line, 2 * reach if part == BEFORE else 0)
         for first in tl.range(start, stop, TILE, num_stages=1 if part == EDGE else None):
             indices = first + tl.arange(0, TILE)
-            hidden = None if key_mask is None else load_run(key_mask, indices, end, 0, part == EDGE)
+            hidden = load_run(key_mask, indices, end, 0, part == EDGE) if SKIPS_HIDDEN else None
             near = near_bias(part, line, reach, position - first, down, across, scale)
             k = load_rows(keys, keys_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
             scores = products(q, k, near)
             if part == EDGE:
                 scores = masked(scores, across < end - first, position - first, down, across, CAUSAL)
-            if hidden is not None:
-                scores += hidden[None, :]
+            if key_mask is not None:
+                scores += load_run(key_mask, indices, end, 0, part == EDGE)[None, :]
             # The scale and a far bias cost nothing: they join the subtraction of the maximum.
             new_maxima = tl.maximum(maxima, tl.max(scores, 1) * factor + bias)
             weights = tl.exp2(scores * factor - (new_maxima - bias)[:, None])
