@@ -15,14 +15,14 @@ from gpu import random_flan_t5
 from workloads import MODEL, print_table, time_in_turns
 
 import pentode
-from pentode.generation.options import Options
+from pentode.files.assets import Assets
 from pentode.jobs.columns import input_template
 from pentode.jobs.job import Destination, Job
 from pentode.jobs.source import Source
 from pentode.jobs.tasks import Generate
 from pentode.jobs.team import Team
 
-OPTIONS = Options(min_new_tokens=39, max_new_tokens=39, seed=0)
+OPTIONS = {"min_new_tokens": 39, "max_new_tokens": 39, "seed": 0}
 
 
 def runners(model, source, output):
@@ -33,7 +33,8 @@ def runners(model, source, output):
             windows.append(prepared)
             return super().run(model, prepared)
 
-    loading = SimpleNamespace(load=lambda: model, identity=dict)  # loading is not timed
+    opened, task = SimpleNamespace(assets=Assets()), Generate(OPTIONS).resolved(Assets())
+    loading = SimpleNamespace(open=lambda: opened, load=lambda _: model, identity=lambda _: {})  # it is not timed
     job = Job(loading, Recording(OPTIONS), [input_template(None, None)], Source(source), Destination(output))
 
     def whole():
@@ -41,7 +42,7 @@ def runners(model, source, output):
         output.unlink(missing_ok=True)
         job._lead(Team())
 
-    return {"the job": whole, "the model alone": lambda: [Generate(OPTIONS).run(model, rows) for rows in windows]}
+    return {"the job": whole, "the model alone": lambda: [task.run(model, rows) for rows in windows]}
 
 
 def main():

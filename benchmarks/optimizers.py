@@ -33,7 +33,7 @@ OPTIMIZERS = {
     "GradientDescent": (ours.GradientDescent, 3, partial(theirs.SGD, foreach=True)),
     "ProximalGradientDescent": (partial(ours.ProximalGradientDescent, l1=0.01, l2=0.01), 3, None),
     "ProximalAdagrad": (partial(ours.ProximalAdagrad, l1=0.01, l2=0.01), 5, None),
-    "AdagradDA": (partial(ours.AdagradDA, l1=0.01, l2=0.01), 8, None),
+    "AdagradDA": (partial(ours.AdagradDA, l1=0.01, l2=0.01), 9, None),
     "Ftrl": (partial(ours.Ftrl, l1=0.01, l2=0.01), 7, None),
     "AddSign": (ours.AddSign, 5, None),
     "PowerSign": (ours.PowerSign, 5, None),

@@ -77,7 +77,7 @@ def test_zeros_or_an_untouched_state_would_be_wrong(case):
 
 def test_the_json_holds_the_cost_and_what_follows_from_it(bench, tmp_path):
     (tmp_path / "out.json").write_text("an older run")
-    _, _, report, results = bench("bmm", "--width", 256)
+    _, _, report, results = bench("bmm", "--width", 256, "--overwrite")
     (result,) = results.values()
     assert (report["version"], report["versions"]["torch"]) == (1, torch.__version__)
     assert report["settings"] == {"dtype": "float32", "threads": torch.get_num_threads(), "width": 256}

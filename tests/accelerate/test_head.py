@@ -14,7 +14,6 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import pentode
-from pentode.backends.cpu import memory
 from pentode.integrations.accelerated import logits
 from pentode.ops import head_loss as module
 from pentode.ops.head_loss import head_loss
@@ -73,7 +72,6 @@ def test_the_operator_is_sound_and_is_counted(device):
 
 @pytest.mark.parametrize("is_training", [True, False])
 def test_a_step_holds_neither_all_the_logits_nor_all_the_scores(is_training, monkeypatch):
-    monkeypatch.setattr(memory, "is_worth_recycling", lambda nbytes: False)  # so that the profiler sees every buffer
     monkeypatch.setattr(module, "_SLAB_BYTES", 2**20)
     largest, batch = [], batch_of("cpu", 1, 1500, 1500)
     for model in stock_and_accelerated(vocab_size=4000, d_model=32, num_layers=1):

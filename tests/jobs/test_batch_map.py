@@ -1,7 +1,11 @@
+import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
+from support.checkpoints import copy_of_tiny
+from support.hub import serving
 from support.jobs import texts
 
 import pentode
@@ -69,3 +73,43 @@ def test_arrays_and_frames_come_back_as_they_went(tiny, model):
 def test_mistakes(tiny, options, batch, cause):
     with pytest.raises(pentode.PentodeError, match=cause):
         pentode.BatchMap(tiny, **options)(batch)
+
+
+def test_a_replaced_model_is_seen(tiny, tmp_path):
+    import datasets
+
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    datasets.Dataset.from_dict({"text": texts(3)}).save_to_disk(tmp_path / "rows")
+    rows, kept = datasets.load_from_disk(tmp_path / "rows"), pentode.BatchMap(folder, device="cpu", max_new_tokens=4)
+    seen = []
+    for sign in (1, -1):
+        other = copy_of_tiny(tmp_path / str(sign), edit=lambda tensors, sign=sign: tensors["lm_head.weight"].mul_(sign))
+        shutil.copy(other / "model.safetensors", folder)
+        seen.append([x.text for x in pentode.load(folder, device="cpu").generate(texts(3), max_new_tokens=4)])
+        assert pentode.BatchMap(folder, device="cpu", max_new_tokens=4)({"text": texts(3)})["output"] == seen[-1]
+        assert list(rows.map(kept, batched=True)["output"]) == seen[-1]
+    assert seen[0] != seen[1]
+
+
+def test_a_push_to_the_hub_is_seen(tiny, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with serving(monkeypatch, tmp_path / "cache") as hub:
+        for count in (1, 2):
+            (folder / "generation_config.json").write_text(
+                json.dumps({"min_new_tokens": count, "max_new_tokens": count})
+            )
+            hub.push("tests/tiny", folder)
+            (answer,) = pentode.BatchMap("tests/tiny", device="cpu")({"text": ["w5"]})["output"]
+            assert len(answer.split()) == count
+
+
+def test_the_checkpoints_settings_decide_the_columns(tiny, tmp_path, job):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"num_beams": 3, "num_return_sequences": 2, "max_length": 4}')
+    wanted = [x.text for x in pentode.load(folder, device="cpu").generate("w5")]
+    mapped = pentode.BatchMap(folder, device="cpu")({"text": ["w5"]})
+    assert mapped["output_1"] + mapped["output_2"] == wanted
+    assert job("generate", "w5", model=folder)[1].splitlines() == wanted
+    assert job("generate", "w5", "--output", "-", model=folder)[1] == "\t".join(wanted) + "\n"
+    assert "output" in pentode.BatchMap(folder, device="cpu", generation_config={"max_length": 3})({"text": ["w5"]})
+    assert len(job("generate", "w5", "--generation-config", '{"max_length": 3}', model=folder)[1].splitlines()) == 1

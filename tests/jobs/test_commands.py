@@ -162,9 +162,9 @@ def test_a_terminal_gets_a_bar(job, monkeypatch):
         ("generate --input in.jsonl --output out.parquet", "pip install pyarrow"),
         ("generate w5 --input in.jsonl", "one or the other"),
         ("score --input in.jsonl", "one kind of target"),
-        ("encode --input in.jsonl --pooling max", "unknown pooling"),
+        ("encode --input in.jsonl --pooling median", "unknown pooling"),
         ("encode --input in.jsonl --output out.safetensors", "cannot be .safetensors"),
-        ("encode w5 --normalize --output out.npy", "--normalize is for jobs"),
+        ("encode w5 --template x --output out.npy", "--template is for jobs"),
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_nothing(job, monkeypatch, arguments, cause):

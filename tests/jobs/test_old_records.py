@@ -4,23 +4,14 @@ Each case has the command, and the files as that release left them, with a chara
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from pentode.jobs.tasks import Loading
-
 CASES = json.loads((Path(__file__).parents[1] / "data" / "jobs" / "version-1.json").read_text())
-
-
-@pytest.fixture(autouse=True)
-def recorded_tokenizer(monkeypatch):
-    """These tests are of rows, whichever way a tokenizer's digest is made."""
-    record, identity = json.loads(CASES["resumed"]["bad row"]["files"]["out.jsonl.pentode-resume"]), Loading.identity
-    digest = {"the tokenizer": record["identity"]["the tokenizer"]}
-    monkeypatch.setattr(Loading, "identity", lambda loading: identity(loading) | digest)
 
 
 def restored(case):
@@ -57,3 +48,26 @@ def test_the_counts_say_which_rows_they_cover(job):
     command, _ = restored(CASES["resumed"]["bad row"])
     said = job(*command, "--resume")[2]
     assert ("1 of 4 rows have no answer" in said, "2 of the last 2 rows have a cut answer" in said) == (True, True)
+
+
+def test_it_goes_on_with_its_recorded_options_and_not_the_checkpoints(job, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "generation_config.json").write_text(
+        '{"num_beams": 3, "num_return_sequences": 2, "bad_words_ids": [[5]]}'
+    )
+    command, output = restored(CASES["resumed"]["bad row"])
+    assert job(*command, "--resume", model=folder)[0] == 0
+    resumed = content_of(output)
+    assert job(*command, "--overwrite")[0] == 0
+    assert resumed == content_of(output)
+
+
+def test_plain_means_are_not_mixed_with_a_models_own_vectors(job, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    listed = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling" / "config.json").write_text("{}")
+    status, _, said = job(*restored(CASES["resumed"]["vectors"])[0], "--resume", model=folder)
+    assert (status, "modules.json" in said, "--overwrite" in said) == (2, True, True)

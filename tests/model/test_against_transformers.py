@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.checkpoints import random_t5
+from support.checkpoints import ending_t5, random_t5
 from support.rig import assert_close
 
 import pentode
@@ -45,13 +45,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    """Its end token is likely enough for sequences to end at many lengths."""
-    model = random_t5(folder, seed=3, feed_forward_proj="gated-gelu")
-    model.shared.weight[1] = model.shared.weight[2:].topk(9, 0).values.mean(0) * torch.randn(64).sign()
-    model.shared.weight[:] *= 0.5
-    model.decoder.final_layer_norm.weight[:] = 3 * torch.randn(64)
-    model.save_pretrained(folder)
-    return model
+    return ending_t5(folder)
 
 
 @pytest.mark.parametrize(
@@ -128,3 +122,20 @@ def test_a_mask_hides_only_what_it_says(folder, reference, device):
     model = pentode.load(folder, device=device, dtype="float32")
     assert_close(model.encode(ids, mask).cpu(), reference.encoder(ids, mask).last_hidden_state, 2e-5)
     assert_close(model.encode(ids).cpu(), reference.encoder(ids).last_hidden_state, 2e-5)
+
+
+@pytest.mark.parametrize("slots", [64, 2], ids=["all at once", "in turns"])
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_mask_has_the_last_word_in_generate_and_score(folder, reference, device, monkeypatch, num_beams, slots):
+    """Its pad id is 0. A hole keeps its neighbours apart."""
+    ids = torch.tensor([[5, 0, 9, 1, 0, 0], [0, 0, 7, 8, 9, 1], [3, 4, 5, 6, 7, 1], [9, 9, 5, 60, 7, 1]] * 2)
+    mask = torch.tensor([[1, 1, 1, 1, 1, 0], [0, 1, 1, 1, 1, 1], [1, 0, 0, 0, 1, 1], [0, 0, 1, 0, 1, 0]] * 2)
+    model = pentode.load(folder, device=device, dtype="float32")
+    monkeypatch.setattr(model._network.backend, "max_slots", slots)
+    options = {"attention_mask": mask, "min_new_tokens": 6, "max_new_tokens": 6, "num_beams": num_beams}
+    wanted = reference.generate(ids, **options)[:, 1:]
+    results = model.generate(ids, **options)
+    assert [result.ids for result in results] == wanted.tolist()
+    odds = reference(ids, mask, labels=wanted.contiguous()).logits.log_softmax(-1).gather(2, wanted[..., None])[..., 0]
+    assert_close(torch.stack(model.score(ids, wanted, attention_mask=mask)).cpu(), odds, 2e-5)
+    assert_close(torch.tensor([result.score for result in results]), odds.sum(1) / (1 if num_beams == 1 else 6), 2e-5)

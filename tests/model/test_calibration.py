@@ -16,9 +16,11 @@ from pentode.formats import Q4_0, Q8_0
 from pentode.quantize import samples, text
 from pentode.quantize.compensation import compensated_blocks
 from pentode.quantize.objective import Residual, objective_of
+from pentode.t5.config import parse_config
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5, 2)
+CONFIG = parse_config({"model_type": "t5", "vocab_size": 96}, {}, "a test")
 
 
 def words(count, length, seed=0):
@@ -121,12 +123,12 @@ def test_a_run_repeats_and_survives_inputs_that_are_all_zero(run, tmp_path, prom
 def test_marks_blank_lines_and_repeats_are_not_prompts(tmp_path):
     wanted, tokenizer = words(40, 30), open_tokenizer(add_word_tokenizer(tmp_path))
     (path := tmp_path / "windows.txt").write_bytes((2 * lines(wanted)).replace("\n", " \r\n\r\n").encode("utf-8-sig"))
-    assert text.read_prompts(str(path), tokenizer, 96) == [[*ids, 2] for ids in wanted]
+    assert text.read_prompts(str(path), tokenizer, CONFIG) == [[*ids, 2] for ids in wanted]
 
 
 def test_a_long_file_is_sampled_throughout(tmp_path, prompts, monkeypatch, caplog):
     monkeypatch.setattr(text, "_MOST_TOKENS", 320)
-    chosen = text.read_prompts(str(prompts), open_tokenizer(add_word_tokenizer(tmp_path)), 96)
+    chosen = text.read_prompts(str(prompts), open_tokenizer(add_word_tokenizer(tmp_path)), CONFIG)
     places = {words(40, 30).index(ids[:-1]) for ids in chosen}
     assert len(places) == 10
     assert min(places) < 20 < max(places)
@@ -136,7 +138,7 @@ def test_a_long_file_is_sampled_throughout(tmp_path, prompts, monkeypatch, caplo
 def assert_refused(run, tmp_path, model, prompts, said):
     (path := tmp_path / "old.gguf").write_text("old")
     before = {*tmp_path.iterdir()}
-    status, output, error = run("quantize", model, path, "--quant=q4_0", "--calibrate", prompts)
+    status, output, error = run("quantize", model, path, "--quant=q4_0", "--overwrite", "--calibrate", prompts)
     assert (status, output, path.read_text(), {*tmp_path.iterdir()}) == (2, "", "old", before)
     assert said in error
     assert error.count("\n") == 1

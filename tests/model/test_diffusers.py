@@ -211,6 +211,15 @@ def test_a_move_does_not_need_the_file(t5, tmp_path):
     assert torch.equal(encoder.to("meta").to_empty(device=DEVICE)(IDS)[0], before)
 
 
+def test_a_move_does_not_take_other_weights(tmp_path):
+    random_t5(tmp_path / "first")
+    random_t5(tmp_path / "second", seed=1)
+    encoder = load(tmp_path / "first")
+    (tmp_path / "first" / "model.safetensors").write_bytes((tmp_path / "second" / "model.safetensors").read_bytes())
+    with pytest.raises(ValueError, match="was overwritten"):
+        encoder.to(torch.float16)(IDS)
+
+
 def test_quantising_again_is_not_silent(t5, caplog):
     encoder = load(t5.folder, quant="q8_0")
     assert_close(encoder(IDS)[0], load(t5.gguf)(IDS)[0], FLOAT)

@@ -3,6 +3,7 @@
 import json
 import re
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -72,6 +73,32 @@ def test_float8(tmp_path, device, dtype, scale_name):
     check(saved, model)
 
 
+def test_a_wider_layer_among_float8_may_have_a_scale_of_1(tmp_path):
+    model, tensors = random_t5(tmp_path), {}
+    for name, weight in encoder_of(model).items():
+        dtype, scale = (torch.float8_e4m3fn, 0.5) if "SelfAttention" in name else (torch.float16, 1.0)
+        tensors |= {name: (weight / scale).to(dtype), name[:-6] + "scale_weight": torch.tensor(scale)}
+        weight.copy_(tensors[name].float() * scale)
+    save_file(tensors, path := tmp_path / "t5.safetensors")
+    check(path, model)
+
+
+@pytest.mark.parametrize("prefix", ["", "text_encoders.t5xxl.transformer."])
+def test_a_gguf_with_no_metadata(tmp_path, prefix):
+    model, writer = random_t5(tmp_path, feed_forward_proj="gated-gelu"), gguf.GGUFWriter(tmp_path / "t5.gguf", "")
+    writer.kv_data[0].clear()
+    for name, weight in encoder_of(model).items():
+        writer.add_tensor(prefix + name, weight.numpy())
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    check(tmp_path / "t5.gguf", model)
+
+
 def test_a_later_call_in_the_same_buffers_leaves_no_trace(tmp_path, device):
     model = random_t5(tmp_path)
     loaded, ids = pentode.load(tmp_path, device=device, dtype="float32"), torch.tensor([SOURCE, SOURCE[::-1]])
@@ -86,7 +113,7 @@ QUERY = "encoder.block.0.layer.0.SelfAttention.q"
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda held: held | {f"{QUERY}.scale_weight": torch.ones(1)}, f"Unexpected: {QUERY}.scale_weight"),
+        (lambda held: held | {f"{QUERY}.scale_weight": 2 * torch.ones(1)}, f"Unexpected: {QUERY}.scale_weight"),
         (lambda held: held | {f"{QUERY}.weight": torch.ones(32, 64).char()}, "weight is int8"),
         (
             lambda held: (

@@ -16,10 +16,17 @@ LOCAL = [pytest.param(case, id=case["model"]) for case in ANSWERS["cases"] if ca
 HUB = [pytest.param(case, id=case["model"]) for case in ANSWERS["cases"] if not case.get("local")]
 
 
+def log_probabilities(model, source, target):
+    """A random model may write pad ids, which `score` would drop."""
+    if model._network.config.pad_token in (target[0], target[-1]):
+        return model.logits(source, target).log_softmax(-1)[range(len(target)), target]
+    return model.score([source], [target])[0]
+
+
 def check_rows(model, rows, max_new_tokens):
     sources = [row["source_ids"] for row in rows]
     encoded = model.encode(sources).cpu()
-    scored = model.score(sources, [row["greedy_ids"] for row in rows])
+    scored = [log_probabilities(model, row["source_ids"], row["greedy_ids"]) for row in rows]
     greedy = model.generate(sources, max_new_tokens=max_new_tokens)
     search = {"num_beams": ANSWERS["num_beams"], "length_penalty": ANSWERS["length_penalty"]}
     beams = model.generate(sources, max_new_tokens=max_new_tokens, **search)

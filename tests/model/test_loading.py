@@ -6,7 +6,8 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny
+from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny, random_t5
+from support.rig import assert_close
 
 import pentode
 
@@ -110,18 +111,38 @@ def test_the_generation_config_has_the_last_word_on_special_ids(tmp_path):
     assert (result.ids, result.finish_reason) == ([first], "stop")
 
 
-def test_what_may_change_the_answer_is_said(tmp_path, caplog):
+def test_a_lost_head_is_noticed(tmp_path, caplog):
     config = {"tie_word_embeddings": True, "scale_decoder_outputs": False}
-    folder = copy_of_tiny(tmp_path, config, edit=lambda tensors: tensors.pop("lm_head.weight"))
-    (folder / "generation_config.json").write_text(json.dumps({"forced_bos_token_id": 0, "num_beams": 1}))
-    pentode.load(folder, device="cpu")
+    pentode.load(copy_of_tiny(tmp_path, config, edit=lambda tensors: tensors.pop("lm_head.weight")), device="cpu")
     assert "its own head is lost" in caplog.text
-    assert f"of {folder}: forced_bos_token_id\n" in caplog.text
 
 
-def test_stacks_with_different_embeddings_are_refused(tmp_path):
-    folder = copy_of_tiny(tmp_path, edit=lambda tensors: tensors.update({"shared.weight": tensors["lm_head.weight"]}))
-    assert "decoder.embed_tokens.weight differs" in refusal(folder)
+@pytest.mark.parametrize("own", [["encoder"], ["decoder"], ["encoder", "decoder"]], ids=str)
+def test_a_stack_may_have_an_embedding_of_its_own(tmp_path, own):
+    model = random_t5(tmp_path)
+    for stack in own:
+        getattr(model, stack).embed_tokens.weight = torch.nn.Parameter(torch.randn(70, 64), requires_grad=False)
+    model.save_pretrained(tmp_path)
+    wanted = model(torch.tensor([SOURCE]), labels=torch.tensor([TARGET])).logits[0]
+    assert_close(logits_of(tmp_path), wanted, 2e-5)
+
+
+@pytest.mark.parametrize("filename", ["model.fp16.safetensors", "named.safetensors"])
+def test_weights_under_another_name(tmp_path, filename):
+    folder = copy_of_tiny(tmp_path, {"transformers_weights": filename if "named" in filename else None})
+    (folder / "model.safetensors").rename(folder / filename)
+    assert torch.equal(logits_of(folder), logits_of(TINY))
+
+
+def test_a_broken_link_is_not_an_absent_file(tmp_path):
+    folder = copy_of_tiny(tmp_path)
+    (folder / "generation_config.json").symlink_to(tmp_path / "blob")
+    assert "generation_config.json is a link to a file that is missing" in refusal(folder)
+
+
+def test_many_missing_tensors_make_a_short_error(tmp_path):
+    message = refusal(copy_of_tiny(tmp_path, {"num_layers": 1024}))
+    assert (len(message) < 1000, "and 9,193 more" in message) == (True, True)
 
 
 def test_an_encoder_alone(tmp_path):
@@ -251,3 +272,9 @@ def test_damaged_weights_are_an_error_and_not_an_answer(tmp_path, device, quant,
         model.generate([SOURCE], max_new_tokens=4, num_beams=num_beams)
     with pytest.raises(ValueError, match="produced NaN"):
         model.score([SOURCE], [TARGET])
+    for call in (model.encode, model.embed, lambda sources: model.logits(sources[0], TARGET)):
+        with pytest.raises(ValueError, match="produced NaN"):
+            call([SOURCE])
+    with pytest.raises(ValueError, match=r"wo\.weight holds NaN"):
+        model.save(tmp_path / "saved.gguf")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -30,11 +30,54 @@ def test_every_form_of_input_gives_the_same_answer(model):
         assert model.generate(inputs, max_new_tokens=5) == wanted
 
 
-def test_a_tokenizers_padding_is_not_part_of_the_input(model):
-    padded, plain = torch.tensor([[7, 2, 1, 1], [7, 8, 1, 1]]), [[7, 2], [7, 8, 1, 1]]
+def test_padding_at_either_end_is_dropped(model):
+    """Its pad id is 1."""
+    padded, plain = (
+        torch.tensor([[7, 2, 1, 1], [1, 1, 7, 2], [1, 7, 8, 1], [7, 1, 8, 2]]),
+        [[7, 2], [7, 2], [7, 8], [7, 1, 8, 2]],
+    )
     assert model.generate(padded, max_new_tokens=5) == model.generate(plain, max_new_tokens=5)
-    assert torch.equal(*(torch.cat(model.score(inputs, ["w5"] * 2)) for inputs in (padded, plain)))
-    assert model.generate([[7, 8]], max_new_tokens=5) != model.generate(plain[1:], max_new_tokens=5)
+    assert model.generate([[7, 8, 2]], max_new_tokens=5) != model.generate(plain[3:], max_new_tokens=5)
+    assert [*model.stream([1, 7, 2, 1], max_new_tokens=5)] == [*model.stream([7, 2], max_new_tokens=5)] != []
+    labels = [[7, 2, -100, -100], [-100, 1, 7, 2], [1, 7, 8, 1], [7, 1, 8, 2]]
+    assert torch.equal(torch.cat(model.score(padded, labels)), torch.cat(model.score(plain, plain)))
+    assert model.encode(padded).shape[1] == len(model.logits(padded[0], padded[0])) == 4
+    assert not torch.equal(model.encode(padded[:1])[0, :2], model.encode(plain[:1])[0])
+
+
+def test_an_end_token_that_is_also_the_pad_stays(tmp_path):
+    model = pentode.load(copy_of_tiny(tmp_path), device="cpu", generation_config={"pad_token_id": 2})
+    wanted = model.logits([7, 2], [9, 2]).log_softmax(-1)[[0, 1], [9, 2]]
+    assert torch.equal(model.score([[2, 7, 2, 2]], [[9, 2, 2, -100]])[0], wanted)
+
+
+def test_special_tokens_can_be_kept(model):
+    assert model.detokenize([5, 2], skip_special_tokens=False) == "w5</s>"
+    kept = {
+        "skip_special_tokens": False,
+        "do_sample": True,
+        "temperature": 1e3,
+        "top_k": 0,
+        "seed": 0,
+        "max_new_tokens": 600,
+    }
+    (result,) = model.generate("w5", **kept)
+    assert "".join(model.stream("w5", **kept)) == result.text
+    assert result.text.endswith("</s>")
+
+
+def test_text_that_the_vocabulary_lacks_is_reported_once(model, caplog):
+    model.generate(" ".join(["w5"] * 20 + ["?"]), max_new_tokens=1)
+    assert not caplog.text
+    model.generate(["w5 w6 今天天气很好", "你好"], max_new_tokens=1)
+    assert caplog.text.count("cannot read") == 1
+    assert "今天" not in caplog.text
+
+
+def test_large_logits_are_an_ordinary_tensor(model):
+    logits = model.logits([7, 2], [5] * 16384)
+    first = logits[0].clone()
+    assert torch.equal(logits.resize_(20000, 96)[0], first)
 
 
 def test_no_inputs(model):
@@ -52,7 +95,7 @@ def test_spare_ids_have_no_text(model):
 
 def test_many_inputs_come_back_in_order(model):
     draw = random.Random(0)
-    sources = [[draw.randrange(96) for _ in range(draw.randint(1, 90))] for _ in range(300)]
+    sources = [[draw.randrange(2, 96) for _ in range(draw.randint(1, 90))] for _ in range(300)]
     together = model.generate(sources, max_new_tokens=6)
     encoded, scored = model.encode(sources), model.score(sources, ids_of(together))
     for index in range(0, 300, 23):
@@ -122,7 +165,9 @@ def test_torch_settings_change_nothing(model):
         (lambda m: m.generate([[5, 96]]), ValueError, "input 0 holds id 96, outside the vocabulary"),
         (lambda m: m.encode([[5], [-1]]), ValueError, "input 1 holds id -1"),
         (lambda m: m.logits([5], [2**40]), ValueError, "target_ids holds id"),
-        (lambda m: m.score([[5]], [[-100]]), ValueError, "target 0 holds id -100"),
+        (lambda m: m.score([[5]], [[5, -100, 2]]), ValueError, "target 0 holds id -100"),
+        (lambda m: m.score([[5]], [[-100, 1]]), ValueError, "target 0 holds only padding"),
+        (lambda m: m.generate([[5, 2]], attention_mask=[[0, 0]]), ValueError, "hides all of input 0"),
         (lambda m: m.detokenize([96]), ValueError, "outside the vocabulary"),
         (lambda m: m.generate([[]]), ValueError, "is empty"),
         (lambda m: m.generate([[5] * 16385]), ValueError, "16385 tokens and the limit is 16384"),

@@ -17,7 +17,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 import pentode
 from pentode.files.gguf_writer import write_gguf
-from pentode.files.source import open_source
+from pentode.files.locate import locate
 from pentode.files.tokenizer import embedded_tokenizer, gguf_tokenizer, open_tokenizer
 
 TEXTS = texts_of(AWKWARD)
@@ -446,7 +446,7 @@ def test_damage_ends_in_a_clear_error_or_a_clean_load(tmp_path, capfd):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
 def test_t5s_own_files(tmp_path, name):
-    source = open_source(name)
+    source = locate(name).folder
     theirs = sentencepiece.SentencePieceProcessor(str(source.require("spiece.model")))
     shutil.copy(source.require("tokenizer.json"), tmp_path)
     whole = open_tokenizer(name)
@@ -465,7 +465,7 @@ def test_t5s_own_files(tmp_path, name):
 
 @pytest.mark.hub
 def test_robertas_vocab_json_and_merges(tmp_path):
-    source = open_source("FacebookAI/roberta-base")
+    source = locate("FacebookAI/roberta-base").folder
     for name in ("vocab.json", "merges.txt"):
         shutil.copy(source.require(name), tmp_path)
     ours, theirs = open_tokenizer(tmp_path), tokenizers.Tokenizer.from_file(str(source.require("tokenizer.json")))

@@ -53,7 +53,7 @@ def test_what_gguf_has_no_key_for_is_kept(tmp_path, caplog):
     again = pentode.load(tmp_path / "saved.gguf", device="cpu")
     wanted = original(torch.tensor([SOURCE]), decoder_input_ids=torch.tensor([[0, *TARGET[:-1]]])).logits[0]
     assert_close(again.logits(SOURCE, TARGET), wanted, 2e-5)
-    assert (again._network.config.end_token, again._network.config.pad_token) == (5, -100)
+    assert (again._network.config.end_tokens, again._network.config.pad_token) == ((5,), -100)
     assert "llama.cpp assumes another activation" in caplog.text
 
 
@@ -112,9 +112,18 @@ def test_a_later_version_is_refused(tmp_path):
 def test_damaged_weights_leave_the_old_file(run, tmp_path, name, value):
     folder = copy_of_tiny(tmp_path, edit=lambda tensors: tensors[name].view(-1)[-3].fill_(value))
     (path := tmp_path / "old.gguf").write_text("old")
-    status, _, said = run("quantize", folder, path, "--quant", "q4_0")
+    status, _, said = run("quantize", folder, path, "--quant", "q4_0", "--overwrite")
     assert (status, path.read_text(), {*tmp_path.iterdir()}) == (2, "old", {folder, path})
     assert f"{name} holds NaN" in said
+
+
+def test_only_overwrite_replaces_a_file(run, tmp_path):
+    (path := tmp_path / "old.gguf").write_text("old")
+    status, _, said = run("quantize", TINY, path, "--quant", "q8_0")
+    assert (status, path.read_text(), "--overwrite" in said) == (2, "old", True)
+    assert run("quantize", TINY, path, "--quant", "q8_0", "--overwrite")[0] == 0
+    assert "the model itself" in run("quantize", tmp_path, path, "--quant", "q4_0", "--overwrite")[2]
+    assert tensors_of(path)["enc.blk.0.attn_q.weight"].tensor_type.name == "Q8_0"
 
 
 @pytest.mark.parametrize("room", [100, 50_000])

@@ -33,6 +33,16 @@ def random_t5(folder, seed=0, family="T5", **fields):
     return model
 
 
+def ending_t5(folder):
+    """Its end token is likely enough for sequences to end at many lengths."""
+    model = random_t5(folder, seed=3, feed_forward_proj="gated-gelu")
+    model.shared.weight[1] = model.shared.weight[2:].topk(9, 0).values.mean(0) * torch.randn(64).sign()
+    model.shared.weight[:] *= 0.5
+    model.decoder.final_layer_norm.weight[:] = 3 * torch.randn(64)
+    model.save_pretrained(folder)
+    return model
+
+
 def tensors_of(path):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 

@@ -9,7 +9,7 @@ from support.checkpoints import random_t5
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
-HUB_IDS = "google/flan-t5-base", "google/flan-t5-small", "castorini/monot5-base-msmarco"
+HUB_IDS = "google/flan-t5-base", "google/flan-t5-small"
 
 
 def blocks(page, language):

@@ -13,6 +13,7 @@ from pentode.bench.rival import RIVAL, load_rival, rival_runner
 from pentode.bench.timing import Runner, Spread, repeated, seconds_of, time_in_turns
 from pentode.bench.workloads import SHAPES, WORDS, Workload, pentode_runner, shortfall, workload, workload_cost
 from pentode.core.errors import ModelError
+from pentode.files.assets import Assets
 from pentode.files.stored import Blocks
 from pentode.formats import WritableFormat
 from pentode.model.load import model_of
@@ -37,10 +38,11 @@ class ModelBench:
 
     def __init__(self, source: str, quant: WritableFormat | None, device: torch.device, dtype: torch.dtype) -> None:
         self._source, self._quant, self._device, self._dtype = source, quant, device, dtype
-        self._checkpoint, self._tokenizer = open_checkpoint(source)
+        self._checkpoint, assets = open_checkpoint(source)
+        self._assets = Assets(assets.tokenizer)  # decoding is greedy, whatever the checkpoint's own settings
         self._config = config = self._checkpoint.config
         self._workloads = {
-            name: workload(lengths, new_tokens, words=min(config.vocabulary, WORDS), end_token=config.end_token)
+            name: workload(lengths, new_tokens, words=min(config.vocabulary, WORDS), end_token=config.end_tokens[0])
             for name, (lengths, new_tokens) in SHAPES.items()
             if self._checkpoint.has_decoder or not new_tokens
         }
@@ -53,7 +55,7 @@ class ModelBench:
     def run(self, names: list[str], announce: Callable[[str], None]) -> list[Result]:
         """In stages, each of which loads what it compares with and then frees it: a large model has little room."""
         announce("Loading the model")
-        model = model_of(self._checkpoint, self._tokenizer, backend_for(self._device), self._quant, self._dtype)
+        model = model_of(self._checkpoint, self._assets, backend_for(self._device), self._quant, self._dtype)
         timed = self._time(model, names, announce)
         qualities = {}
         if not self._is_exact:
@@ -101,13 +103,15 @@ class ModelBench:
 
     def _measure_quality(self, model: Model, names: list[str]) -> dict[str, dict[str, float]]:
         backend = backend_for(self._device)
-        original = model_of(self._checkpoint, self._tokenizer, backend, None, torch.float32, expands=True)
+        original = model_of(self._checkpoint, self._assets, backend, None, torch.float32, expands=True)
         prompts: Any = _PROMPTS
-        if self._tokenizer is None:
+        if self._assets.tokenizer is None:
             self.notes.append("The model has no tokenizer, so quality is the encoder's alone, on random ids.")
             prompts = [self._workloads["encode"].sources]
         measures = {
-            name: quality.of_answers if self._tokenizer and self._workloads[name].new_tokens else quality.of_embeddings
+            name: quality.of_answers
+            if self._assets.tokenizer and self._workloads[name].new_tokens
+            else quality.of_embeddings
             for name in names
         }
         figures = {measure: measure(original, model, prompts).figures for measure in set(measures.values())}
@@ -135,6 +139,6 @@ def _time_answers(calls: dict[str, Runner], device: torch.device) -> _Timed:
 def _error(twin: Network, work: Workload, answer: Any) -> float:
     """Of embeddings, the relative distance. Of ids, their shortfall."""
     if not work.new_tokens:
-        exact = Model(twin, None, torch.float32).encode(work.sources)
+        exact = Model(twin, Assets(), torch.float32).encode(work.sources)
         return float((answer - exact).norm() / exact.norm())
-    return shortfall(teacher_force(twin, work.sources, answer), answer, twin.config.end_token)
+    return shortfall(teacher_force(twin, work.sources, answer), answer, twin.config.end_tokens)

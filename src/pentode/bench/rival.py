@@ -49,7 +49,7 @@ def rival_runner(model: Any, work: Workload, config: Config) -> Runner:
     if not work.new_tokens:
         return torch.no_grad()(lambda: model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state)
     model.generation_config = GenerationConfig(
-        decoder_start_token_id=config.start_token, eos_token_id=config.end_token, pad_token_id=config.end_token
+        decoder_start_token_id=config.start_token, eos_token_id=[*config.end_tokens], pad_token_id=config.end_tokens[0]
     )
     lengths = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens}
     return lambda: model.generate(input_ids=ids, attention_mask=mask, **lengths)[:, 1:].tolist()

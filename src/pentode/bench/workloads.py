@@ -55,14 +55,14 @@ def pentode_runner(model: Model, work: Workload, **options: Any) -> Runner:
     return run
 
 
-def shortfall(logits: Tensor, answers: list[list[int]], end_token: int = END_TOKEN) -> float:
+def shortfall(logits: Tensor, answers: list[list[int]], end_tokens: Sequence[int] = (END_TOKEN,)) -> float:
     """The most by which an id's logit falls short of the best, as a share of the best's lead over the mean.
 
     `logits` are a reference's after the same ids, and are overwritten. The ids cannot just be compared with the
     reference's own: after one near tie, two right answers part for good.
     """
     mean = logits.mean(1)
-    logits[:, end_token] = -math.inf  # which the forced length bars
+    logits[:, [*end_tokens]] = -math.inf  # which the forced length bars
     best, chosen = logits.amax(1), logits.gather(1, torch.tensor(answers, device=logits.device).view(-1, 1))[:, 0]
     return float(((best - chosen) / (best - mean)).max())
 

@@ -36,6 +36,7 @@ def bench(
     compiles: Annotated[bool, Option("--compile", help="Also time operators under torch.compile.")] = False,
     json: Annotated[Path | None, Option(metavar="FILE", help="Write every figure to a .json file.")] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the roofline, as .png, .svg or .pdf.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace those files if they exist.")] = False,
 ) -> None:
     """Time operators or a model beside PyTorch and this machine's limits, and check their results."""
     import torch  # these load here, and not for --help
@@ -60,7 +61,7 @@ def bench(
     if lists:
         print(*names, sep="\n")
         return
-    _require_outputs(json, plot)
+    _require_outputs(json, plot, overwrite)
     place, block_format = resolve_device(device), None if quant is None else named_format(quant, FORMATS)
     if place.type not in _WIDTHS:
         raise DeviceError(f"Pentode has no kernels to time on {place}: give --device cpu")
@@ -97,7 +98,7 @@ def _chosen(pattern: str, names: Collection[str]) -> list[str]:
     raise ArgumentError(f"no case matches {pattern!r}: {cure}")
 
 
-def _require_outputs(json: Path | None, plot: Path | None) -> None:
+def _require_outputs(json: Path | None, plot: Path | None, overwrite: bool) -> None:
     from pentode.bench.plot import SUFFIXES, require_matplotlib
     from pentode.files.output import require_writable
 
@@ -106,7 +107,7 @@ def _require_outputs(json: Path | None, plot: Path | None) -> None:
         if path is not None:
             if path.suffix.lower() not in suffixes:
                 raise ArgumentError(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
-            require_writable(path)
+            require_writable(path, overwrite)
     if plot:
         require_matplotlib()
 

@@ -7,8 +7,8 @@ from typer import Option
 
 import pentode
 from pentode.cli import job
-from pentode.cli.options import Device, Dtype, ModelName, Quant, Texts, TokenizerName
-from pentode.core.errors import ArgumentError, ModelError
+from pentode.cli.options import Adapter, Device, Dtype, ModelName, Quant, Revision, Texts, TokenizerName, load_arguments
+from pentode.core.errors import ArgumentError
 from pentode.files.output import require_writable, whole_file
 
 
@@ -19,6 +19,8 @@ def encode(
     device: Device = None,
     dtype: Dtype = None,
     tokenizer: TokenizerName = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
     input: job.Input = None,
     output: Annotated[
         Path | None, Option(metavar="FILE", help="For texts, .safetensors or .npy. For a job, .npy or a table.")
@@ -33,36 +35,32 @@ def encode(
     resume: job.Resume = False,
     overwrite: job.Overwrite = False,
     pooling: Annotated[
-        str | None, job.flag(help="A row's vector is the mean of its tokens' (the default), or the first.")
+        str | None, job.flag(help="mean, first, last or max, in place of the model's own pooling or the mean.")
     ] = None,
-    normalize: Annotated[bool, job.flag("--normalize", help="Scale each vector to length 1.")] = False,
+    normalize: Annotated[
+        bool | None, job.flag(help="Scale each vector to length 1.", show_default="the model's")
+    ] = None,
 ) -> None:
     """Write the encoder's output for each text, padded with zeros, or one pooled vector for each row of a file."""
     given = dict(locals())
-    if not texts or pooling:
+    if not texts or pooling or normalize is not None:
         from pentode.jobs.tasks import Encode  # PyTorch loads here, and not for --help
 
-        job.run_job(given, Encode(pooling or "mean", normalize))
+        job.run_job(given, Encode(pooling, normalize))
         return
-    if misplaced := job.first_given(
-        given, [x for x in (*job.JOB_FLAGS, "normalize") if x not in ("output", "overwrite")]
-    ):
+    if misplaced := job.first_given(given, [x for x in job.JOB_FLAGS if x not in ("output", "overwrite")]):
         raise ArgumentError(f"{misplaced} is for jobs: leave out the texts, or give --pooling for one vector each")
     if output is None:
         raise ArgumentError("encode needs somewhere to write: give a .safetensors or .npy file as --output")
     if (suffix := output.suffix.lower()) not in (".safetensors", ".npy"):
         raise ArgumentError(f"--output must end in .safetensors or .npy, but is {output}")
-    require_writable(output)
-    if output.exists() and not overwrite:
-        raise ArgumentError(f"{output} exists: give --overwrite to replace it")
+    require_writable(output, overwrite)
     import numpy as np  # these load here, and not for --help
     import safetensors.torch
     import torch
 
-    loaded = pentode.load(model, device=device, quant=quant, dtype=dtype, tokenizer=tokenizer)
+    loaded = pentode.load(model, **load_arguments(given))
     embeddings = loaded.encode(texts).cpu()
-    if embeddings.isnan().any():
-        raise ModelError("the model produced NaN: its weights may be damaged")
     with whole_file(output) as file:
         if suffix == ".npy":
             np.save(file, (embeddings.float() if embeddings.dtype == torch.bfloat16 else embeddings).numpy())

@@ -1,22 +1,23 @@
 """pentode inspect"""
 
+import json
 from collections.abc import Iterator
 
-from pentode.cli.options import ModelName
+from pentode.cli.options import Adapter, ModelName, Revision
 from pentode.cli.tables import Rows, print_sections, scaled
 
 
-def inspect(model: ModelName) -> None:
+def inspect(model: ModelName, revision: Revision = None, adapter: Adapter = None) -> None:
     """Show a model's architecture, formats, size and cost for each token, without loading its weights."""
-    print_sections(_sections(model))
+    print_sections(_sections(model, revision, adapter))
 
 
-def _sections(name: str) -> Iterator[tuple[str, Rows]]:
+def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[tuple[str, Rows]]:
     from pentode.model.opening import open_checkpoint  # these load here, and not for --help
     from pentode.t5 import census
 
-    checkpoint, tokenizer = open_checkpoint(name)
-    if tokenizer:
+    checkpoint, assets = open_checkpoint(name, revision=revision, adapter=adapter)
+    if tokenizer := assets.tokenizer:
         tokenizer.encode("")  # damage shows only when it is used
     config, has_decoder = checkpoint.config, checkpoint.has_decoder
     tables = "each layer" if checkpoint.has_bias_in_every_layer("encoder") else "each stack"
@@ -32,6 +33,10 @@ def _sections(name: str) -> Iterator[tuple[str, Rows]]:
         ("head", head if has_decoder else "none"),
     ]
     yield "architecture", architecture
+    if assets.generation:
+        yield "generation settings", [(setting, json.dumps(value)) for setting, value in assets.generation.items()]
+    if modules := assets.sentence_modules:
+        yield "sentence-transformers", [("modules", ", ".join(module.kind for module in modules.modules))]
 
     def size(tally: census.Tally) -> str:
         tensors = f"{tally.tensors} tensor{'s' * (tally.tensors > 1)}"

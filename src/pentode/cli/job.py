@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from pentode.cli.options import load_arguments
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import Template, input_template, require_used
 from pentode.jobs.formats import InputFormat, OutputFormat
@@ -40,8 +41,8 @@ def first_given(given: Mapping[str, Any], names: Sequence[str]) -> str | None:
 def run_job(given: Mapping[str, Any], task: "Task", targets: Sequence[Template] = ()) -> None:
     """`given` has the command's arguments, by name."""
     from pentode.jobs.job import Destination, Job  # these load here, and not for --help
+    from pentode.jobs.loading import Loading
     from pentode.jobs.source import Source
-    from pentode.jobs.tasks import Loading
 
     if given["texts"] and (misplaced := first_given(given, _OF_FILES)):
         raise ArgumentError(
@@ -53,7 +54,7 @@ def run_job(given: Mapping[str, Any], task: "Task", targets: Sequence[Template] 
     templates = [input_template(given["column"], given["template"]), *targets]
     require_used(given["column"], templates)
     Job(
-        Loading(given["model"], given["device"], given["quant"], given["dtype"], given["tokenizer"]),
+        Loading(given["model"], **load_arguments(given)),
         task,
         templates,
         Source(reads, given["texts"] or (), given["input_format"], given["encoding"], given["header"]),

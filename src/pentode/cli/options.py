@@ -1,8 +1,12 @@
 """The arguments of every command that runs a model."""
 
-from typing import Annotated
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from pentode.core.errors import ArgumentError
 
 ModelName = Annotated[str, Argument(help="A Hugging Face hub id, a folder, a GGUF or an encoder's one file.")]
 Texts = Annotated[list[str] | None, Argument(help="Inputs. With none, they come from --input or standard input.")]
@@ -10,3 +14,23 @@ Quant = Annotated[str | None, Option(help="Quantise while loading: q8_0 or q4_0.
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The GPU if there is one.")]
 Dtype = Annotated[str | None, Option(help="float32 (the CPU's default), bfloat16 (a GPU's) or float16.")]
 TokenizerName = Annotated[str | None, Option(help="A hub id, folder or tokenizer file, if not the model's own.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of a model on the hub.")]
+Adapter = Annotated[str | None, Option(help="The folder or hub id of a LoRA to merge.")]
+GenerationConfig = Annotated[
+    str | None, Option(metavar="JSON", help="Generation settings in place of the model's own; '{}' for none.")
+]
+
+
+def load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `pentode.load`, from a command's arguments."""
+    arguments = {name: given[name] for name in ("device", "quant", "dtype", "tokenizer", "revision", "adapter")}
+    return arguments | {"generation_config": parsed_settings(given.get("generation_config"))}
+
+
+def parsed_settings(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(
+            f"--generation-config must be a JSON object, such as '{{\"num_beams\": 4}}': {error}"
+        ) from None

@@ -1,13 +1,15 @@
 """pentode quantize"""
 
 import logging
+import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 import pentode
-from pentode.cli.options import ModelName, TokenizerName
+from pentode.cli.options import Adapter, GenerationConfig, ModelName, Revision, TokenizerName, parsed_settings
 from pentode.cli.tables import print_sections, scaled
 from pentode.core.errors import ArgumentError
 
@@ -24,13 +26,17 @@ def quantize(
     evaluate: Annotated[bool, Option("--evaluate", help="Then load both models, and measure what was lost.")] = False,
     device: Annotated[str | None, Option(help="Where to calibrate and evaluate. The GPU if there is one.")] = None,
     tokenizer: TokenizerName = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
+    generation_config: GenerationConfig = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a quantised GGUF that Pentode and llama.cpp run."""
     from rich.console import Console  # these load here, and not for --help
     from rich.progress import Progress
 
     from pentode.backends.select import backend_for, resolve_device
-    from pentode.files.source import local_file
+    from pentode.files.output import require_writable
     from pentode.formats import FORMATS, named_format
     from pentode.model.opening import open_checkpoint
     from pentode.model.saving import gguf_path
@@ -42,15 +48,20 @@ def quantize(
     from pentode.t5 import census
 
     block_format, path = named_format(quant, FORMATS), gguf_path(output)
-    if (source := local_file(model)) and path.exists() and source.samefile(path):
-        raise ArgumentError(f"{output} is the model itself, whose precision would be lost: write another file")
+    _require_another_file(path, model)
+    require_writable(path, overwrite)
     if device is not None:
         resolve_device(device)
-    checkpoint, text_codec = open_checkpoint(model, tokenizer)
+    settings = parsed_settings(generation_config)
+    checkpoint, assets = open_checkpoint(
+        model, tokenizer, revision=revision, adapter=adapter, generation_config=settings
+    )
+    _require_another_file(path, checkpoint.where)  # a folder may have stood for its one GGUF
+    text_codec = assets.tokenizer
     if (evaluate or calibrate is not None) and not text_codec:
         flag = "--evaluate" if calibrate is None else "--calibrate"
         raise ArgumentError(f"{flag} needs a tokenizer, and {model} has none: give --tokenizer")
-    prompts = [] if calibrate is None else read_prompts(calibrate, text_codec, checkpoint.config.vocabulary)
+    prompts = [] if calibrate is None else read_prompts(calibrate, text_codec, checkpoint.config)
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         calibrated = {}
@@ -62,7 +73,7 @@ def quantize(
                 progress.advance(task)
             progress.remove_task(task)
         task = progress.add_task("Quantising", total=len(checkpoint.names))
-        write_quantized(path, checkpoint, text_codec, block_format, calibrated, lambda: progress.advance(task))
+        write_quantized(path, checkpoint, assets, block_format, calibrated, lambda: progress.advance(task))
     sizes = {"original": census.total(checkpoint).nbytes, block_format.name: path.stat().st_size}
     print_sections([("size", [(name, scaled(nbytes, "B")) for name, nbytes in sizes.items()])])
 
@@ -73,3 +84,8 @@ def quantize(
         print_sections([(f"against the original, on {len(PROMPTS)} prompts", measured.formatted())])
         if measured.is_poor:
             log.warning("This is a large loss: check %s on your own task, or use more bits", output)
+
+
+def _require_another_file(output: Path, model: str) -> None:
+    if output.exists() and os.path.exists(source := os.path.expanduser(model)) and output.samefile(source):
+        raise ArgumentError(f"{output} is the model itself, whose precision would be lost: write another file")

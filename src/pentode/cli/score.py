@@ -6,7 +6,7 @@ from typer import Option
 
 import pentode
 from pentode.cli import job
-from pentode.cli.options import Device, Dtype, ModelName, Quant, Texts, TokenizerName
+from pentode.cli.options import Adapter, Device, Dtype, ModelName, Quant, Revision, Texts, TokenizerName, load_arguments
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import target_templates
 
@@ -24,6 +24,8 @@ def score(
     device: Device = None,
     dtype: Dtype = None,
     tokenizer: TokenizerName = None,
+    revision: Revision = None,
+    adapter: Adapter = None,
     input: job.Input = None,
     output: job.Output = None,
     column: job.Column = None,
@@ -52,6 +54,6 @@ def score(
         return
     if len(targets) not in (1, len(texts)):
         raise ArgumentError(f"give one --target, or one for each of the {len(texts)} texts, not {len(targets)}")
-    loaded = pentode.load(model, device=device, quant=quant, dtype=dtype, tokenizer=tokenizer)
+    loaded = pentode.load(model, **load_arguments(given))
     for by_token in loaded.score(texts, targets * (len(texts) // len(targets))):
         print(f"{float(by_token.sum()):.6g}")

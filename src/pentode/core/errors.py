@@ -1,5 +1,7 @@
 """Mistakes a user can mend. Each message is one line that names the cause and, where there is one, the cure."""
 
+from collections.abc import Sequence
+
 
 class PentodeError(Exception):
     """The base of every error that Pentode raises on purpose."""
@@ -23,6 +25,11 @@ class ModelNotFoundError(ModelError, FileNotFoundError):
 
 class DeviceError(PentodeError, ValueError):
     """A device or instruction set is absent or unusable."""
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """A few names and a count, so that a message stays short."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def first_line(error: BaseException) -> str:

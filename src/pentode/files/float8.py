@@ -16,21 +16,25 @@ _TABLES = "shared", "embed", "attention_bias"  # which a scaled file may leave u
 
 
 def with_scales(tensors: Mapping[str, Tensor], where: str) -> dict[str, Stored]:
-    """Any scale that is not one number for a float8 weight stays as it is, to be refused."""
+    """A float8 weight's scale is one number, and a wider weight's is 1. Any other stays as it is, to be refused."""
     weights: dict[str, Stored] = {name: x for name, x in tensors.items() if name != _MARKER}
     is_scaled = any(name.endswith(_WEIGHT_SCALES) for name in tensors)
     for name, data in tensors.items():
-        if data.dtype not in FLOAT8_FORMATS or not name.endswith(".weight"):
+        if not name.endswith(".weight"):
             continue
-        layer, scale = name.removesuffix("weight"), 1.0
+        layer, is_float8 = name.removesuffix("weight"), data.dtype in FLOAT8_FORMATS
         found = [layer + end for end in _WEIGHT_SCALES if layer + end in tensors]
-        if len(found) == 1 and tensors[found[0]].numel() == 1 and tensors[found[0]].is_floating_point():
-            scale = float(tensors[found[0]])
+        has_scale = len(found) == 1 and tensors[found[0]].numel() == 1 and tensors[found[0]].is_floating_point()
+        scale = float(tensors[found[0]]) if has_scale else 1.0
+        if not is_float8 and scale != 1:
+            continue
+        if has_scale:
             del weights[found[0]]
-        is_lost = is_scaled and not found and data.dim() == 2 and not any(word in name for word in _TABLES)
+        is_matrix = data.dim() == 2 and not any(word in name for word in _TABLES)
+        is_lost = is_float8 and is_scaled and is_matrix and not found
         if is_lost or not math.isfinite(scale):
             raise ModelError(f"{where}: the scale of {name} is missing or not finite")
         for end in _FOR_FLOAT8_ARITHMETIC:
             weights.pop(layer + end, None)
-        weights[name] = Float8(data, scale)
+        weights[name] = Float8(data, scale) if is_float8 else data
     return weights

@@ -11,13 +11,15 @@ from typing import BinaryIO
 from pentode.core.errors import ArgumentError
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, may_replace: bool = True) -> None:
     """To fail before long work."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise ArgumentError(f"cannot write {path}: it is not a plain file")
     if not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
         raise ArgumentError(f"cannot write {path}: its folder is missing or read-only")
+    if target.exists() and not may_replace:
+        raise ArgumentError(f"{path} exists: give --overwrite to replace it")
 
 
 @contextmanager

@@ -1,16 +1,12 @@
-"""Where a checkpoint's files are: in a folder, or on the Hugging Face hub."""
+"""A checkpoint's files, by name, and reading the small ones."""
 
 import json
 import os
-import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from pentode.core.errors import ArgumentTypeError, ModelError, ModelNotFoundError, first_line
-
-_FILE_ENDINGS = ".gguf", ".safetensors", ".pth"
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+from pentode.core.errors import ModelError, ModelNotFoundError, first_line
 
 
 class Source(ABC):
@@ -19,6 +15,10 @@ class Source(ABC):
     @abstractmethod
     def find(self, filename: str) -> Path | None:
         """A local path to the file, or None if the checkpoint has no such file."""
+
+    @abstractmethod
+    def filenames(self, folder: str = "") -> list[str]:
+        """Of the files in a folder, and not in the folders below it."""
 
     def is_here(self, filename: str) -> bool:
         """Whether the file is on this machine already."""
@@ -30,8 +30,17 @@ class Source(ABC):
             raise self.lacks(filename)
         return path
 
+    def settings(self, filename: str) -> dict[str, Any]:
+        """The object in a JSON file that the checkpoint need not have."""
+        return read_json(path) if (path := self.find(filename)) else {}
+
     def lacks(self, what: str) -> ModelNotFoundError:
         return ModelNotFoundError(f"{self.name} has no {what}")
+
+    def subfolder(self, folder: str) -> "Source":
+        if folder and {"..", ""} & set(folder.split("/")):
+            raise ModelError(f"{folder!r} is not a folder inside {self.name}")
+        return Subfolder(self, folder) if folder else self
 
 
 class Folder(Source):
@@ -39,7 +48,14 @@ class Folder(Source):
         self.name, self._path = str(path), path
 
     def find(self, filename: str) -> Path | None:
-        return self._path / filename if (self._path / filename).is_file() else None
+        if os.path.isfile(path := self._path / filename):
+            return path
+        if os.path.islink(path):  # as in a copy of a hub snapshot, made without its blobs
+            raise ModelNotFoundError(f"{path} is a link to a file that is missing")
+        return None
+
+    def filenames(self, folder: str = "") -> list[str]:
+        return sorted(path.name for path in (self._path / folder).glob("*") if path.is_file())
 
 
 class Subfolder(Source):
@@ -49,80 +65,19 @@ class Subfolder(Source):
     def find(self, filename: str) -> Path | None:
         return self._whole.find(f"{self._folder}/{filename}")
 
-    def lacks(self, what: str) -> ModelNotFoundError:
-        return self._whole.lacks(f"{what} in {self._folder}")
-
-
-class Hub(Source):
-    """Uses what is already downloaded without asking the hub, and takes every file from the same commit."""
-
-    def __init__(self, repository: str) -> None:
-        self.name = repository
-        self._commit: str | None = None
-        self._is_offline = False  # once the hub has failed to answer, the checkpoint is what was downloaded
-
-    def find(self, filename: str) -> Path | None:
-        known = self._cached(filename)
-        found = self._download(filename) if known is None and not self._is_offline else known
-        if not isinstance(found, str):  # the cache also remembers which files are absent
-            return None
-        self._commit = Path(found).parents[filename.count("/")].name
-        return Path(found)
+    def filenames(self, folder: str = "") -> list[str]:
+        return self._whole.filenames(f"{self._folder}/{folder}".rstrip("/"))
 
     def is_here(self, filename: str) -> bool:
-        return isinstance(self._cached(filename), str)
+        return self._whole.is_here(f"{self._folder}/{filename}")
 
     def lacks(self, what: str) -> ModelNotFoundError:
-        if self._is_offline:
-            return ModelNotFoundError(f"the hub cannot be reached, and the copy of {self.name} here has no {what}")
-        return super().lacks(what)
-
-    def _cached(self, filename: str) -> object:
-        from huggingface_hub import try_to_load_from_cache
-
-        try:
-            return try_to_load_from_cache(self.name, filename, revision=self._commit)
-        except (OSError, ValueError) as error:
-            raise self._unreachable(filename, error) from None
-
-    def _download(self, filename: str) -> str | None:
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return hf_hub_download(self.name, filename, revision=self._commit)
-        except errors.LocalEntryNotFoundError as error:
-            if self._commit is None:
-                raise self._unreachable(filename, error) from None
-            self._is_offline = True
-            return None
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # the hub client lets its HTTP library's own errors through
-            raise self._unreachable(filename, error) from None
-
-    def _unreachable(self, filename: str, error: Exception) -> ModelNotFoundError:
-        return ModelNotFoundError(
-            f"{self.name} is not a folder, and the Hugging Face hub did not give its {filename}: "
-            f"check the name, your login and your connection ({first_line(error)})"
-        )
+        return self._whole.lacks(f"{what} in {self._folder}")
 
 
 def local_file(name: object) -> Path | None:
     is_file = isinstance(name, str | os.PathLike) and os.path.isfile(path := os.path.expanduser(name))
     return Path(path) if is_file else None
-
-
-def open_source(source: str | os.PathLike[str]) -> Source:
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentTypeError(f"a checkpoint is named by a hub id or a path, not by {source!r}")
-    if source == "":
-        raise ModelNotFoundError("the checkpoint's name is empty: give a hub id or a folder")
-    path = Path(os.path.expanduser(source))
-    if os.path.isdir(path):
-        return Folder(path)
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith(_FILE_ENDINGS):
-        return Hub(source)
-    raise ModelNotFoundError(f"there is no folder or plain file {path}")
 
 
 def damaged(where: object, error: BaseException) -> ModelError:
@@ -146,12 +101,12 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not Unicode text: save it as UTF-8") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     text = read_text(path)
     try:
         content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {first_line(error)}") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} should hold a JSON object")
+    if not isinstance(content, kind):
+        raise ModelError(f"{path} should hold a JSON {'object' if kind is dict else 'list'}")
     return content

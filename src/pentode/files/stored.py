@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from pentode.core.errors import ModelError
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK, BlockFormat, Format
 from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
@@ -37,7 +38,23 @@ class Float8:
         return self.data.shape
 
 
-Stored = Tensor | Blocks | Float8
+@dataclass(frozen=True)
+class Merged:
+    """A matrix and a LoRA: `base + up @ down`. With DoRA's magnitudes, each row is then scaled to that length."""
+
+    base: "Stored"
+    up: Tensor  # float32 [rows, rank], with the LoRA's scale in it
+    down: Tensor  # float32 [rank, columns]
+    magnitudes: Tensor | None = None  # float32 [rows]
+
+    dtype = torch.float32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+
+Stored = Tensor | Blocks | Float8 | Merged
 
 
 def format_of(stored: Stored) -> Format:
@@ -57,9 +74,19 @@ def floats(stored: Stored, rows: slice = slice(None)) -> Tensor:
         return stored[rows]
     if isinstance(stored, Float8):
         return stored.data[rows].float().mul_(stored.scale)
+    if isinstance(stored, Merged):
+        return _merged(stored, rows)
     from pentode.ops.ggml import ggml_dequantize  # which most loads need not wait for
 
     return ggml_dequantize(stored.data[rows], stored.format.name)
+
+
+def _merged(stored: Merged, rows: slice) -> Tensor:
+    with torch.autocast("cpu", enabled=False):  # a training script may load a model inside it
+        values = torch.addmm(floats(stored.base, rows).float(), stored.up[rows], stored.down)
+    if stored.magnitudes is None:
+        return values
+    return values.mul_((stored.magnitudes[rows] / values.norm(dim=1))[:, None])
 
 
 def slabs(stored: Stored) -> Iterator[Tensor]:
@@ -70,7 +97,16 @@ def slabs(stored: Stored) -> Iterator[Tensor]:
 
 
 def data_of(stored: Stored) -> Tensor:
+    """What lies in the checkpoint's own file."""
+    if isinstance(stored, Merged):
+        return data_of(stored.base)
     return stored if isinstance(stored, Tensor) else stored.data
+
+
+def require_finite(values: Tensor, name: str) -> Tensor:
+    if not all(bound.isfinite() for bound in values.aminmax()):
+        raise ModelError(f"{name} holds NaN, infinity or values too large for its format: the weights are damaged")
+    return values
 
 
 def are_equal(a: Stored, b: Stored) -> bool:

@@ -2,7 +2,6 @@
 
 import warnings
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,29 +14,44 @@ from pentode.files.source import Source, damaged, read_json
 
 Tensors = dict[str, Tensor]
 
+_SAFETENSORS, _PICKLES = (".safetensors", ".sft"), (".pth", ".pt", ".bin")
+WEIGHT_SUFFIXES = *_SAFETENSORS, *_PICKLES, ".gguf"
+_VARIANTS = "", ".fp32", ".bf16", ".fp16"  # as in model.fp16.safetensors
 
-def read_tensors(source: Source) -> Tensors:
-    for filename, read in (("model.safetensors", _read_safetensors), ("pytorch_model.bin", _read_pickle)):
-        if whole := source.find(filename):
-            return read(whole)
-        if index := source.find(f"{filename}.index.json"):
-            return _read_shards(source, index, read)
-    raise source.lacks("weights: expected model.safetensors, pytorch_model.bin or shards")
+
+def find_weights(source: Source, stem: str = "model", pickle_stem: str = "pytorch_model") -> Path | None:
+    """The file, or the index of its shards, in transformers' order. One that is here spares a second download."""
+    for variant in _VARIANTS:
+        filenames = [
+            filename
+            for base, suffix in ((stem, ".safetensors"), (pickle_stem, ".bin"))
+            for filename in (f"{base}{variant}{suffix}", f"{base}{suffix}.index{variant}.json")
+        ]
+        if path := next(filter(None, map(source.find, sorted(filenames, key=lambda x: not source.is_here(x)))), None):
+            return path
+    return None
+
+
+def read_tensors(source: Source, path: Path | None = None) -> Tensors:
+    """From one of the source's files or indices, or else from its usual one."""
+    if not (path := path or find_weights(source)):
+        raise source.lacks("weights: expected model.safetensors, pytorch_model.bin or shards")
+    return _read_shards(source, path) if path.suffix == ".json" else read_file(path)
 
 
 def read_file(path: Path) -> Tensors:
-    if path.suffix.lower() in (".safetensors", ".sft"):
+    if path.suffix.lower() in _SAFETENSORS:
         return _read_safetensors(path)
-    if path.suffix.lower() in (".pth", ".pt", ".bin"):
+    if path.suffix.lower() in _PICKLES:
         return _read_pickle(path)
     raise ModelError(f"{path} is no GGUF, .safetensors or .pth file: give one, or the folder that holds config.json")
 
 
-def _read_shards(source: Source, index: Path, read: Callable[[Path], Tensors]) -> Tensors:
+def _read_shards(source: Source, index: Path) -> Tensors:
     homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not all(isinstance(f, str) and Path(f).name == f for f in homes.values()):
         raise ModelError(f"{index} needs a weight_map from tensor names to the names of files beside it")
-    shards = {filename: read(source.require(filename)) for filename in sorted(set(homes.values()))}
+    shards = {filename: read_file(source.require(filename)) for filename in sorted(set(homes.values()))}
     return {name: shards[filename][name] for name, filename in homes.items() if name in shards[filename]}
 
 

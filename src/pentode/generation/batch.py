@@ -12,9 +12,8 @@ from torch import Tensor
 from pentode.backends.base import Program
 from pentode.backends.plan import Advance, AdvanceBeams, Nominate, Step
 from pentode.backends.slots import ChoiceRules, Field, Hypotheses, Nominees, Slots
-from pentode.core.errors import ModelError
 from pentode.t5.network import Network
-from pentode.t5.passes import MemoryPass, MemoryShape
+from pentode.t5.passes import MemoryPass, MemoryShape, require_number
 
 Buffers = TypeVar("Buffers", Slots, Nominees, Hypotheses)
 
@@ -166,8 +165,3 @@ class Batch:
 
 def _first(buffers: Buffers, count: int) -> Buffers:
     return replace(buffers, **{name: buffer[:count] for name, buffer in vars(buffers).items()})
-
-
-def require_number(score: float) -> None:
-    if math.isnan(score):
-        raise ModelError("the model produced NaN: its weights are damaged, or need dtype bfloat16 or float32")

@@ -18,7 +18,7 @@ from pentode.generation.options import Options
 from pentode.generation.schedule import Schedule
 from pentode.generation.sources import Residents, encoded_ahead
 from pentode.t5.network import Network
-from pentode.t5.passes import Ids, MemoryPass, MemoryShape
+from pentode.t5.passes import Ids, MemoryPass, MemoryShape, hides_any
 from pentode.t5.pool import Pool
 
 log = logging.getLogger("pentode")
@@ -92,7 +92,8 @@ class Generator:
             shortest = min(held.values()) / _LENGTH_SPREAD
             served = list(takewhile(lambda search: len(sources[search.source]) > shortest, waiting))
         if served[-1].source in held and (len(held) == 1 or shape.source_rows <= self._encoder_rows(budget)):
-            shape = replace(shape, direct=MemoryShape(shape.source_rows, shape.places, bucket(max(held.values()))))
+            longest, is_masked = bucket(max(held.values())), hides_any([sources[index] for index in held])
+            shape = replace(shape, direct=MemoryShape(shape.source_rows, shape.places, longest, is_masked))
         return shape, len(served)
 
     def _encoder_rows(self, budget: int) -> int:

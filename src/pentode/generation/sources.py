@@ -11,7 +11,7 @@ from torch import Tensor
 from pentode.backends.base import Backend
 from pentode.core.sizes import next_power_of_two
 from pentode.generation.batch import Batch
-from pentode.t5.passes import Ids, MemoryPass, MemoryShape
+from pentode.t5.passes import Ids, MemoryPass, MemoryShape, hides_any, visible_length
 from pentode.t5.pool import Pool
 
 _FULL_ENOUGH = 0.5
@@ -30,9 +30,10 @@ def encoded_ahead(
         rows[-1] += len(ids)
     # Each shape is a program to compile, so only a last run that would waste much of one has another.
     sequences, longest = next_power_of_two(max(map(len, runs))), next_power_of_two(len(sources[0]))
-    shapes = [MemoryShape(backend.bucket(room), sequences, longest)] * len(runs)
+    is_masked = hides_any(sources)
+    shapes = [MemoryShape(backend.bucket(room), sequences, longest, is_masked)] * len(runs)
     if rows[-1] < _FULL_ENOUGH * room:
-        shapes[-1] = MemoryShape(backend.bucket(rows[-1]), sequences, longest)
+        shapes[-1] = MemoryShape(backend.bucket(rows[-1]), sequences, longest, is_masked)
     for shape, alike in groupby(zip(shapes, runs, strict=True), key=lambda pair: pair[0]):
         with passes.borrow(shape) as memory_pass:
             for _, run in alike:
@@ -74,7 +75,7 @@ class Residents:
             self._starts[source] = start
             if self._arrivals is not None:
                 self._promised.append(np.arange(start, start + length))
-        return self._starts[source], length
+        return self._starts[source], visible_length(self._sources[source])
 
     def move_in(self) -> None:
         """Those that have entered. One copy serves many, since a copy for each would keep a GPU waiting."""

@@ -11,9 +11,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelNotFoundError
+from pentode.formats import FORMATS, named_format
 from pentode.integrations.movable import MovableEncoder
 from pentode.model.load import resolve_dtype
-from pentode.model.opening import SAVED_ENCODER
+from pentode.model.opening import SAVED_ENCODER, open_checkpoint
 from pentode.t5.checkpoint import Checkpoint
 
 __all__ = ["T5Encoder"]
@@ -39,10 +40,14 @@ class T5Encoder(PreTrainedModel):
         device: str | torch.device | None = None,
         quant: str | None = None,
         dtype: torch.dtype | str | None = None,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> Self:
         """The encoder of any checkpoint that `pentode.load` opens, whose arguments these are."""
         backend = backend_for(resolve_device(device))
-        return cls(MovableEncoder(source, quant, backend.device, resolve_dtype(dtype, backend)))
+        block_format, dtype = None if quant is None else named_format(quant, FORMATS), resolve_dtype(dtype, backend)
+        opened = open_checkpoint(source, revision=revision, adapter=adapter)
+        return cls(MovableEncoder(opened, block_format, backend.device, dtype))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
@@ -108,7 +113,7 @@ def _transformers_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         feed_forward_proj=f"gated-{config.activation}" if checkpoint.is_gated else config.activation,
         is_encoder_decoder=False,
         pad_token_id=config.pad_token,
-        eos_token_id=config.end_token,
+        eos_token_id=config.end_tokens[0],
     )
     described.dense_act_fn = config.activation  # it would read "gated-gelu" as the tanh form
     return described

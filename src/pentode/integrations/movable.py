@@ -1,7 +1,6 @@
 """An encoder whose weights can change device and dtype, which a Model's cannot."""
 
 import logging
-import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,11 +8,13 @@ import torch
 from torch import Tensor
 
 from pentode.backends.select import backend_for, resolve_device
+from pentode.core.errors import ModelError
 from pentode.core.facts import require_float
-from pentode.formats import FORMATS, named_format
+from pentode.files.stored import data_of
+from pentode.formats import WritableFormat
 from pentode.model.load import model_of
 from pentode.model.model import Model
-from pentode.model.opening import open_checkpoint
+from pentode.model.opening import Opened
 from pentode.t5.checkpoint import Checkpoint
 
 log = logging.getLogger("pentode")
@@ -27,23 +28,23 @@ class MovableEncoder(torch.nn.Module):
     another file, or none.
     """
 
-    def __init__(
-        self, source: str | os.PathLike[str], quant: str | None, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, opened: Opened, quant: WritableFormat | None, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self._quant = None if quant is None else named_format(quant, FORMATS)
-        whole, self._tokenizer = open_checkpoint(source)
+        self._quant = quant
+        whole, self._assets = opened
         tensors = {name: tensor for name, tensor in whole.tensors.items() if not name.startswith("decoder.")}
         self.checkpoint = Checkpoint(whole.config, tensors, whole.where, whole.release)
         self.placement = torch.nn.Parameter(torch.zeros(1, device=device, dtype=dtype), requires_grad=False)
         self._model: Model | None = None
         self._place: tuple[torch.device, torch.dtype] | None = None
-        self._loads = 0
+        self._loads, self._sample = 0, _sample_of(self.checkpoint)
         self.model()
 
     def model(self) -> Model:
         self._free_if_moved()
         if self._model is None:
+            if self._loads and _sample_of(self.checkpoint) != self._sample:
+                raise ModelError(f"{self.checkpoint.where} was overwritten while its encoder lived: load it again")
             self._loads += 1
             if self._quant and self._loads == 2:
                 log.warning(
@@ -53,7 +54,7 @@ class MovableEncoder(torch.nn.Module):
             device, dtype = self._place = self.placement.device, self.placement.dtype
             # Sequential offloading leaves the parameter on the meta device.
             backend = backend_for(resolve_device("cpu" if device.type == "meta" else device))
-            self._model = model_of(self.checkpoint, self._tokenizer, backend, self._quant, dtype)
+            self._model = model_of(self.checkpoint, self._assets, backend, self._quant, dtype)
         return self._model
 
     def forward(self, ids: Tensor, attention_mask: Tensor | None) -> Tensor:
@@ -79,3 +80,9 @@ class MovableEncoder(torch.nn.Module):
     def _free_if_moved(self) -> None:
         if self._place != (self.placement.device, self.placement.dtype):
             self._model = self._place = None
+
+
+def _sample_of(checkpoint: Checkpoint) -> list[bytes]:
+    """The start of each tensor. A mapping shows whatever is written into its file."""
+    starts = (data_of(stored).flatten()[:64] for stored in checkpoint.tensors.values())
+    return [start.contiguous().view(torch.uint8).numpy().tobytes() for start in starts]

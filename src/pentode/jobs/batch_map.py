@@ -4,29 +4,53 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from inspect import signature
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
+from pentode.files.assets import Assets
+from pentode.generation.defaults import require_settings
 from pentode.generation.options import Options
 from pentode.jobs.columns import input_template, matching, require_column, require_used, target_templates
-from pentode.jobs.tasks import Encode, Failure, Generate, Loading, Outcome, Request, Score, Task, width_of
+from pentode.jobs.loading import Loading
+from pentode.jobs.tasks import Encode, Failure, Generate, Outcome, Request, Score, Task
 from pentode.jobs.writers.npy import matrix_of
 from pentode.model.model import Model
 
-# Spark and Ray unpickle a new copy for each task, so a process keeps the model that it loaded last.
-_last_loaded = lru_cache(maxsize=1)(Loading.load)
-_loading = threading.Lock()
+
+class _Loaded(NamedTuple):
+    loading: Loading
+    versions: list[object]
+    model: Model
+    assets: Assets
+
+
+class _LastLoaded:
+    """Spark and Ray unpickle a new BatchMap for each task, so a process keeps the model that it loaded last."""
+
+    def __init__(self) -> None:
+        self._held: _Loaded | None = None
+        self._lock = threading.Lock()
+
+    def get(self, loading: Loading) -> _Loaded:
+        with self._lock:
+            versions = loading.versions()
+            if not (self._held and (self._held.loading, self._held.versions) == (loading, versions)):
+                self._held, opened = None, loading.open()
+                self._held = _Loaded(loading, versions, loading.load(opened), opened.assets)
+            return self._held
+
+
+_last_loaded = _LastLoaded()
 
 
 class BatchMap:
     """A picklable function from a batch of rows to the same rows with answers. It loads its model on first use.
 
     Args:
-        source, device, quant, dtype, tokenizer: As for `load`.
+        source, device, quant, dtype, tokenizer, revision, adapter, generation_config: As for `load`.
         task: "generate", "score" or "encode".
         column, template, output_column: As the commands' flags.
         options: For "generate", `details` and the options of `Model.generate`. For "score", `target` (a string or
@@ -45,14 +69,29 @@ class BatchMap:
         quant: str | None = None,
         dtype: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        generation_config: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._loading = Loading(os.fspath(source), device, quant, dtype, os.fspath(tokenizer) if tokenizer else None)
+        if generation_config is not None:
+            require_settings(generation_config)
+            generation_config = dict(generation_config)
+        self._loading = Loading(
+            _name(source),
+            device,
+            quant,
+            dtype,
+            None if tokenizer is None else _name(tokenizer),
+            revision,
+            None if adapter is None else _name(adapter),
+            generation_config,
+        )
         self._templates = [input_template(column, template)]
         self._task = self._task_of(task, column, options)
         require_used(column, self._templates)
         self._column = output_column or self._task.usual_column
-        self._model: Model | None = None
+        self._loaded: _Loaded | None = None
 
     def __call__(self, batch: Any, indices: Sequence[int] | None = None) -> Any:
         """Takes a mapping of columns, a pandas frame or an iterator of either, and returns the same kind.
@@ -64,10 +103,12 @@ class BatchMap:
         is_frame = hasattr(batch, "assign") and hasattr(batch, "columns")
         if not (is_frame or isinstance(batch, Mapping)):
             raise ArgumentTypeError(f"a batch must be a dict of columns or a pandas frame, not {type(batch).__name__}")
-        names, added = list(batch.keys()), [*self._task.columns(self._column), f"{self._column}_error"]
+        model, task = self._ready()
+        names, added = list(batch.keys()), [*task.columns(self._column), f"{self._column}_error"]
         if taken := set(names) & set(added):
             raise ArgumentError(f"the batch already has a column {min(taken)!r}: give another output_column")
-        answers = dict(zip(added, self._columns(self._outcomes(self._rows(batch, names), indices)), strict=True))
+        outcomes = self._outcomes(model, task, self._rows(batch, names), indices)
+        answers = dict(zip(added, self._columns(model, task, outcomes), strict=True))
         if is_frame:
             return batch.assign(**{name: list(x) if x.ndim > 1 else x for name, x in answers.items()})
         if any(isinstance(batch[name], np.ndarray) for name in names):
@@ -75,20 +116,25 @@ class BatchMap:
         return {**batch, **{name: list(x) if x.ndim > 1 else x.tolist() for name, x in answers.items()}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_model": None}
+        """datasets reuses the results of a function that pickles alike, so a changed model must pickle apart."""
+        versions = self._loading.versions()
+        if self._loaded and self._loaded.versions != versions:
+            self._loaded = None
+        return self.__dict__ | {"_loaded": None, "_versions": versions}
 
     def _task_of(self, name: str, column: str | None, options: dict[str, Any]) -> Task:
         known = {
-            "generate": [*signature(Options).parameters, "details"],
+            "generate": [*signature(Options).parameters, "details", "skip_special_tokens"],
             "score": ["target", "target_column", "target_template"],
-            "encode": list(signature(Encode).parameters),
+            "encode": ["pooling", "normalize"],
         }
         if name not in known:
             raise ArgumentError(f"unknown task {name!r}: choose from {', '.join(known)}")
         if unknown := options.keys() - known[name]:
             raise ArgumentTypeError(f"{name} has no option {', '.join(sorted(unknown))}")
         if name == "generate":
-            return Generate(details=options.pop("details", False), options=Options(**options))
+            own = {key: options.pop(key) for key in ("details", "skip_special_tokens") if key in options}
+            return Generate(options, **own)
         if name == "encode":
             return Encode(**options)
         self._templates += target_templates(column, **{key: _listed(value) for key, value in options.items()})
@@ -107,7 +153,9 @@ class BatchMap:
             raise ArgumentError(f"the columns {', '.join(map(repr, columns))} must be equally long")
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
-    def _outcomes(self, rows: list[dict[str, Any]], indices: Sequence[int] | None) -> list[Outcome]:
+    def _outcomes(
+        self, model: Model, task: Task, rows: list[dict[str, Any]], indices: Sequence[int] | None
+    ) -> list[Outcome]:
         if indices is not None and len(indices) != len(rows):
             raise ArgumentError(f"there are {len(indices)} indices for {len(rows)} rows: give one for each")
         requests: list[Request | Failure] = []
@@ -119,33 +167,36 @@ class BatchMap:
             else:
                 number = self._number_of(texts[0], place) if indices is None else int(indices[place])
                 requests.append(Request(number, texts))
-        model, task = self._loaded(), self._task
         prepared = task.prepare(model, [request for request in requests if isinstance(request, Request)])
         outcomes = iter(task.finish(model, task.run(model, prepared)))
         return [request if isinstance(request, Failure) else next(outcomes) for request in requests]
 
     def _number_of(self, text: str, place: int) -> int:
         """Its place alone would give one row of every batch the same draws. With no seed, equal texts must differ."""
-        is_seeded = isinstance(self._task, Generate) and self._task.options.seed is not None
+        is_seeded = isinstance(self._task, Generate) and self._task.arguments.get("seed") is not None
         return int.from_bytes(hashlib.shake_128(text.encode(errors="replace")).digest(7)) + (0 if is_seeded else place)
 
-    def _columns(self, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
+    def _columns(self, model: Model, task: Task, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
         """With no None in them: engines take a column's type from its first batch."""
-        for place, kind in enumerate(self._task.columns(self._column).values()):
+        for place, kind in enumerate(task.columns(self._column).values()):
             values = [None if isinstance(outcome, Failure) else outcome[place] for outcome in outcomes]
             if kind == "vector":
-                yield matrix_of(values, width_of(self._loaded()))
+                yield matrix_of(values, task.width(model))
             else:
                 yield np.array(values, float) if kind == "number" else np.array([x or "" for x in values], object)
         yield np.array([outcome.reason if isinstance(outcome, Failure) else "" for outcome in outcomes], object)
 
-    def _loaded(self) -> Model:
-        if self._model is None:
-            with _loading:
-                model = _last_loaded(self._loading)
-            self._task.check(model)
-            self._model = model
-        return self._model
+    def _ready(self) -> tuple[Model, Task]:
+        loaded = self._loaded = self._loaded or _last_loaded.get(self._loading)
+        task = self._task.resolved(loaded.assets)
+        task.check(loaded.model)
+        return loaded.model, task
+
+
+def _name(given: object) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentTypeError(f"a BatchMap is pickled, so it takes a hub id or a path, not a {type(given).__name__}")
+    return os.fspath(given)
 
 
 def _listed(value: str | Sequence[str] | None) -> Sequence[str]:

@@ -14,18 +14,21 @@ from pentode.jobs.columns import Template
 from pentode.jobs.desk import Desk
 from pentode.jobs.formats import OutputFormat, output_format, require_pyarrow
 from pentode.jobs.journal import Journal, open_journal
+from pentode.jobs.loading import Loading
 from pentode.jobs.progress import showing_progress
 from pentode.jobs.readers.table import Table
 from pentode.jobs.readers.text import codec_name
 from pentode.jobs.record import Record
 from pentode.jobs.source import Source, digest
-from pentode.jobs.tasks import Encode, Generate, Loading, Task, width_of
+from pentode.jobs.tasks import Encode, Task
 from pentode.jobs.team import RemoteDesk, Team
+from pentode.jobs.upgrade import with_recorded_options
 from pentode.jobs.worker import work
 from pentode.jobs.writers.npy import NpyWriter
 from pentode.jobs.writers.text import DelimitedWriter, JsonLinesWriter, LinesWriter
 from pentode.jobs.writers.writer import Layout, Writer
 from pentode.model.model import Model
+from pentode.model.opening import Opened
 
 log = logging.getLogger("pentode")
 
@@ -92,20 +95,24 @@ class Job:
         wanted = [field for template in self.templates for field in template.fields]
         resumes = to.resumes or team.is_restarted
         with open_journal(to.path, resumes, to.overwrites) as journal, self.source.opened(wanted) as table:
-            added = [*self.task.columns(self._column), f"{self._column}_error"]
-            if self._format not in ("lines", "npy") and (taken := table.columns.keys() & added):
+            opened = self.loading.open()
+            job = replace(self, task=self.task.resolved(with_recorded_options(opened.assets, journal.earlier)))
+            answers, error_column = job.task.columns(self._column), f"{self._column}_error"
+            if self._format not in ("lines", "npy") and (taken := table.columns.keys() & [*answers, error_column]):
                 raise ArgumentError(f"{table.name} already has a column {min(taken)!r}: give another --output-column")
-            shared = self._shared_identity() if to.path else {}
-            model = self._load()
-            writer = self._writer(Layout(table, self.task.columns(self._column), added[-1], width_of(model)))
-            journal.begin(shared | self._own_identity(table) if to.path else {}, writer)
+            shared = self._shared_identity(opened) if to.path else {}
+            model = self._load(opened)
+            del opened  # and with it the checkpoint's mapped files
+            job.task.check(model)
+            writer = self._writer(Layout(table, answers, error_column, job.task.width(model)))
+            journal.begin(shared | job._own_identity(table) if to.path else {}, writer)
             team.mark("begun")
-            team.greet(shared, journal.record.seed)
-            self._fill(team, model, writer, journal)
+            team.greet(shared, task := job.task.seeded(journal.record.seed))
+            replace(job, task=task)._fill(team, model, writer, journal)
             journal.publish()
-        self._conclude(team, table, journal.record, added[-1])
+        self._conclude(team, table, journal.record, error_column, job.task.describe_cut(model))
 
-    def _conclude(self, team: Team, table: Table, record: Record, error_column: str) -> None:
+    def _conclude(self, team: Team, table: Table, record: Record, error_column: str, cut: str) -> None:
         bad_rows, counted = record.bad_rows, table.count - record.uncounted_rows
         where = "" if self._format in ("lines", "npy") else f": see the column {error_column}"
         error = f"no row of {table.name} has an answer{where}" if 0 < bad_rows == table.count - table.blanks else ""
@@ -115,9 +122,8 @@ class Job:
         if bad_rows:
             log.warning("%d of %d rows have no answer%s", bad_rows, table.count, where)
         among = f"the last {counted}" if record.uncounted_rows else counted
-        if record.cut_rows and isinstance(self.task, Generate):
-            limit = f"--max-new-tokens {self.task.options.max_new_tokens}"
-            log.warning("%d of %s rows have a cut answer, which stopped at %s", record.cut_rows, among, limit)
+        if record.cut_rows:
+            log.warning("%d of %s rows have %s", record.cut_rows, among, cut)
         if record.escaped_rows:
             why = "a leading ' keeps a spreadsheet from running it"
             log.warning("%d of %s rows have an escaped cell: %s", record.escaped_rows, among, why)
@@ -125,39 +131,40 @@ class Job:
             log.warning("%s has no rows", table.name)
 
     def _fill(self, team: Team, model: Model, writer: Writer, journal: Journal) -> None:
-        count, path, seed = writer.layout.table.count, self.destination.path, journal.record.seed
+        count, path = writer.layout.table.count, self.destination.path
         if journal.record.rows:
             log.warning("Resuming after %d of %d rows", journal.record.rows, count)
         try:
             with showing_progress(journal.record.rows, count, prints_rows=path is None) as wrote:
                 desk = Desk(self.templates, writer, journal, team.size, wrote)
                 with team.serving(desk):
-                    work(model, self.task.seeded(seed), desk)
+                    work(model, self.task, desk)
         except KeyboardInterrupt:
             if path and journal.record.rows:
                 log.warning("Stopped after %d of %d rows: go on with --resume", journal.record.rows, count)
             raise
 
     def _follow(self) -> None:
-        identity, model = self._shared_identity(), self._load()
+        opened = self.loading.open()
+        identity, model = self._shared_identity(opened), self._load(opened)
+        del opened
         desk = RemoteDesk(identity)
-        work(model, self.task.seeded(desk.seed), desk)
+        work(model, desk.task, desk)
         desk.leave()
 
-    def _load(self) -> Model:
-        model = self.loading.load()
+    def _load(self, opened: Opened) -> Model:
+        model = self.loading.load(opened)
         if model.device.type == "cuda":
             torch.cuda.set_device(model.device)  # or every process would also take memory on the first card
-        self.task.check(model)
         return model
 
-    def _shared_identity(self) -> dict[str, Any]:
-        """What every process must agree on."""
-        return {"the command": self.task.name, **self.loading.identity(), **self.task.settings()}
+    def _shared_identity(self, opened: Opened) -> dict[str, Any]:
+        """What every process must agree on. The options are the first process's."""
+        return {"the command": self.task.name, **self.loading.identity(opened)}
 
     def _own_identity(self, table: Table) -> dict[str, Any]:
         source, *targets = ([template.literals, template.fields] for template in self.templates)
-        return {
+        return self.task.settings() | {
             "the input": digest(table.path),
             "--input-format": self.source.format,
             "--encoding": table.encoding and codec_name(table.encoding),

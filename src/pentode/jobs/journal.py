@@ -29,6 +29,8 @@ _ANEW = "give --overwrite alone to start again"
 class Journal:
     """Of a stream, which takes bytes as they come and cannot be resumed."""
 
+    earlier: Record | None = None  # of the job that this one resumes
+
     def __init__(self, stream: BinaryIO) -> None:
         self._file, self.record = stream, Record({})
 
@@ -75,26 +77,26 @@ class FileJournal(Journal):
 
     def check(self) -> None:
         """What can be refused before the input is read and the model is loaded."""
-        self._earlier = self._read_record() if self._resumes and self._record_path.exists() else None
+        self.earlier = self._read_record() if self._resumes and self._record_path.exists() else None
         if self._record_path.exists() and not (self._resumes or self._overwrites):
             raise ArgumentError(f"{self._name} has an unfinished job: give --resume to go on, or {_ANEW}")
-        if self._earlier and self._earlier.is_complete and self._target.exists():
+        if self.earlier and self.earlier.is_complete and self._target.exists():
             with self._target.open("rb") as output:  # stopped between the last rename and the record's removal?
-                self._is_published = _starts_with(output, self._earlier) and not output.read(1)
-        may_replace = self._overwrites or (self._earlier and self._earlier.may_replace)
+                self._is_published = _starts_with(output, self.earlier) and not output.read(1)
+        may_replace = self._overwrites or (self.earlier and self.earlier.may_replace)
         if self._target.exists() and not (may_replace or self._is_published):
-            if self._earlier:
+            if self.earlier:
                 raise self._appeared()
             why = ", and has no unfinished job to resume" * self._resumes
             raise ArgumentError(f"{self._name} exists{why}: give --overwrite to replace it")
 
     def begin(self, identity: dict[str, Any], writer: Writer) -> None:
         self._writer, identity = writer, json.loads(json.dumps(identity))
-        if self._earlier is None:
+        if self.earlier is None:
             self._record_path.unlink(missing_ok=True)
             self.record = Record(identity, may_replace=self._overwrites)
         else:
-            self.record = self._resumed(self._earlier, identity, writer.layout.table)
+            self.record = self._resumed(self.earlier, identity, writer.layout.table)
             if self._is_published:
                 return
             if not _starts_with(self._file, self.record):
@@ -104,7 +106,7 @@ class FileJournal(Journal):
             self._partial.chmod(self._partial.stat().st_mode | 0o600)  # or it could not be resumed
         self._file.truncate(self.record.size)
         self._file.seek(self.record.size)
-        if self._earlier is None:
+        if self.earlier is None:
             self._write(writer.start())
 
     def publish(self) -> None:
@@ -135,7 +137,7 @@ class FileJournal(Journal):
         return record
 
     def _resumed(self, earlier: Record, identity: dict[str, Any], table: Table) -> Record:
-        record = earlier if earlier.version == VERSION else upgraded(earlier, table)
+        record = earlier if earlier.version == VERSION else upgraded(earlier, table, identity["the tokenizer"])
         if changed := [name for name in record.identity | identity if record.identity.get(name) != identity.get(name)]:
             cause = f"{' and '.join(changed)} changed since its job began"
             raise ArgumentError(f"cannot resume {self._name}: {cause}. Restore that, or {_ANEW}")

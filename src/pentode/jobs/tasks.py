@@ -1,62 +1,24 @@
 """What a job asks of the model. Each task has three steps, so that the outer two can run beside the model."""
 
-import hashlib
-import json
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 
-from pentode.backends.select import backend_for, resolve_device
-from pentode.core.errors import ArgumentError, ModelError, PentodeError, first_line
-from pentode.core.facts import dtype_name
-from pentode.files.pages import page_out
-from pentode.files.stored import Float8, data_of
-from pentode.formats import FORMATS, named_format
-from pentode.generation.batch import require_number
-from pentode.generation.options import Options
-from pentode.model.load import load, resolve_dtype
+from pentode.core.errors import ModelError, PentodeError, first_line
+from pentode.files.assets import Assets
+from pentode.generation.defaults import resolve_options
+from pentode.generation.options import Options, checked_options
+from pentode.model.embedding import Embedder, require_options
+from pentode.model.inputs import Truncated
 from pentode.model.model import Model
-from pentode.model.opening import open_checkpoint
 
 Ids = list[int]
 Kind = Literal["text", "number", "vector"]
-_PADDED_TOKENS = 2**14  # in one call of encode
 _TOO_MANY_FOR_CHANCE = 16  # rows that all fail. A job's last window may be two, and must not keep it from ending.
-
-
-@dataclass(frozen=True)
-class Loading:
-    """The arguments of `load`."""
-
-    source: str
-    device: str | None = None
-    quant: str | None = None
-    dtype: str | None = None
-    tokenizer: str | None = None
-
-    def load(self) -> Model:
-        return load(**asdict(self))
-
-    def identity(self) -> dict[str, Any]:
-        """What decides its answers, wherever its files lie."""
-        checkpoint, tokenizer = open_checkpoint(self.source, self.tokenizer)
-        summary = hashlib.sha256(json.dumps(asdict(checkpoint.config), sort_keys=True).encode())
-        for name, stored in sorted(checkpoint.tensors.items()):
-            data = data_of(stored).detach().contiguous()
-            checksum = zlib.crc32(data.view(-1).view(torch.uint8).numpy().data)
-            summary.update(f"{name} {checksum} {stored.scale if isinstance(stored, Float8) else 1}".encode())
-            page_out(data)
-        return {
-            "the model": summary.hexdigest(),
-            "the tokenizer": tokenizer and tokenizer.digest(),
-            "--quant": self.quant and named_format(self.quant, FORMATS).name,
-            "--dtype": dtype_name(resolve_dtype(self.dtype, backend_for(resolve_device(self.device)))),
-        }
 
 
 class Request(NamedTuple):
@@ -78,7 +40,7 @@ class Failure(NamedTuple):
 
 
 class Cut(list[Any]):
-    """The values of a row with an answer that stopped at the limit of tokens."""
+    """The values of a row whose answer, or whose text, stopped at a limit of tokens."""
 
 
 Outcome = list[Any] | Failure  # a value for each of the task's columns
@@ -95,7 +57,11 @@ class Task(ABC):
         """Those that change the answers, by flag."""
         return {}
 
-    def seeded(self, seed: int) -> "Task":
+    def resolved(self, assets: Assets) -> Self:
+        """The same, with what the checkpoint says of all that the user did not."""
+        return self
+
+    def seeded(self, seed: int) -> Self:
         """The same, with this seed unless it has one."""
         return self
 
@@ -103,9 +69,19 @@ class Task(ABC):
         model._reader.require_tokenizer()
         model._network.require_decoder()
 
+    def width(self, model: Model) -> int:
+        """Of its vectors."""
+        return 0
+
+    def describe_cut(self, model: Model) -> str:
+        """What each `Cut` row has."""
+        return "been cut"
+
     def prepare(self, model: Model, requests: Sequence[Request]) -> list[Tokenized | Failure]:
         by_role = zip(*(request.texts for request in requests), strict=True)
-        read = [model._reader.each(texts, "the target" if role else "the text") for role, texts in enumerate(by_role)]
+        read = [
+            self._tokenize(model, texts, "the target" if role else "the text") for role, texts in enumerate(by_role)
+        ]
         prepared: list[Tokenized | Failure] = []
         for request, *parts in zip(requests, *read, strict=True):
             error = next((part for part in parts if isinstance(part, PentodeError)), None)
@@ -127,6 +103,9 @@ class Task(ABC):
     def finish(self, model: Model, outcomes: list[Outcome]) -> list[Outcome]:
         return outcomes
 
+    def _tokenize(self, model: Model, texts: Sequence[str], what: str) -> list[Ids | PentodeError]:
+        return model._reader.each(texts, what)
+
     @abstractmethod
     def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]: ...
 
@@ -141,16 +120,27 @@ class Task(ABC):
         return self._isolating(model, rows[:half]) + self._isolating(model, rows[half:])
 
 
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def _numbered(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}_{number}" for number in range(1, count + 1)]
 
 
 @dataclass(frozen=True)
 class Generate(Task):
-    options: Options
+    arguments: Mapping[str, Any]
+    """The options that the user gave."""
     details: bool = False
+    skip_special_tokens: bool = True
+    options: Options = field(default_factory=Options)
+    """All of them, once it is resolved."""
 
     name, usual_column = "generate", "output"
+
+    def __post_init__(self) -> None:
+        checked_options(self.arguments)
 
     def columns(self, name: str) -> dict[str, Kind]:
         extras: dict[str, Kind] = {"_score": "number", "_finish_reason": "text"} if self.details else {}
@@ -159,23 +149,33 @@ class Generate(Task):
         return {answer + suffix: kind for answer in answers for suffix, kind in parts.items()}
 
     def settings(self) -> dict[str, Any]:
-        return {f"--{name.replace('_', '-')}": value for name, value in asdict(self.options).items()}
+        flags = {flag_of(name): value for name, value in asdict(self.options).items()}
+        return flags | ({} if self.skip_special_tokens else {"--no-skip-special-tokens": True})
 
-    def seeded(self, seed: int) -> "Generate":
+    def resolved(self, assets: Assets) -> Self:
+        return replace(self, options=resolve_options(assets.generation, self.arguments))
+
+    def seeded(self, seed: int) -> Self:
         return replace(self, options=replace(self.options, seed=seed)) if self.options.seed is None else self
 
     def check(self, model: Model) -> None:
         super().check(model)
         self.options.rules(model._network.config)
 
+    def describe_cut(self, model: Model) -> str:
+        return f"a cut answer, which stopped at --max-new-tokens {self.options.max_new_tokens}"
+
     def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]:
         sources, numbers, each = [x.ids[0] for x in rows], [x.number for x in rows], self.options.num_return_sequences
-        answers = model._generate(sources, self.options, numbers, decodes=False)
+        answers = model._generate(sources, self.options, numbers, skip_special_tokens=None)
         return [answers[first : first + each] for first in range(0, len(answers), each)]
 
     def finish(self, model: Model, outcomes: list[Outcome]) -> list[Outcome]:
         ids = [answer.ids for answers in outcomes if isinstance(answers, list) for answer in answers]
-        texts, kept = iter(model._reader.require_tokenizer().decode_many(ids)), 3 if self.details else 1
+        texts, kept = (
+            iter(model._reader.require_tokenizer().decode_many(ids, self.skip_special_tokens)),
+            3 if self.details else 1,
+        )
         return [
             (Cut if any(x.finish_reason == "length" for x in answers) else list)(
                 [value for x in answers for value in (next(texts), x.score, x.finish_reason)[:kept]]
@@ -205,43 +205,45 @@ class Score(Task):
 
 @dataclass(frozen=True)
 class Encode(Task):
-    pooling: str = "mean"
-    normalize: bool = False
+    pooling: str | None = None
+    normalize: bool | None = None
+    modules: str | None = None
+    """Once it is resolved, a digest of any sentence-transformers modules."""
 
     name, usual_column = "encode", "embedding"
 
     def __post_init__(self) -> None:
-        if self.pooling not in ("mean", "first"):
-            raise ArgumentError(f"unknown pooling {self.pooling!r}: choose from mean, first")
+        require_options(self.pooling, self.normalize)
 
     def columns(self, name: str) -> dict[str, Kind]:
         return {name: "vector"}
 
     def settings(self) -> dict[str, Any]:
-        return {"--pooling": self.pooling, "--normalize": self.normalize}
+        return {"--pooling": self.pooling, "--normalize": self.normalize, "the use of modules.json": self.modules}
+
+    def resolved(self, assets: Assets) -> Self:
+        if modules := assets.sentence_modules:
+            return replace(self, modules=modules.digest)
+        return replace(self, pooling=self.pooling or "mean", normalize=bool(self.normalize))
 
     def check(self, model: Model) -> None:
         model._reader.require_tokenizer()
+        self._embedder(model)
+
+    def width(self, model: Model) -> int:
+        return self._embedder(model).width
+
+    def describe_cut(self, model: Model) -> str:
+        return f"a text that was cut to the model's max_seq_length of {self._embedder(model).max_tokens}"
+
+    def _tokenize(self, model: Model, texts: Sequence[str], what: str) -> list[Ids | PentodeError]:
+        embedder = self._embedder(model)
+        return model._reader.each([*map(embedder.text, texts)], what, embedder.max_tokens)
 
     def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]:
-        order = sorted(range(len(rows)), key=lambda index: -len(rows[index].ids[0]))  # for little padding
-        vectors, first = np.empty((len(rows), width_of(model)), np.float32), 0
-        while first < len(order):
-            run = order[first : first + max(1, _PADDED_TOKENS // len(rows[order[first]].ids[0]))]
-            vectors[run] = self._pooled(model, [rows[index].ids[0] for index in run]).cpu().numpy()
-            first += len(run)
-        require_number(float(vectors.sum()))
-        return [[vector] for vector in vectors]
+        sources = [row.ids[0] for row in rows]
+        vectors = model._embed(sources, self._embedder(model)).cpu().numpy()
+        return [Cut([x]) if isinstance(ids, Truncated) else [x] for ids, x in zip(sources, vectors, strict=True)]
 
-    def _pooled(self, model: Model, sources: list[Ids]) -> torch.Tensor:
-        encoded = model.encode(sources)
-        if self.pooling == "first":
-            pooled = encoded[:, 0].float()
-        else:
-            lengths = torch.tensor([len(ids) for ids in sources], device=model.device)
-            pooled = encoded.sum(1, dtype=torch.float32) / lengths[:, None]
-        return torch.nn.functional.normalize(pooled) if self.normalize else pooled
-
-
-def width_of(model: Model) -> int:
-    return model._network.config.width
+    def _embedder(self, model: Model) -> Embedder:
+        return model._embedder.with_options(self.pooling, self.normalize)

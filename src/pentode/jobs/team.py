@@ -17,9 +17,10 @@ from torch import distributed
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
+from pentode.backends.select import resolve_device
 from pentode.core.errors import ArgumentError, DeviceError, first_line
 from pentode.jobs.desk import Desk, Window
-from pentode.jobs.tasks import Outcome
+from pentode.jobs.tasks import Outcome, Task
 
 _PATIENCE = timedelta(days=7)  # a dead process closes its connections, so no clock needs to notice it
 
@@ -37,7 +38,7 @@ class Team:
         self._store: Store | None = None
 
     def device(self, named: str | None) -> str | None:
-        takes_gpu = named == "cuda" or (named is None and torch.cuda.is_available())
+        takes_gpu = named == "cuda" or (named is None and resolve_device(None).type == "cuda")
         return f"cuda:{self._local_rank}" if self.is_launched and takes_gpu else named
 
     @contextmanager
@@ -65,14 +66,14 @@ class Team:
         if self._store is not None:
             self._store.set(stage, note)
 
-    def greet(self, model: dict[str, Any], seed: int) -> None:
-        """Waits for the others to load their models, so that a wrong one writes no row."""
+    def greet(self, model: dict[str, Any], task: Task) -> None:
+        """Waits for the others to load their models, so that a wrong one writes no row. Then gives them the task."""
         for rank in range(1, self.size):
             theirs = _receive(rank)
             if different := [name for name in model if theirs.get(name) != model[name]]:
                 raise ArgumentError(f"process {rank} differs in {' and '.join(different)}: give every machine the same")
         for rank in range(1, self.size):
-            _send(seed, rank)
+            _send(task, rank)
 
     @contextmanager
     def serving(self, desk: Desk) -> Iterator[None]:
@@ -106,7 +107,7 @@ class RemoteDesk:
     """The first process's desk, from another."""
 
     def __init__(self, model: dict[str, Any]) -> None:
-        self.seed: int = self._ask(model)
+        self.task: Task = self._ask(model)
 
     def take(self, most: int) -> Window | None:
         window: Window | None = self._ask(("take", most))

@@ -6,6 +6,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from pentode.files.assets import Assets
+from pentode.generation.options import Options
 from pentode.jobs.columns import matching
 from pentode.jobs.escaping import escaped_copy, escaped_text, unescaped
 from pentode.jobs.numbers import LongNumber
@@ -13,11 +15,20 @@ from pentode.jobs.readers.delimited import Delimited
 from pentode.jobs.readers.table import Row, Table
 from pentode.jobs.readers.text import codec_name
 from pentode.jobs.record import VERSION, Record
+from pentode.jobs.tasks import flag_of
 
 
-def upgraded(record: Record, table: Table) -> Record:
-    """As this release would have recorded the same job."""
-    identity = dict(record.identity)
+def with_recorded_options(assets: Assets, record: Record | None) -> Assets:
+    """Version 1 took no option from the checkpoint, so its job goes on with those that it recorded."""
+    if record is None or record.version == VERSION:
+        return assets
+    recorded = {name: record.identity.get(flag_of(name)) for name in Options.__dataclass_fields__}
+    return replace(assets, generation={name: value for name, value in recorded.items() if value is not None})
+
+
+def upgraded(record: Record, table: Table, tokenizer: str) -> Record:
+    """As this release would have recorded the same job. Version 1's digest of a tokenizer cannot be made again."""
+    identity = record.identity | {"the tokenizer": tokenizer}
     identity["--encoding"] = table.encoding and codec_name(identity.get("--encoding") or _guessed_encoding(table.path))
     return replace(record, version=VERSION, identity=identity)
 

@@ -1,8 +1,10 @@
 """The public Model: text or ids in, text or tensors out."""
 
+import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, NoReturn
 
@@ -10,19 +12,23 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.files.tokenizer import Tokenizer
-from pentode.generation.batch import require_number
+from pentode.files.assets import Assets
+from pentode.generation.defaults import resolve_options
 from pentode.generation.generator import Generator
-from pentode.generation.options import Options
-from pentode.model.inputs import InputReader, Inputs, read_mask, without_padding
+from pentode.generation.options import Options, checked_options
+from pentode.model.embedding import Embedder, embedder_of
+from pentode.model.inputs import InputReader, Inputs, Mask, Truncated, named_rows, read_mask
 from pentode.model.saving import gguf_path, save_network
 from pentode.t5 import passes
 from pentode.t5.network import Network
 from pentode.t5.pool import Pool
 
+log = logging.getLogger("pentode")
+
 # One pass takes no more rows than these, unless a single sequence has more.
 _SOURCE_ROWS = 8192
 _TARGET_ROWS = 1024  # each holds a row of logits
+_PADDED_ROWS = 2**14  # that are pooled at once
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Generation:
     """One generated sequence."""
 
     text: str | None
-    """Without special tokens. None if the model has no tokenizer."""
+    """Without special tokens, unless they were asked for. None if the model has no tokenizer."""
     ids: list[int]
     """Without the start token, and with the end token if one was reached."""
     score: float
@@ -41,9 +47,9 @@ class Generation:
 class Model:
     """A T5 model, made by `pentode.load`. Threads may share one."""
 
-    def __init__(self, network: Network, tokenizer: Tokenizer | None, dtype: torch.dtype) -> None:
-        self._network, self._dtype = network, dtype
-        self._reader = InputReader(tokenizer, network.config.vocabulary)
+    def __init__(self, network: Network, assets: Assets, dtype: torch.dtype) -> None:
+        self._network, self._assets, self._dtype = network, assets, dtype
+        self._reader = InputReader(assets.tokenizer, network.config)
         self._generator, self._encoder_passes = Generator(network), Pool(network, passes.EncoderPass)
 
     @property
@@ -51,60 +57,50 @@ class Model:
         return self._network.backend.device
 
     def generate(
-        self,
-        inputs: Inputs,
-        *,
-        max_new_tokens: int = 256,
-        min_new_tokens: int = 0,
-        num_beams: int = 1,
-        length_penalty: float = 1.0,
-        early_stopping: bool | Literal["never"] = False,
-        do_sample: bool = False,
-        temperature: float = 1.0,
-        top_k: int | None = 50,
-        top_p: float = 1.0,
-        repetition_penalty: float = 1.0,
-        no_repeat_ngram_size: int = 0,
-        num_return_sequences: int = 1,
-        seed: int | None = None,
+        self, inputs: Inputs, *, attention_mask: Mask | None = None, skip_special_tokens: bool = True, **options: Any
     ) -> list[Generation]:
         """`num_return_sequences` results for each input, flat and in input order.
 
-        The options mean what they mean in transformers. A seed repeats its samples within one release and device.
+        The options are max_new_tokens, min_new_tokens, num_beams, length_penalty, early_stopping, do_sample,
+        temperature, top_k, top_p, repetition_penalty, no_repeat_ngram_size, num_return_sequences and seed. They mean
+        what they mean in transformers, and one that is not given comes from the checkpoint's generation settings.
+        Padding at either end of an input is dropped. With an `attention_mask`, that alone says what is hidden.
         """
-        options = Options(
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=min_new_tokens,
-            num_beams=num_beams,
-            length_penalty=length_penalty,
-            early_stopping=early_stopping,
-            do_sample=do_sample,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-            no_repeat_ngram_size=no_repeat_ngram_size,
-            num_return_sequences=num_return_sequences,
-            seed=seed,
-        )
-        sources = self._reader.many(inputs, "input")
-        return self._generate(sources, options, range(len(sources)))
+        checked, sources = self._options(options), self._reader.sources(inputs, attention_mask)
+        return self._generate(sources, checked, range(len(sources)), skip_special_tokens)
 
-    def stream(self, text: str | Sequence[int], **options: Any) -> Iterator[str]:
-        """Pieces of one answer as they are written, which join to the text that `generate` gives.
+    def stream(self, text: str | Sequence[int], *, skip_special_tokens: bool = True, **options: Any) -> Iterator[str]:
+        """Pieces of one answer as they are written, which join to the text that `generate` gives with one beam.
 
         It takes the options of `generate`, for one beam and one sequence.
         """
-        if unknown := options.keys() - Options.__dataclass_fields__:
-            raise ArgumentTypeError(f"stream has no option {', '.join(sorted(unknown))}")
-        checked = Options(**options)
-        if checked.num_beams > 1 or checked.num_return_sequences > 1:
+        single = {"num_beams": 1, "num_return_sequences": 1}
+        if any(checked_options(options).get(name, 1) > 1 for name in single):
             raise ArgumentError("stream writes one sequence with one beam: use generate for more")
-        self._network.require_decoder()
-        growing = self._generator.stream(self._unpadded(self._reader.one(text, "input")), checked)
-        return _new_text(growing, self._reader.require_tokenizer())
+        growing = self._generator.stream(self._reader.unpadded(text, "input"), self._options(options | single))
+        return self._reader.require_tokenizer().decode_stream(growing, skip_special_tokens)
 
-    def encode(self, inputs: Inputs, attention_mask: Tensor | Sequence[Sequence[int]] | None = None) -> Tensor:
+    def embed(self, inputs: Inputs, *, pooling: str | None = None, normalize: bool | None = None) -> Tensor:
+        """One float32 vector for each input: as the checkpoint's modules.json says, or else the mean of its tokens'.
+
+        `pooling` takes the place of the checkpoint's own, and `normalize` adds or removes the scaling to length 1.
+        """
+        embedder, rows = self._embedder.with_options(pooling, normalize), named_rows(inputs, "input")
+        if embedder.prompt and not all(isinstance(row, str) for _, row in rows):
+            raise ArgumentTypeError("this model puts a prompt before each text, so embed takes text and not ids")
+        sources = [
+            self._reader.unpadded(
+                embedder.text(row) if isinstance(row, str) else row, name, max_tokens=embedder.max_tokens
+            )
+            for name, row in rows
+        ]
+        if cut := sum(isinstance(ids, Truncated) for ids in sources):
+            log.warning(
+                "%d of %d texts were cut to the model's max_seq_length of %d", cut, len(rows), embedder.max_tokens
+            )
+        return self._embed(sources, embedder)
+
+    def encode(self, inputs: Inputs, attention_mask: Mask | None = None) -> Tensor:
         """The encoder's output, [batch, length, d_model], with zeros after each input that is short of the longest.
 
         A token is hidden only where `attention_mask` is 0, never for its id. As in transformers it still has an output.
@@ -124,12 +120,16 @@ class Model:
     def logits(self, source_ids: Sequence[int] | Tensor, target_ids: Sequence[int] | Tensor) -> Tensor:
         """Teacher-forced logits for one pair: float32 [len(target_ids), vocabulary]. Row i predicts target i."""
         source, target = self._reader.one(source_ids, "source_ids"), self._reader.one(target_ids, "target_ids")
-        return passes.teacher_force(self._network, [source], [target])
+        logits = passes.teacher_force(self._network, [source], [target])
+        passes.require_number(float(logits.sum()))
+        return logits
 
-    def score(self, inputs: Inputs, targets: Inputs) -> list[Tensor]:
-        """For each pair, the log-probability of each target token: float32 [target length]."""
-        sources = [self._unpadded(ids) for ids in self._reader.many(inputs, "input")]
-        answers = self._reader.many(targets, "target")
+    def score(self, inputs: Inputs, targets: Inputs, *, attention_mask: Mask | None = None) -> list[Tensor]:
+        """For each pair, the log-probability of each target token: float32 [target length].
+
+        Padding at either end of an input or a target is dropped, and so is -100. The mask is for the inputs.
+        """
+        sources, answers = self._reader.sources(inputs, attention_mask), self._reader.targets(targets)
         if len(sources) != len(answers):
             raise ArgumentError(f"score needs one target for each input, but has {len(answers)} for {len(sources)}")
         shares = [max(len(s) / _SOURCE_ROWS, len(t) / _TARGET_ROWS) for s, t in zip(sources, answers, strict=True)]
@@ -138,7 +138,7 @@ class Model:
             logits = passes.teacher_force(self._network, sources[run], answers[run])
             ids = passes.packed_ids(answers[run]).to(self.device, torch.int64)
             chosen = logits.log_softmax(-1).gather(1, ids[:, None])[:, 0]
-            require_number(float(chosen.sum()))
+            passes.require_number(float(chosen.sum()))
             scores += chosen.split([len(answer) for answer in answers[run]])
         return scores
 
@@ -148,35 +148,57 @@ class Model:
             raise ArgumentTypeError(f"tokenize takes one string, not {type(text).__name__}")
         return self._reader.require_tokenizer().encode(text)
 
-    def detokenize(self, ids: Sequence[int] | Tensor) -> str:
-        """The text of some ids, without special tokens."""
-        return self._reader.require_tokenizer().decode(self._reader.ids(ids, "ids"))
+    def detokenize(self, ids: Sequence[int] | Tensor, *, skip_special_tokens: bool = True) -> str:
+        """The text of some ids."""
+        return self._reader.require_tokenizer().decode(self._reader.ids(ids, "ids"), skip_special_tokens)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a GGUF of the weights as they are held, with the tokenizer. It appears whole or not at all."""
-        save_network(gguf_path(path), self._network, self._reader.tokenizer)
+        """Write a GGUF of the weights as they are held, with the tokenizer and settings: whole, or not at all."""
+        save_network(gguf_path(path), self._network, self._assets)
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a Model cannot be pickled or copied: call pentode.load in each process")
 
+    @cached_property
+    def _embedder(self) -> Embedder:
+        with torch.inference_mode(False):
+            return embedder_of(self._assets.sentence_modules, self._network.config.width, self.device)
+
+    def _options(self, arguments: Mapping[str, Any]) -> Options:
+        self._network.require_decoder()
+        return resolve_options(self._assets.generation, arguments)
+
     def _generate(
-        self, sources: list[list[int]], options: Options, indices: Sequence[int], decodes: bool = True
+        self,
+        sources: list[list[int]],
+        options: Options,
+        indices: Sequence[int],
+        skip_special_tokens: bool | None = True,
     ) -> list[Generation]:
-        """From checked ids. With the seed, an input's index decides its random draws. A job decodes for itself."""
-        sources = [self._unpadded(ids) for ids in sources]
-        tokenizer, end_token = self._reader.tokenizer, self._network.config.end_token
+        """From checked ids. With the seed, an input's index decides its random draws. None leaves decoding to a job."""
+        answers, tokenizer = self._generator.generate(sources, options, indices), self._reader.tokenizer
+        texts: Sequence[str | None] = [None] * len(answers)
+        if tokenizer and skip_special_tokens is not None:
+            texts = tokenizer.decode_many([answer.ids for answer in answers], skip_special_tokens)
+        end_tokens = self._network.config.end_tokens
         return [
             Generation(
-                text=tokenizer.decode(answer.ids) if tokenizer and decodes else None,
-                ids=answer.ids,
-                score=answer.score,
-                finish_reason="stop" if answer.ids[-1:] == [end_token] else "length",
+                text, answer.ids, answer.score, "stop" if answer.ids and answer.ids[-1] in end_tokens else "length"
             )
-            for answer in self._generator.generate(sources, options, indices)
+            for text, answer in zip(texts, answers, strict=True)
         ]
 
-    def _unpadded(self, ids: list[int]) -> list[int]:
-        return without_padding(ids, self._network.config.end_token, self._network.config.pad_token)
+    def _embed(self, sources: Sequence[list[int]], embedder: Embedder) -> Tensor:
+        prompt_tokens = len(self.tokenize(embedder.text(""))) - 1 if embedder.prompt else 0
+        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))  # for little padding
+        vectors, first = torch.empty(len(sources), embedder.width, dtype=torch.float32, device=self.device), 0
+        while first < len(order):
+            run = order[first : first + max(1, _PADDED_ROWS // len(sources[order[first]]))]
+            rows = [sources[index] for index in run]
+            vectors[run] = embedder.vectors(self.encode(rows), [*map(len, rows)], prompt_tokens)
+            first += len(run)
+        passes.require_number(float(vectors.sum()))
+        return vectors
 
 
 def _runs(shares: list[float]) -> Iterator[slice]:
@@ -189,15 +211,3 @@ def _runs(shares: list[float]) -> Iterator[slice]:
         total += share
     if shares:
         yield slice(first, len(shares))
-
-
-def _new_text(growing: Iterator[list[int]], tokenizer: Tokenizer) -> Iterator[str]:
-    text, shown = "", 0
-    for ids in growing:
-        text = tokenizer.decode(ids)
-        settled = len(text.rstrip("\N{REPLACEMENT CHARACTER}"))  # a character may be split over byte tokens
-        if settled > shown:
-            yield text[shown:settled]
-            shown = settled
-    if text[shown:]:
-        yield text[shown:]

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from pentode.backends.plan import Matrix
 from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.files.assets import Assets
 from pentode.files.gguf_writer import Pending
 from pentode.files.output import require_writable
-from pentode.files.tokenizer import Tokenizer
+from pentode.files.stored import Blocks, require_finite, slabs
+from pentode.formats import BlockFormat
 from pentode.t5.network import Network
 from pentode.t5.to_gguf import write_t5
 from pentode.t5.weights import Part
@@ -28,12 +30,23 @@ def gguf_path(name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def save_network(path: Path, network: Network, tokenizer: Tokenizer | None) -> None:
+def save_network(path: Path, network: Network, assets: Assets) -> None:
     canonical = lru_cache(maxsize=1)(network.backend.canonical)  # a joined matrix's parts are written in a row
     tensors = {
-        name: _pending(held, canonical, network.activation_dtype) for name, held in network.weights.by_name.items()
+        name: _checked(_pending(held, canonical, network.activation_dtype), name)
+        for name, held in network.weights.by_name.items()
     }
-    write_t5(path, network.config, tensors, tokenizer)
+    write_t5(path, network.config, tensors, assets)
+
+
+def _checked(pending: Pending, name: str) -> Pending:
+    def make() -> Tensor:
+        data, stored_as = pending.make(), pending.format
+        for values in slabs(Blocks(data, stored_as)) if isinstance(stored_as, BlockFormat) else [data]:
+            require_finite(values, name)
+        return data
+
+    return pending._replace(make=make)
 
 
 def _pending(held: Part | Tensor, canonical: Callable[[Matrix], Tensor], dtype: torch.dtype) -> Pending:

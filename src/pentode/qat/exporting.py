@@ -2,18 +2,18 @@
 
 import logging
 import os
-from contextlib import suppress
 
 from torch import Tensor
 from torch.nn import Module
 
-from pentode.core.errors import ModelError, ModelNotFoundError
-from pentode.files.tokenizer import Tokenizer, open_tokenizer
+from pentode.core.errors import ModelError
+from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import FORMATS, WritableFormat
+from pentode.model.in_memory import assets_of, checkpoint_of, own_tokenizer, unwrapped
 from pentode.model.saving import gguf_path
 from pentode.qat.layers import Rounded
 from pentode.qat.ranks import on_first_rank
-from pentode.qat.survey import checkpoint_of, matrix_layers, unwrapped
+from pentode.qat.survey import matrix_layers
 from pentode.quantize.convert import write_quantized
 from pentode.t5.weights import quantized_format
 
@@ -31,10 +31,12 @@ def export(model: Module, path: str | os.PathLike[str], *, tokenizer: object = N
 
     def write(weights: dict[str, Tensor]) -> None:
         target, checkpoint = gguf_path(path), checkpoint_of(model, weights)
-        text_codec = _own_tokenizer(model) if tokenizer is None else open_tokenizer(tokenizer)
+        text_codec = own_tokenizer(model) if tokenizer is None else open_tokenizer(tokenizer)
+        if text_codec is None:
+            log.warning("Writing no tokenizer, so the file will take ids and not text: give export one as tokenizer=")
         if checkpoint.config.scales_output is False:
             checkpoint.warn_if_headless()
-        write_quantized(target, checkpoint, text_codec, quant, {}, lambda: None)
+        write_quantized(target, checkpoint, assets_of(model, text_codec), quant, {}, lambda: None)
 
     on_first_rank(model, write)
 
@@ -49,10 +51,3 @@ def _prepared_format(model: Module) -> WritableFormat:
         if used == [quantized_format(name, layer.weight.shape[1], quant) for name, layer in layers]:
             return quant
     raise ModelError("layers have been replaced since the model was prepared: call pentode.qat.prepare again")
-
-
-def _own_tokenizer(model: Module) -> Tokenizer | None:
-    with suppress(ModelNotFoundError):
-        return open_tokenizer(getattr(model, "name_or_path", ""))
-    log.warning("Writing no tokenizer, so the file will take ids and not text: give export one as tokenizer=")
-    return None

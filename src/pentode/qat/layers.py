@@ -37,7 +37,7 @@ class Rounded(torch.nn.Module):
         return f"{super().extra_repr()}, format={self.format}"
 
     def _rounded(self, rows: Tensor) -> Tensor:
-        values: Tensor = _Round.apply(rows, self.format)  # type: ignore[no-untyped-call]
+        values: Tensor = _Round.apply(rows, self.format)
         return values
 
 

@@ -6,8 +6,9 @@ from torch.nn import Linear, Module
 
 from pentode.core.errors import ModelError
 from pentode.formats import BLOCK, FORMATS, named_format
+from pentode.model.in_memory import unwrapped
 from pentode.qat.layers import Rounded, RoundedEmbedding, RoundedLinear
-from pentode.qat.survey import matrix_layers, unwrapped
+from pentode.qat.survey import matrix_layers
 from pentode.t5.weights import quantized_format
 
 M = TypeVar("M", bound=Module)

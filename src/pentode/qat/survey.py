@@ -1,56 +1,34 @@
 """A transformers model as a checkpoint: its config, its tensors' names and the layers that hold its matrices."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import DataParallel, Embedding, Linear, Module
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Embedding, Linear
 
-from pentode.core.errors import ArgumentTypeError, ModelError
+from pentode.core.errors import ModelError
+from pentode.model.in_memory import WRAPPED, title
 from pentode.qat.layers import Rounded
 from pentode.t5.checkpoint import EMBEDDING, EMBEDDING_ALIASES, Checkpoint, is_table
 from pentode.t5.config import parse_config
 
-_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # where torch.compile and checkpoint_wrapper keep a module
-
-
-def unwrapped(model: Any) -> Module:
-    while isinstance(model, DataParallel | DistributedDataParallel) or "_orig_mod" in getattr(model, "_modules", ()):
-        model = model._modules.get("_orig_mod", model._modules.get("module"))
-    if not (isinstance(model, Module) and hasattr(getattr(model, "config", None), "to_dict")):
-        raise ArgumentTypeError(f"the model must be a T5, mT5 or UMT5 of transformers, not {type(model).__name__}")
-    return model
-
 
 def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
-
-
-def checkpoint_of(model: Any, tensors: Mapping[str, Tensor]) -> Checkpoint:
-    generation, where = getattr(model, "generation_config", None), _title(model)
-    config = parse_config(model.config.to_dict(), generation.to_diff_dict() if generation else {}, where)
-    return Checkpoint(config, tensors, where)
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 
 def matrix_layers(model: Any) -> list[tuple[str, Linear | Embedding]]:
     """Each with its matrix's name in a checkpoint. A model that no GGUF could hold is refused, from its shapes."""
     if any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in model.modules()):
         raise ModelError("a GGUF has no place for PEFT's adapters: merge them first, with merge_and_unload()")
-    config, layers = parse_config(model.config.to_dict(), {}, _title(model)), []
+    config, layers = parse_config(model.config.to_dict(), {}, title(model)), []
     for path, layer in model.named_modules():
         name = _name_in_file(f"{path}.weight")
         if isinstance(layer, Linear | Embedding) and not is_table(name):
             _require_plain(name, layer)
             layers.append((name, layer))
     outline = {_name_in_file(name): torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
-    Checkpoint(config, outline, _title(model))
+    Checkpoint(config, outline, title(model))
     return layers
-
-
-def _title(model: Module) -> str:
-    return f"this {type(model).__name__}"
 
 
 def _name_in_file(name: str) -> str:

@@ -22,7 +22,7 @@ from pentode.quantize.convert import require_sound
 from pentode.quantize.objective import Residual, objective_of
 from pentode.quantize.outline import Outline
 from pentode.quantize.samples import samples_of
-from pentode.t5.checkpoint import EMBEDDING, HEAD, Checkpoint
+from pentode.t5.checkpoint import BY_TOKEN, Checkpoint
 
 
 def calibrated_blocks(
@@ -30,14 +30,14 @@ def calibrated_blocks(
 ) -> Iterator[tuple[str, Tensor]]:
     """The name and canonical bytes of each matrix that can be in blocks, but for the embedding and the head."""
     for name, tensor in checkpoint.tensors.items():
-        if format_of(tensor) == quant and name not in (EMBEDDING, HEAD):
+        if format_of(tensor) == quant and name not in BY_TOKEN:
             cure = "calibrate from the original weights"
             raise ArgumentError(f"{checkpoint.where} has {name} already in {quant.name}: {cure}")
     require_sound(checkpoint, quant)
     samples, outline = samples_of(checkpoint, prompts, backend), Outline(checkpoint, backend.device)
     for exact, rounded in zip(outline.plan(*samples), outline.plan(*samples), strict=True):
         if isinstance(exact, Embed) and isinstance(rounded, Embed):
-            rounded.out.copy_(exact.out.copy_(outline.embedded(exact.ids)))
+            rounded.out.copy_(exact.out.copy_(outline.embedded(exact)))
         elif isinstance(exact, Linear) and isinstance(rounded, Linear):
             weights = outline.values(exact.weight)
             if exact.weight.columns % BLOCK:

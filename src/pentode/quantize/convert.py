@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from pentode.backends.select import backend_for
-from pentode.core.errors import ModelError
+from pentode.files.assets import Assets
 from pentode.files.gguf_writer import Pending
 from pentode.files.pages import page_out
-from pentode.files.stored import Stored, data_of, floats, format_of, slabs
-from pentode.files.tokenizer import Tokenizer
+from pentode.files.stored import Stored, data_of, floats, format_of, require_finite, slabs
 from pentode.formats import Format, WritableFormat
 from pentode.t5.checkpoint import Checkpoint, is_table
 from pentode.t5.to_gguf import write_t5
@@ -22,7 +21,7 @@ from pentode.t5.weights import quantized_format
 def write_quantized(
     path: Path,
     checkpoint: Checkpoint,
-    tokenizer: Tokenizer | None,
+    assets: Assets,
     quant: WritableFormat,
     calibrated: Mapping[str, Tensor],
     advance: Callable[[], None],
@@ -41,7 +40,7 @@ def write_quantized(
         stored_as = _format_in_file(checkpoint, name, quant)
         return Pending(checkpoint.tensors[name].shape, stored_as, partial(made, name, stored_as))
 
-    write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, tokenizer)
+    write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, assets)
 
 
 def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
@@ -61,26 +60,20 @@ def _converted(checkpoint: Checkpoint, name: str, stored_as: Format) -> Tensor:
     if isinstance(stored_as, WritableFormat):
         result = _blocks(stored, name, stored_as)
     else:
-        result = _finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
+        result = require_finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
     page_out(data_of(stored))
     return result
 
 
 def _blocks(stored: Stored, name: str, quant: WritableFormat) -> Tensor:
+    """A block's codes would hide a NaN, and its scale overflows long before float32 does."""
     if format_of(stored) == quant:
         blocks = data_of(stored).clone()  # or writing it would map the source's pages again
     else:
         backend, (rows, columns), first = backend_for(torch.device("cpu")), stored.shape, 0
         blocks = backend.empty(rows, quant.bytes_for(columns), dtype=torch.uint8)
         for slab in slabs(stored):
-            blocks[first : first + len(slab)] = backend.encode(_finite(slab, name), quant)
+            blocks[first : first + len(slab)] = backend.encode(require_finite(slab, name), quant)
             first += len(slab)
-    _finite(quant.split(blocks)[0], name)
+    require_finite(quant.split(blocks)[0], name)
     return blocks
-
-
-def _finite(values: Tensor, name: str) -> Tensor:
-    """A block's codes would hide a NaN, and its scale overflows long before float32 does."""
-    if not all(bound.isfinite() for bound in values.aminmax()):
-        raise ModelError(f"{name} holds NaN, infinity or values too large to quantise: the weights are damaged")
-    return values

@@ -1,17 +1,18 @@
 """A checkpoint's plan without its matrices, which are read one at a time as a walk through the plan reaches them."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Attend, Matrix, Plan
+from pentode.backends.plan import Attend, Embed, Matrix, Plan
 from pentode.backends.twin import TwinBackend
 from pentode.files.pages import page_out
 from pentode.files.stored import data_of, floats, slabs
 from pentode.formats import Format
-from pentode.t5.checkpoint import EMBEDDING, Checkpoint, is_table
+from pentode.t5.checkpoint import Checkpoint, is_table
 from pentode.t5.network import Network
 from pentode.t5.passes import Ids, decoder_inputs, tokens_of
 from pentode.t5.weights import Part, load_weights
@@ -21,7 +22,8 @@ class Outline:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint, self._device = checkpoint, device
         blanks = {n: x if is_table(n) else torch.zeros(()).expand(x.shape) for n, x in checkpoint.tensors.items()}
-        blank = Checkpoint(checkpoint.config, blanks, checkpoint.where)
+        blank = copy(checkpoint)  # a new one would take the blank embeddings for equal
+        blank.tensors = blanks
         weights = load_weights(blank, _ShapesOnly(device), None, torch.float32)
         self._network = Network(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
 
@@ -58,8 +60,9 @@ class Outline:
             page_out(data_of(stored))
         return values
 
-    def embedded(self, ids: Tensor) -> Tensor:
-        table, ids, first = self._checkpoint.tensors[EMBEDDING], ids.cpu(), 0
+    def embedded(self, step: Embed) -> Tensor:
+        (name,) = self.parts(step.table)
+        table, ids, first = self._checkpoint.tensors[name], step.ids.cpu(), 0
         rows = torch.empty(len(ids), table.shape[1])
         for slab in slabs(table):
             inside = (first <= ids) & (ids < first + len(slab))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from pentode.backends.select import backend_for, resolve_device
+from pentode.files.assets import Assets
 from pentode.files.tokenizer import Tokenizer
 from pentode.model.load import model_of
 from pentode.model.model import Model
@@ -26,9 +27,9 @@ class Quality(NamedTuple):
 
 
 def load_expanded(checkpoint: Checkpoint, tokenizer: Tokenizer | None, device: str | None) -> Model:
-    """With no blocks: products with those round their input too, and a reference should not."""
+    """With no blocks: products with those round their input too, and a reference should not. It decodes greedily."""
     backend = backend_for(resolve_device(device))
-    return model_of(checkpoint, tokenizer, backend, None, backend.default_dtype, expands=True)
+    return model_of(checkpoint, Assets(tokenizer), backend, None, backend.default_dtype, expands=True)
 
 
 def of_answers(original: Model, quantized: Model, prompts: Sequence[str]) -> Quality:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pentode.backends.base import Backend
 from pentode.core.sizes import ceil_div
+from pentode.files.assets import Assets
 from pentode.formats import Q8_0
 from pentode.model.load import model_of
 from pentode.quantize.text import MOST_PROMPTS
@@ -36,7 +37,7 @@ def samples_of(checkpoint: Checkpoint, prompts: list[list[int]], backend: Backen
 
 def _answers(checkpoint: Checkpoint, sources: list[list[int]], backend: Backend) -> list[list[int]]:
     """The model's own, sampled from its whole distribution. This needs all of it at once, so it is held in Q8_0."""
-    answers = model_of(checkpoint, None, backend, Q8_0, backend.default_dtype).generate(
+    answers = model_of(checkpoint, Assets(), backend, Q8_0, backend.default_dtype).generate(
         sources,
         min_new_tokens=_SHORTEST_ANSWER,
         max_new_tokens=_LONGEST_ANSWER,

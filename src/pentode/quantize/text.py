@@ -7,6 +7,7 @@ import random
 from pentode.core.errors import ArgumentError
 from pentode.files.tokenizer import Tokenizer
 from pentode.model.inputs import InputReader
+from pentode.t5.config import Config
 
 log = logging.getLogger("pentode")
 
@@ -16,9 +17,9 @@ _MOST_TOKENS, MOST_PROMPTS = 2**15, 1024
 _MOST_CHARACTERS = 2**24
 
 
-def read_prompts(name: str, tokenizer: Tokenizer | None, vocabulary: int) -> list[list[int]]:
+def read_prompts(name: str, tokenizer: Tokenizer | None, config: Config) -> list[list[int]]:
     """The ids of its distinct prompts, or of a fixed random choice of them if there are too many."""
-    reader = InputReader(tokenizer, vocabulary)
+    reader = InputReader(tokenizer, config)
     prompts = [reader.one(line, f"line {number} of {name}") for line, number in _distinct_lines(name).items()]
     total = sum(map(len, prompts))
     if total < _LEAST_TOKENS:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pentode.core.facts import dtype_name
 from pentode.files.stored import Blocks, Stored, data_of
-from pentode.t5.checkpoint import CROSS_ATTENTION, EMBEDDING, HEAD, Checkpoint, Sublayer, is_table
+from pentode.t5.checkpoint import BY_TOKEN, CROSS_ATTENTION, EMBEDDING, HEAD, Checkpoint, Sublayer, is_table
 
 
 class Tally(NamedTuple):
@@ -30,7 +30,7 @@ def by_format(checkpoint: Checkpoint) -> dict[str, Tally]:
 
 def per_token(checkpoint: Checkpoint) -> tuple[Tally, Tally]:
     """The matrices that multiply each input token, and each output token."""
-    body = [name for name in checkpoint.names if not is_table(name) and name not in (EMBEDDING, HEAD)]
+    body = [name for name in checkpoint.names if not is_table(name) and name not in BY_TOKEN]
     crossing = (Sublayer("decoder", layer, CROSS_ATTENTION) for layer in range(checkpoint.config.decoder_layers))
     memories = {sublayer.matrix(role) for sublayer in crossing for role in "kv"}
     of_input = {name for name in body if name.startswith("encoder.") or name in memories}

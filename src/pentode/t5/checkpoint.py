@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pentode.core.errors import ModelError
+from pentode.core.errors import ModelError, some_of
 from pentode.core.facts import FLOATS, dtype_name
 from pentode.files.stored import Stored, are_equal, floats
 from pentode.t5.config import Config
@@ -17,7 +17,9 @@ log = logging.getLogger("pentode")
 
 EMBEDDING = "shared.weight"
 HEAD = "lm_head.weight"
-EMBEDDING_ALIASES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+# Usually other names for the embedding. A Checkpoint has the decoder's only where fine-tuning has made it differ.
+EMBEDDING_ALIASES = ENCODER_EMBEDDING, DECODER_EMBEDDING = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+BY_TOKEN = EMBEDDING, DECODER_EMBEDDING, HEAD  # the matrices that have a row for each token
 # Early T5 files hold this table, which nothing has ever read.
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
@@ -73,19 +75,18 @@ def renamed(tensors: Mapping[str, Stored], rename: Callable[[str], str], where: 
 
 
 class Checkpoint:
-    """Tensors that fit their config. Construction names everything that does not, in one error."""
+    """Tensors that fit their config. Construction reports every kind of misfit in one error."""
 
     def __init__(
         self, config: Config, tensors: Mapping[str, Stored], where: str, release: Callable[[], None] = lambda: None
     ) -> None:
         """`release` gives back the memory of what has been read from the file."""
         self.config, self.where, self.release = config, where, release
+        self.may_hold_output_scale = False  # in the decoder's last norm, as Pentode's GGUFs do
         self.tensors = {name: t for name, t in tensors.items() if name not in (*EMBEDDING_ALIASES, _UNUSED)}
-        for alias in EMBEDDING_ALIASES:
-            if alias in tensors and not are_equal(self.tensors.setdefault(EMBEDDING, tensors[alias]), tensors[alias]):
-                raise ModelError(f"{where}: {alias} differs from the other embedding, and T5's stacks must share one")
         self.has_decoder = any(name.startswith("decoder.") for name in self.tensors)
         self.is_gated = any(".wi_0." in name or ".wi_1." in name for name in self.tensors)
+        self._untie_embeddings([tensors.get(name) for name in (EMBEDDING, *EMBEDDING_ALIASES)])
         if not self.has_decoder:
             self.tensors.pop(HEAD, None)
         if complaints := self._complaints():
@@ -121,6 +122,19 @@ class Checkpoint:
         if self.has_decoder and HEAD not in self.tensors:
             log.warning("Using the embedding as the head. If this is a Flan, v1.1 or mT5 model, its own head is lost")
 
+    def _untie_embeddings(self, stored: list[Stored | None]) -> None:
+        """As in transformers, one that is absent is the shared one, and those that differ stay apart."""
+        if not (present := [x for x in stored if x is not None]):
+            return
+        shared, of_encoder, of_decoder = (present[0] if x is None else x for x in stored)
+        self.tensors[EMBEDDING] = shared
+        if not are_equal(of_encoder, shared):
+            self.tensors[EMBEDDING] = of_encoder
+            if self.config.tied:
+                self.tensors.setdefault(HEAD, shared)
+        if self.has_decoder and not are_equal(of_decoder, self.tensors[EMBEDDING]):
+            self.tensors[DECODER_EMBEDDING] = of_decoder
+
     def _complaints(self) -> list[str]:
         wanted, held = dict(self._shapes()), self.tensors
         faults = {
@@ -137,11 +151,13 @@ class Checkpoint:
             ],
             "Unexpected": [name for name in held if name not in wanted],
         }
-        return [f"{fault}: {', '.join(names)}" for fault, names in faults.items() if names]
+        return [f"{fault}: {some_of(names)}" for fault, names in faults.items() if names]
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         config = self.config
         yield EMBEDDING, (config.vocabulary, config.width)
+        if DECODER_EMBEDDING in self.tensors:
+            yield DECODER_EMBEDDING, (config.vocabulary, config.width)
         if self.has_decoder and (HEAD in self.tensors or not config.tied):
             yield HEAD, (config.vocabulary, config.width)
         for stack in ("encoder", "decoder") if self.has_decoder else ("encoder",):

@@ -1,15 +1,12 @@
 """What config.json says of a T5, checked."""
 
-import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pentode.core.buckets import first_distances
 from pentode.core.errors import ArgumentError, ModelError
 from pentode.formula.activations import ACTIVATIONS
-
-log = logging.getLogger("pentode")
 
 USUAL_MAX_DISTANCE = 128
 _MODEL_TYPES = ("t5", "mt5", "umt5")
@@ -18,12 +15,8 @@ _ARCHITECTURES = [
     for family in ("T5", "MT5", "UMT5")
     for kind in ("ForConditionalGeneration", "WithLMHeadModel", "Model", "EncoderModel")
 ]
-_TOKEN_FIELDS = ("pad_token_id", "eos_token_id", "decoder_start_token_id")
-# With these in generation_config.json, transformers would answer differently by default.
-_UNUSED_DEFAULTS = (
-    *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
-    *("do_sample", "min_length", "min_new_tokens", "no_repeat_ngram_size", "num_beams", "repetition_penalty"),
-)
+TOKEN_FIELDS = "pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id"
+_MOST_END_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -45,7 +38,7 @@ class Config:
     # Whether the head's input is multiplied by width ** -0.5. None: only if the head turns out to be the embedding.
     scales_output: bool | None
     start_token: int
-    end_token: int
+    end_tokens: tuple[int, ...]
     pad_token: int
 
     @property
@@ -56,16 +49,14 @@ class Config:
 def parse_config(config: Mapping[str, Any], generation_config: Mapping[str, Any], where: str) -> Config:
     """An absent field takes the default of transformers, which is T5-small's value."""
     _require_t5(config, where)
-    overrides = {name: generation_config[name] for name in _TOKEN_FIELDS if generation_config.get(name) is not None}
+    overrides = {name: generation_config[name] for name in TOKEN_FIELDS if generation_config.get(name) is not None}
     fields = _Fields({**config, **overrides}, where)
-
-    if unused := [name for name in _UNUSED_DEFAULTS if _is_set(name, generation_config.get(name))]:
-        log.warning("Not using these defaults from the generation_config.json of %s: %s", where, ", ".join(unused))
 
     vocabulary = fields.integer("vocab_size", 32128)
     encoder_layers = fields.integer("num_layers", 6, most=1024)
     tied = fields.flag("tie_word_embeddings", True)
     pad_token = fields.integer("pad_token_id", 0, least=-100)
+    start_field = "decoder_start_token_id" if fields.has("decoder_start_token_id") else "bos_token_id"
     projection = fields.text("feed_forward_proj", "relu")
     activation = fields.text("dense_act_fn", "gelu_new" if projection == "gated-gelu" else projection.split("-")[-1])
     if activation not in ACTIVATIONS:
@@ -92,16 +83,22 @@ def parse_config(config: Mapping[str, Any], generation_config: Mapping[str, Any]
         activation=activation,
         tied=tied,
         scales_output=_scales_output(config, fields, tied),
-        start_token=fields.token("decoder_start_token_id", pad_token, vocabulary),
+        start_token=fields.tokens(start_field, pad_token, vocabulary, most=1)[0],
         pad_token=pad_token,
-        end_token=fields.token("eos_token_id", 1, vocabulary),
+        end_tokens=fields.tokens("eos_token_id", 1, vocabulary, most=_MOST_END_TOKENS),
     )
 
 
-def _is_set(name: str, value: object) -> bool:
-    if name.endswith("_id"):
-        return value is not None
-    return bool(value) and not (name in ("num_beams", "repetition_penalty") and value == 1)
+def with_special_ids(config: Config, settings: Mapping[str, Any], where: str) -> Config:
+    """Any that these settings omit stay as they are."""
+    fields = _Fields(settings, where)
+    ends = fields.tokens("eos_token_id", 0, config.vocabulary, _MOST_END_TOKENS)
+    return replace(
+        config,
+        start_token=fields.tokens("decoder_start_token_id", config.start_token, config.vocabulary, most=1)[0],
+        end_tokens=ends if fields.has("eos_token_id") else config.end_tokens,
+        pad_token=fields.integer("pad_token_id", config.pad_token, least=-100),
+    )
 
 
 def _scales_output(config: Mapping[str, Any], fields: "_Fields", tied: bool) -> bool | None:
@@ -137,10 +134,14 @@ class _Fields:
 
         return int(self._get(name, default, is_valid, f"an integer from {least} to {most}"))
 
-    def token(self, name: str, default: int, vocabulary: int) -> int:
-        listed = self._values.get(name)
-        fields = _Fields({name: listed[0]}, self._where) if isinstance(listed, list) and len(listed) == 1 else self
-        return fields.integer(name, default, least=0, most=vocabulary - 1)
+    def tokens(self, name: str, default: int, vocabulary: int, most: int) -> tuple[int, ...]:
+        """One id, or a list of them."""
+        value = self._values.get(name)
+        listed = value if isinstance(value, list | tuple) and 0 < len(value) <= most else [value]
+        return tuple(_Fields({name: x}, self._where).integer(name, default, 0, vocabulary - 1) for x in listed)
+
+    def has(self, name: str) -> bool:
+        return self._values.get(name) is not None
 
     def small_number(self, name: str, default: float) -> float:
         return float(self._get(name, default, lambda v: type(v) in (int, float) and 0 <= v <= 1, "from 0 to 1"))
@@ -152,7 +153,7 @@ class _Fields:
         return str(self._get(name, default, lambda value: isinstance(value, str), "a string"))
 
     def _get(self, name: str, default: object, is_valid: Callable[[Any], bool], wanted: str) -> Any:
-        value = default if self._values.get(name) is None else self._values[name]
+        value = self._values[name] if self.has(name) else default
         if not is_valid(value):
             raise ModelError(f"{self._where}: {name} must be {wanted}, not {value!r}")
         return value

@@ -9,6 +9,7 @@ WHOLE, ENCODER = "t5", "t5encoder"  # the architectures
 FIRST_GATE = "enc.blk.0.ffn_gate.weight"  # no key says whether a model is gated
 # From version 1, a tied head's scale is part of the decoder's last norm, where llama.cpp applies it too.
 VERSION_KEY, VERSION = "pentode.version", 1
+GENERATION_KEY, SENTENCE_MODULES_KEY = "pentode.generation_config", "pentode.sentence_modules"  # both JSON
 # Keys, and the fields of config.json that they give. {} is the architecture. A later key overrides an earlier one.
 KEYS = {
     "{}.block_count": "num_layers",
@@ -26,8 +27,11 @@ KEYS = {
 _STACKS = {"enc": "encoder", "dec": "decoder"}
 _KINDS = {"attn": SELF_ATTENTION, "cross_attn": CROSS_ATTENTION, "ffn": FEED_FORWARD}
 _ROLES = {"rel_b": "relative_attention_bias", "gate": "wi_0", "up": "wi_1", "down": "wo"}
-_OUTSIDE_LAYERS = {"token_embd.weight": names.EMBEDDING, "output.weight": names.HEAD} | {
-    f"{short}.output_norm.weight": names.final_norm(stack) for short, stack in _STACKS.items()
+_OUTSIDE_LAYERS = {
+    "token_embd.weight": names.EMBEDDING,
+    "dec.token_embd.weight": names.DECODER_EMBEDDING,  # which llama.cpp does not have
+    "output.weight": names.HEAD,
+    **{f"{short}.output_norm.weight": names.final_norm(stack) for short, stack in _STACKS.items()},
 }
 _SHORT_NAMES = {long: short for short, long in (_STACKS | _KINDS | _ROLES | _OUTSIDE_LAYERS).items()}
 _SHORT_NAMES |= {"wi": "up", "layer_norm": "norm"}

@@ -41,9 +41,9 @@ class Network:
         rows, plan = self._encoder_layers(source, key_mask)
         return [*plan, Normalize(rows.residual, self.weights.encoder.norm, out)]
 
-    def memorize(self, source: Tokens, memories: list[Tensor]) -> Plan:
+    def memorize(self, source: Tokens, memories: list[Tensor], key_mask: Tensor | None = None) -> Plan:
         """Encode, and project each decoder layer's cross-attention keys and values into its memory."""
-        rows, plan = self._encoder_layers(source)
+        rows, plan = self._encoder_layers(source, key_mask)
         for (_, cross, _), memory in zip(self.require_decoder().layers, memories, strict=True):
             plan += rows.project(cross.key_value, memory, self.weights.encoder.norm)
         return plan
@@ -51,7 +51,7 @@ class Network:
     def decode(self, target: Tokens, source: Tokens, memories: list[Tensor], logits: Tensor) -> Plan:
         """Teacher forcing: every position of the targets at once. logits: [target rows, vocabulary]"""
         rows, heads = _Rows(self, len(target.ids)), self.config.heads
-        plan: Plan = [Embed(self.weights.embedding, target.ids, rows.residual)]
+        plan: Plan = [Embed(self.require_decoder().embedding, target.ids, rows.residual)]
         for (own, cross, feed_forward), memory in zip(self.require_decoder().layers, memories, strict=True):
             keys, values = memory.chunk(2, -1)
             plan += rows.self_attention(own, rows.attend_within(target.spans, own.bias, causal=True))
@@ -64,7 +64,7 @@ class Network:
     def step(self, slots: Slots, caches: list[Tensor], memories: list[Tensor], logits: Tensor) -> Plan:
         """One position of every slot. logits: [slots, vocabulary]"""
         rows, heads = _Rows(self, slots.count), self.config.heads
-        plan: Plan = [Embed(self.weights.embedding, slots.state[:, Field.TOKEN], rows.residual)]
+        plan: Plan = [Embed(self.require_decoder().embedding, slots.state[:, Field.TOKEN], rows.residual)]
         layers = self.require_decoder().layers
         for (own, cross, feed_forward), cache, memory in zip(layers, caches, memories, strict=True):
             plan += rows.self_attention(

@@ -55,6 +55,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Decoder:
+    embedding: Matrix
     layers: list[tuple[SelfAttention, CrossAttention, FeedForward]]
     norm: Norm  # with a tied head's scale folded in
     head: Matrix
@@ -82,7 +83,7 @@ def quantized_format(name: str, columns: int, quant: WritableFormat) -> Writable
         _warn_unquantized(columns)
         return None
     # The head is the sensitive tensor: alone in Q4_0 it costs twice the KL of the whole body.
-    return Q8_0 if name in (names.EMBEDDING, names.HEAD) else quant
+    return Q8_0 if name in names.BY_TOKEN else quant
 
 
 def load_weights(
@@ -93,6 +94,8 @@ def load_weights(
     # A matrix is in memory twice while it is laid out, so the largest go first.
     embedding = loader.matrix(names.EMBEDDING)
     head = embedding if checkpoint.head_is_embedding else loader.matrix(names.HEAD)
+    has_own = names.DECODER_EMBEDDING in checkpoint.tensors
+    decoder_embedding = loader.matrix(names.DECODER_EMBEDDING) if has_own else embedding
     encoder = Encoder(
         [
             (loader.self_attention("encoder", i), loader.feed_forward("encoder", i))
@@ -103,6 +106,7 @@ def load_weights(
     if not checkpoint.has_decoder:
         return Weights(embedding, encoder, None, loader.by_name)
     decoder = Decoder(
+        decoder_embedding,
         [
             (loader.self_attention("decoder", i), loader.cross_attention(i), loader.feed_forward("decoder", i))
             for i in range(config.decoder_layers)

@@ -71,8 +71,8 @@ def nominate(
         with when(ngram_size > 0):
             _ban_repeats(row.start, past, position + 1, ngram_size - 1)
         with when(position < fields[Field.MIN_TOKENS]):
-            for index in range(ENDS):
-                row.start[end_tokens.row(slot)[index]] = -math.inf
+            for end in range(ENDS):
+                row.start[end_tokens.row(slot)[end]] = -math.inf
 
         def noise(token: Value) -> Operand:
             return _gumbel_noise(fields[Field.RANDOM_KEY], position, token) if samples else 0.0

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentTypeError, ModelError
 from pentode.files.gguf import is_gguf, read_gguf
-from pentode.files.source import Folder, Source, local_file, open_source, read_bytes, read_json
+from pentode.files.locate import locate
+from pentode.files.source import Folder, Source, read_bytes, read_json
 from pentode.files.tokenizer.config import TokenizerConfig
 from pentode.files.tokenizer.from_gguf import gguf_parts, has_tokenizer
 from pentode.files.tokenizer.from_json import json_parts
@@ -35,12 +36,8 @@ def open_tokenizer(given: object) -> Tokenizer:
     """From a hub id, a folder, the file itself, or a tokenizer of transformers or of the tokenizers library."""
     if not isinstance(given, str | os.PathLike):
         return _from_object(given)
-    if path := local_file(given):
-        return _from_file(path)
-    source = open_source(given)
-    if (tokenizer := find_tokenizer(source)) is None:
-        raise source.lacks(FILENAMES)
-    return tokenizer
+    source, path, _ = locate(given)
+    return _from_file(path, source) if path else _from_folder(source)
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
@@ -74,14 +71,20 @@ def _from_source(source: Source, config: TokenizerConfig) -> Tokenizer | None:
     return None
 
 
-def _from_file(path: Path) -> Tokenizer:
+def _from_folder(source: Source) -> Tokenizer:
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise source.lacks(FILENAMES)
+    return tokenizer
+
+
+def _from_file(path: Path, beside: Source) -> Tokenizer:
     if is_gguf(path):
         if (tokenizer := gguf_tokenizer(read_gguf(path).metadata, path)) is None:
             raise ModelError(f"{path} holds no T5 tokenizer")
         return tokenizer
     if path.name in ("vocab.json", "merges.txt"):  # neither is a tokenizer alone
-        return open_tokenizer(path.parent)
-    config = TokenizerConfig.read(beside := Folder(path.parent))
+        return _from_folder(beside)
+    config = TokenizerConfig.read(beside)
     return _from_spiece(path, config) if path.suffix.lower() == ".model" else _from_json(path, beside, config)
 
 

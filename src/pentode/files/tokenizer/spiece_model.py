@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from sentencepiece.sentencepiece_model_pb2 import (  # type: ignore[attr-defined]  # protobuf makes them on import
+from sentencepiece.sentencepiece_model_pb2 import (
     ModelProto,
     NormalizerSpec,
     TrainerSpec,
