@@ -18,9 +18,9 @@ from gpu import random_flan_t5
 from workloads import MODEL, print_table, time_in_turns, workload
 
 import pentode
-from pentode.generation.batch import Search
-from pentode.generation.options import Options
-from pentode.quantize import prompts
+from pentode.runtime.engine.batch import Search
+from pentode.runtime.engine.options import Options
+from pentode.runtime.quantize import prompts
 
 MOST_TOKENS = 128
 

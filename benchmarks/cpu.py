@@ -19,7 +19,7 @@ from judge import EXACT, ROUNDED, Judge
 from workloads import MODEL, WORKLOADS, time_in_turns
 
 from pentode.bench.report import hardware
-from pentode.files.output import require_writable, whole_file
+from pentode.runtime.files.output import require_writable, whole_file
 
 PACKAGES = ("pentode", "torch", "transformers", "onnxruntime", "ctranslate2", "llama-cpp-python")
 

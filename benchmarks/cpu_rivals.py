@@ -17,7 +17,7 @@ from workloads import MODEL, pentode_runner
 
 import pentode
 from pentode.bench.rival import load_rival, rival_runner
-from pentode.model.opening import open_checkpoint
+from pentode.runtime.opening import open_checkpoint
 
 
 class OnnxRuntime(Stepper):

@@ -11,13 +11,13 @@ import transformers
 from workloads import print_table, random_blocks, repeated, time_in_turns
 
 import pentode
-from pentode.files.gguf_writer import Pending
-from pentode.files.stored import Blocks, floats
 from pentode.formats import GGML_FORMATS, Q8_0
-from pentode.model.opening import open_checkpoint
-from pentode.t5.checkpoint import EMBEDDING, Sublayer, is_table
-from pentode.t5.config import parse_config
-from pentode.t5.to_gguf import write_t5
+from pentode.runtime.files.gguf_writer import Pending
+from pentode.runtime.files.stored import Blocks, floats
+from pentode.runtime.models.t5.checkpoint import EMBEDDING, Sublayer, is_table
+from pentode.runtime.models.t5.config import parse_config
+from pentode.runtime.models.t5.to_gguf import write_t5
+from pentode.runtime.opening import open_checkpoint
 
 RIVAL = "transformers bf16"
 XXL = {"d_model": 4096, "d_kv": 64, "num_heads": 64, "d_ff": 10240, "feed_forward_proj": "gated-gelu"}

@@ -15,12 +15,12 @@ from gpu import random_flan_t5
 from workloads import MODEL, print_table, time_in_turns
 
 import pentode
-from pentode.files.assets import Assets
 from pentode.jobs.columns import input_template
 from pentode.jobs.job import Destination, Job
 from pentode.jobs.source import Source
 from pentode.jobs.tasks import Generate
 from pentode.jobs.team import Team
+from pentode.runtime.files.assets import Assets
 
 OPTIONS = {"min_new_tokens": 39, "max_new_tokens": 39, "seed": 0}
 

@@ -14,7 +14,7 @@ MEASURED = """
 import atexit, json, os, time
 from pentode.cli import main
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # so that its time is this thread's
-from pentode.files.tokenizer import Tokenizer
+from pentode.runtime.files.tokenizer import Tokenizer
 from pentode.jobs import desk, job, journal, source, tasks
 
 spent = {"model": 0.0, "tokenizer": 0.0, "rest": 0.0}

@@ -11,7 +11,7 @@ from quality import measure, reference_answers
 from workloads import MODEL, shortfall
 
 from pentode.bench.report import hardware
-from pentode.files.output import whole_file
+from pentode.runtime.files.output import whole_file
 
 # The most error that is not wrong, in float32 and quantised. An unrelated answer has about 1.
 EXACT, ROUNDED = 1e-3, 0.3

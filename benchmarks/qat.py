@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, T5ForConditionalGeneration
 
 import pentode
 from pentode.formats import BLOCK
-from pentode.quantize.prompts import PROMPTS
+from pentode.runtime.quantize.prompts import PROMPTS
 
 # These were chosen on the validation prompts.
 BATCH, WARM_UP = 16, 5

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, T5ForConditionalGeneration
 from workloads import MODEL
 
 import pentode
-from pentode.quantize.prompts import PROMPTS
+from pentode.runtime.quantize.prompts import PROMPTS
 
 # Model-written, and none is a translation, a summary or a question, as PROMPTS are.
 CALIBRATION = Path(__file__).with_name("calibration.txt")

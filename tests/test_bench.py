@@ -21,7 +21,7 @@ from pentode.bench.cases import CASES
 from pentode.bench.checks import Reference
 from pentode.bench.result import OURS, Result, Side
 from pentode.core.facts import Cost
-from pentode.model.model import Model
+from pentode.runtime.model import Model
 
 SMALL = Setting(torch.device("cpu"), torch.float32, width=256)
 

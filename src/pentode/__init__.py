@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from pentode.integrations.accelerated import accelerate
     from pentode.jobs.batch_map import BatchMap
     from pentode.kernels import kernel
-    from pentode.model.load import load
-    from pentode.model.model import Generation, Model
     from pentode.ops.analysis import cost, facts
     from pentode.ops.packed import PackedTensor, pack
+    from pentode.runtime.load import load
+    from pentode.runtime.model import Generation, Model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,15 +37,15 @@ __all__ = [
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
 _HOMES = {
     "BatchMap": "pentode.jobs.batch_map",
-    "Generation": "pentode.model.model",
-    "Model": "pentode.model.model",
+    "Generation": "pentode.runtime.model",
+    "Model": "pentode.runtime.model",
     "PackedTensor": "pentode.ops.packed",
     "PentodeError": "pentode.core.errors",
     "accelerate": "pentode.integrations.accelerated",
     "cost": "pentode.ops.analysis",
     "facts": "pentode.ops.analysis",
     "kernel": "pentode.kernels",
-    "load": "pentode.model.load",
+    "load": "pentode.runtime.load",
     "pack": "pentode.ops.packed",
 }
 

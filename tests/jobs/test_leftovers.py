@@ -2,11 +2,11 @@ import signal
 import subprocess
 import sys
 
-from pentode.files.output import whole_file
+from pentode.runtime.files.output import whole_file
 
 WRITER = """
 import pathlib, sys
-from pentode.files.output import whole_file
+from pentode.runtime.files.output import whole_file
 with whole_file(pathlib.Path(sys.argv[1])) as file:
     print(file.write(b"theirs"), flush=True)
     input()

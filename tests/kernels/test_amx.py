@@ -12,10 +12,10 @@ from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.backends.cpu import amx_linear, jit
 from pentode.backends.cpu.amx_linear import FEWEST_ROWS
-from pentode.backends.plan import Linear
 from pentode.bench import peaks
 from pentode.formats import INT8, Q4_0, Q8_0, format_name
-from pentode.model.load import load_on
+from pentode.ir.plan import Linear
+from pentode.runtime.load import load_on
 
 BF16 = torch.bfloat16
 # Rows, features, depth: a lone band, shallower or deeper than its ring; a whole band; several chunks of bands.

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support.rig import Rig, assert_close, rounding, with_twin
 
-from pentode.backends.plan import Attend, AttendSlots
 from pentode.core.buckets import bias_line
 from pentode.formats import format_name
+from pentode.ir.plan import Attend, AttendSlots
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 HEADS = 2

@@ -2,8 +2,8 @@ import pytest
 import torch
 from support.rig import Rig, with_twin
 
-from pentode.backends.plan import Advance, AdvanceBeams, Nominate
-from pentode.backends.slots import ChoiceRules, Field, Hypotheses, Nominees
+from pentode.ir.plan import Advance, AdvanceBeams, Nominate
+from pentode.ir.slots import ChoiceRules, Field, Hypotheses, Nominees
 
 END = (3,)
 RULES = {

@@ -12,10 +12,10 @@ from support.checkpoints import TINY, random_t5
 
 import pentode
 from pentode.backends.cpu import CpuBackend, isa, jit
-from pentode.backends.plan import Matrix
 from pentode.formats import Q4_0, Q8_0
 from pentode.formats.k_quants import Q6_K
-from pentode.model.load import load_on
+from pentode.ir.plan import Matrix
+from pentode.runtime.load import load_on
 
 # The smallest cards of compute capability 8 have 99 KB.
 SHARED_KILOBYTES = {"sm_80": 99, "sm_90": 227, "gfx90a": 64, "gfx942": 64}

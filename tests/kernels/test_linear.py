@@ -9,10 +9,10 @@ from support.formats import READ_ONLY
 from support.products import ROLES, check, linear_case
 from support.rig import Rig, rounding, with_twin
 
-from pentode.backends.plan import Linear, Norm
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.formula import activations, epilogues
+from pentode.ir.plan import Linear, Norm
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 # Rows, features, depth: one row, odd remainders of every tile, and many rows.

@@ -9,10 +9,10 @@ from support.backends import TWIN, open_backend
 from support.checkpoints import random_t5
 from support.rig import Rig, assert_close, with_twin
 
-from pentode.backends.plan import AttendSlots, Embed, Linear
-from pentode.backends.slots import Field
 from pentode.formats import FORMATS
-from pentode.model.load import load_on
+from pentode.ir.plan import AttendSlots, Embed, Linear
+from pentode.ir.slots import Field
+from pentode.runtime.load import load_on
 
 CAPACITY, SOURCE_ROWS = 320, 700
 SHAPES = {

@@ -5,9 +5,9 @@ import torch
 from support.formats import READ_ONLY
 from support.rig import Rig, assert_close, rounding, with_twin
 
-from pentode.backends.plan import Embed, Norm, Normalize
 from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
+from pentode.ir.plan import Embed, Norm, Normalize
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 STORED = pytest.mark.parametrize("stored_as", [F32, F16, BF16, Q8_0, Q4_0, *READ_ONLY], ids=format_name)

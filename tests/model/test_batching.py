@@ -7,7 +7,7 @@ import torch
 from support.checkpoints import random_t5
 
 import pentode
-from pentode.generation.batch import Batch
+from pentode.runtime.engine.batch import Batch
 
 OPTIONS = {
     "greedy": {"no_repeat_ngram_size": 2},
@@ -58,7 +58,7 @@ def sources_of(seed, count):
 
 
 def alone(model, sources, **options):
-    checked = pentode.generation.options.Options(**options)
+    checked = pentode.runtime.engine.options.Options(**options)
     return [one for index, ids in enumerate(sources) for one in model._generate([ids], checked, [index])]
 
 

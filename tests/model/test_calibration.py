@@ -11,12 +11,12 @@ from support.checkpoints import add_word_tokenizer, copy_of_tiny, random_t5, sav
 from support.rig import assert_close
 
 import pentode
-from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import Q4_0, Q8_0
-from pentode.quantize import samples, text
-from pentode.quantize.compensation import compensated_blocks
-from pentode.quantize.objective import Residual, objective_of
-from pentode.t5.config import parse_config
+from pentode.runtime.files.tokenizer import open_tokenizer
+from pentode.runtime.models.t5.config import parse_config
+from pentode.runtime.quantize import samples, text
+from pentode.runtime.quantize.compensation import compensated_blocks
+from pentode.runtime.quantize.objective import Residual, objective_of
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5, 2)

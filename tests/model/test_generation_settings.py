@@ -10,8 +10,8 @@ import transformers
 from support.checkpoints import add_word_tokenizer, ending_t5
 
 import pentode
-from pentode.generation.defaults import _NEUTRAL, _OTHERS, resolve_options, settings_in
-from pentode.t5.config import TOKEN_FIELDS
+from pentode.runtime.engine.defaults import _NEUTRAL, _OTHERS, resolve_options, settings_in
+from pentode.runtime.models.t5.config import TOKEN_FIELDS
 
 SOURCES = [[5, 9, 33, 1], [40, 41, 7, 7, 7, 20, 63, 12, 1], [66, 1]]
 SPECIAL = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}

@@ -17,9 +17,9 @@ from support.formats import random_blocks
 from support.rig import assert_close
 
 import pentode
-from pentode.files.gguf import TENSOR_TYPES
-from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import GGML_FORMATS
+from pentode.runtime.files.gguf import TENSOR_TYPES
+from pentode.runtime.files.tokenizer import open_tokenizer
 
 SOURCE, TARGET = [7, 50, 31, 1], [9, 10, 1]
 GATED = {"feed_forward_proj": "gated-gelu"}

@@ -9,7 +9,7 @@ from support.backends import TWIN, open_backend
 from support.checkpoints import GOLDEN
 
 import pentode
-from pentode.model.load import load_on
+from pentode.runtime.load import load_on
 
 ANSWERS = json.loads((GOLDEN / "answers.json").read_text())
 LOCAL = [pytest.param(case, id=case["model"]) for case in ANSWERS["cases"] if case.get("local")]

@@ -93,7 +93,7 @@ def test_an_outage_costs_one_request(hub, tmp_path, monkeypatch, caplog, status,
     hub.push(NAME, folder := version(tmp_path, 3))
     answer(NAME) if by_pentode else [hf_hub_download(NAME, path.name) for path in folder.iterdir()]
     hub.requests.clear()
-    monkeypatch.setattr("pentode.files.hub._SECONDS_IF_CACHED", 0.05)
+    monkeypatch.setattr("pentode.runtime.files.hub._SECONDS_IF_CACHED", 0.05)
     over = threading.Event()
     hub.interfere = lambda path: status or (over.wait(20) and 503)
     try:

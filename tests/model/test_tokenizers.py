@@ -16,9 +16,9 @@ from support.spiece import AWKWARD, SPACE, WORDS, converted, llama_cpp_metadata,
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 import pentode
-from pentode.files.gguf_writer import write_gguf
-from pentode.files.locate import locate
-from pentode.files.tokenizer import embedded_tokenizer, gguf_tokenizer, open_tokenizer
+from pentode.runtime.files.gguf_writer import write_gguf
+from pentode.runtime.files.locate import locate
+from pentode.runtime.files.tokenizer import embedded_tokenizer, gguf_tokenizer, open_tokenizer
 
 TEXTS = texts_of(AWKWARD)
 USER_DEFINED = {"user_defined_symbols": ["<2de>", "<n>", "①"]}

@@ -17,9 +17,9 @@ from support.checkpoints import GOLDEN, TINY, add_word_tokenizer, copy_of_tiny, 
 from support.rig import assert_close
 
 import pentode
-from pentode.files import stored
-from pentode.files.pages import page_out
-from pentode.quantize import convert
+from pentode.runtime.files import stored
+from pentode.runtime.files.pages import page_out
+from pentode.runtime.quantize import convert
 
 SOURCE, TARGET = [7, 50, 31, *range(3, 60), 1], [9, 10, 1]
 VERSION_1 = GOLDEN.parent / "tied-q4_0-v1.gguf"
@@ -163,7 +163,7 @@ def test_mistakes_are_refused_before_anything_is_written(run, tmp_path, monkeypa
 @pytest.fixture
 def few_prompts(monkeypatch):
     prompts = ["w5 w6 w7", "w30 w9", "w11 w12 w13 w40 w41"]
-    monkeypatch.setattr("pentode.quantize.prompts.PROMPTS", prompts)
+    monkeypatch.setattr("pentode.runtime.quantize.prompts.PROMPTS", prompts)
     return [[*(int(word[1:]) for word in prompt.split()), 2] for prompt in prompts]
 
 

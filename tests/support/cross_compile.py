@@ -7,7 +7,7 @@ import torch
 from offline import offline_backend
 
 from pentode.formats import FORMATS
-from pentode.model.load import load_on
+from pentode.runtime.load import load_on
 
 
 def main(card, folder, quant, dtype):

@@ -9,10 +9,10 @@ from offline import offline_backend
 
 import pentode
 from pentode import ops
-from pentode.backends.plan import Embed, Linear
 from pentode.formats import GGML_FORMATS
 from pentode.formats.float8 import FLOAT8_FORMATS
 from pentode.formats.k_quants import Q5_K, Q6_K
+from pentode.ir.plan import Embed, Linear
 from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from pentode.backends.plan import Linear, Norm
 from pentode.formula import activations, epilogues
+from pentode.ir.plan import Linear, Norm
 from support.rig import assert_close, whole_codes, with_twin
 
 F32 = torch.float32

@@ -2,8 +2,8 @@
 
 import torch
 
-from pentode.backends.plan import Spans
-from pentode.backends.slots import Field, Slots
+from pentode.ir.plan import Spans
+from pentode.ir.slots import Field, Slots
 from support.backends import TWIN
 from support.formats import READ_ONLY, random_blocks
 

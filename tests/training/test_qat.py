@@ -20,8 +20,8 @@ from torch.nn import Embedding, Linear
 import pentode
 from pentode import PentodeError, accelerate
 from pentode.qat import export, prepare
-from pentode.t5.checkpoint import EMBEDDING, HEAD, is_table
-from pentode.t5.gguf_names import gguf_name
+from pentode.runtime.models.t5.checkpoint import EMBEDDING, HEAD, is_table
+from pentode.runtime.models.t5.gguf_names import gguf_name
 
 SOURCE, TARGET = [7, 50, 31, 4, 4, 12, 1], [9, 10, 33, 1]
 GATED = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
-from pentode.backends.plan import Matrix, Plan
 from pentode.backends.tape import Pass, Tensors
 from pentode.backends.work import Attention, BiasGradient, DenseBias, Encoding, Expansion, Gradients, Work
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
+from pentode.ir.plan import Matrix, Plan
 
 Program = Callable[[], None]  # runs a plan, or queues it on the device; it keeps the plan's buffers alive
 

@@ -71,7 +71,7 @@ def _publish(path: Path, entry: bytes) -> None:
 def _source_digest() -> bytes:
     """Covers every file that a kernel can be made from, so an edit never runs stale code."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for layer in ("core", "formula", "formats", "backends"):
+    for layer in ("core", "formula", "formats", "ir", "backends"):
         for path in sorted((package / layer).rglob("*")):
             if path.suffix in (".py", ".cu", ".cuh"):
                 digest.update(path.read_bytes())

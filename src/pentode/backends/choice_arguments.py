@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pentode.backends.plan import Advance, AdvanceBeams, Nominate
+from pentode.ir.plan import Advance, AdvanceBeams, Nominate
 
 
 def nominate_arguments(step: Nominate) -> dict[str, Any]:

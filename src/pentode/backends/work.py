@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Linear, Matrix, Norm, Normalize
 from pentode.formats import BlockFormat, WritableFormat
+from pentode.ir.plan import Linear, Matrix, Norm, Normalize
 
 # Dropout keeps a weight if a hash of its query's and its key's random words reaches a threshold. So the mask takes
 # linear memory, and every backend and both passes agree on it. The multipliers: the golden ratio and MurmurHash3's.

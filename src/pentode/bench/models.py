@@ -13,17 +13,17 @@ from pentode.bench.rival import RIVAL, load_rival, rival_runner
 from pentode.bench.timing import Runner, Spread, repeated, seconds_of, time_in_turns
 from pentode.bench.workloads import SHAPES, WORDS, Workload, pentode_runner, shortfall, workload, workload_cost
 from pentode.core.errors import ModelError
-from pentode.files.assets import Assets
-from pentode.files.stored import Blocks
 from pentode.formats import WritableFormat
-from pentode.model.load import model_of
-from pentode.model.model import Model
-from pentode.model.opening import open_checkpoint
-from pentode.quantize import quality
-from pentode.quantize.prompts import PROMPTS
-from pentode.t5.network import Network
-from pentode.t5.passes import teacher_force
-from pentode.t5.weights import load_weights
+from pentode.runtime.files.assets import Assets
+from pentode.runtime.files.stored import Blocks
+from pentode.runtime.load import model_of
+from pentode.runtime.model import Model
+from pentode.runtime.models.t5.network import Network
+from pentode.runtime.models.t5.passes import teacher_force
+from pentode.runtime.models.t5.weights import load_weights
+from pentode.runtime.opening import open_checkpoint
+from pentode.runtime.quantize import quality
+from pentode.runtime.quantize.prompts import PROMPTS
 
 _ROUNDS = 3
 _PROMPTS = PROMPTS[::4]

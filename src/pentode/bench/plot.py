@@ -10,7 +10,7 @@ from pentode.bench.limits import Limits
 from pentode.bench.report import Report
 from pentode.bench.result import OURS, Result
 from pentode.core.errors import ArgumentError
-from pentode.files.output import whole_file
+from pentode.runtime.files.output import whole_file
 
 SUFFIXES = [".png", ".svg", ".pdf"]
 _KEY_ROWS = 40

@@ -16,7 +16,7 @@ from pentode import __version__
 from pentode.backends.select import backend_for
 from pentode.bench.limits import Limits
 from pentode.bench.result import Result
-from pentode.files.output import whole_file
+from pentode.runtime.files.output import whole_file
 
 JSON_VERSION = 1
 

@@ -9,9 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 from pentode.bench.timing import Runner
 from pentode.bench.workloads import Workload
 from pentode.core.errors import ModelError, first_line
-from pentode.files.gguf import is_gguf
-from pentode.files.source import local_file
-from pentode.t5.config import Config
+from pentode.runtime.files.gguf import is_gguf
+from pentode.runtime.files.source import local_file
+from pentode.runtime.models.t5.config import Config
 
 RIVAL = "transformers"
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Matrix
 from pentode.bench.timing import Runner
 from pentode.core.facts import Cost
-from pentode.model.model import Model
-from pentode.t5.network import Network
+from pentode.ir.plan import Matrix
+from pentode.runtime.model import Model
+from pentode.runtime.models.t5.network import Network
 
 END_TOKEN = 1
 WORDS = 32000  # T5's tokens, less its sentinels

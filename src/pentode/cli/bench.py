@@ -49,7 +49,7 @@ def bench(
     from pentode.bench.run import run_model, run_operators
     from pentode.bench.workloads import SHAPES
     from pentode.formats import FORMATS, named_format
-    from pentode.model.load import resolve_dtype
+    from pentode.runtime.load import resolve_dtype
 
     names = _chosen(pattern, CASES if model is None else SHAPES)
     if model is None and quant is not None:
@@ -100,7 +100,7 @@ def _chosen(pattern: str, names: Collection[str]) -> list[str]:
 
 def _require_outputs(json: Path | None, plot: Path | None, overwrite: bool) -> None:
     from pentode.bench.plot import SUFFIXES, require_matplotlib
-    from pentode.files.output import require_writable
+    from pentode.runtime.files.output import require_writable
 
     # Without this, `--json atan` would time everything, and `--json model.gguf` would destroy a model.
     for path, suffixes in (json, [".json"]), (plot, SUFFIXES):

@@ -21,9 +21,9 @@ def _sections() -> Iterator[tuple[str, Rows]]:
     import torch  # loaded here, and not for --help
 
     from pentode.backends.cache import cache_folder
-    from pentode.backends.plan import Step
     from pentode.backends.select import backend_for, devices, resolve_device
     from pentode.formula import Formula
+    from pentode.ir.plan import Step
     from pentode.ops.operator import OPERATORS
 
     libraries = [("python", platform.python_version()), ("torch", torch.__version__)]

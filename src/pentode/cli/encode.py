@@ -9,7 +9,7 @@ import pentode
 from pentode.cli import job
 from pentode.cli.options import Adapter, Device, Dtype, ModelName, Quant, Revision, Texts, TokenizerName, load_arguments
 from pentode.core.errors import ArgumentError
-from pentode.files.output import require_writable, whole_file
+from pentode.runtime.files.output import require_writable, whole_file
 
 
 def encode(

@@ -72,7 +72,7 @@ def generate(
 ) -> None:
     """Print a model's answer to each text, one to a line, or answer each row of a file."""
     given = dict(locals())
-    from pentode.generation.options import Options, checked_options  # PyTorch loads here, and not for --help
+    from pentode.runtime.engine.options import Options, checked_options  # PyTorch loads here, and not for --help
 
     # Checked before the model is downloaded.
     arguments = checked_options({name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None})

@@ -13,8 +13,8 @@ def inspect(model: ModelName, revision: Revision = None, adapter: Adapter = None
 
 
 def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[tuple[str, Rows]]:
-    from pentode.model.opening import open_checkpoint  # these load here, and not for --help
-    from pentode.t5 import census
+    from pentode.runtime.models.t5 import census
+    from pentode.runtime.opening import open_checkpoint  # these load here, and not for --help
 
     checkpoint, assets = open_checkpoint(name, revision=revision, adapter=adapter)
     if tokenizer := assets.tokenizer:

@@ -36,16 +36,16 @@ def quantize(
     from rich.progress import Progress
 
     from pentode.backends.select import backend_for, resolve_device
-    from pentode.files.output import require_writable
     from pentode.formats import FORMATS, named_format
-    from pentode.model.opening import open_checkpoint
-    from pentode.model.saving import gguf_path
-    from pentode.quantize import quality
-    from pentode.quantize.calibration import calibrated_blocks
-    from pentode.quantize.convert import write_quantized
-    from pentode.quantize.prompts import PROMPTS
-    from pentode.quantize.text import read_prompts
-    from pentode.t5 import census
+    from pentode.runtime.files.output import require_writable
+    from pentode.runtime.models.t5 import census
+    from pentode.runtime.opening import open_checkpoint
+    from pentode.runtime.quantize import quality
+    from pentode.runtime.quantize.calibration import calibrated_blocks
+    from pentode.runtime.quantize.convert import write_quantized
+    from pentode.runtime.quantize.prompts import PROMPTS
+    from pentode.runtime.quantize.text import read_prompts
+    from pentode.runtime.saving import gguf_path
 
     block_format, path = named_format(quant, FORMATS), gguf_path(output)
     _require_another_file(path, model)

@@ -13,9 +13,9 @@ from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelNotFoundError
 from pentode.formats import FORMATS, named_format
 from pentode.integrations.movable import MovableEncoder
-from pentode.model.load import resolve_dtype
-from pentode.model.opening import SAVED_ENCODER, open_checkpoint
-from pentode.t5.checkpoint import Checkpoint
+from pentode.runtime.load import resolve_dtype
+from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.opening import SAVED_ENCODER, open_checkpoint
 
 __all__ = ["T5Encoder"]
 

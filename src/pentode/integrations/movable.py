@@ -10,12 +10,12 @@ from torch import Tensor
 from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import ModelError
 from pentode.core.facts import require_float
-from pentode.files.stored import data_of
 from pentode.formats import WritableFormat
-from pentode.model.load import model_of
-from pentode.model.model import Model
-from pentode.model.opening import Opened
-from pentode.t5.checkpoint import Checkpoint
+from pentode.runtime.files.stored import data_of
+from pentode.runtime.load import model_of
+from pentode.runtime.model import Model
+from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.opening import Opened
 
 log = logging.getLogger("pentode")
 

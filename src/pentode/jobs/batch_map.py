@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
-from pentode.files.assets import Assets
-from pentode.generation.defaults import require_settings
-from pentode.generation.options import Options
 from pentode.jobs.columns import input_template, matching, require_column, require_used, target_templates
 from pentode.jobs.loading import Loading
 from pentode.jobs.tasks import Encode, Failure, Generate, Outcome, Request, Score, Task
 from pentode.jobs.writers.npy import matrix_of
-from pentode.model.model import Model
+from pentode.runtime.engine.defaults import require_settings
+from pentode.runtime.engine.options import Options
+from pentode.runtime.files.assets import Assets
+from pentode.runtime.model import Model
 
 
 class _Loaded(NamedTuple):

@@ -27,8 +27,8 @@ from pentode.jobs.worker import work
 from pentode.jobs.writers.npy import NpyWriter
 from pentode.jobs.writers.text import DelimitedWriter, JsonLinesWriter, LinesWriter
 from pentode.jobs.writers.writer import Layout, Writer
-from pentode.model.model import Model
-from pentode.model.opening import Opened
+from pentode.runtime.model import Model
+from pentode.runtime.opening import Opened
 
 log = logging.getLogger("pentode")
 

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pentode.core.errors import ArgumentError
-from pentode.files.output import locked, require_writable, whole_file
 from pentode.jobs.readers.table import Table
 from pentode.jobs.record import VERSION, Record
 from pentode.jobs.upgrade import obstacle, upgraded
 from pentode.jobs.writers.writer import Writer
+from pentode.runtime.files.output import locked, require_writable, whole_file
 
 _ANEW = "give --overwrite alone to start again"
 

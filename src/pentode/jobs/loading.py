@@ -15,16 +15,16 @@ import torch
 from pentode.backends.select import backend_for, resolve_device
 from pentode.core.errors import PentodeError
 from pentode.core.facts import dtype_name
-from pentode.files import peft_adapter
-from pentode.files.locate import FILE_SUFFIXES, hub_name
-from pentode.files.pages import page_out
-from pentode.files.source import Folder
-from pentode.files.stored import Float8, Merged, Stored, data_of
 from pentode.formats import FORMATS, WritableFormat, named_format
-from pentode.model.load import model_of, resolve_dtype
-from pentode.model.model import Model
-from pentode.model.opening import Opened, open_checkpoint
-from pentode.t5.checkpoint import Checkpoint
+from pentode.runtime.files import peft_adapter
+from pentode.runtime.files.locate import FILE_SUFFIXES, hub_name
+from pentode.runtime.files.pages import page_out
+from pentode.runtime.files.source import Folder
+from pentode.runtime.files.stored import Float8, Merged, Stored, data_of
+from pentode.runtime.load import model_of, resolve_dtype
+from pentode.runtime.model import Model
+from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.opening import Opened, open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _versions(name: str, revision: str | None, follows_base: bool = True) -> Ite
     """A commit, or each file's size and time. A driver may be unable to reach the model that its workers will load."""
     with suppress(PentodeError, OSError):
         if on_hub := hub_name(name):
-            from pentode.files.hub import Hub  # whose client a local model need not wait for
+            from pentode.runtime.files.hub import Hub  # whose client a local model need not wait for
 
             yield (hub := Hub(on_hub[0], revision)).commit
             folder = hub.subfolder(on_hub[1])

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from pentode.core.errors import ModelError, PentodeError, first_line
-from pentode.files.assets import Assets
-from pentode.generation.defaults import resolve_options
-from pentode.generation.options import Options, checked_options
-from pentode.model.embedding import Embedder, require_options
-from pentode.model.inputs import Truncated
-from pentode.model.model import Model
+from pentode.runtime.embedding import Embedder, require_options
+from pentode.runtime.engine.defaults import resolve_options
+from pentode.runtime.engine.options import Options, checked_options
+from pentode.runtime.files.assets import Assets
+from pentode.runtime.inputs import Truncated
+from pentode.runtime.model import Model
 
 Ids = list[int]
 Kind = Literal["text", "number", "vector"]

@@ -6,8 +6,6 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from pentode.files.assets import Assets
-from pentode.generation.options import Options
 from pentode.jobs.columns import matching
 from pentode.jobs.escaping import escaped_copy, escaped_text, unescaped
 from pentode.jobs.numbers import LongNumber
@@ -16,6 +14,8 @@ from pentode.jobs.readers.table import Row, Table
 from pentode.jobs.readers.text import codec_name
 from pentode.jobs.record import VERSION, Record
 from pentode.jobs.tasks import flag_of
+from pentode.runtime.engine.options import Options
+from pentode.runtime.files.assets import Assets
 
 
 def with_recorded_options(assets: Assets, record: Record | None) -> Assets:

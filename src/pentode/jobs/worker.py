@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from pentode.jobs.desk import Counter
 from pentode.jobs.tasks import Failure, Outcome, Task, Tokenized
-from pentode.model.model import Model
+from pentode.runtime.model import Model
 
 # A longer window batches better, but shows no progress, and an interruption loses it.
 _SECONDS = 20

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Norm, Normalize
 from pentode.backends.twin import layers
 from pentode.backends.work import Normalization
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import Cost, Fact, require_float
 from pentode.formula import Expr
 from pentode.formula.functions import cast, mean, rsqrt, stored_as, sum
+from pentode.ir.plan import Norm, Normalize
 from pentode.kernels import kernel
 from pentode.ops.checks import plain_float32
 from pentode.ops.operator import Operator, register

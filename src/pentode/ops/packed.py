@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from pentode.backends.plan import Matrix
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name, require_float
 from pentode.formats import BLOCK, PACKED_FORMATS, WritableFormat, named_format
+from pentode.ir.plan import Matrix
 from pentode.ops import packed_kernels
 from pentode.ops.checks import plain, require_device, require_tensor, require_type
 from pentode.ops.ggml import ggml_quantize, require_blocks

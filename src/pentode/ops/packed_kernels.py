@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from pentode.backends.plan import Matrix, has_aligned_rows
 from pentode.backends.select import backend_for
 from pentode.backends.work import Expansion, Product
 from pentode.formats import PACKED_FORMATS
+from pentode.ir.plan import Matrix, has_aligned_rows
 from pentode.ops.opaque import Opaque
 
 

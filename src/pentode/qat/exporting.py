@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from pentode.core.errors import ModelError
-from pentode.files.tokenizer import open_tokenizer
 from pentode.formats import FORMATS, WritableFormat
-from pentode.model.in_memory import assets_of, checkpoint_of, own_tokenizer, unwrapped
-from pentode.model.saving import gguf_path
 from pentode.qat.layers import Rounded
 from pentode.qat.ranks import on_first_rank
 from pentode.qat.survey import matrix_layers
-from pentode.quantize.convert import write_quantized
-from pentode.t5.weights import quantized_format
+from pentode.runtime.files.tokenizer import open_tokenizer
+from pentode.runtime.in_memory import assets_of, checkpoint_of, own_tokenizer, unwrapped
+from pentode.runtime.models.t5.weights import quantized_format
+from pentode.runtime.quantize.convert import write_quantized
+from pentode.runtime.saving import gguf_path
 
 log = logging.getLogger("pentode")
 

@@ -6,10 +6,10 @@ from torch.nn import Linear, Module
 
 from pentode.core.errors import ModelError
 from pentode.formats import BLOCK, FORMATS, named_format
-from pentode.model.in_memory import unwrapped
 from pentode.qat.layers import Rounded, RoundedEmbedding, RoundedLinear
 from pentode.qat.survey import matrix_layers
-from pentode.t5.weights import quantized_format
+from pentode.runtime.in_memory import unwrapped
+from pentode.runtime.models.t5.weights import quantized_format
 
 M = TypeVar("M", bound=Module)
 

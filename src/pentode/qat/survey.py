@@ -6,10 +6,10 @@ import torch
 from torch.nn import Embedding, Linear
 
 from pentode.core.errors import ModelError
-from pentode.model.in_memory import WRAPPED, title
 from pentode.qat.layers import Rounded
-from pentode.t5.checkpoint import EMBEDDING, EMBEDDING_ALIASES, Checkpoint, is_table
-from pentode.t5.config import parse_config
+from pentode.runtime.in_memory import WRAPPED, title
+from pentode.runtime.models.t5.checkpoint import EMBEDDING, EMBEDDING_ALIASES, Checkpoint, is_table
+from pentode.runtime.models.t5.config import parse_config
 
 
 def plain_name(name: str) -> str:

@@ -9,7 +9,6 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
-from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.cpu import amx_linear, memory
 from pentode.backends.cpu import isa as instruction_sets
@@ -52,6 +51,7 @@ from pentode.backends.work import (
 )
 from pentode.core.sizes import ceil_div
 from pentode.formats import Q4_0, BlockFormat, Format
+from pentode.ir import plan as steps
 
 _SMALL_BYTES = 4096
 

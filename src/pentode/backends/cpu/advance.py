@@ -9,8 +9,8 @@ from pentode.backends.choice_arguments import advance_arguments, advance_beams_a
 from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.pointer import Pointer
-from pentode.backends.plan import Advance, AdvanceBeams
-from pentode.backends.slots import Field
+from pentode.ir.plan import Advance, AdvanceBeams
+from pentode.ir.slots import Field
 
 _LOWEST = -3e38  # stands in for minus infinity and NaN, so that every candidate gets its turn
 

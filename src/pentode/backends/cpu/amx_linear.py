@@ -13,10 +13,10 @@ from pentode.backends.cpu.linear import finish, input_arguments, output_width, p
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, local
-from pentode.backends.plan import Linear
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK
 from pentode.formula import Formula
+from pentode.ir.plan import Linear
 
 FEWEST_ROWS = 12  # for fewer, decoding costs more than the integer tile's products
 _BANDS_IN_L2 = 2**20  # bytes that a chunk reuses for each of its panels

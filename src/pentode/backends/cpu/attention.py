@@ -34,9 +34,9 @@ from pentode.backends.cpu.panels import VECTORS, DensePanels
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.cpu.softmax import NO_SCORE, log_total, weight
 from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_sums
-from pentode.backends.plan import Attend
 from pentode.backends.work import MIXERS, Attention
 from pentode.core.sizes import ceil_div, round_up
+from pentode.ir.plan import Attend
 
 _QUERIES = 256  # in a chunk
 _KEYS = 96  # in a block; a multiple of every tile's height

@@ -15,10 +15,10 @@ from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import Panels
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, local
 from pentode.backends.cpu.tiles import Sums, Tile, zero_sums
-from pentode.backends.plan import Linear
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK
 from pentode.formula import Formula, epilogues
+from pentode.ir.plan import Linear
 
 _MOST_ROWS = 192  # in a chunk
 _RECORDS_IN_L2 = 2**18  # bytes of activations that a chunk reuses for each of its panels

@@ -4,10 +4,10 @@ from pentode.backends.cpu.ir import Value, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, sweep
-from pentode.backends.plan import Embed
 from pentode.backends.work import Expansion
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK
+from pentode.ir.plan import Embed
 
 
 def embed_task(step: Embed, panels: StoredPanels) -> Task:

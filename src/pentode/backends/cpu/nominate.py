@@ -24,8 +24,8 @@ from pentode.backends.cpu.ir import (
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import exp, log
 from pentode.backends.cpu.pointer import Pointer, sweep
-from pentode.backends.plan import Nominate
-from pentode.backends.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field
+from pentode.ir.plan import Nominate
+from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field
 
 
 def nominate_task(step: Nominate) -> Task:

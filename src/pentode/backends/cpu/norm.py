@@ -6,9 +6,9 @@ from pentode.backends.cpu.ir import F32, Value, Variable, constant, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import fma, sqrt
 from pentode.backends.cpu.pointer import Pointer, sweep
-from pentode.backends.plan import Normalize
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK
+from pentode.ir.plan import Normalize
 
 _VALUES_PER_CHUNK = 8192  # a few microseconds, to dwarf the cost of a ticket
 

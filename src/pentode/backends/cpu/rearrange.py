@@ -6,10 +6,10 @@ from pentode.backends.cpu.ir import I8, I16, I32, Value, constant, loop, minimum
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.panels import DensePanels, PackedPanels, StoredPanels, shifted
 from pentode.backends.cpu.pointer import Pointer
-from pentode.backends.plan import Matrix
 from pentode.formats import BLOCK, BlockFormat
 from pentode.formats.fields import Bits, Integers, runs
 from pentode.formats.moves import Unit, recipes, relocated
+from pentode.ir.plan import Matrix
 
 _INTEGERS = {1: I8, 2: I16, 4: I32}  # by their sizes
 

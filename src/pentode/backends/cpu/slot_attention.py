@@ -8,9 +8,9 @@ from pentode.backends.cpu.ir import I64, Value, loop, maximum, minimum, select, 
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.lone_query import BACKWARDS, KEYS, MOST_RUNNING, Running, among_first, dots
 from pentode.backends.cpu.pointer import Pointer
-from pentode.backends.plan import AttendSlots
-from pentode.backends.slots import Field
 from pentode.core.sizes import ceil_div
+from pentode.ir.plan import AttendSlots
+from pentode.ir.slots import Field
 
 _CHUNKS_PER_THREAD = 4
 

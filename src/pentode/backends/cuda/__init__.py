@@ -15,7 +15,6 @@ from pentode.backends.cuda.replay import record_product, replay
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_product import stream_routes
 from pentode.backends.cuda.warpgroup_product import WARPGROUP_ROUTES
-from pentode.backends.plan import Linear, Plan
 from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
@@ -23,6 +22,7 @@ from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.work import BlockProduct, Work
+from pentode.ir.plan import Linear, Plan
 
 log = logging.getLogger("pentode")
 

@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from pentode.backends.plan import Linear
 from pentode.core.facts import dtype_name
 from pentode.formula import Formula, epilogues
 from pentode.formula.formula import PYTHON, Spelling
+from pentode.ir.plan import Linear
 
 SPELLING: Spelling = {
     **PYTHON,

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cuda.epilogues import epilogue_defines
-from pentode.backends.plan import Linear
 from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
 from pentode.formats import BLOCK
+from pentode.ir.plan import Linear
 
 PROCESSORS = 132  # of the cards that the routes were tuned on
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}

@@ -6,12 +6,12 @@ import torch
 
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.epilogues import epilogue_defines
-from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK, PACKED_FORMATS, format_name
+from pentode.ir.plan import Linear
 
 _SOURCE = "packed_product.cu"
 # As in the source.

@@ -10,13 +10,13 @@ from torch import Tensor
 from pentode.backends.cuda.compilers import HOPPER_SHARED_BYTES, CudaKernel
 from pentode.backends.cuda.epilogues import function_body
 from pentode.backends.cuda.runs import Node, Run
-from pentode.backends.plan import AttendSlots, Linear
-from pentode.backends.slots import Field
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, next_power_of_two, round_up
 from pentode.formats import Q4_0, Q8_0, Format
 from pentode.formula import Formula, epilogues
+from pentode.ir.plan import AttendSlots, Linear
+from pentode.ir.slots import Field
 
 SLOT_COUNTS = 1, 2  # with four it gains under 5%
 _LARGEST_MATRIX = 2**25  # past this, reading the weights takes all the time anyway

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import AttendSlots, Embed, Linear, Plan
-from pentode.backends.slots import Slots
 from pentode.formula import epilogues
+from pentode.ir.plan import AttendSlots, Embed, Linear, Plan
+from pentode.ir.slots import Slots
 
 
 class Node(NamedTuple):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.halves import PROCESSORS, header_defines, last_arguments
-from pentode.backends.plan import Linear, Matrix
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.linear import normalized
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK
+from pentode.ir.plan import Linear, Matrix
 
 _ROW_LIMITS = 8, 16, 32
 _MOST_TILES = 5  # whose sums a lane's registers hold

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.halves import PROCESSORS, PTX_TYPES, header_defines, last_arguments, planes_of
-from pentode.backends.plan import Linear
 from pentode.backends.triton.launch import Launch, Scratch, Tiled
 from pentode.backends.triton.linear import normalized
 from pentode.core.sizes import ceil_div
+from pentode.ir.plan import Linear
 
 _DEPTH = 128  # as in the source
 _SHARES = 1, 2, 3, 4, 8  # thread blocks in a cluster

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from pentode.backends.choice_arguments import advance_arguments, advance_beams_arguments
-from pentode.backends.plan import Advance, AdvanceBeams
 from pentode.backends.triton.common import INFINITY, take_turn
 from pentode.backends.triton.fields import DONE, FIELDS, MAX_TOKENS, POSITION, TOKEN
 from pentode.backends.triton.launch import Launch
 from pentode.core.sizes import ceil_div, next_power_of_two
+from pentode.ir.plan import Advance, AdvanceBeams
 
 _SLOTS = 32  # in a program
 _COLUMNS = tl.constexpr(64)  # of a table, moved at a time

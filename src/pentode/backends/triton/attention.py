@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.plan import Attend
 from pentode.backends.triton.common import take_turn
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.softmax import load_rows, store_rows, sweep_keys, tile_for
 from pentode.core.sizes import ceil_div
+from pentode.ir.plan import Attend
 
 
 def attend_launch(step: Attend) -> Launch:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program
 from pentode.backends.loops import Job, Runner
 from pentode.backends.triton import batched_attention, loops, planes
@@ -39,6 +38,7 @@ from pentode.backends.work import (
 )
 from pentode.core.sizes import next_power_of_two, round_up
 from pentode.formats import Format
+from pentode.ir import plan as steps
 
 
 class TritonBackend(Backend):

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from pentode.backends.slots import Field
+from pentode.ir.slots import Field
 
 FIELDS = tl.constexpr(len(Field))
 TOKEN = tl.constexpr(Field.TOKEN.value)

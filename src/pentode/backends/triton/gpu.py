@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.plan import AttendSlots, Linear, Plan
 from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.triton.backend import TritonBackend
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.slot_attention import attend_slots_launches
+from pentode.ir.plan import AttendSlots, Linear, Plan
 
 
 class GpuBackend(TritonBackend):

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Linear, Matrix, Normalize
 from pentode.backends.triton.formulas import epilogue_function
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.products import matrix_product, vector_product
@@ -15,6 +14,7 @@ from pentode.backends.triton.rowwise import expand_launch, normalize_launch
 from pentode.backends.triton.weights import weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.formula import epilogues
+from pentode.ir.plan import Linear, Matrix, Normalize
 
 _ENOUGH_PROGRAMS = 96  # to keep most of a large GPU busy
 LARGEST_EXPANSION = 2**27  # weights

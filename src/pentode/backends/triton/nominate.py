@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from pentode.backends.choice_arguments import nominate_arguments
-from pentode.backends.plan import Nominate
-from pentode.backends.slots import MIX_MULTIPLIERS, NOISE_STRIDE
 from pentode.backends.triton.common import INFINITY, take_turn
 from pentode.backends.triton.fields import DONE, FIELDS, MIN_TOKENS, POSITION, RANDOM_KEY
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.sizes import next_power_of_two
+from pentode.ir.plan import Nominate
+from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE
 
 _STRIDE = tl.constexpr(NOISE_STRIDE)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MIX_MULTIPLIERS)

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import columns_of
-from pentode.backends.plan import Matrix
 from pentode.core.sizes import ceil_div
 from pentode.formats import BlockFormat, Format
 from pentode.formats.fields import Bits, runs
 from pentode.formats.moves import Unit, recipes, relocated
+from pentode.ir.plan import Matrix
 
 _BYTES_AT_ONCE = 2**24  # bounds the temporaries
 

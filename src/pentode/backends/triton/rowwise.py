@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pentode.backends.plan import Embed, Matrix, Normalize
 from pentode.backends.triton.common import store_rounded, take_turn
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.weights import load_weights, weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
+from pentode.ir.plan import Embed, Matrix, Normalize
 
 _WIDTH = 256
 

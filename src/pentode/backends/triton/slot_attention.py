@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.plan import AttendSlots
 from pentode.backends.triton.common import INFINITY, await_previous, release_next, store_rounded
 from pentode.backends.triton.fields import DONE, FIELDS, POSITION, SOURCE_LENGTH, SOURCE_START
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.softmax import NO_SCORE
 from pentode.core.sizes import next_power_of_two
+from pentode.ir.plan import AttendSlots
 
 _CROWD = 512  # programs: from here on, each is one warp, which needs no barrier and wastes less on a short sequence
 

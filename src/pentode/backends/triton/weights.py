@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from pentode.backends.plan import Matrix
 from pentode.backends.triton.planes import Planes
 from pentode.formats import BlockFormat
+from pentode.ir.plan import Matrix
 
 _E5M2 = tl.constexpr(torch.float8_e5m2)
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.backends import plan as steps
 from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.loops import Job, Runner
 from pentode.backends.twin import attention, choice, layers
@@ -15,6 +14,7 @@ from pentode.backends.twin.formulas import run_jobs
 from pentode.backends.twin.work import perform
 from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients, Work
 from pentode.formats import Format
+from pentode.ir import plan as steps
 
 _TWINS: dict[type, Callable[[Any], None]] = {
     steps.Embed: layers.embed,

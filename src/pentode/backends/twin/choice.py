@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Advance, AdvanceBeams, Nominate
-from pentode.backends.slots import MIX_MULTIPLIERS, NOISE_STRIDE, ChoiceRules, Field
+from pentode.ir.plan import Advance, AdvanceBeams, Nominate
+from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, ChoiceRules, Field
 
 _WORD = 0xFFFFFFFF
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from pentode.backends.plan import Attend, AttendSlots, Embed, Linear, Matrix, Norm, Normalize
-from pentode.backends.slots import Field
 from pentode.backends.twin.formulas import rules_on
 from pentode.formats import BlockFormat
+from pentode.ir.plan import Attend, AttendSlots, Embed, Linear, Matrix, Norm, Normalize
+from pentode.ir.slots import Field
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:

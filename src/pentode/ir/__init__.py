@@ -1,0 +1,1 @@
+"""The steps and the decoding state that every backend implements."""

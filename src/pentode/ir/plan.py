@@ -1,0 +1,174 @@
+"""The fused steps that a model is written in. A plan is a list of them: plain data over preallocated buffers.
+
+Sequences are packed end to end, one token a row, so there is no padding to compute. Rows of a buffer may be any
+distance apart, but each row is contiguous. Arithmetic accumulates in float32 whatever the buffers hold.
+A result that only passes from one step to others of the same plan need never reach its buffer.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pentode.formats import BlockFormat, Format
+from pentode.formula import Formula, epilogues
+from pentode.ir.slots import ChoiceRules, Hypotheses, Nominees, Slots
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights [rows, columns] in one backend's private layout."""
+
+    rows: int
+    columns: int
+    format: Format
+    data: Tensor
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.format, BlockFormat)
+
+    @property
+    def has_integer_codes(self) -> bool:
+        return self.is_packed and not self.block_format.code_dtype
+
+    @property
+    def block_format(self) -> BlockFormat:
+        assert isinstance(self.format, BlockFormat)
+        return self.format
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x / sqrt(mean(x^2) + epsilon) * weight, along each row."""
+
+    weight: Tensor  # [columns]; float32, if it is part of a Linear
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Where each packed sequence lies."""
+
+    table: Tensor  # int32 [sequences, 2]: first row and length
+    longest: int  # a bound on the lengths, known to the host
+
+
+@dataclass(frozen=True)
+class Embed:
+    """out[i] = table[ids[i]]"""
+
+    table: Matrix
+    ids: Tensor  # int32 [rows], with any stride
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Normalize:
+    x: Tensor
+    norm: Norm
+    out: Tensor
+
+
+@dataclass(frozen=True)
+class Linear:
+    """out = epilogue(norm(x) @ weight.T)"""
+
+    x: Tensor
+    weight: Matrix
+    out: Tensor
+    norm: Norm | None = None
+    epilogue: Formula = epilogues.plain
+    precision: torch.dtype = torch.float32  # a backend may round both operands to this; with integer codes, to bfloat16
+    fine_input: bool = False  # a backend may round the input of integer codes to blocks of 8 bits, or with this of 16
+
+    @property
+    def may_round_input(self) -> bool:
+        return self.weight.has_integer_codes and not self.fine_input
+
+    @property
+    def is_aligned(self) -> bool:
+        return has_aligned_rows(self.x)
+
+
+@dataclass(frozen=True)
+class Attend:
+    """out = softmax(queries @ keys.T + bias) @ values, for each sequence and head. With no key to see, it is zero."""
+
+    queries: Tensor  # [rows, heads * head size], as are keys, values and out
+    keys: Tensor
+    values: Tensor
+    out: Tensor
+    heads: int
+    query_spans: Spans
+    key_spans: Spans
+    bias: Tensor | None = None  # a `bias_line`
+    causal: bool = False
+    key_mask: Tensor | None = None  # float32 [key rows]: 0, or minus infinity to hide the key
+
+
+@dataclass(frozen=True)
+class AttendSlots:
+    """Attention for the one new query of each slot; zero for a slot that is done.
+
+    Without `fresh`, a slot sees its source span of `memory`. With it, `memory` is the cache: `fresh` is written at row
+    `position * width + slot`, and the slot sees positions up to its own through its lineage. Earlier steps of the
+    same plan must leave `memory` and `slots` alone, so a backend may start to read them early.
+    """
+
+    queries: Tensor  # [slots, heads * head size], as is out
+    memory: Tensor  # [rows, 2 * heads * head size]: keys, then values
+    out: Tensor
+    heads: int
+    slots: Slots
+    fresh: Tensor | None = None  # [slots, 2 * heads * head size]
+    bias: Tensor | None = None
+
+    @property
+    def width(self) -> int:
+        """The slots that the cache has room for. A step may run fewer."""
+        return len(self.memory) // self.slots.capacity
+
+
+@dataclass(frozen=True)
+class Nominate:
+    """Apply the rules to each slot's logits and name its best tokens. Ties go to the lowest id.
+
+    A nominee's score is its log-probability under the model. For beams, as in transformers, it is that log-probability
+    after penalties and temperature.
+    """
+
+    logits: Tensor  # float32 [slots, vocabulary]
+    scratch: Tensor  # the same shape
+    slots: Slots
+    rules: ChoiceRules
+    nominees: Nominees
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Append each slot's first nominee."""
+
+    nominees: Nominees
+    slots: Slots
+    rules: ChoiceRules
+
+
+@dataclass(frozen=True)
+class AdvanceBeams:
+    """One round of beam search. The beams of an input are adjacent slots, and are done together."""
+
+    nominees: Nominees
+    slots: Slots
+    rules: ChoiceRules
+    finished: Hypotheses
+
+
+Step = Embed | Normalize | Linear | Attend | AttendSlots | Nominate | Advance | AdvanceBeams
+Plan = list[Step]
+
+
+def has_aligned_rows(x: Tensor) -> bool:
+    """Whether each lies in one piece of its own, on a 16-byte boundary."""
+    between, along = x.stride()
+    return along == 1 and between >= x.shape[1] and (x.data_ptr() | between * x.itemsize) % 16 == 0

@@ -1,1 +1,0 @@
-"""Loading, and the public Model."""

@@ -1,0 +1,1 @@
+"""The runtime for encoder-decoder models: `load`, `Model`, and the engine and files behind them."""

@@ -1,0 +1,135 @@
+"""A checkpoint's generation settings, under transformers' names, as the defaults of a call's options."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError, some_of
+from pentode.runtime.engine.options import MAX_TOKENS, Options, checked_options
+from pentode.runtime.models.t5.config import TOKEN_FIELDS
+
+log = logging.getLogger("pentode")
+
+_CURE = "replace the model's settings, with generation_config={...} or --generation-config '{...}'"
+
+# Each setting that can change an answer, with the value at which it does not. Pentode applies the first table.
+_APPLIED: dict[str, object] = {
+    **{name: default for name, default in vars(Options()).items() if name != "seed"},
+    "max_new_tokens": None,
+    "min_new_tokens": None,
+    "min_length": 0,
+    "max_length": 20,  # transformers' own default, which older releases wrote out
+}
+_ALWAYS: dict[str, object] = {
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "bad_words_ids")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "sequence_bias", "exponential_decay_length_penalty")),
+    **dict.fromkeys(
+        ("stop_strings", "max_time", "watermarking_config", "constraints", "force_words_ids", "dola_layers")
+    ),
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "guidance_scale": 1,
+    "token_healing": False,
+    "force_bos_token_to_be_generated": False,
+}
+_WHEN_GREEDY: dict[str, object] = {"penalty_alpha": 0}
+_WHEN_SAMPLING: dict[str, object] = {"min_p": 0, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_WITH_BEAMS: dict[str, object] = {"num_beam_groups": 1, "renormalize_logits": False}
+_FOR_SAMPLING = "temperature", "top_k", "top_p"
+_NEUTRAL = _APPLIED | _ALWAYS | _WHEN_GREEDY | _WHEN_SAMPLING | _WITH_BEAMS
+
+# How transformers' other settings start. They are about its caches, its outputs and its drafts.
+_OTHERS = (
+    *("_", "transformers_version", "use_", "cache_", "max_cache_len", "output_", "return_", "low_memory", "prefill_"),
+    *("compile_", "disable_compile", "continuous_batching_", "remove_invalid_values", "diversity_penalty"),
+    *(
+        "is_assistant",
+        "assistant_",
+        "num_assistant_",
+        "prompt_lookup_",
+        "max_matching_",
+        "target_lookbehind",
+        "speculation_",
+    ),
+)
+
+
+def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a generation_config.json, or a config.json, that can change an answer."""
+    return {name: x for name, x in config.items() if name in _NEUTRAL and x not in (None, [], {}, _NEUTRAL[name])}
+
+
+def require_settings(given: object) -> None:
+    """Of a user's own, in which an unknown name is a mistake."""
+    if not isinstance(given, Mapping):
+        raise ArgumentTypeError(f"generation_config must be a dict, not {type(given).__name__}")
+    known = {*_NEUTRAL, *TOKEN_FIELDS}
+    if unknown := [repr(name) for name in given if name not in known and not str(name).startswith(_OTHERS)]:
+        raise ArgumentError(f"generation_config has no setting {some_of(unknown)}")
+
+
+def resolve_options(settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> Options:
+    """An argument overrides a setting, and a setting yields to an argument that conflicts with it."""
+    given = checked_options(arguments)
+    try:
+        inherited = checked_options({name: x for name, x in _as_options(settings, given).items() if name not in given})
+    except PentodeError as error:
+        raise ModelError(f"in the model's generation settings, {error}: {_CURE}") from None
+    try:
+        options = Options(**_reconciled(inherited, given))
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}, or {_CURE}") if inherited else error from None
+
+    if not options.do_sample and any(given.get(name) not in (None, 0, _APPLIED[name]) for name in _FOR_SAMPLING):
+        _warn_not_sampling()
+    active = _ALWAYS | (_WHEN_SAMPLING if options.do_sample else {}) | (_WITH_BEAMS if options.num_beams > 1 else {})
+    active |= _WHEN_GREEDY if options.num_beams == 1 and not options.do_sample else {}
+    if unmet := [name for name in settings if name in active]:
+        raise ModelError(
+            f"the model's generation settings have {', '.join(unmet)}, which Pentode cannot apply: {_CURE}"
+        )
+    return options
+
+
+@cache
+def _warn_not_sampling() -> None:
+    log.warning("temperature, top_k and top_p have no effect without do_sample (--do-sample)")
+
+
+def _as_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers' lengths count the start token."""
+    options = {name: value for name, value in settings.items() if name in Options.__dataclass_fields__}
+    for length, count in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+        if length in settings and count not in {*options, *given}:
+            if not isinstance(settings[length], Integral):
+                raise ArgumentTypeError(f"{length} must be an integer, not {settings[length]!r}")
+            options[count] = settings[length] - 1
+    if isinstance(options.get("max_new_tokens"), Integral):
+        options["max_new_tokens"] = min(options["max_new_tokens"], MAX_TOKENS)
+    return options
+
+
+def _reconciled(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    values = vars(Options()) | inherited | given
+
+    if values["min_new_tokens"] > values["max_new_tokens"]:
+        if "min_new_tokens" in inherited and "max_new_tokens" in {*inherited, *given}:
+            values["min_new_tokens"] = values["max_new_tokens"]
+        elif inherited.keys() & {"min_new_tokens", "max_new_tokens"}:
+            values["max_new_tokens"] = values["min_new_tokens"]
+
+    if values["do_sample"] and values["temperature"] == 0:
+        if "do_sample" in inherited and "temperature" in given:
+            values["do_sample"] = False
+        elif "temperature" in inherited and "do_sample" in given:
+            values["temperature"] = Options.temperature
+
+    sequences, beams = values["num_return_sequences"], values["num_beams"]
+    if sequences > beams and not (values["do_sample"] and beams == 1):
+        if "num_return_sequences" in inherited and given.keys() & {"num_beams", "do_sample", "temperature"}:
+            values["num_return_sequences"] = beams
+        elif "num_beams" in inherited and "num_return_sequences" in given:
+            values["num_beams"] = sequences
+    return values

@@ -1,0 +1,119 @@
+"""What every tokenizer does around its backend: start and end tokens, truncation, clean-up and streaming."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+from pentode.core.errors import ArgumentError, PentodeError
+from pentode.runtime.files.gguf_writer import Metadata
+from pentode.runtime.files.source import damaged
+from pentode.runtime.files.tokenizer.backend import Parts
+from pentode.runtime.files.tokenizer.to_gguf import ggml_keys, own_keys
+
+# transformers' clean_up_tokenization_spaces removes the spaces from each of these, in this order.
+_SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
+_UNFINISHED = "".join({character for spaced in _SPACED for character in spaced[:-1]})
+
+
+class Tokenizer:
+    def __init__(self, parts: Parts | Callable[[], Parts], where: object) -> None:
+        """A function is called when the tokenizer is first needed."""
+        self._source, self._where = parts, where
+
+    @cached_property
+    def _parts(self) -> Parts:
+        source = self._source
+        with blaming(self._where):
+            self._source = parts = source() if callable(source) else source  # so that what it read is freed
+        return parts
+
+    def encode(self, text: str, max_tokens: int | None = None) -> list[int]:
+        """With the end token, and any start token. `max_tokens` counts those, and keeps them."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"the text is not valid Unicode at character {error.start}: give it as UTF-8") from None
+        return self.encode_many([text], max_tokens)[0]
+
+    def encode_many(self, texts: Sequence[str], max_tokens: int | None = None) -> list[list[int]]:
+        """Of valid Unicode, in one call that lets other threads run."""
+        backend, settings = self._parts
+        start, end = settings.start_ids, settings.end_ids
+        with blaming(self._where):  # damage to its normalization rules shows only here
+            sequences = backend.encode(texts)
+        if max_tokens is not None:
+            if (room := max_tokens - len(start + end)) < 0:
+                raise ArgumentError(f"a text cannot be cut to {max_tokens} tokens: the least is {len(start + end)}")
+            from_left = settings.truncation_side == "left"
+            sequences = [ids[max(len(ids) - room, 0) :] if from_left else ids[:room] for ids in sequences]
+        return [start + ids + end for ids in sequences]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """The ids of spare embedding rows give no text."""
+        return self.decode_many([ids], skip_special_tokens)[0]
+
+    def decode_many(self, sequences: Sequence[Sequence[int]], skip_special_tokens: bool = True) -> list[str]:
+        backend, settings = self._parts
+        with blaming(self._where):
+            texts = backend.decode(sequences, skip_special_tokens)
+        return list(map(_cleaned_up, texts)) if settings.clean_up_tokenization_spaces else texts
+
+    def decode_stream(self, growing: Iterable[list[int]], skip_special_tokens: bool = True) -> Iterator[str]:
+        """Pieces that join to the text of the last list. Each list continues the one before."""
+        ids: list[int] = []
+        shown = 0
+        for ids in growing:
+            if piece := self._decode_partial(ids, skip_special_tokens)[shown:]:
+                yield piece
+                shown += len(piece)
+        if piece := self.decode(ids, skip_special_tokens)[shown:]:
+            yield piece
+
+    def unknown_share(self, text: str, ids: Sequence[int]) -> float:
+        """How much of a text, which gave these ids, became the unknown token: from 0 to 1.
+
+        It counts UTF-8 bytes apart from whitespace, so a Chinese character weighs as much as three Latin letters.
+        """
+        backend = self._parts.backend
+        if backend.unknown_id is None or backend.unknown_id not in ids:
+            return 0.0
+        unknown, whole = (len("".join(part.split()).encode()) for part in (backend.unknown_text(text), text))
+        return min(unknown / max(whole, 1), 1.0)
+
+    def digest(self) -> str:
+        """It changes with anything that changes ids or text."""
+        return hashlib.sha256(json.dumps(own_keys(self._parts)).encode()).hexdigest()
+
+    def gguf_keys(self, rows: int) -> Metadata:
+        """For a model whose embedding has so many rows."""
+        with blaming(self._where):
+            return own_keys(self._parts) | ggml_keys(self._parts, rows)
+
+    def _decode_partial(self, ids: list[int], skip_special_tokens: bool) -> str:
+        backend, settings = self._parts
+        with blaming(self._where):
+            text = backend.decode_partial(ids, skip_special_tokens)
+        if not settings.clean_up_tokenization_spaces:
+            return text
+        # A space waits until what follows it shows whether it stays.
+        undecided = text.find(" ", len(text.rstrip(_UNFINISHED)))
+        return _cleaned_up(text if undecided < 0 else text[:undecided])
+
+
+def _cleaned_up(text: str) -> str:
+    for spaced in _SPACED:
+        text = text.replace(spaced, spaced.strip())
+    return text
+
+
+@contextmanager
+def blaming(where: object) -> Iterator[None]:
+    """Report any failure as damage to a file."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError, PentodeError):
+        raise
+    except BaseException as error:  # a Rust panic is not an Exception
+        raise damaged(where, error) from None

@@ -1,0 +1,56 @@
+"""An encoder in one file with no config, as image and video models ship it."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from torch import Tensor
+
+from pentode.core.errors import ModelError
+from pentode.runtime.files.float8 import with_scales
+from pentode.runtime.models.t5 import checkpoint as names
+from pentode.runtime.models.t5.checkpoint import FEED_FORWARD, SELF_ATTENTION, Checkpoint, Sublayer
+from pentode.runtime.models.t5.config import parse_config
+from pentode.runtime.models.t5.inferred import inferred_fields
+
+Held = TypeVar("Held")
+
+SPIECE = "spiece_model"  # the bytes of a spiece.model, in some files
+
+# By these an encoder is found under any prefix: in transformers' names, and in Wan's.
+_LANDMARKS = Sublayer("encoder", 0, SELF_ATTENTION).bias_table, "blocks.0.pos_embedding.embedding.weight"
+_WAN_OUTSIDE_LAYERS = {"token_embedding.weight": names.EMBEDDING, "norm.weight": names.final_norm("encoder")}
+_WAN_IN_LAYER = re.compile(r"blocks\.(\d{1,4})\.(.+)\.weight", re.ASCII)
+
+
+def lone_encoder(tensors: Mapping[str, Tensor], where: str) -> Checkpoint:
+    inside = t5_among(tensors, where)
+    if any(name.startswith("decoder.") for name in inside):
+        raise ModelError(f"{where} holds a decoder, which needs its config.json: give the folder that holds both")
+    weights = {name: x for name, x in with_scales(inside, where).items() if name != SPIECE}
+    weights = names.renamed(weights, from_wan, where)
+    return Checkpoint(parse_config(inferred_fields(weights, where), {}, where), weights, where)
+
+
+def t5_among(tensors: Mapping[str, Held], where: str) -> dict[str, Held]:
+    """The tensors under the one prefix that holds a T5 encoder."""
+    prefixes = [name.removesuffix(end) for name in tensors for end in _LANDMARKS if name.endswith(end)]
+    if len(prefixes) != 1:
+        found = f"T5 encoders under each of {', '.join(map(repr, prefixes))}" if prefixes else "no T5 encoder"
+        raise ModelError(f"{where} holds {found}, and must hold one")
+    return {name.removeprefix(prefixes[0]): x for name, x in tensors.items() if name.startswith(prefixes[0])}
+
+
+def from_wan(name: str) -> str:
+    if not (parts := _WAN_IN_LAYER.fullmatch(name)):
+        return _WAN_OUTSIDE_LAYERS.get(name, name)
+    attention, feed_forward = (Sublayer("encoder", int(parts[1]), kind) for kind in (SELF_ATTENTION, FEED_FORWARD))
+    known = {f"attn.{role}": attention.matrix(role) for role in "qkvo"} | {
+        "pos_embedding.embedding": attention.bias_table,
+        "norm1": attention.norm,
+        "norm2": feed_forward.norm,
+        "ffn.gate.0": feed_forward.matrix("wi_0"),
+        "ffn.fc1": feed_forward.matrix("wi_1"),
+        "ffn.fc2": feed_forward.matrix("wo"),
+    }
+    return known.get(parts[2], name)

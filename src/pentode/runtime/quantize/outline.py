@@ -1,0 +1,80 @@
+"""A checkpoint's plan without its matrices, which are read one at a time as a walk through the plan reaches them."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pentode.backends.twin import TwinBackend
+from pentode.formats import Format
+from pentode.ir.plan import Attend, Embed, Matrix, Plan
+from pentode.runtime.files.pages import page_out
+from pentode.runtime.files.stored import data_of, floats, slabs
+from pentode.runtime.models.t5.checkpoint import Checkpoint, is_table
+from pentode.runtime.models.t5.network import Network
+from pentode.runtime.models.t5.passes import Ids, decoder_inputs, tokens_of
+from pentode.runtime.models.t5.weights import Part, load_weights
+
+
+class Outline:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        blanks = {n: x if is_table(n) else torch.zeros(()).expand(x.shape) for n, x in checkpoint.tensors.items()}
+        blank = copy(checkpoint)  # a new one would take the blank embeddings for equal
+        blank.tensors = blanks
+        weights = load_weights(blank, _ShapesOnly(device), None, torch.float32)
+        self._network = Network(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
+
+    def plan(self, sources: Sequence[Ids], answers: Sequence[Ids]) -> Plan:
+        """Every layer, over new buffers, without the last norm or the head. The arguments are `Samples`."""
+        network, source = self._network, tokens_of(self._network.backend, sources)
+        config, unused = network.config, network.backend.empty(0)
+        if not self._checkpoint.has_decoder:
+            return network.encode(source, unused)[:-1]
+
+        # Each layer's keys and values are projected just before they are read, so one buffer serves them all.
+        memory = network.backend.empty(len(source.ids), 2 * config.attention_width)
+        memories = [memory] * config.decoder_layers
+        encoding = network.memorize(source, memories)
+        plan, projections = encoding[: -len(memories)], encoding[-len(memories) :]
+        table = source.spans.table.repeat_interleave(len(answers) // len(sources), 0)
+        repeated = replace(source, spans=replace(source.spans, table=table))
+        for step in network.decode(decoder_inputs(network, answers), repeated, memories, unused)[:-1]:
+            if isinstance(step, Attend) and step.key_spans is repeated.spans:
+                plan.append(projections.pop(0))
+            plan.append(step)
+        return plan
+
+    def parts(self, matrix: Matrix) -> dict[str, slice]:
+        """The checkpoint's matrices that were joined into this one, and their rows in it."""
+        held = self._network.weights.by_name.items()
+        return {name: part.rows for name, part in held if isinstance(part, Part) and part.matrix is matrix}
+
+    def values(self, matrix: Matrix) -> Tensor:
+        values = torch.empty(matrix.rows, matrix.columns, device=self._device)
+        for name, rows in self.parts(matrix).items():
+            stored = self._checkpoint.tensors[name]
+            values[rows] = floats(stored).to(self._device)
+            page_out(data_of(stored))
+        return values
+
+    def embedded(self, step: Embed) -> Tensor:
+        (name,) = self.parts(step.table)
+        table, ids, first = self._checkpoint.tensors[name], step.ids.cpu(), 0
+        rows = torch.empty(len(ids), table.shape[1])
+        for slab in slabs(table):
+            inside = (first <= ids) & (ids < first + len(slab))
+            rows[inside] = slab[ids[inside] - first].float()
+            first += len(slab)
+        page_out(data_of(table))
+        return rows
+
+
+class _ShapesOnly(TwinBackend):
+    def encode(self, values: Tensor, stored_as: Format) -> Tensor:
+        return values.to("meta")
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")

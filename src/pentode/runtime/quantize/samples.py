@@ -1,0 +1,49 @@
+"""From the user's prompts to the token sequences that calibration runs on."""
+
+import random
+from typing import NamedTuple
+
+from pentode.backends.base import Backend
+from pentode.core.sizes import ceil_div
+from pentode.formats import Q8_0
+from pentode.runtime.files.assets import Assets
+from pentode.runtime.load import model_of
+from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.quantize.text import MOST_PROMPTS
+
+_SOURCE_TOKENS = 10_000  # prompts are repeated up to this, with other answers and other random tokens
+_ANSWERS = 384
+_SHORTEST_ANSWER, _LONGEST_ANSWER = 24, 48  # left alone, most answers are a word or two
+# A few prompts use little of the vocabulary, and error would be pushed onto the rest. Random tokens in this share
+# took about a tenth off flan-t5-base's KL.
+_RANDOM_SHARE = 0.15
+
+
+class Samples(NamedTuple):
+    sources: list[list[int]]
+    answers: list[list[int]]  # equally many in a row for each source; none for an encoder
+
+
+def samples_of(checkpoint: Checkpoint, prompts: list[list[int]], backend: Backend) -> Samples:
+    sources = prompts * min(ceil_div(_SOURCE_TOKENS, sum(map(len, prompts))), MOST_PROMPTS // len(prompts))
+    answers = _answers(checkpoint, sources, backend) if checkpoint.has_decoder else []
+    rng, vocabulary = random.Random(0), checkpoint.config.vocabulary
+
+    def varied(ids: list[int]) -> list[int]:
+        return [rng.randrange(vocabulary) if rng.random() < _RANDOM_SHARE else token for token in ids[:-1]] + ids[-1:]
+
+    return Samples([*map(varied, sources)], [*map(varied, answers)])
+
+
+def _answers(checkpoint: Checkpoint, sources: list[list[int]], backend: Backend) -> list[list[int]]:
+    """The model's own, sampled from its whole distribution. This needs all of it at once, so it is held in Q8_0."""
+    answers = model_of(checkpoint, Assets(), backend, Q8_0, backend.default_dtype).generate(
+        sources,
+        min_new_tokens=_SHORTEST_ANSWER,
+        max_new_tokens=_LONGEST_ANSWER,
+        do_sample=True,
+        top_k=0,
+        num_return_sequences=ceil_div(_ANSWERS, len(sources)),
+        seed=0,
+    )
+    return [answer.ids for answer in answers]
