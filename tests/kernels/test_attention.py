@@ -6,7 +6,7 @@ from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.core.buckets import bias_line
 from pentode.formats import format_name
-from pentode.ir.plan import Attend, AttendSlots
+from pentode.ir.plan import Attend, DecodeAttention
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 HEADS = 2
@@ -78,7 +78,7 @@ def test_scores_beyond_the_range_of_exp(backend):
 def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
     check_slots(backend, cached, head_size, dtype)
     if hasattr(backend, "routes") and (head_size == 64 or backend.device.type != "cpu"):
-        monkeypatch.setattr("pentode.backends.triton.slot_attention._CROWD", 1)
+        monkeypatch.setattr("pentode.backends.triton.decode_attention._CROWD", 1)
         check_slots(backend, cached, head_size, dtype)
 
 
@@ -87,16 +87,16 @@ def check_slots(backend, cached, head_size, dtype):
     width, positions = heads * head_size, [0, 199, 64, 30, 130]
 
     def case(rig):
-        lineage = rig.integers(0, count, count, capacity)
+        cache_indirection = rig.integers(0, count, count, capacity)
         # A slot's past may lie in any slot's cache, but not where another is writing now.
         for slot, position in enumerate(positions):
-            lineage[:, position] = (slot + 1) % count
+            cache_indirection[:, position] = (slot + 1) % count
         for slot, position in enumerate(positions):
-            lineage[slot, position] = slot
+            cache_indirection[slot, position] = slot
         slots = rig.slots(
             count,
             capacity,
-            lineage=lineage,
+            cache_indirection=cache_indirection,
             position=positions,
             done=[0, 0, 0, 1, 0],
             source_start=[0, 1, 301, 0, 301],
@@ -107,7 +107,7 @@ def check_slots(backend, cached, head_size, dtype):
         fresh = rig.rows(rig.normal(count, 2 * width), dtype) if cached else None
         line = rig.place(bias_line(rig.normal(32, heads, scale=2), 128, bidirectional=False)) if cached else None
         out = rig.output(count, width, dtype)
-        rig.run(AttendSlots(queries, memory, out, heads, slots, fresh, line))
+        rig.run(DecodeAttention(queries, memory, out, heads, slots, fresh, line))
         return [out, memory]
 
     (out, wanted_out), (memory, wanted_memory) = with_twin(backend, case)

@@ -21,7 +21,7 @@ from pentode.runtime.load import load_on
 SHARED_KILOBYTES = {"sm_80": 99, "sm_90": 227, "gfx90a": 64, "gfx942": 64}
 MODEL_KERNELS = {
     *("vector_product", "matrix_product", "look_up", "normalize"),
-    *("attend", "attend_slots", "nominate", "advance", "advance_beams"),
+    *("attend", "decode_attention", "sample", "advance", "advance_beams"),
 }
 OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_product"}
 NVRTC_KERNELS = {"packed_product", "round_rows", "stream_product", "warpgroup_product"}

@@ -10,7 +10,7 @@ from support.checkpoints import random_t5
 from support.rig import Rig, assert_close, with_twin
 
 from pentode.formats import FORMATS
-from pentode.ir.plan import AttendSlots, Embed, Linear
+from pentode.ir.plan import DecodeAttention, Embed, Linear
 from pentode.ir.slots import Field
 from pentode.runtime.load import load_on
 
@@ -25,9 +25,11 @@ SHAPES = {
 def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fields):
     """The plan, its slots, and what it writes."""
     network, count = load_on(rig.backend, folder, FORMATS.get(quant), dtype)._network, len(positions)
-    lineage = rig.integers(0, count, count, CAPACITY)
-    lineage[:, min(positions) :] = torch.arange(count)[:, None]
-    slots = rig.slots(count, CAPACITY, lineage=lineage, position=positions, token=[5, 9][:count], **fields)
+    cache_indirection = rig.integers(0, count, count, CAPACITY)
+    cache_indirection[:, min(positions) :] = torch.arange(count)[:, None]
+    slots = rig.slots(
+        count, CAPACITY, cache_indirection=cache_indirection, position=positions, token=[5, 9][:count], **fields
+    )
     caches, memories = network.key_value_buffers(count * CAPACITY), network.key_value_buffers(SOURCE_ROWS)
     for buffers in caches, memories:
         buffers.copy_(rig.normal(*buffers.shape).bfloat16())
@@ -55,7 +57,7 @@ def test_a_run_is_all_between_the_embedding_and_the_head(plan):
 def test_there_is_no_run_if_anything_else_enters_or_leaves(plan):
     from pentode.backends.cuda.runs import Run
 
-    first = next(step for step in plan if isinstance(step, AttendSlots))
+    first = next(step for step in plan if isinstance(step, DecodeAttention))
     foreign = replace(first, queries=first.queries.clone())
     assert Run.within([foreign if step is first else step for step in plan]) is None
     assert Run.within([*plan, first]) is None

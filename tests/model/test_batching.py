@@ -69,14 +69,14 @@ def assert_same(got, wanted):
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
-@pytest.mark.parametrize(("steps_per_look", "looks_in_flight"), [(1, 0), (3, 1)])
+@pytest.mark.parametrize(("steps_per_copy", "copies_in_flight"), [(1, 0), (3, 1)])
 def test_rows_that_join_leave_and_move_get_their_own_answers(
-    model, monkeypatch, steps, kind, steps_per_look, looks_in_flight
+    model, monkeypatch, steps, kind, steps_per_copy, copies_in_flight
 ):
     sources, options = sources_of(1, 31), OPTIONS[kind] | {"max_new_tokens": 14}
     wanted = alone(model, sources, **options)
     limit(monkeypatch, model, max_slots=12, fewest_slots=1, narrowing=0.75, encoder_rows=100)
-    limit(monkeypatch, model, steps_per_look=steps_per_look, looks_in_flight=looks_in_flight)
+    limit(monkeypatch, model, steps_per_copy=steps_per_copy, copies_in_flight=copies_in_flight)
     for _ in range(2):  # the second time in used buffers
         steps.clear()
         assert_same(model.generate(sources, **options), wanted)
@@ -84,7 +84,7 @@ def test_rows_that_join_leave_and_move_get_their_own_answers(
 
 
 def test_a_place_is_not_left_empty_while_a_row_waits(model, monkeypatch, steps):
-    limit(monkeypatch, model, max_slots=8, fewest_slots=1, narrowing=0.75, steps_per_look=1, looks_in_flight=0)
+    limit(monkeypatch, model, max_slots=8, fewest_slots=1, narrowing=0.75, steps_per_copy=1, copies_in_flight=0)
     answers = model.generate(sources_of(2, 200), do_sample=True, seed=0, max_new_tokens=60)
     tokens = sum(len(one.ids) for one in answers)
     assert tokens <= sum(steps) < 1.1 * tokens < 200 * max(len(one.ids) for one in answers) / 2

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 
 
 class _Offline:
-    send, look, memory_budget = Backend.send, Backend.look, Backend.memory_budget
+    copy_to_device, copy_to_host, memory_budget = Backend.copy_to_device, Backend.copy_to_host, Backend.memory_budget
 
     def empty(self, *shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype)

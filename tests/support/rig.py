@@ -49,7 +49,7 @@ class Rig:
         starts = [sum(lengths[:i]) for i in range(len(lengths))]
         return Spans(self.place(torch.tensor([starts, lengths], dtype=torch.int32).T.contiguous()), max(lengths))
 
-    def slots(self, count, capacity, history=None, lineage=None, scores=None, end_tokens=(1,), **fields):
+    def slots(self, count, capacity, history=None, cache_indirection=None, scores=None, end_tokens=(1,), **fields):
         state = torch.zeros(count, len(Field), dtype=torch.int32)
         for name, values in {"max_tokens": capacity, **fields}.items():
             state[:, Field[name.upper()]] = torch.as_tensor(values)
@@ -57,7 +57,10 @@ class Rig:
             self.place(state),
             self.place(torch.zeros(count) if scores is None else scores),
             self.place(torch.zeros(count, capacity + 1) if history is None else history, torch.int32),
-            self.place(torch.arange(count)[:, None].repeat(1, capacity) if lineage is None else lineage, torch.int32),
+            self.place(
+                torch.arange(count)[:, None].repeat(1, capacity) if cache_indirection is None else cache_indirection,
+                torch.int32,
+            ),
             self.place(torch.tensor([end_tokens] * count), torch.int32),
         )
 

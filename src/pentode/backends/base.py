@@ -26,9 +26,9 @@ class Backend(ABC):
     fewest_slots = 4  # below this, a smaller one takes no less time
     narrowing = 0.75  # from one width of step to the next, as a batch empties
     encoder_rows = 2048  # past this, a larger pass encodes no faster per row
-    # Decoder steps that the host queues between looks at the slots, and looks that it lets lag behind.
-    steps_per_look = 1
-    looks_in_flight = 0
+    # Decoder steps that the host queues between copies of the slots to the host, and copies that may lag behind.
+    steps_per_copy = 1
+    copies_in_flight = 0
     most_expanded = 2**22  # packed weights that are held as floats at one time
 
     @abstractmethod
@@ -126,11 +126,11 @@ class Backend(ABC):
         """Makes many results of one layout."""
         return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
 
-    def send(self, values: np.ndarray) -> Tensor:
+    def copy_to_device(self, values: np.ndarray) -> Tensor:
         """To the device, without waiting for the work queued there."""
         return torch.from_numpy(values).to(self.device)
 
-    def look(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def copy_to_host(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Start to copy a tensor, as the work queued so far leaves it. Calling the result waits for the copy."""
         copy = tensor.to("cpu", copy=True)
         return lambda: copy

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pentode.formats import BlockFormat, Format
 from pentode.formula import Formula, epilogues
-from pentode.ir.slots import ChoiceRules, Hypotheses, Nominees, Slots
+from pentode.ir.slots import Candidates, Hypotheses, SamplingParams, Slots
 
 
 @dataclass(frozen=True)
@@ -108,63 +108,63 @@ class Attend:
 
 
 @dataclass(frozen=True)
-class AttendSlots:
+class DecodeAttention:
     """Attention for the one new query of each slot; zero for a slot that is done.
 
-    Without `fresh`, a slot sees its source span of `memory`. With it, `memory` is the cache: `fresh` is written at row
-    `position * width + slot`, and the slot sees positions up to its own through its lineage. Earlier steps of the
-    same plan must leave `memory` and `slots` alone, so a backend may start to read them early.
+    Without `new_kv`, a slot sees its source span of `kv_cache`. With it, `kv_cache` is the cache: `new_kv` is written at row
+    `position * width + slot`, and the slot sees positions up to its own through its cache_indirection. Earlier steps of the
+    same plan must leave `kv_cache` and `slots` alone, so a backend may start to read them early.
     """
 
     queries: Tensor  # [slots, heads * head size], as is out
-    memory: Tensor  # [rows, 2 * heads * head size]: keys, then values
+    kv_cache: Tensor  # [rows, 2 * heads * head size]: keys, then values
     out: Tensor
     heads: int
     slots: Slots
-    fresh: Tensor | None = None  # [slots, 2 * heads * head size]
+    new_kv: Tensor | None = None  # [slots, 2 * heads * head size]
     bias: Tensor | None = None
 
     @property
     def width(self) -> int:
         """The slots that the cache has room for. A step may run fewer."""
-        return len(self.memory) // self.slots.capacity
+        return len(self.kv_cache) // self.slots.capacity
 
 
 @dataclass(frozen=True)
-class Nominate:
+class Sample:
     """Apply the rules to each slot's logits and name its best tokens. Ties go to the lowest id.
 
-    A nominee's score is its log-probability under the model. For beams, as in transformers, it is that log-probability
+    A candidate's score is its log-probability under the model. For beams, as in transformers, it is that log-probability
     after penalties and temperature.
     """
 
     logits: Tensor  # float32 [slots, vocabulary]
     scratch: Tensor  # the same shape
     slots: Slots
-    rules: ChoiceRules
-    nominees: Nominees
+    rules: SamplingParams
+    candidates: Candidates
 
 
 @dataclass(frozen=True)
 class Advance:
-    """Append each slot's first nominee."""
+    """Append each slot's first candidate."""
 
-    nominees: Nominees
+    candidates: Candidates
     slots: Slots
-    rules: ChoiceRules
+    rules: SamplingParams
 
 
 @dataclass(frozen=True)
 class AdvanceBeams:
     """One round of beam search. The beams of an input are adjacent slots, and are done together."""
 
-    nominees: Nominees
+    candidates: Candidates
     slots: Slots
-    rules: ChoiceRules
+    rules: SamplingParams
     finished: Hypotheses
 
 
-Step = Embed | Normalize | Linear | Attend | AttendSlots | Nominate | Advance | AdvanceBeams
+Step = Embed | Normalize | Linear | Attend | DecodeAttention | Sample | Advance | AdvanceBeams
 Plan = list[Step]
 
 

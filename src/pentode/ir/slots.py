@@ -26,23 +26,23 @@ class Slots:
     scores: Tensor  # float32 [slots]: the running sum of log-probabilities
     history: Tensor  # int32 [slots, capacity + 1]: the start token, then those written
     # int32 [slots, capacity]: whose cache holds each position. Beams reorder this and never the cache.
-    lineage: Tensor
+    cache_indirection: Tensor
     end_tokens: Tensor  # int32 [slots, end tokens]: any of them ends the sequence
 
     @property
     def count(self) -> int:
-        return self.lineage.shape[0]
+        return self.cache_indirection.shape[0]
 
     @property
     def capacity(self) -> int:
-        return self.lineage.shape[1]
+        return self.cache_indirection.shape[1]
 
 
 @dataclass(frozen=True)
-class Nominees:
+class Candidates:
     """The best next tokens of each slot, best first."""
 
-    tokens: Tensor  # int32 [slots, nominees]
+    tokens: Tensor  # int32 [slots, candidates]
     scores: Tensor  # float32: what choosing the token adds to the slot's score
     ranks: Tensor  # float32: what beams compete on, which is the score plus any sampling noise
 
@@ -58,7 +58,7 @@ class Hypotheses:
 
 
 @dataclass(frozen=True)
-class ChoiceRules:
+class SamplingParams:
     """How the next token is chosen. The names are those of transformers."""
 
     end_tokens: tuple[int, ...]
@@ -73,8 +73,8 @@ class ChoiceRules:
     no_repeat_ngram_size: int = 0
 
     @property
-    def nominees(self) -> int:
-        # Enough go on even if every beam nominates every end token.
+    def candidates(self) -> int:
+        # Enough go on even if every beam proposes every end token.
         return self.num_beams * self.fewest_kept
 
     @property

@@ -17,6 +17,7 @@ from pentode.backends.cpu.attention import attend_batch_task, attend_task
 from pentode.backends.cpu.block_product import block_product_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
 from pentode.backends.cpu.crew import keeping_threads
+from pentode.backends.cpu.decode_attention import decode_attention_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
@@ -24,13 +25,12 @@ from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task, address_of
 from pentode.backends.cpu.linear import linear_tasks, record_copies, records_shape
 from pentode.backends.cpu.lookup import embed_task, expand_task
-from pentode.backends.cpu.nominate import nominate_task
 from pentode.backends.cpu.norm import normalize_task
 from pentode.backends.cpu.panels import PackedPanels, StoredPanels, panels_of
 from pentode.backends.cpu.pools import pool
 from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.rearrange import rearrange_task
-from pentode.backends.cpu.slot_attention import attend_slots_task
+from pentode.backends.cpu.sample import sample_task
 from pentode.backends.cpu.threads import Schedule
 from pentode.backends.cpu.tiles import FloatTile, Tile
 from pentode.backends.loops import Job, Runner, dense_strides
@@ -160,10 +160,10 @@ class CpuBackend(Backend):
                 return self._linear_tasks(step, records, threads)
             case steps.Attend():
                 return [attend_task(step)]
-            case steps.AttendSlots():
-                return [attend_slots_task(step, threads)]
-            case steps.Nominate():
-                return [nominate_task(step)]
+            case steps.DecodeAttention():
+                return [decode_attention_task(step, threads)]
+            case steps.Sample():
+                return [sample_task(step)]
             case steps.Advance():
                 return [advance_task(step)]
             case steps.AdvanceBeams():

@@ -1,14 +1,14 @@
-"""Move slots on by one token: each by its first nominee, or a group of beams by its best candidates."""
+"""Move slots on by one token: each by its first candidate, or a group of beams by its best candidates."""
 
 import math
 from collections.abc import Callable
 from functools import reduce
 from operator import or_
 
-from pentode.backends.choice_arguments import advance_arguments, advance_beams_arguments
 from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.pointer import Pointer
+from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
 from pentode.ir.plan import Advance, AdvanceBeams
 from pentode.ir.slots import Field
 
@@ -44,7 +44,7 @@ def advance(
 def advance_beams_task(step: AdvanceBeams) -> Task:
     groups, work_rows = step.slots.count // step.rules.num_beams, 7
     return advance_beams.task(
-        groups, scratch_bytes=4 * work_rows * step.rules.nominees, **advance_beams_arguments(step)
+        groups, scratch_bytes=4 * work_rows * step.rules.candidates, **advance_beams_arguments(step)
     )
 
 
@@ -57,7 +57,7 @@ def advance_beams(
     state: Pointer,
     scores: Pointer,
     history: Pointer,
-    lineage: Pointer,
+    cache_indirection: Pointer,
     finished_tokens: Pointer,
     finished_lengths: Pointer,
     finished_scores: Pointer,
@@ -78,14 +78,14 @@ def advance_beams(
         return first + _first_largest(beams, lambda beam: -finished_scores[first + beam])
 
     with when(state.row(first)[Field.DONE].equals(0)):
-        # Each beam's nominees are in order, so the best candidates come from merging them.
+        # Each beam's candidates are in order, so the best candidates come from merging them.
         for beam in loop(0, beams):
             taken[beam] = heirs[beam] = 0
         for index in loop(0, candidates):
             beam = _first_largest(beams, lambda beam: scores[first + beam] + ranks.row(first + beam)[taken[beam]])
-            slot, nominee = first + beam, taken[beam]
-            parents[index], words[index] = slot, tokens.row(slot)[nominee]
-            totals[index] = scores[slot] + gains.row(slot)[nominee]
+            slot, candidate = first + beam, taken[beam]
+            parents[index], words[index] = slot, tokens.row(slot)[candidate]
+            totals[index] = scores[slot] + gains.row(slot)[candidate]
             waiting[index] = maximum(totals[index], _LOWEST)
             taken[beam] += 1
 
@@ -105,7 +105,7 @@ def advance_beams(
                 heirs[heir_count.value], scores[first + heir_count.value] = index, totals[index]
                 heir_count.value += 1
 
-        for table in (history, lineage):
+        for table in (history, cache_indirection):
             for position in loop(0, length):
                 for beam in loop(0, beams):
                     column[beam] = table.row(parents[heirs[beam]])[position]

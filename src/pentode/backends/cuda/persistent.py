@@ -15,7 +15,7 @@ from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, next_power_of_two, round_up
 from pentode.formats import Q4_0, Q8_0, Format
 from pentode.formula import Formula, epilogues
-from pentode.ir.plan import AttendSlots, Linear
+from pentode.ir.plan import DecodeAttention, Linear
 from pentode.ir.slots import Field
 
 SLOT_COUNTS = 1, 2  # with four it gains under 5%
@@ -83,9 +83,9 @@ class _Attention(NamedTuple):
     reach: int  # of the bias, or -1
 
     @classmethod
-    def of(cls, step: AttendSlots) -> "_Attention":
+    def of(cls, step: DecodeAttention) -> "_Attention":
         reach = -1 if step.bias is None else step.bias.shape[1] // 2
-        return cls(step.memory.dtype, step.heads, step.out.shape[1] // step.heads, step.fresh is not None, reach)
+        return cls(step.kv_cache.dtype, step.heads, step.out.shape[1] // step.heads, step.new_kv is not None, reach)
 
     def suits(self, slots: int, processors: int) -> bool:
         return self.cache.itemsize == 2 and self.head_size in (32, 64, 128) and slots * self.heads <= processors
@@ -120,7 +120,9 @@ def launch(run: Run, kernel: CudaKernel, processors: int) -> Launch:
     for node, kind in zip(run.nodes, kinds, strict=True):
         addresses = (0 if x is None else x.data_ptr() for x in _operands(node))
         table += _STEP.pack(*addresses, *ahead.get(node.out, [0] * 6), numbers[kind], node.input, node.second, node.out)
-    caches = (node.step for node in run.nodes if isinstance(node.step, AttendSlots) and node.step.fresh is not None)
+    caches = (
+        node.step for node in run.nodes if isinstance(node.step, DecodeAttention) and node.step.new_kv is not None
+    )
     arguments = {
         "table": torch.frombuffer(table, dtype=torch.uint8).to(residual.device),
         "count": len(run.nodes),
@@ -128,7 +130,7 @@ def launch(run: Run, kernel: CudaKernel, processors: int) -> Launch:
         "launches": mail.new_zeros(processors),
         **rows_of(rows=residual),
         "state": slots.state,
-        "lineage": slots.lineage,
+        "cache_indirection": slots.cache_indirection,
         "capacity": slots.capacity,
         "width": next((step.width for step in caches), 0),
     }
@@ -169,7 +171,7 @@ def _operands(node: Node) -> tuple[Tensor, Tensor | None]:
     """Its matrix and its vector."""
     if isinstance(step := node.step, Linear):
         return step.weight.data, step.norm.weight if step.norm else None
-    return step.memory, step.bias
+    return step.kv_cache, step.bias
 
 
 def _tensors(run: Run) -> tuple[Tensor, ...]:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from pentode.formula import epilogues
-from pentode.ir.plan import AttendSlots, Embed, Linear, Plan
+from pentode.ir.plan import DecodeAttention, Embed, Linear, Plan
 from pentode.ir.slots import Slots
 
 
 class Node(NamedTuple):
     """The places are columns of one long row for each slot, which starts with the residual stream as it enters."""
 
-    step: Linear | AttendSlots
+    step: Linear | DecodeAttention
     input: int
-    second: int  # the fresh keys and values, if it reads any
+    second: int  # the new keys and values, if it reads any
     out: int
 
 
@@ -38,7 +38,7 @@ class Run:
     def within(cls, plan: Plan) -> "Run | None":
         """None unless those steps are one position of some slots, and the residual is all that enters and leaves."""
         products = {place: step for place, step in enumerate(plan) if isinstance(step, Linear)}
-        attentions = [step for step in plan if isinstance(step, AttendSlots)]
+        attentions = [step for step in plan if isinstance(step, DecodeAttention)]
         if not products or not attentions or any(step.slots is not attentions[0].slots for step in attentions):
             return None
         residual, first = products[min(products)].x, min(products)
@@ -59,8 +59,8 @@ def _nodes(steps: Plan, residual: Tensor) -> list[Node] | None:
     for step in steps:
         if isinstance(step, Linear) and epilogues.reads_residual(step.epilogue) == (step.out is residual):
             reads = step.x, step.x
-        elif isinstance(step, AttendSlots):
-            reads = step.queries, step.queries if step.fresh is None else step.fresh
+        elif isinstance(step, DecodeAttention):
+            reads = step.queries, step.queries if step.new_kv is None else step.new_kv
         else:
             return None
         first, second = (_place_of(x, written) for x in reads)

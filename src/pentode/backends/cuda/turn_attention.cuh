@@ -6,7 +6,7 @@
 constexpr float NO_SCORE = -1e30f;
 
 struct Slots {
-  const int *state, *lineage;
+  const int *state, *cache_indirection;
   int capacity, width;
 };
 
@@ -91,7 +91,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   constexpr int WIDTH = Kind::HEADS * LANES;  // of a row's keys, in vectors
   struct Stage {
     Eight<float> query[LANES];
-    Vector fresh[2][LANES];  // the key and the value
+    Vector new_kv[2][LANES];  // the key and the value
     typename Softmax<LANES>::Shares shares;
   };
   static_assert(sizeof(Stage) <= STAGE_BYTES);
@@ -99,7 +99,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   if (slot >= TOKENS) return false;
 
   const Step& step = turn.step;
-  const int *state = slots.state + slot * FIELDS, *lineage = slots.lineage + slot * slots.capacity;
+  const int *state = slots.state + slot * FIELDS, *cache_indirection = slots.cache_indirection + slot * slots.capacity;
   const int position = state[POSITION], start = state[SOURCE_START], part = turn.thread % LANES;
   const bool appends = Kind::APPENDS && !state[DONE];
   const int count = state[DONE] ? 0 : Kind::APPENDS ? position : state[SOURCE_LENGTH];
@@ -118,7 +118,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
     for (int n = 0; n < 2; n++) {
       const int index = first + n * KEYS + turn.thread / LANES;
       if (index >= count) continue;
-      const Vector* key = key_at(Kind::APPENDS ? index * slots.width + lineage[index] : start + index);
+      const Vector* key = key_at(Kind::APPENDS ? index * slots.width + cache_indirection[index] : start + index);
       keys[n] = load_once(key), values[n] = load_once(key + WIDTH), biases[n] = bias_at(index);
     }
 #pragma unroll
@@ -126,8 +126,8 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   };
   fetch(0);
 
-  const bool is_fresh = turn.thread >= THREADS - LANES;  // the last lanes have the fewest earlier keys
-  const float fresh_bias = appends && is_fresh ? bias_at(position) : -INFINITE;
+  const bool is_new = turn.thread >= THREADS - LANES;  // the last lanes have the fewest earlier keys
+  const float new_kv_bias = appends && is_new ? bias_at(position) : -INFINITE;
   unsigned* const out = turn.mail.place(slot, step.out + head * Kind::HEAD_SIZE + turn.thread);
 
   Stage& stage = *static_cast<Stage*>(turn.stage);
@@ -137,7 +137,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
     turn.mail.receive({turn.mail.place(slot, column)}, got);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      which ? store(stage.fresh[which - 1][quad / 2].at + quad % 2 * 4 + i, got[0][i])
+      which ? store(stage.new_kv[which - 1][quad / 2].at + quad % 2 * 4 + i, got[0][i])
             : store(stage.query[quad / 2].at + quad % 2 * 4 + i, got[0][i]);
     }
   }
@@ -146,9 +146,9 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   Softmax<LANES> softmax;
   const Eight<float> query = stage.query[part];
   if (appends && turn.thread >= THREADS - 32) {
-    softmax.add(query, {Entry::of(stage.fresh[0][part], stage.fresh[1][part], fresh_bias)});
+    softmax.add(query, {Entry::of(stage.new_kv[0][part], stage.new_kv[1][part], new_kv_bias)});
     Vector* cached = key_at(position * slots.width + slot);
-    if (is_fresh) cached[0] = stage.fresh[0][part], cached[WIDTH] = stage.fresh[1][part];
+    if (is_new) cached[0] = stage.new_kv[0][part], cached[WIDTH] = stage.new_kv[1][part];
   }
   for (int first = 0; first + turn.thread / 32 * (32 / LANES) < count; first += 2 * KEYS) {
     if (first) fetch(first);

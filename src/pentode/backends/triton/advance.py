@@ -1,9 +1,9 @@
-"""Move slots on by one token: each by its first nominee, or a group of beams by its best candidates."""
+"""Move slots on by one token: each by its first candidate, or a group of beams by its best candidates."""
 
 import triton
 import triton.language as tl
 
-from pentode.backends.choice_arguments import advance_arguments, advance_beams_arguments
+from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
 from pentode.backends.triton.common import INFINITY, take_turn
 from pentode.backends.triton.fields import DONE, FIELDS, MAX_TOKENS, POSITION, TOKEN
 from pentode.backends.triton.launch import Launch
@@ -65,7 +65,7 @@ def advance_beams(
     state: tl.tensor,
     scores: tl.tensor,
     history: tl.tensor,
-    lineage: tl.tensor,
+    cache_indirection: tl.tensor,
     finished_tokens: tl.tensor,
     finished_lengths: tl.tensor,
     finished_scores: tl.tensor,
@@ -81,28 +81,28 @@ def advance_beams(
     OVERLAP: tl.constexpr,
 ) -> None:
     take_turn(OVERLAP)
-    first, width, nominees = tl.program_id(0) * beams, capacity + 1, (1 + ENDS) * beams
+    first, width, candidates = tl.program_id(0) * beams, capacity + 1, (1 + ENDS) * beams
     if tl.load(state + first * FIELDS + DONE) != 0:
         return
     length, limit = tl.load(state + first * FIELDS + POSITION) + 1, tl.load(state + first * FIELDS + MAX_TOKENS)
     beam, candidate = tl.arange(0, BEAMS), tl.arange(0, CANDIDATES)
     slots, is_beam = first + beam, beam < beams
 
-    # Each beam's nominees are in order, so the best candidates come from merging them.
+    # Each beam's candidates are in order, so the best candidates come from merging them.
     running, taken = tl.load(scores + slots, mask=is_beam, other=0), tl.zeros((BEAMS,), tl.int32)
     picks = tl.zeros((CANDIDATES,), tl.int32)
-    for index in range(nominees):
-        heads = slots * nominees + taken
+    for index in range(candidates):
+        heads = slots * candidates + taken
         best = _first_largest(running + tl.load(ranks + heads, mask=is_beam, other=0), is_beam)
         picks = tl.where(candidate == index, _element(heads, best), picks)
         taken += (beam == best).to(tl.int32)
-    parents, words = picks // nominees, tl.load(tokens + picks)
+    parents, words = picks // candidates, tl.load(tokens + picks)
     totals = tl.load(scores + parents) + tl.load(gains + picks)
 
     # Sampled candidates are drawn by rank, but then compete on their scores.
     kept = tl.load(finished_scores + slots, mask=is_beam, other=INFINITY)
-    new_parents, new_words, heirs, is_waiting = slots, beam, 0, candidate < nominees
-    for place in range(nominees):
+    new_parents, new_words, heirs, is_waiting = slots, beam, 0, candidate < candidates
+    for place in range(candidates):
         chosen, worst = _first_largest(totals, is_waiting), _first_largest(-kept, is_beam)
         parent, word, total = _element(parents, chosen), _element(words, chosen), _element(totals, chosen)
         is_waiting &= candidate != chosen
@@ -122,7 +122,7 @@ def advance_beams(
             running = tl.where(beam == heirs, total, running)
             heirs += 1
     _reorder(history, width, new_parents, slots, is_beam, length)
-    _reorder(lineage, capacity, new_parents, slots, is_beam, length)
+    _reorder(cache_indirection, capacity, new_parents, slots, is_beam, length)
 
     worst_kept = tl.min(kept)
     hope = _element(running, 0) / tl.load(divisors + tl.where(hopes_for_longest != 0, limit, length))

@@ -14,15 +14,15 @@ from pentode.backends.triton import batched_attention, loops, planes
 from pentode.backends.triton.advance import advance_beams_launch, advance_launch
 from pentode.backends.triton.attention import attend_launch
 from pentode.backends.triton.block_product import block_product_launches
+from pentode.backends.triton.decode_attention import decode_attention_launch
 from pentode.backends.triton.decoding import decode_launches
 from pentode.backends.triton.dense_bias import dense_bias_launches
 from pentode.backends.triton.encoding import encode_launches
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import LARGEST_EXPANSION, ROUTES, Route, choose_route
 from pentode.backends.triton.loop_source import LoopKernel
-from pentode.backends.triton.nominate import nominate_launch
 from pentode.backends.triton.rowwise import embed_launch, expand_launch, normalize_launch
-from pentode.backends.triton.slot_attention import attend_slots_launch
+from pentode.backends.triton.sample import sample_launch
 from pentode.backends.work import (
     Attention,
     BiasGradient,
@@ -47,8 +47,8 @@ class TritonBackend(Backend):
     fewest_slots = 32
     narrowing = 0.25
     encoder_rows = 16384
-    steps_per_look = 4
-    looks_in_flight = 1
+    steps_per_copy = 4
+    copies_in_flight = 1
     most_expanded = LARGEST_EXPANSION
     rows_for_blas = 512  # from here on, a product is quickest as an expansion and the vendor's BLAS
 
@@ -119,10 +119,10 @@ class TritonBackend(Backend):
                 return choose_route(step, self.routes(step)).launches(step, scratch)
             case steps.Attend():
                 return [attend_launch(step)]
-            case steps.AttendSlots():
-                return [attend_slots_launch(step)]
-            case steps.Nominate():
-                return [nominate_launch(step)]
+            case steps.DecodeAttention():
+                return [decode_attention_launch(step)]
+            case steps.Sample():
+                return [sample_launch(step)]
             case steps.Advance():
                 return [advance_launch(step)]
             case steps.AdvanceBeams():

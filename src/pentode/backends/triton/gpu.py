@@ -11,9 +11,9 @@ from torch import Tensor
 from pentode.backends.base import Program
 from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.triton.backend import TritonBackend
+from pentode.backends.triton.decode_attention import decode_attention_launches
 from pentode.backends.triton.launch import Launch, Scratch
-from pentode.backends.triton.slot_attention import attend_slots_launches
-from pentode.ir.plan import AttendSlots, Linear, Plan
+from pentode.ir.plan import DecodeAttention, Linear, Plan
 
 
 class GpuBackend(TritonBackend):
@@ -33,7 +33,7 @@ class GpuBackend(TritonBackend):
         for step in plan:
             if isinstance(step, Linear):
                 self._load_every_route(step)
-            elif isinstance(step, AttendSlots):
+            elif isinstance(step, DecodeAttention):
                 self._load_both_attentions(step)
         return super().compile(plan)
 
@@ -47,10 +47,10 @@ class GpuBackend(TritonBackend):
     def memory_budget(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory) // 4
 
-    def send(self, values: np.ndarray) -> Tensor:
+    def copy_to_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)
 
-    def look(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def copy_to_host(self, tensor: Tensor) -> Callable[[], Tensor]:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         copy.copy_(tensor, non_blocking=True)
         copied = torch.cuda.current_stream(self.device).record_event()
@@ -72,11 +72,11 @@ class GpuBackend(TritonBackend):
                     self.load(launch)
             self._routed.add(kind_and_rules)
 
-    def _load_both_attentions(self, step: AttendSlots) -> None:
+    def _load_both_attentions(self, step: DecodeAttention) -> None:
         bias = None if step.bias is None else step.bias.shape
-        kind = step.heads, step.out.shape[1], step.memory.dtype, step.fresh is None, bias
+        kind = step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias
         if kind not in self._routed:
-            for launch in attend_slots_launches(step):
+            for launch in decode_attention_launches(step):
                 self.load(launch)
             self._routed.add(kind)
 

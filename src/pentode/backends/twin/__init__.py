@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.loops import Job, Runner
-from pentode.backends.twin import attention, choice, layers
+from pentode.backends.twin import attention, layers, sampling
 from pentode.backends.twin.formulas import run_jobs
 from pentode.backends.twin.work import perform
 from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients, Work
@@ -21,10 +21,10 @@ _TWINS: dict[type, Callable[[Any], None]] = {
     steps.Normalize: layers.normalize,
     steps.Linear: layers.linear,
     steps.Attend: layers.attend,
-    steps.AttendSlots: layers.attend_slots,
-    steps.Nominate: choice.nominate,
-    steps.Advance: choice.advance,
-    steps.AdvanceBeams: choice.advance_beams,
+    steps.DecodeAttention: layers.decode_attention,
+    steps.Sample: sampling.sample,
+    steps.Advance: sampling.advance,
+    steps.AdvanceBeams: sampling.advance_beams,
 }
 
 

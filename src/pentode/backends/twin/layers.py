@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pentode.backends.twin.formulas import rules_on
 from pentode.formats import BlockFormat
-from pentode.ir.plan import Attend, AttendSlots, Embed, Linear, Matrix, Norm, Normalize
+from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Matrix, Norm, Normalize
 from pentode.ir.slots import Field
 
 
@@ -45,19 +45,21 @@ def attend(step: Attend) -> None:
         )
 
 
-def attend_slots(step: AttendSlots) -> None:
+def decode_attention(step: DecodeAttention) -> None:
     count, device = step.width, step.out.device
     for slot, state in enumerate(step.slots.state.tolist()):
         position = state[Field.POSITION]
         if state[Field.DONE]:
             step.out[slot] = 0
             continue
-        if step.fresh is None:
+        if step.new_kv is None:
             rows = state[Field.SOURCE_START] + torch.arange(state[Field.SOURCE_LENGTH], device=device)
         else:
-            step.memory[position * count + slot] = step.fresh[slot]
-            rows = torch.arange(position + 1, device=device) * count + step.slots.lineage[slot, : position + 1]
-        keys, values = step.memory[rows].chunk(2, -1)
+            step.kv_cache[position * count + slot] = step.new_kv[slot]
+            rows = (
+                torch.arange(position + 1, device=device) * count + step.slots.cache_indirection[slot, : position + 1]
+            )
+        keys, values = step.kv_cache[rows].chunk(2, -1)
         bias = _bias(step.bias, position - torch.arange(len(rows), device=device)[None])
         step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step.heads)[0]
 

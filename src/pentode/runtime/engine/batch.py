@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.ir.plan import Advance, AdvanceBeams, Nominate, Step
-from pentode.ir.slots import ChoiceRules, Field, Hypotheses, Nominees, Slots
+from pentode.ir.plan import Advance, AdvanceBeams, Sample, Step
+from pentode.ir.slots import Candidates, Field, Hypotheses, SamplingParams, Slots
 from pentode.runtime.models.t5.network import Network
 from pentode.runtime.models.t5.passes import MemoryPass, MemoryShape, require_number
 
-Buffers = TypeVar("Buffers", Slots, Nominees, Hypotheses)
+Buffers = TypeVar("Buffers", Slots, Candidates, Hypotheses)
 
 # All beams start alike, so only the first may have heirs. As in transformers, the others are merely hopeless.
 _HOPELESS = -1e9
@@ -44,7 +44,7 @@ class Shape:
     places: int
     capacity: int
     source_rows: int
-    rules: ChoiceRules
+    rules: SamplingParams
     direct: MemoryShape | None = None  # if all its sources are encoded at once, straight into its memories
 
     @property
@@ -72,11 +72,11 @@ class Batch:
             return backend.empty(count, *sizes, dtype=torch.int32)
 
         end_tokens = torch.tensor([rules.end_tokens] * count, dtype=torch.int32, device=backend.device)
-        history, lineage = integers(shape.capacity + 1), integers(shape.capacity)
-        self._slots = Slots(integers(len(Field)), floats(), history, lineage, end_tokens)
+        history, cache_indirection = integers(shape.capacity + 1), integers(shape.capacity)
+        self._slots = Slots(integers(len(Field)), floats(), history, cache_indirection, end_tokens)
         self._slots.history[:, 0] = network.config.start_token
         self._slots.state.zero_()
-        self._nominees = Nominees(integers(rules.nominees), floats(rules.nominees), floats(rules.nominees))
+        self._candidates = Candidates(integers(rules.candidates), floats(rules.candidates), floats(rules.candidates))
         self._finished: Hypotheses | None = None
         if rules.num_beams > 1:
             lengths = np.arange(shape.capacity + 1).clip(1)
@@ -100,21 +100,23 @@ class Batch:
         table[..., [Field.MIN_TOKENS, Field.MAX_TOKENS]] = [[(one.min_tokens, one.max_tokens)] for one in searches]
         table[..., Field.RANDOM_KEY] = [search.random_keys for search in searches]
         table[..., -2], table[:, 1:, -1] = self._slots_of(places), np.float32(_HOPELESS).view(np.int32)
-        sent = self._network.backend.send(table.reshape(-1, table.shape[2]))
+        sent = self._network.backend.copy_to_device(table.reshape(-1, table.shape[2]))
         rows, slots = sent[:, -2].long(), self._slots
         slots.state.index_copy_(0, rows, sent[:, :-2])
         slots.scores.index_copy_(0, rows, sent[:, -1].view(torch.float32))
-        slots.lineage.index_copy_(0, rows, sent[:, -2:-1].expand(-1, slots.capacity))
+        slots.cache_indirection.index_copy_(0, rows, sent[:, -2:-1].expand(-1, slots.capacity))
         if self._finished:
             self._finished.scores.index_fill_(0, rows, -math.inf)
             self._finished.lengths.index_fill_(0, rows, 0)
 
     def move(self, origins: Sequence[int], places: Sequence[int]) -> None:
-        """A search's past stays in the cache of its origin, through its lineage. So no origin may be used again."""
-        sent = self._network.backend.send(np.stack([self._slots_of(origins), self._slots_of(places)]).reshape(2, -1))
+        """A search's past stays in the cache of its origin, through its cache_indirection. So no origin may be used again."""
+        sent = self._network.backend.copy_to_device(
+            np.stack([self._slots_of(origins), self._slots_of(places)]).reshape(2, -1)
+        )
         (old, new), slots, finished = sent.long(), self._slots, self._finished
         is_past = torch.arange(slots.capacity, device=old.device) < slots.state[old, Field.POSITION, None]
-        slots.lineage[new] = torch.where(is_past, slots.lineage[old], new[:, None].int())
+        slots.cache_indirection[new] = torch.where(is_past, slots.cache_indirection[old], new[:, None].int())
         hypotheses = (finished.tokens, finished.lengths, finished.scores) if finished else ()
         for buffer in (slots.state, slots.scores, slots.history, *hypotheses):
             buffer[new] = buffer[old]
@@ -128,14 +130,14 @@ class Batch:
 
     def look(self) -> Callable[[], np.ndarray]:
         """The state of each place's first slot."""
-        wait = self._network.backend.look(self._slots.state)
+        wait = self._network.backend.copy_to_host(self._slots.state)
         return lambda: wait().numpy()[:: self._beams]
 
     def collect(self) -> Callable[[int], list[Answer]]:
         """The answers of any place as they now stand, best first."""
         slots, finished, beams = self._slots, self._finished, self._beams
         own = (finished.tokens, finished.lengths, finished.scores) if finished else (slots.history, slots.state)
-        waits = [self._network.backend.look(buffer) for buffer in (slots.scores, *own)]
+        waits = [self._network.backend.copy_to_host(buffer) for buffer in (slots.scores, *own)]
         copies: list[np.ndarray] = []
 
         def answers(place: int) -> list[Answer]:
@@ -153,14 +155,14 @@ class Batch:
         return np.array(places, np.int32)[:, None] * self._beams + np.arange(self._beams, dtype=np.int32)
 
     def _compile(self, count: int) -> Program:
-        slots, nominees, rules = _first(self._slots, count), _first(self._nominees, count), self.shape.rules
-        advance: Step = Advance(nominees, slots, rules)
+        slots, candidates, rules = _first(self._slots, count), _first(self._candidates, count), self.shape.rules
+        advance: Step = Advance(candidates, slots, rules)
         if self._finished:
             finished = replace(_first(self._finished, count), divisors=self._finished.divisors)
-            advance = AdvanceBeams(nominees, slots, rules, finished)
+            advance = AdvanceBeams(candidates, slots, rules, finished)
         logits, scratch = self._logits[:count], self._scratch[:count]
         step = self._network.step(slots, list(self._caches), list(self.memories), logits)
-        return self._network.backend.compile([*step, Nominate(logits, scratch, slots, rules, nominees), advance])
+        return self._network.backend.compile([*step, Sample(logits, scratch, slots, rules, candidates), advance])
 
 
 def _first(buffers: Buffers, count: int) -> Buffers:

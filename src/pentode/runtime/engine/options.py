@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, cast
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.ir.slots import ChoiceRules
+from pentode.ir.slots import SamplingParams
 from pentode.runtime.models.t5.config import Config
 
 MAX_TOKENS = 16384  # of one input, and of one output
@@ -64,10 +64,10 @@ class Options:
         """Whether each returned sequence is a search of its own, rather than one beam of a shared search."""
         return self.do_sample and self.num_beams == 1
 
-    def rules(self, config: Config) -> ChoiceRules:
+    def rules(self, config: Config) -> SamplingParams:
         """Options that have no effect are left out, so that equal searches share a plan."""
         samples, searches = self.do_sample, self.num_beams > 1
-        rules = ChoiceRules(
+        rules = SamplingParams(
             end_tokens=config.end_tokens,
             num_beams=int(self.num_beams),
             length_penalty=float(self.length_penalty) if searches else 1.0,
@@ -79,7 +79,7 @@ class Options:
             repetition_penalty=float(self.repetition_penalty),
             no_repeat_ngram_size=int(self.no_repeat_ngram_size),
         )
-        if rules.nominees > config.vocabulary:
+        if rules.candidates > config.vocabulary:
             most = config.vocabulary // rules.fewest_kept
             raise ArgumentError(f"num_beams can be at most {most}, for a vocabulary of {config.vocabulary} tokens")
         return rules

@@ -47,12 +47,12 @@ class Schedule:
             self._admit()
             if not self._waiting:
                 self._narrow()
-            if burst := min(self._backend.steps_per_look, self._steps_left):
+            if burst := min(self._backend.steps_per_copy, self._steps_left):
                 self._batch.step(self._width, burst)
                 self._steps_left -= burst
             if burst or not self._looks:
                 self._looks.append(_Look(dict(self._running), self._batch.look(), is_last=not self._steps_left))
-            if len(self._looks) > self._backend.looks_in_flight or not self._steps_left:
+            if len(self._looks) > self._backend.copies_in_flight or not self._steps_left:
                 yield self._take_ended()
 
     def _admit(self) -> None:

@@ -81,7 +81,7 @@ class Residents:
         """Those that have entered. One copy serves many, since a copy for each would keep a GPU waiting."""
         if self._arrivals is None or not self._promised:
             return
-        rows, self._promised = self._backend.send(np.concatenate(self._promised)), []
+        rows, self._promised = self._backend.copy_to_device(np.concatenate(self._promised)), []
         while len(rows):
             if not self._arrived.shape[1]:
                 self._arrived = next(self._arrivals)

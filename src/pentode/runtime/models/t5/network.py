@@ -9,7 +9,7 @@ from torch import Tensor
 from pentode.backends.base import Backend
 from pentode.core.errors import ModelError
 from pentode.formula.epilogues import add_residual
-from pentode.ir.plan import Attend, AttendSlots, Embed, Linear, Norm, Normalize, Plan, Spans, Step
+from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Norm, Normalize, Plan, Spans, Step
 from pentode.ir.slots import Field, Slots
 from pentode.runtime.models.t5.config import Config
 from pentode.runtime.models.t5.weights import CrossAttention, Decoder, FeedForward, Joined, SelfAttention, Weights
@@ -68,9 +68,9 @@ class Network:
         layers = self.require_decoder().layers
         for (own, cross, feed_forward), cache, memory in zip(layers, caches, memories, strict=True):
             plan += rows.self_attention(
-                own, AttendSlots(rows.queries, cache, rows.context, heads, slots, rows.keys_values, own.bias)
+                own, DecodeAttention(rows.queries, cache, rows.context, heads, slots, rows.keys_values, own.bias)
             )
-            plan += rows.cross_attention(cross, AttendSlots(rows.queries, memory, rows.context, heads, slots))
+            plan += rows.cross_attention(cross, DecodeAttention(rows.queries, memory, rows.context, heads, slots))
             plan += rows.feed_forward(feed_forward)
         return [*plan, self._head(rows, logits)]
 

@@ -76,7 +76,9 @@ class EncoderPass:
         for padded, rows in zip(out, self._encoded[: sum(lengths)].split(lengths), strict=True):
             padded[: len(rows)] = rows
         total = self._encoded[: sum(lengths)].sum(dtype=torch.float32)
-        require_number(float(self._backend.look(total)()))  # which waits: the next user may be on another stream
+        require_number(
+            float(self._backend.copy_to_host(total)())
+        )  # which waits: the next user may be on another stream
 
 
 @dataclass(frozen=True)
@@ -109,12 +111,12 @@ class MemoryPass:
         _fill_mask(self._key_mask, ~is_hidden)
         self._program()
         order = np.lexsort((is_hidden, np.repeat(np.arange(len(sources)), [*map(len, sources)])))
-        self.memories[:, : len(order)] = self.memories[:, self._backend.send(order)]
+        self.memories[:, : len(order)] = self.memories[:, self._backend.copy_to_device(order)]
         return None
 
     def wait(self) -> None:
         """For all the work queued so far."""
-        self._backend.look(self.source.spans.table)()
+        self._backend.copy_to_host(self.source.spans.table)()
 
 
 def _blank_tokens(backend: Backend, shape: EncodingShape | MemoryShape) -> Tokens:
@@ -123,8 +125,8 @@ def _blank_tokens(backend: Backend, shape: EncodingShape | MemoryShape) -> Token
 
 
 def _fill(backend: Backend, tokens: Tokens, sequences: Sequence[Ids]) -> None:
-    tokens.ids.copy_(backend.send(packed_ids(sequences, len(tokens.ids)).numpy()))
-    tokens.spans.table.copy_(backend.send(span_table(sequences, len(tokens.spans.table)).numpy()))
+    tokens.ids.copy_(backend.copy_to_device(packed_ids(sequences, len(tokens.ids)).numpy()))
+    tokens.spans.table.copy_(backend.copy_to_device(span_table(sequences, len(tokens.spans.table)).numpy()))
 
 
 def _fill_mask(key_mask: Tensor, is_visible: np.ndarray) -> None:
@@ -143,7 +145,7 @@ def teacher_force(network: Network, sources: Sequence[Ids], targets: Sequence[Id
     memory_pass.run(sources)
     source = memory_pass.source
     if memory_pass.is_masked:
-        source.spans.table[:, 1] = backend.send(np.array([*map(visible_length, sources)], np.int32))
+        source.spans.table[:, 1] = backend.copy_to_device(np.array([*map(visible_length, sources)], np.int32))
     logits = backend.result((len(shifted.ids), network.config.vocabulary), torch.float32)
     backend.compile(network.decode(shifted, source, list(memory_pass.memories), logits))()
     return logits

@@ -9,24 +9,24 @@ from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.lone_query import BACKWARDS, KEYS, MOST_RUNNING, Running, among_first, dots
 from pentode.backends.cpu.pointer import Pointer
 from pentode.core.sizes import ceil_div
-from pentode.ir.plan import AttendSlots
+from pentode.ir.plan import DecodeAttention
 from pentode.ir.slots import Field
 
 _CHUNKS_PER_THREAD = 4
 
 
-def attend_slots_task(step: AttendSlots, threads: int) -> Task:
+def decode_attention_task(step: DecodeAttention, threads: int) -> Task:
     slots = step.slots
     chunk_heads = min(ceil_div(step.heads, ceil_div(threads, slots.count)), MOST_RUNNING)
     chunk_slots = ceil_div(slots.count, _CHUNKS_PER_THREAD * threads)
-    return attend_slots.task(
+    return decode_attention.task(
         ceil_div(slots.count, chunk_slots) * ceil_div(step.heads, chunk_heads),
         queries=step.queries,
-        memory=step.memory,
-        fresh=step.fresh,
+        kv_cache=step.kv_cache,
+        new_kv=step.new_kv,
         out=step.out,
         state=slots.state,
-        lineage=slots.lineage,
+        cache_indirection=slots.cache_indirection,
         bias=step.bias,
         slots=slots.count,
         width=step.width,
@@ -38,14 +38,14 @@ def attend_slots_task(step: AttendSlots, threads: int) -> Task:
 
 
 @kernel
-def attend_slots(
+def decode_attention(
     chunk: Chunk,
     queries: Pointer,
-    memory: Pointer,
-    fresh: Pointer | None,
+    kv_cache: Pointer,
+    new_kv: Pointer | None,
     out: Pointer,
     state: Pointer,
-    lineage: Pointer,
+    cache_indirection: Pointer,
     bias: Pointer | None,
     slots: Value,
     width: Value,
@@ -56,7 +56,7 @@ def attend_slots(
 ) -> None:
     chunks_across, values_offset = (heads + chunk_heads - 1) // chunk_heads, heads * head_size
     group, running = chunk.index % chunks_across, Running(head_size)
-    keys = _Keys(memory, state, None if fresh is None else lineage, width)
+    keys = _Keys(kv_cache, state, None if new_kv is None else cache_indirection, width)
 
     def own_heads() -> Iterator[tuple[Value, Value, Value]]:
         """Each one's number, its place in the chunk and its first column."""
@@ -64,17 +64,17 @@ def attend_slots(
 
     def fetching(rows: list[Pointer], column: Value, following: list[Pointer], wanted: Value) -> Iterator[Pointer]:
         for row, later in zip(rows, following, strict=True):
-            (later + wanted).prefetch(head_size * memory.dtype.itemsize)
+            (later + wanted).prefetch(head_size * kv_cache.dtype.itemsize)
             yield row + column
 
     for slot in share(chunk.index // chunks_across, chunk_slots, slots):
         count = keys.count(slot)
         for _, own, column in own_heads():
             running.start(own)
-            if fresh is not None:
+            if new_kv is not None:
                 with when(count > 0):
                     for start in (column, values_offset + column):
-                        (keys.row(slot, count - 1) + start).store((fresh.row(slot) + start).load(head_size))
+                        (keys.row(slot, count - 1) + start).store((new_kv.row(slot) + start).load(head_size))
 
         for first in loop(0, count, KEYS):
             is_last, rows = first + KEYS >= count, keys.block(slot, first)
@@ -96,22 +96,22 @@ def attend_slots(
 
 @dataclass(frozen=True)
 class _Keys:
-    """Where a slot's keys and values lie: in its source's span, or with a lineage in the cache."""
+    """Where a slot's keys and values lie: in its source's span, or with a cache_indirection in the cache."""
 
-    memory: Pointer
+    kv_cache: Pointer
     state: Pointer
-    lineage: Pointer | None
+    cache_indirection: Pointer | None
     width: Value
 
     def count(self, slot: Value) -> Value:
         fields = self.state.row(slot)
-        count = fields[Field.SOURCE_LENGTH] if self.lineage is None else fields[Field.POSITION] + 1
+        count = fields[Field.SOURCE_LENGTH] if self.cache_indirection is None else fields[Field.POSITION] + 1
         return select(fields[Field.DONE] > 0, 0, count).to(I64)
 
     def row(self, slot: Value, key: Value) -> Pointer:
-        if self.lineage is None:
-            return self.memory.row(self.state.row(slot)[Field.SOURCE_START] + key)
-        return self.memory.row(key * self.width + self.lineage.row(slot)[key])
+        if self.cache_indirection is None:
+            return self.kv_cache.row(self.state.row(slot)[Field.SOURCE_START] + key)
+        return self.kv_cache.row(key * self.width + self.cache_indirection.row(slot)[key])
 
     def block(self, slot: Value, first: Value) -> list[Pointer]:
         """The slot's last key stands in for any past it."""

@@ -2,8 +2,8 @@ import pytest
 import torch
 from support.rig import Rig, with_twin
 
-from pentode.ir.plan import Advance, AdvanceBeams, Nominate
-from pentode.ir.slots import ChoiceRules, Field, Hypotheses, Nominees
+from pentode.ir.plan import Advance, AdvanceBeams, Sample
+from pentode.ir.slots import Candidates, Field, Hypotheses, SamplingParams
 
 END = (3,)
 RULES = {
@@ -24,8 +24,10 @@ RULES = {
 }
 
 
-def new_nominees(rig, count, rules):
-    return Nominees(*(rig.place(torch.zeros(count, rules.nominees), t) for t in (torch.int32, *[torch.float32] * 2)))
+def new_candidates(rig, count, rules):
+    return Candidates(
+        *(rig.place(torch.zeros(count, rules.candidates), t) for t in (torch.int32, *[torch.float32] * 2))
+    )
 
 
 def search_case(rules, vocabulary, steps):
@@ -41,8 +43,11 @@ def search_case(rules, vocabulary, steps):
             min_tokens=torch.tensor([0, steps // 2, steps]).repeat_interleave(beams),
             random_key=rig.integers(-(2**31), 2**31 - 1, count),
         )
-        nominees, results = new_nominees(rig, count, rules), [slots.state, slots.scores, slots.history, slots.lineage]
-        advance = Advance(nominees, slots, rules)
+        candidates, results = (
+            new_candidates(rig, count, rules),
+            [slots.state, slots.scores, slots.history, slots.cache_indirection],
+        )
+        advance = Advance(candidates, slots, rules)
         if beams > 1:
             finished = Hypotheses(
                 torch.zeros_like(slots.history),
@@ -50,11 +55,11 @@ def search_case(rules, vocabulary, steps):
                 rig.place(torch.full((count,), -torch.inf)),
                 rig.place(torch.arange(steps + 1.0).clamp(min=1) ** rules.length_penalty),
             )
-            advance = AdvanceBeams(nominees, slots, rules, finished)
+            advance = AdvanceBeams(candidates, slots, rules, finished)
             results += [finished.tokens, finished.lengths, finished.scores]
         logits = rig.output(count, vocabulary)
         program = rig.backend.compile(
-            [Nominate(logits, rig.output(count, vocabulary), slots, rules, nominees), advance]
+            [Sample(logits, rig.output(count, vocabulary), slots, rules, candidates), advance]
         )
         for _ in range(steps + 1):  # the last finds every slot done
             logits.copy_(rig.normal(count, vocabulary) + 4 * (torch.arange(vocabulary) < 5))
@@ -67,7 +72,7 @@ def search_case(rules, vocabulary, steps):
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_whole_search(backend, name):
-    rules = ChoiceRules(END, **RULES[name])
+    rules = SamplingParams(END, **RULES[name])
     is_slow_to_interpret = rules.top_k or rules.num_beams > 4
     results = with_twin(backend, search_case(rules, vocabulary=53, steps=2 if is_slow_to_interpret else 7))
     for got, wanted in results:
@@ -78,47 +83,47 @@ def test_a_whole_search(backend, name):
 @pytest.mark.parametrize("name", ["greedy", "beams", "sampled beams"])
 @pytest.mark.parametrize("end_tokens", [(3, 1), (0, 4, 2)], ids=str)
 def test_several_end_tokens(backend, name, end_tokens):
-    rules = ChoiceRules(end_tokens, **RULES[name] | {"top_k": 0, "top_p": 1.0})
+    rules = SamplingParams(end_tokens, **RULES[name] | {"top_k": 0, "top_p": 1.0})
     for got, wanted in with_twin(backend, search_case(rules, vocabulary=53, steps=4)):
         torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["penalties", "top-k and top-p", "beams"])
 def test_a_real_vocabulary(compiled_backend, name):
-    for got, wanted in with_twin(compiled_backend, search_case(ChoiceRules(END, **RULES[name]), 32128, steps=5)):
+    for got, wanted in with_twin(compiled_backend, search_case(SamplingParams(END, **RULES[name]), 32128, steps=5)):
         torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
 
 
 def test_beams_longer_than_a_block_of_columns(compiled_backend):
-    for got, wanted in with_twin(compiled_backend, search_case(ChoiceRules(END, num_beams=3), 53, steps=70)):
+    for got, wanted in with_twin(compiled_backend, search_case(SamplingParams(END, num_beams=3), 53, steps=70)):
         torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
 
 
-def nominate_once(backend, logits, rules):
+def sample_once(backend, logits, rules):
     rig = Rig(backend, seed=0)
     slots = rig.slots(len(logits), 4, random_key=rig.integers(-(2**31), 2**31 - 1, len(logits)))
-    nominees = new_nominees(rig, len(logits), rules)
-    rig.run(Nominate(rig.rows(logits), rig.output(*logits.shape), slots, rules, nominees))
-    return nominees
+    candidates = new_candidates(rig, len(logits), rules)
+    rig.run(Sample(rig.rows(logits), rig.output(*logits.shape), slots, rules, candidates))
+    return candidates
 
 
 def test_ties_go_to_the_lowest_id(backend):
     logits = torch.zeros(1, 100)
     logits[0, [90, 37, 53]] = 1
-    assert nominate_once(backend, logits, ChoiceRules(END, num_beams=2)).tokens.tolist() == [[37, 53, 90, 0]]
+    assert sample_once(backend, logits, SamplingParams(END, num_beams=2)).tokens.tolist() == [[37, 53, 90, 0]]
 
 
 @pytest.mark.parametrize("name", ["greedy", "top-k and top-p", "beams"])
 def test_logits_that_are_not_numbers_give_a_real_token_and_say_so(backend, name):
-    nominees = nominate_once(backend, torch.full((1, 100), torch.nan), ChoiceRules(END, **RULES[name]))
-    assert ((nominees.tokens >= 0) & (nominees.tokens < 100)).all()
-    assert nominees.scores[0, 0].isnan()
+    candidates = sample_once(backend, torch.full((1, 100), torch.nan), SamplingParams(END, **RULES[name]))
+    assert ((candidates.tokens >= 0) & (candidates.tokens < 100)).all()
+    assert candidates.scores[0, 0].isnan()
 
 
 def test_samples_follow_the_distribution(compiled_backend):
     draws, probabilities = 20000, torch.tensor([0.4, 0.25, 0.15, 0.1, 0.06, 0.03, 0.01])
-    tokens = nominate_once(
-        compiled_backend, probabilities.log().repeat(draws, 1), ChoiceRules(END, do_sample=True)
+    tokens = sample_once(
+        compiled_backend, probabilities.log().repeat(draws, 1), SamplingParams(END, do_sample=True)
     ).tokens
     counts = tokens.cpu().flatten().bincount(minlength=7)
     chi_squared = ((counts - draws * probabilities) ** 2 / (draws * probabilities)).sum()

@@ -2,21 +2,21 @@
 
 from typing import Any
 
-from pentode.ir.plan import Advance, AdvanceBeams, Nominate
+from pentode.ir.plan import Advance, AdvanceBeams, Sample
 
 
-def nominate_arguments(step: Nominate) -> dict[str, Any]:
+def sample_arguments(step: Sample) -> dict[str, Any]:
     rules = step.rules
     return {
         "logits": step.logits,
-        "candidates": step.scratch,
+        "processed": step.scratch,
         "state": step.slots.state,
         "history": step.slots.history,
-        "tokens": step.nominees.tokens,
-        "scores": step.nominees.scores,
-        "ranks": step.nominees.ranks,
+        "tokens": step.candidates.tokens,
+        "scores": step.candidates.scores,
+        "ranks": step.candidates.ranks,
         "vocabulary": step.logits.shape[1],
-        "nominees": rules.nominees,
+        "candidates": rules.candidates,
         "end_tokens": step.slots.end_tokens,
         "ENDS": len(rules.end_tokens),
         "repetition_penalty": rules.repetition_penalty,
@@ -30,8 +30,8 @@ def nominate_arguments(step: Nominate) -> dict[str, Any]:
 
 def advance_arguments(step: Advance | AdvanceBeams) -> dict[str, Any]:
     return {
-        "tokens": step.nominees.tokens,
-        "gains": step.nominees.scores,
+        "tokens": step.candidates.tokens,
+        "gains": step.candidates.scores,
         "state": step.slots.state,
         "scores": step.slots.scores,
         "history": step.slots.history,
@@ -42,8 +42,8 @@ def advance_arguments(step: Advance | AdvanceBeams) -> dict[str, Any]:
 
 def advance_beams_arguments(step: AdvanceBeams) -> dict[str, Any]:
     return advance_arguments(step) | {
-        "ranks": step.nominees.ranks,
-        "lineage": step.slots.lineage,
+        "ranks": step.candidates.ranks,
+        "cache_indirection": step.slots.cache_indirection,
         "finished_tokens": step.finished.tokens,
         "finished_lengths": step.finished.lengths,
         "finished_scores": step.finished.scores,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 
-from pentode.backends.choice_arguments import nominate_arguments
 from pentode.backends.cpu.ir import (
     BOOL,
     F32,
@@ -24,27 +23,28 @@ from pentode.backends.cpu.ir import (
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import exp, log
 from pentode.backends.cpu.pointer import Pointer, sweep
-from pentode.ir.plan import Nominate
+from pentode.backends.sampling_arguments import sample_arguments
+from pentode.ir.plan import Sample
 from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field
 
 
-def nominate_task(step: Nominate) -> Task:
-    arguments = dict(nominate_arguments(step), samples=step.rules.do_sample)
-    return nominate.task(step.slots.count, scratch_bytes=4 * step.logits.shape[1], **arguments)
+def sample_task(step: Sample) -> Task:
+    arguments = dict(sample_arguments(step), samples=step.rules.do_sample)
+    return sample.task(step.slots.count, scratch_bytes=4 * step.logits.shape[1], **arguments)
 
 
 @kernel
-def nominate(
+def sample(
     chunk: Chunk,
     logits: Pointer,
-    candidates: Pointer,
+    processed: Pointer,
     state: Pointer,
     history: Pointer,
     tokens: Pointer,
     scores: Pointer,
     ranks: Pointer,
     vocabulary: Value,
-    nominees: Value,
+    candidates: Value,
     end_tokens: Pointer,
     ENDS: int,
     repetition_penalty: Value,
@@ -56,8 +56,8 @@ def nominate(
     samples: bool,
 ) -> None:
     slot, fields = chunk.index, state.row(chunk.index)
-    raw, row = _Row(logits.row(slot), vocabulary), _Row(candidates.row(slot), vocabulary)
-    position, is_beam = fields[Field.POSITION], nominees > 1
+    raw, row = _Row(logits.row(slot), vocabulary), _Row(processed.row(slot), vocabulary)
+    position, is_beam = fields[Field.POSITION], candidates > 1
     with when(fields[Field.DONE].equals(0)):
         largest = raw.largest()
         normalizer = largest + log(raw.total(lambda x: exp(x - largest)))
@@ -82,11 +82,11 @@ def nominate(
             floor = _sampling_floor(row, _Row(chunk.scratch.view(F32), vocabulary), top_k, top_p, fewest_kept)
             row.fill(row, lambda token, x: select(x < floor, -math.inf, x + noise(token)))
 
-        for nominee in loop(0, nominees):
+        for candidate in loop(0, candidates):
             token = row.best()
             rank, row.start[token] = row.start[token], -math.inf
             score = select(is_beam, rank - noise(token), raw.start[token] - normalizer)
-            tokens.row(slot)[nominee], scores.row(slot)[nominee], ranks.row(slot)[nominee] = token, score, rank
+            tokens.row(slot)[candidate], scores.row(slot)[candidate], ranks.row(slot)[candidate] = token, score, rank
 
 
 class _Row:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from pentode.ir.plan import Advance, AdvanceBeams, Nominate
-from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, ChoiceRules, Field
+from pentode.ir.plan import Advance, AdvanceBeams, Sample
+from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field, SamplingParams
 
 _WORD = 0xFFFFFFFF
 
 
-def nominate(step: Nominate) -> None:
+def sample(step: Sample) -> None:
     rules = step.rules
     for slot, state in enumerate(step.slots.state.tolist()):
         if state[Field.DONE]:
@@ -24,10 +24,10 @@ def nominate(step: Nominate) -> None:
         if rules.do_sample:
             scores = _truncate(scores / rules.temperature, rules)
             ranks = scores + gumbel_noise(state[Field.RANDOM_KEY], position, len(scores)).to(scores.device)
-        best = ranks.argsort(descending=True, stable=True)[: rules.nominees]
-        step.nominees.tokens[slot] = best
-        step.nominees.scores[slot] = (log_probabilities if rules.num_beams == 1 else scores)[best]
-        step.nominees.ranks[slot] = ranks[best]
+        best = ranks.argsort(descending=True, stable=True)[: rules.candidates]
+        step.candidates.tokens[slot] = best
+        step.candidates.scores[slot] = (log_probabilities if rules.num_beams == 1 else scores)[best]
+        step.candidates.ranks[slot] = ranks[best]
 
 
 def gumbel_noise(random_key: int, position: int, vocabulary: int) -> Tensor:
@@ -41,7 +41,7 @@ def gumbel_noise(random_key: int, position: int, vocabulary: int) -> Tensor:
     return -(-(((bits >> 9) + 0.5) / 2**23).log()).log()
 
 
-def _penalize(scores: Tensor, history: list[int], rules: ChoiceRules) -> None:
+def _penalize(scores: Tensor, history: list[int], rules: SamplingParams) -> None:
     seen = scores[history]
     scores[history] = torch.where(seen < 0, seen * rules.repetition_penalty, seen / rules.repetition_penalty)
     if rules.no_repeat_ngram_size:
@@ -51,7 +51,7 @@ def _penalize(scores: Tensor, history: list[int], rules: ChoiceRules) -> None:
                 scores[history[end]] = -torch.inf
 
 
-def _truncate(scores: Tensor, rules: ChoiceRules) -> Tensor:
+def _truncate(scores: Tensor, rules: SamplingParams) -> Tensor:
     ordered = scores.sort(descending=True).values
     if rules.top_k:
         ordered = ordered[ordered >= ordered[: max(rules.top_k, rules.fewest_kept)][-1]]
@@ -66,9 +66,9 @@ def advance(step: Advance) -> None:
     for slot, state in enumerate(slots.state):
         if state[Field.DONE]:
             continue
-        token, length = step.nominees.tokens[slot, 0], int(state[Field.POSITION]) + 1
+        token, length = step.candidates.tokens[slot, 0], int(state[Field.POSITION]) + 1
         slots.history[slot, length] = state[Field.TOKEN] = token
-        slots.scores[slot] += step.nominees.scores[slot, 0]
+        slots.scores[slot] += step.candidates.scores[slot, 0]
         state[Field.POSITION] = length
         state[Field.DONE] = (token in slots.end_tokens[slot]) | (length == state[Field.MAX_TOKENS])
 
@@ -80,14 +80,14 @@ def advance_beams(step: AdvanceBeams) -> None:
 
 
 def _advance_group(step: AdvanceBeams, first: int) -> None:
-    slots, nominees, rules, finished = step.slots, step.nominees, step.rules, step.finished
+    slots, candidates, rules, finished = step.slots, step.candidates, step.rules, step.finished
     group = slice(first, first + rules.num_beams)
     length, limit = int(slots.state[first, Field.POSITION]) + 1, int(slots.state[first, Field.MAX_TOKENS])
 
     running = slots.scores[group, None]
-    best = (running + nominees.ranks[group]).flatten().argsort(descending=True, stable=True)[: rules.nominees]
-    scores, order = (running + nominees.scores[group]).flatten()[best].sort(descending=True, stable=True)
-    parents, tokens = first + best[order] // rules.nominees, nominees.tokens[group].flatten()[best[order]]
+    best = (running + candidates.ranks[group]).flatten().argsort(descending=True, stable=True)[: rules.candidates]
+    scores, order = (running + candidates.scores[group]).flatten()[best].sort(descending=True, stable=True)
+    parents, tokens = first + best[order] // rules.candidates, candidates.tokens[group].flatten()[best[order]]
     ends = torch.isin(tokens, slots.end_tokens[first])
 
     for rank in range(rules.num_beams):
@@ -99,7 +99,7 @@ def _advance_group(step: AdvanceBeams, first: int) -> None:
 
     heirs = scores.masked_fill(ends, -torch.inf).argsort(descending=True, stable=True)[: rules.num_beams]
     slots.history[group, :length] = slots.history[parents[heirs], :length]
-    slots.lineage[group, :length] = slots.lineage[parents[heirs], :length]
+    slots.cache_indirection[group, :length] = slots.cache_indirection[parents[heirs], :length]
     slots.history[group, length] = slots.state[group, Field.TOKEN] = tokens[heirs]
     slots.scores[group] = scores.masked_fill(ends, -torch.inf)[heirs]
     slots.state[group, Field.POSITION] = length

@@ -8,23 +8,23 @@ from pentode.backends.triton.fields import DONE, FIELDS, POSITION, SOURCE_LENGTH
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.softmax import NO_SCORE
 from pentode.core.sizes import next_power_of_two
-from pentode.ir.plan import AttendSlots
+from pentode.ir.plan import DecodeAttention
 
 _CROWD = 512  # programs: from here on, each is one warp, which needs no barrier and wastes less on a short sequence
 
 
-def attend_slots_launch(step: AttendSlots) -> Launch:
-    return attend_slots_launches(step)[step.slots.count * step.heads >= _CROWD]
+def decode_attention_launch(step: DecodeAttention) -> Launch:
+    return decode_attention_launches(step)[step.slots.count * step.heads >= _CROWD]
 
 
-def attend_slots_launches(step: AttendSlots) -> tuple[Launch, Launch]:
+def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
     """For few programs, and for a crowd."""
     head_size, slots = step.out.shape[1] // step.heads, step.slots
     padded = next_power_of_two(head_size)
     arguments = dict(
-        rows_of(queries=step.queries, memory=step.memory, fresh=step.fresh, out=step.out, bias=step.bias),
+        rows_of(queries=step.queries, kv_cache=step.kv_cache, new_kv=step.new_kv, out=step.out, bias=step.bias),
         state=slots.state,
-        lineage=slots.lineage,
+        cache_indirection=slots.cache_indirection,
         capacity=slots.capacity,
         width=step.width,
         HEAD_SIZE=head_size,
@@ -33,25 +33,25 @@ def attend_slots_launches(step: AttendSlots) -> tuple[Launch, Launch]:
 
     def launch(values: int, warps: int) -> Launch:
         keys = {"KEYS": max(1, min(128, values // padded))}
-        return Launch(attend_slots, (slots.count, step.heads), arguments | keys, warps)
+        return Launch(decode_attention, (slots.count, step.heads), arguments | keys, warps)
 
-    return launch(8192 if step.fresh is None else 4096, warps=4), launch(2048, warps=1)
+    return launch(8192 if step.new_kv is None else 4096, warps=4), launch(2048, warps=1)
 
 
 @triton.jit(do_not_specialize=["capacity", "width"])
-def attend_slots(
+def decode_attention(
     queries: tl.tensor,
     queries_stride: tl.tensor,
-    memory: tl.tensor,
-    memory_stride: tl.tensor,
-    fresh: tl.tensor,
-    fresh_stride: tl.tensor,
+    kv_cache: tl.tensor,
+    kv_cache_stride: tl.tensor,
+    new_kv: tl.tensor,
+    new_kv_stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     bias: tl.tensor,
     bias_stride: tl.tensor,
     state: tl.tensor,
-    lineage: tl.tensor,
+    cache_indirection: tl.tensor,
     capacity: tl.tensor,
     width: tl.tensor,
     HEAD_SIZE: tl.constexpr,
@@ -65,22 +65,22 @@ def attend_slots(
     columns, inside = head * HEAD_SIZE + lanes, lanes < HEAD_SIZE
     state += slot * FIELDS
     position, is_live = tl.load(state + POSITION), tl.load(state + DONE) == 0
-    count = tl.where(is_live, tl.load(state + SOURCE_LENGTH) if fresh is None else position, 0)
-    place = tl.load(state + SOURCE_START) if fresh is None else lineage + slot * capacity
-    memory += columns
+    count = tl.where(is_live, tl.load(state + SOURCE_LENGTH) if new_kv is None else position, 0)
+    place = tl.load(state + SOURCE_START) if new_kv is None else cache_indirection + slot * capacity
+    kv_cache += columns
     reach = bias_stride // 2
 
     # The first block is on its way while the query is still being computed.
-    k, v = _load_block(memory, memory_stride, to_values, place, width, 0, count, inside, fresh is not None, KEYS)
+    k, v = _load_block(kv_cache, kv_cache_stride, to_values, place, width, 0, count, inside, new_kv is not None, KEYS)
     await_previous(OVERLAP)
     q = tl.load(queries + slot * queries_stride + columns, mask=inside, other=0).to(tl.float32)
-    if fresh is None:
+    if new_kv is None:
         maximum, total, context = tl.full((), NO_SCORE, tl.float32), 0.0, tl.zeros((1, PADDED), tl.float32)
     else:
         written = lanes < tl.where(is_live, HEAD_SIZE, 0)
-        own_key = tl.load(fresh + slot * fresh_stride + columns, mask=written, other=0)
-        own_value = tl.load(fresh + slot * fresh_stride + to_values + columns, mask=written, other=0)
-        row = memory + (position * width + slot).to(tl.int64) * memory_stride
+        own_key = tl.load(new_kv + slot * new_kv_stride + columns, mask=written, other=0)
+        own_value = tl.load(new_kv + slot * new_kv_stride + to_values + columns, mask=written, other=0)
+        row = kv_cache + (position * width + slot).to(tl.int64) * kv_cache_stride
         tl.store(row, own_key, mask=written)
         tl.store(row + to_values, own_value, mask=written)
         maximum, total, context = tl.sum(q * own_key.to(tl.float32)), 1.0, own_value.to(tl.float32)
@@ -99,7 +99,7 @@ def attend_slots(
         maximum, total = new_maximum, total * decay + tl.sum(weights)
         context = context * decay + tl.sum(weights * v.to(tl.float32), 0, keep_dims=True)
         k, v = _load_block(
-            memory, memory_stride, to_values, place, width, first + KEYS, count, inside, fresh is not None, KEYS
+            kv_cache, kv_cache_stride, to_values, place, width, first + KEYS, count, inside, new_kv is not None, KEYS
         )
 
     store_rounded(out + slot * out_stride + columns, tl.where(is_live & (total != 0), context / total, 0.0), inside)
@@ -107,7 +107,7 @@ def attend_slots(
 
 @triton.jit
 def _load_block(
-    memory: tl.tensor,
+    kv_cache: tl.tensor,
     stride: tl.tensor,
     to_values: tl.tensor,
     place: tl.tensor,
@@ -118,12 +118,12 @@ def _load_block(
     IS_CACHE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`place` is the slot's lineage in a cache, and otherwise its first row."""
+    """`place` is the slot's cache_indirection in a cache, and otherwise its first row."""
     indices = first + tl.arange(0, KEYS)[:, None]
     if IS_CACHE:
         owners = tl.load(place + indices, mask=indices < count, other=0)
         rows = indices * width + owners
     else:
         rows = place + indices
-    keys, present = memory + rows.to(tl.int64) * stride, (indices < count) & inside
+    keys, present = kv_cache + rows.to(tl.int64) * stride, (indices < count) & inside
     return tl.load(keys, mask=present, other=0), tl.load(keys + to_values, mask=present, other=0)

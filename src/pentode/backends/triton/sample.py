@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.choice_arguments import nominate_arguments
+from pentode.backends.sampling_arguments import sample_arguments
 from pentode.backends.triton.common import INFINITY, take_turn
 from pentode.backends.triton.fields import DONE, FIELDS, MIN_TOKENS, POSITION, RANDOM_KEY
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.sizes import next_power_of_two
-from pentode.ir.plan import Nominate
+from pentode.ir.plan import Sample
 from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE
 
 _STRIDE = tl.constexpr(NOISE_STRIDE)
@@ -16,20 +16,18 @@ _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MIX_MULTIPLIERS)
 _PAST = tl.constexpr(512)  # tokens of history at a time
 
 
-def nominate_launch(step: Nominate) -> Launch:
-    arguments = nominate_arguments(step) | rows_of(
-        logits=step.logits, candidates=step.scratch, history=step.slots.history
-    )
+def sample_launch(step: Sample) -> Launch:
+    arguments = sample_arguments(step) | rows_of(logits=step.logits, processed=step.scratch, history=step.slots.history)
     arguments |= {"SAMPLES": step.rules.do_sample, "BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384)}
-    return Launch(nominate, (step.slots.count,), arguments, warps=16)
+    return Launch(sample, (step.slots.count,), arguments, warps=16)
 
 
-@triton.jit(do_not_specialize=["history_stride", "nominees", "ngram_size", "top_k", "fewest_kept"])
-def nominate(
+@triton.jit(do_not_specialize=["history_stride", "candidates", "ngram_size", "top_k", "fewest_kept"])
+def sample(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    candidates: tl.tensor,
-    candidates_stride: tl.tensor,
+    processed: tl.tensor,
+    processed_stride: tl.tensor,
     history: tl.tensor,
     history_stride: tl.tensor,
     state: tl.tensor,
@@ -37,7 +35,7 @@ def nominate(
     scores: tl.tensor,
     ranks: tl.tensor,
     vocabulary: tl.tensor,
-    nominees: tl.tensor,
+    candidates: tl.tensor,
     end_tokens: tl.tensor,
     repetition_penalty: tl.tensor,
     ngram_size: tl.tensor,
@@ -58,7 +56,7 @@ def nominate(
         return
     raw, row, past = (
         logits + slot * logits_stride,
-        candidates + slot * candidates_stride,
+        processed + slot * processed_stride,
         history + slot * history_stride,
     )
     position, random_key = tl.load(state + POSITION), tl.load(state + RANDOM_KEY)
@@ -70,7 +68,7 @@ def nominate(
         new_largest = tl.maximum(largest, tl.max(values))
         largest, total = new_largest, total * tl.exp(largest - new_largest) + tl.sum(tl.exp(values - new_largest))
     normalizer = largest + tl.log(total)
-    shift = tl.where(nominees > 1, normalizer, 0.0)  # beams penalise log-probabilities, the others logits
+    shift = tl.where(candidates > 1, normalizer, 0.0)  # beams penalise log-probabilities, the others logits
     tl.debug_barrier()
     if repetition_penalty != 1:
         _penalize(row, raw, past, position + 1, repetition_penalty, shift)
@@ -90,17 +88,17 @@ def nominate(
             tl.store(row + ids, tl.where(values < floor, -INFINITY, noisy), mask=ids < vocabulary)
         tl.debug_barrier()
 
-    for nominee in range(nominees):
+    for candidate in range(candidates):
         token, rank = _best(row, vocabulary, BLOCK)
         if SAMPLES:
-            processed = rank - _gumbel_noise(random_key, position, token)
+            gain = rank - _gumbel_noise(random_key, position, token)
         else:
             rank -= shift
-            processed = rank
-        place = slot * nominees + nominee
+            gain = rank
+        place = slot * candidates + candidate
         tl.store(tokens + place, token)
         tl.store(ranks + place, rank)
-        tl.store(scores + place, tl.where(nominees > 1, processed, tl.load(raw + token) - normalizer))
+        tl.store(scores + place, tl.where(candidates > 1, gain, tl.load(raw + token) - normalizer))
         tl.store(row + token, -INFINITY)
         tl.debug_barrier()
 
