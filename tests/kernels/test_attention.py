@@ -6,7 +6,7 @@ from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.core.buckets import bias_line
 from pentode.formats import format_name
-from pentode.ir.plan import Attend, DecodeAttention
+from pentode.ir.plan import Attend, DecodeAttention, StoreKV
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 HEADS = 2
@@ -87,12 +87,9 @@ def check_slots(backend, cached, head_size, dtype):
     width, positions = heads * head_size, [0, 199, 64, 30, 130]
 
     def case(rig):
-        cache_indirection = rig.integers(0, count, count, capacity)
-        # A slot's past may lie in any slot's cache, but not where another is writing now.
-        for slot, position in enumerate(positions):
-            cache_indirection[:, position] = (slot + 1) % count
-        for slot, position in enumerate(positions):
-            cache_indirection[slot, position] = slot
+        # A slot's past may lie anywhere in the cache, but not where another is writing now.
+        cache_indirection = rig.integers(count, count * capacity, count, capacity)
+        cache_indirection[range(count), positions] = torch.arange(count, dtype=cache_indirection.dtype)
         slots = rig.slots(
             count,
             capacity,
@@ -114,3 +111,18 @@ def check_slots(backend, cached, head_size, dtype):
     assert_close(out, wanted_out, rounding(dtype))
     assert (out[3] == 0).all()
     assert torch.equal(memory, wanted_memory)
+
+
+@pytest.mark.parametrize("columns", [24, 2100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_storing_keys_and_values(backend, columns, dtype):
+    rows = torch.tensor([7, -1, 0, *range(30, 12, -1), -1])
+
+    def case(rig):
+        new_kv, kv_cache = rig.rows(rig.normal(len(rows), columns), dtype), rig.rows(rig.normal(31, columns), dtype)
+        rig.run(StoreKV(new_kv, rig.place(rows, torch.int32), kv_cache))
+        return [kv_cache, new_kv]
+
+    (kv_cache, wanted), (new_kv, _) = with_twin(backend, case)
+    assert torch.equal(kv_cache, wanted)
+    assert torch.equal(kv_cache[[7, 0, 13]], new_kv[[0, 2, -2]])

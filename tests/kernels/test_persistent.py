@@ -25,8 +25,7 @@ SHAPES = {
 def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fields):
     """The plan, its slots, and what it writes."""
     network, count = load_on(rig.backend, folder, FORMATS.get(quant), dtype)._network, len(positions)
-    cache_indirection = rig.integers(0, count, count, CAPACITY)
-    cache_indirection[:, min(positions) :] = torch.arange(count)[:, None]
+    cache_indirection = torch.arange(count * CAPACITY).view(CAPACITY, count).T.flip(1).contiguous()
     slots = rig.slots(
         count, CAPACITY, cache_indirection=cache_indirection, position=positions, token=[5, 9][:count], **fields
     )

@@ -3,7 +3,7 @@ import torch
 from support.rig import Rig, with_twin
 
 from pentode.ir.plan import Advance, AdvanceBeams, Sample
-from pentode.ir.slots import Candidates, Field, Hypotheses, SamplingParams
+from pentode.ir.slots import Candidates, Field, Hypotheses, candidate_count
 
 END = (3,)
 RULES = {
@@ -24,42 +24,41 @@ RULES = {
 }
 
 
-def new_candidates(rig, count, rules):
-    return Candidates(
-        *(rig.place(torch.zeros(count, rules.candidates), t) for t in (torch.int32, *[torch.float32] * 2))
-    )
+def new_candidates(rig, count, beams, end_tokens=END):
+    zeros = torch.zeros(count, candidate_count(beams, len(end_tokens)))
+    return Candidates(*(rig.place(zeros, dtype) for dtype in (torch.int32, torch.float32, torch.float32)))
 
 
-def search_case(rules, vocabulary, steps):
-    """Decode from random logits, in which a few tokens and the end token are likely enough to recur."""
-    count, beams = 3 * rules.num_beams, rules.num_beams
+def search_case(*rules, vocabulary, steps, end_tokens=END):
+    """Decode from random logits, in which a few tokens and the end token are likely enough to recur.
+
+    Each of the rules has three inputs, side by side in one batch.
+    """
+    beams, params = rules[0].get("num_beams", 1), [{k: x for k, x in own.items() if k != "num_beams"} for own in rules]
+    count = 3 * beams * len(rules)
 
     def case(rig):
         slots = rig.slots(
             count,
             steps,
-            end_tokens=rules.end_tokens,
+            end_tokens=end_tokens,
+            params=[own | {"min_new_tokens": least} for own in params for least in (0, steps // 2, steps)],
             scores=rig.normal(count) - 2,
-            min_tokens=torch.tensor([0, steps // 2, steps]).repeat_interleave(beams),
             random_key=rig.integers(-(2**31), 2**31 - 1, count),
         )
-        candidates, results = (
-            new_candidates(rig, count, rules),
+        candidates = new_candidates(rig, count, beams, end_tokens)
+        advance, results = (
+            Advance(candidates, slots),
             [slots.state, slots.scores, slots.history, slots.cache_indirection],
         )
-        advance = Advance(candidates, slots, rules)
         if beams > 1:
-            finished = Hypotheses(
-                torch.zeros_like(slots.history),
-                rig.place(torch.zeros(count), torch.int32),
-                rig.place(torch.full((count,), -torch.inf)),
-                rig.place(torch.arange(steps + 1.0).clamp(min=1) ** rules.length_penalty),
-            )
-            advance = AdvanceBeams(candidates, slots, rules, finished)
+            lengths, scores = rig.place(torch.zeros(count), torch.int32), rig.place(torch.full((count,), -torch.inf))
+            finished = Hypotheses(torch.zeros_like(slots.history), lengths, scores)
+            advance = AdvanceBeams(candidates, slots, beams, finished)
             results += [finished.tokens, finished.lengths, finished.scores]
-        logits = rig.output(count, vocabulary)
+        logits, may_sample = rig.output(count, vocabulary), any(own.get("do_sample") for own in params)
         program = rig.backend.compile(
-            [Sample(logits, rig.output(count, vocabulary), slots, rules, candidates), advance]
+            [Sample(logits, rig.output(count, vocabulary), slots, candidates, may_sample), advance]
         )
         for _ in range(steps + 1):  # the last finds every slot done
             logits.copy_(rig.normal(count, vocabulary) + 4 * (torch.arange(vocabulary) < 5))
@@ -70,61 +69,68 @@ def search_case(rules, vocabulary, steps):
     return case
 
 
-@pytest.mark.parametrize("name", RULES)
-def test_a_whole_search(backend, name):
-    rules = SamplingParams(END, **RULES[name])
-    is_slow_to_interpret = rules.top_k or rules.num_beams > 4
-    results = with_twin(backend, search_case(rules, vocabulary=53, steps=2 if is_slow_to_interpret else 7))
+def check(backend, case):
+    results = with_twin(backend, case)
+    assert torch.equal(*results[0])
     for got, wanted in results:
         torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
     assert results[0][0][:, Field.DONE].all()
 
 
+@pytest.mark.parametrize("name", RULES)
+def test_a_whole_search(backend, name):
+    is_slow_to_interpret = "top_k" in RULES[name] or RULES[name].get("num_beams", 1) > 4
+    check(backend, search_case(RULES[name], vocabulary=53, steps=2 if is_slow_to_interpret else 7))
+
+
+@pytest.mark.parametrize("beams", [1, 2, 3])
+def test_each_slot_has_its_own_parameters(compiled_backend, beams):
+    rules = [own for own in RULES.values() if own.get("num_beams", 1) == beams]
+    check(compiled_backend, search_case(*rules, vocabulary=53, steps=7))
+
+
 @pytest.mark.parametrize("name", ["greedy", "beams", "sampled beams"])
-@pytest.mark.parametrize("end_tokens", [(3, 1), (0, 4, 2)], ids=str)
-def test_several_end_tokens(backend, name, end_tokens):
-    rules = SamplingParams(end_tokens, **RULES[name] | {"top_k": 0, "top_p": 1.0})
-    for got, wanted in with_twin(backend, search_case(rules, vocabulary=53, steps=4)):
-        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
+def test_several_end_tokens(backend, name):
+    rules = RULES[name] | {"top_k": 0, "top_p": 1.0}
+    check(backend, search_case(rules, vocabulary=53, steps=4, end_tokens=(0, 4, 2)))
 
 
 @pytest.mark.parametrize("name", ["penalties", "top-k and top-p", "beams"])
 def test_a_real_vocabulary(compiled_backend, name):
-    for got, wanted in with_twin(compiled_backend, search_case(SamplingParams(END, **RULES[name]), 32128, steps=5)):
-        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
+    check(compiled_backend, search_case(RULES[name], vocabulary=32128, steps=5))
 
 
 def test_beams_longer_than_a_block_of_columns(compiled_backend):
-    for got, wanted in with_twin(compiled_backend, search_case(SamplingParams(END, num_beams=3), 53, steps=70)):
-        torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-4)
+    check(compiled_backend, search_case({"num_beams": 3}, vocabulary=53, steps=70))
 
 
-def sample_once(backend, logits, rules):
+def sample_once(backend, logits, num_beams=1, **params):
     rig = Rig(backend, seed=0)
-    slots = rig.slots(len(logits), 4, random_key=rig.integers(-(2**31), 2**31 - 1, len(logits)))
-    candidates = new_candidates(rig, len(logits), rules)
-    rig.run(Sample(rig.rows(logits), rig.output(*logits.shape), slots, rules, candidates))
+    keys = rig.integers(-(2**31), 2**31 - 1, len(logits))
+    slots, candidates = (
+        rig.slots(len(logits), 4, params=[params], random_key=keys),
+        new_candidates(rig, len(logits), num_beams),
+    )
+    rig.run(Sample(rig.rows(logits), rig.output(*logits.shape), slots, candidates, params.get("do_sample", False)))
     return candidates
 
 
 def test_ties_go_to_the_lowest_id(backend):
     logits = torch.zeros(1, 100)
     logits[0, [90, 37, 53]] = 1
-    assert sample_once(backend, logits, SamplingParams(END, num_beams=2)).tokens.tolist() == [[37, 53, 90, 0]]
+    assert sample_once(backend, logits, num_beams=2).tokens.tolist() == [[37, 53, 90, 0]]
 
 
 @pytest.mark.parametrize("name", ["greedy", "top-k and top-p", "beams"])
 def test_logits_that_are_not_numbers_give_a_real_token_and_say_so(backend, name):
-    candidates = sample_once(backend, torch.full((1, 100), torch.nan), SamplingParams(END, **RULES[name]))
+    candidates = sample_once(backend, torch.full((1, 100), torch.nan), **RULES[name])
     assert ((candidates.tokens >= 0) & (candidates.tokens < 100)).all()
     assert candidates.scores[0, 0].isnan()
 
 
 def test_samples_follow_the_distribution(compiled_backend):
     draws, probabilities = 20000, torch.tensor([0.4, 0.25, 0.15, 0.1, 0.06, 0.03, 0.01])
-    tokens = sample_once(
-        compiled_backend, probabilities.log().repeat(draws, 1), SamplingParams(END, do_sample=True)
-    ).tokens
+    tokens = sample_once(compiled_backend, probabilities.log().repeat(draws, 1), do_sample=True).tokens
     counts = tokens.cpu().flatten().bincount(minlength=7)
     chi_squared = ((counts - draws * probabilities) ** 2 / (draws * probabilities)).sum()
     assert chi_squared < 22.5  # exceeded one time in a thousand, with six degrees of freedom

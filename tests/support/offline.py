@@ -21,6 +21,7 @@ CPU = torch.device("cpu")
 
 class _Offline:
     copy_to_device, copy_to_host, memory_budget = Backend.copy_to_device, Backend.copy_to_host, Backend.memory_budget
+    on_engine_stream, hand_over = Backend.on_engine_stream, Backend.hand_over
 
     def empty(self, *shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype)

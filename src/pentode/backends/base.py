@@ -66,6 +66,14 @@ class Backend(ABC):
         """Around many short programs, with little else between them and none of the user's code."""
         return nullcontext()
 
+    def on_engine_stream(self) -> AbstractContextManager[object]:
+        """Work queued inside it runs in order, whichever thread queues it."""
+        return nullcontext()
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        """A finished result that was made on that stream, for the caller to use on its own."""
+        return tensor
+
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
         return function(settings, *[x if x is None else x.contiguous() for x in tensors])
 

@@ -1,4 +1,4 @@
-"""The steps of token choice as kernel arguments, under the names that every backend's kernels use."""
+"""The steps that choose tokens as kernel arguments, under the names that every backend's kernels use."""
 
 from typing import Any
 
@@ -6,49 +6,40 @@ from pentode.ir.plan import Advance, AdvanceBeams, Sample
 
 
 def sample_arguments(step: Sample) -> dict[str, Any]:
-    rules = step.rules
-    return {
+    return _shared(step) | {
         "logits": step.logits,
         "processed": step.scratch,
-        "state": step.slots.state,
-        "history": step.slots.history,
-        "tokens": step.candidates.tokens,
+        "float_state": step.slots.float_state,
         "scores": step.candidates.scores,
         "ranks": step.candidates.ranks,
         "vocabulary": step.logits.shape[1],
-        "candidates": rules.candidates,
-        "end_tokens": step.slots.end_tokens,
-        "ENDS": len(rules.end_tokens),
-        "repetition_penalty": rules.repetition_penalty,
-        "ngram_size": rules.no_repeat_ngram_size,
-        "temperature": rules.temperature,
-        "top_k": rules.top_k,
-        "top_p": rules.top_p,
-        "fewest_kept": rules.fewest_kept,
+        "candidates": step.candidates.count,
+        "fewest_kept": step.fewest_kept,
+        "MAY_SAMPLE": step.may_sample,
     }
 
 
 def advance_arguments(step: Advance | AdvanceBeams) -> dict[str, Any]:
-    return {
-        "tokens": step.candidates.tokens,
-        "gains": step.candidates.scores,
-        "state": step.slots.state,
-        "scores": step.slots.scores,
-        "history": step.slots.history,
-        "end_tokens": step.slots.end_tokens,
-        "ENDS": len(step.rules.end_tokens),
-    }
+    return _shared(step) | {"gains": step.candidates.scores, "scores": step.slots.scores}
 
 
 def advance_beams_arguments(step: AdvanceBeams) -> dict[str, Any]:
     return advance_arguments(step) | {
+        "float_state": step.slots.float_state,
         "ranks": step.candidates.ranks,
         "cache_indirection": step.slots.cache_indirection,
         "finished_tokens": step.finished.tokens,
         "finished_lengths": step.finished.lengths,
         "finished_scores": step.finished.scores,
-        "divisors": step.finished.divisors,
-        "beams": step.rules.num_beams,
-        "stops_early": int(step.rules.early_stopping is True),
-        "hopes_for_longest": int(step.rules.hopes_for_longest),
+        "beams": step.beams,
+    }
+
+
+def _shared(step: Sample | Advance | AdvanceBeams) -> dict[str, Any]:
+    return {
+        "state": step.slots.state,
+        "history": step.slots.history,
+        "tokens": step.candidates.tokens,
+        "end_tokens": step.slots.end_tokens,
+        "ENDS": step.slots.end_tokens.shape[1],
     }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pentode.formats import BlockFormat, Format
 from pentode.formula import Formula, epilogues
-from pentode.ir.slots import Candidates, Hypotheses, SamplingParams, Slots
+from pentode.ir.slots import Candidates, Hypotheses, Slots
 
 
 @dataclass(frozen=True)
@@ -108,12 +108,21 @@ class Attend:
 
 
 @dataclass(frozen=True)
+class StoreKV:
+    """kv_cache[cache_rows[i]] = new_kv[i], unless that row is negative."""
+
+    new_kv: Tensor  # [rows, 2 * heads * head size]: keys, then values
+    cache_rows: Tensor  # int32 [rows]
+    kv_cache: Tensor  # of the same width and dtype
+
+
+@dataclass(frozen=True)
 class DecodeAttention:
     """Attention for the one new query of each slot; zero for a slot that is done.
 
-    Without `new_kv`, a slot sees its source span of `kv_cache`. With it, `kv_cache` is the cache: `new_kv` is written at row
-    `position * width + slot`, and the slot sees positions up to its own through its cache_indirection. Earlier steps of the
-    same plan must leave `kv_cache` and `slots` alone, so a backend may start to read them early.
+    Without `new_kv` it is cross-attention, over the slot's span of `kv_cache`. With it, it is self-attention over the
+    rows that the slot's cache indirection gives, and `new_kv` is stored in that of the slot's position. Earlier steps
+    of the same plan must leave those rows and `slots` alone, so a backend may start to read them early.
     """
 
     queries: Tensor  # [slots, heads * head size], as is out
@@ -124,25 +133,25 @@ class DecodeAttention:
     new_kv: Tensor | None = None  # [slots, 2 * heads * head size]
     bias: Tensor | None = None
 
-    @property
-    def width(self) -> int:
-        """The slots that the cache has room for. A step may run fewer."""
-        return len(self.kv_cache) // self.slots.capacity
-
 
 @dataclass(frozen=True)
 class Sample:
-    """Apply the rules to each slot's logits and name its best tokens. Ties go to the lowest id.
+    """Apply each slot's logits processors, and find its best tokens. Ties go to the lowest id.
 
-    A candidate's score is its log-probability under the model. For beams, as in transformers, it is that log-probability
-    after penalties and temperature.
+    A candidate's score is its log-probability under the model. For beams, as in transformers, it is that
+    log-probability after penalties and temperature.
     """
 
     logits: Tensor  # float32 [slots, vocabulary]
     scratch: Tensor  # the same shape
     slots: Slots
-    rules: SamplingParams
     candidates: Candidates
+    may_sample: bool = True  # without it no slot has DO_SAMPLE, and a smaller kernel will do
+
+    @property
+    def fewest_kept(self) -> int:
+        """Top-k and top-p leave a beam at least one token besides the end tokens."""
+        return 1 if self.candidates.count == 1 else 1 + self.slots.end_tokens.shape[1]
 
 
 @dataclass(frozen=True)
@@ -151,7 +160,6 @@ class Advance:
 
     candidates: Candidates
     slots: Slots
-    rules: SamplingParams
 
 
 @dataclass(frozen=True)
@@ -160,11 +168,11 @@ class AdvanceBeams:
 
     candidates: Candidates
     slots: Slots
-    rules: SamplingParams
+    beams: int
     finished: Hypotheses
 
 
-Step = Embed | Normalize | Linear | Attend | DecodeAttention | Sample | Advance | AdvanceBeams
+Step = Embed | Normalize | Linear | Attend | StoreKV | DecodeAttention | Sample | Advance | AdvanceBeams
 Plan = list[Step]
 
 

@@ -31,6 +31,7 @@ from pentode.backends.cpu.pools import pool
 from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.sample import sample_task
+from pentode.backends.cpu.store_kv import store_kv_task
 from pentode.backends.cpu.threads import Schedule
 from pentode.backends.cpu.tiles import FloatTile, Tile
 from pentode.backends.loops import Job, Runner, dense_strides
@@ -160,6 +161,8 @@ class CpuBackend(Backend):
                 return self._linear_tasks(step, records, threads)
             case steps.Attend():
                 return [attend_task(step)]
+            case steps.StoreKV():
+                return [store_kv_task(step)]
             case steps.DecodeAttention():
                 return [decode_attention_task(step, threads)]
             case steps.Sample():

@@ -7,6 +7,7 @@ from operator import or_
 
 from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
+from pentode.backends.cpu.maths import exp, log
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
 from pentode.ir.plan import Advance, AdvanceBeams
@@ -42,9 +43,9 @@ def advance(
 
 
 def advance_beams_task(step: AdvanceBeams) -> Task:
-    groups, work_rows = step.slots.count // step.rules.num_beams, 7
+    groups, work_rows = step.slots.count // step.beams, 7
     return advance_beams.task(
-        groups, scratch_bytes=4 * work_rows * step.rules.candidates, **advance_beams_arguments(step)
+        groups, scratch_bytes=4 * work_rows * step.candidates.count, **advance_beams_arguments(step)
     )
 
 
@@ -61,18 +62,19 @@ def advance_beams(
     finished_tokens: Pointer,
     finished_lengths: Pointer,
     finished_scores: Pointer,
-    divisors: Pointer,
+    float_state: Pointer,
     beams: Value,
     end_tokens: Pointer,
     ENDS: int,
-    stops_early: Value,
-    hopes_for_longest: Value,
 ) -> None:
     first, candidates = chunk.index * beams, (1 + ENDS) * beams
     length, limit = state.row(first)[Field.POSITION] + 1, state.row(first)[Field.MAX_TOKENS]
     work = chunk.scratch.view(I32, candidates)
     taken, parents, words, heirs, column = (work.row(i) for i in range(5))
     totals, waiting = work.row(5).view(F32), work.row(6).view(F32)
+
+    def divisor(length: Value) -> Value:
+        return exp(float_state.row(first)[Field.LENGTH_PENALTY] * log(length.to(F32)))
 
     def worst_finished() -> Value:
         return first + _first_largest(beams, lambda beam: -finished_scores[first + beam])
@@ -95,7 +97,7 @@ def advance_beams(
             index = _first_largest(candidates, lambda index: waiting[index])
             waiting[index] = -math.inf
             ends = _is_among(words[index], end_tokens.row(first), ENDS)
-            worst, score = worst_finished(), totals[index] / divisors[length]
+            worst, score = worst_finished(), totals[index] / divisor(length)
             with when((place < beams) & (ends | length.equals(limit)) & (score > finished_scores[worst])):
                 for position in loop(0, length):
                     finished_tokens.row(worst)[position] = history.row(parents[index])[position]
@@ -113,8 +115,8 @@ def advance_beams(
                     table.row(first + beam)[position] = column[beam]
 
         worst_kept = finished_scores[worst_finished()]
-        hope = scores[first] / divisors[select(hopes_for_longest > 0, limit, length)]
-        settled = (worst_kept > -math.inf) & ((stops_early > 0) | (hope <= worst_kept))
+        hope = scores[first] / divisor(select(state.row(first)[Field.HOPES_FOR_LONGEST] > 0, limit, length))
+        settled = (worst_kept > -math.inf) & ((state.row(first)[Field.STOPS_EARLY] > 0) | (hope <= worst_kept))
         for beam in loop(0, beams):
             fields = state.row(first + beam)
             history.row(first + beam)[length] = fields[Field.TOKEN] = words[heirs[beam]]

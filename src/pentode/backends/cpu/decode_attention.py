@@ -29,7 +29,6 @@ def decode_attention_task(step: DecodeAttention, threads: int) -> Task:
         cache_indirection=slots.cache_indirection,
         bias=step.bias,
         slots=slots.count,
-        width=step.width,
         heads=step.heads,
         chunk_slots=chunk_slots,
         chunk_heads=chunk_heads,
@@ -48,7 +47,6 @@ def decode_attention(
     cache_indirection: Pointer,
     bias: Pointer | None,
     slots: Value,
-    width: Value,
     heads: Value,
     chunk_slots: Value,
     chunk_heads: Value,
@@ -56,7 +54,7 @@ def decode_attention(
 ) -> None:
     chunks_across, values_offset = (heads + chunk_heads - 1) // chunk_heads, heads * head_size
     group, running = chunk.index % chunks_across, Running(head_size)
-    keys = _Keys(kv_cache, state, None if new_kv is None else cache_indirection, width)
+    keys = _Keys(kv_cache, state, None if new_kv is None else cache_indirection)
 
     def own_heads() -> Iterator[tuple[Value, Value, Value]]:
         """Each one's number, its place in the chunk and its first column."""
@@ -96,12 +94,11 @@ def decode_attention(
 
 @dataclass(frozen=True)
 class _Keys:
-    """Where a slot's keys and values lie: in its source's span, or with a cache_indirection in the cache."""
+    """Where a slot's keys and values lie: in its source's span, or where its cache indirection says."""
 
     kv_cache: Pointer
     state: Pointer
     cache_indirection: Pointer | None
-    width: Value
 
     def count(self, slot: Value) -> Value:
         fields = self.state.row(slot)
@@ -111,7 +108,7 @@ class _Keys:
     def row(self, slot: Value, key: Value) -> Pointer:
         if self.cache_indirection is None:
             return self.kv_cache.row(self.state.row(slot)[Field.SOURCE_START] + key)
-        return self.kv_cache.row(key * self.width + self.cache_indirection.row(slot)[key])
+        return self.kv_cache.row(self.cache_indirection.row(slot)[key])
 
     def block(self, slot: Value, first: Value) -> list[Pointer]:
         """The slot's last key stands in for any past it."""

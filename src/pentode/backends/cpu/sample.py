@@ -7,7 +7,6 @@ from pentode.backends.cpu.ir import (
     BOOL,
     F32,
     I32,
-    Operand,
     Value,
     Variable,
     as_value,
@@ -29,8 +28,7 @@ from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field
 
 
 def sample_task(step: Sample) -> Task:
-    arguments = dict(sample_arguments(step), samples=step.rules.do_sample)
-    return sample.task(step.slots.count, scratch_bytes=4 * step.logits.shape[1], **arguments)
+    return sample.task(step.slots.count, scratch_bytes=4 * step.logits.shape[1], **sample_arguments(step))
 
 
 @kernel
@@ -39,6 +37,7 @@ def sample(
     logits: Pointer,
     processed: Pointer,
     state: Pointer,
+    float_state: Pointer,
     history: Pointer,
     tokens: Pointer,
     scores: Pointer,
@@ -47,15 +46,10 @@ def sample(
     candidates: Value,
     end_tokens: Pointer,
     ENDS: int,
-    repetition_penalty: Value,
-    ngram_size: Value,
-    temperature: Value,
-    top_k: Value,
-    top_p: Value,
     fewest_kept: Value,
-    samples: bool,
+    MAY_SAMPLE: bool,
 ) -> None:
-    slot, fields = chunk.index, state.row(chunk.index)
+    slot, fields, floats = chunk.index, state.row(chunk.index), float_state.row(chunk.index)
     raw, row = _Row(logits.row(slot), vocabulary), _Row(processed.row(slot), vocabulary)
     position, is_beam = fields[Field.POSITION], candidates > 1
     with when(fields[Field.DONE].equals(0)):
@@ -64,7 +58,11 @@ def sample(
         shift = select(is_beam, normalizer, 0.0)  # beams penalise log-probabilities, the others logits
         row.fill(raw, lambda _, x: x - shift)
 
-        past = history.row(slot)
+        past, repetition_penalty, ngram_size = (
+            history.row(slot),
+            floats[Field.REPETITION_PENALTY],
+            fields[Field.NGRAM_SIZE],
+        )
         for index in loop(0, select(repetition_penalty.equals(1.0), 0, position + 1)):
             seen = raw.start[past[index]] - shift
             row.start[past[index]] = select(seen < 0.0, seen * repetition_penalty, seen / repetition_penalty)
@@ -74,18 +72,21 @@ def sample(
             for end in range(ENDS):
                 row.start[end_tokens.row(slot)[end]] = -math.inf
 
-        def noise(token: Value) -> Operand:
-            return _gumbel_noise(fields[Field.RANDOM_KEY], position, token) if samples else 0.0
-
-        if samples:
-            row.fill(row, lambda _, x: x / temperature)
-            floor = _sampling_floor(row, _Row(chunk.scratch.view(F32), vocabulary), top_k, top_p, fewest_kept)
-            row.fill(row, lambda token, x: select(x < floor, -math.inf, x + noise(token)))
+        samples, random_key = fields[Field.DO_SAMPLE] > 0, fields[Field.RANDOM_KEY]
+        if MAY_SAMPLE:
+            with when(samples):
+                temperature, weights = floats[Field.TEMPERATURE], _Row(chunk.scratch.view(F32), vocabulary)
+                row.fill(row, lambda _, x: x / temperature)
+                floor = _sampling_floor(row, weights, fields[Field.TOP_K], floats[Field.TOP_P], fewest_kept)
+                row.fill(
+                    row, lambda token, x: select(x < floor, -math.inf, x + _gumbel_noise(random_key, position, token))
+                )
 
         for candidate in loop(0, candidates):
             token = row.best()
             rank, row.start[token] = row.start[token], -math.inf
-            score = select(is_beam, rank - noise(token), raw.start[token] - normalizer)
+            noise = select(samples, _gumbel_noise(random_key, position, token), 0.0) if MAY_SAMPLE else 0.0
+            score = select(is_beam, rank - noise, raw.start[token] - normalizer)
             tokens.row(slot)[candidate], scores.row(slot)[candidate], ranks.row(slot)[candidate] = token, score, rank
 
 

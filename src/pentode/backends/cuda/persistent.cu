@@ -23,10 +23,10 @@ __device__ unsigned thread_index() {
 // `rows` is the residual stream, which enters at the mail's first column.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 persistent(const uint4* table, int count, unsigned* words, unsigned* launches, float* rows, long long rows_stride,
-           const int* state, const int* cache_indirection, int capacity, int width) {
+           const int* state, const int* cache_indirection, int capacity) {
   extern __shared__ uint4 stages[][STAGE_BYTES / 16];  // two, and then the table
   const Mail mail{words, ~launches[blockIdx.x] & 1};
-  const Slots slots{state, cache_indirection, capacity, width};
+  const Slots slots{state, cache_indirection, capacity};
   const Share<LAST_KIND> own{threadIdx.x};
   float* const kept = own.sends ? rows + own.token * rows_stride + own.column : nullptr;
   float residual = kept ? *kept : 0;

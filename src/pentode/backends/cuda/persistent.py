@@ -120,9 +120,6 @@ def launch(run: Run, kernel: CudaKernel, processors: int) -> Launch:
     for node, kind in zip(run.nodes, kinds, strict=True):
         addresses = (0 if x is None else x.data_ptr() for x in _operands(node))
         table += _STEP.pack(*addresses, *ahead.get(node.out, [0] * 6), numbers[kind], node.input, node.second, node.out)
-    caches = (
-        node.step for node in run.nodes if isinstance(node.step, DecodeAttention) and node.step.new_kv is not None
-    )
     arguments = {
         "table": torch.frombuffer(table, dtype=torch.uint8).to(residual.device),
         "count": len(run.nodes),
@@ -132,7 +129,6 @@ def launch(run: Run, kernel: CudaKernel, processors: int) -> Launch:
         "state": slots.state,
         "cache_indirection": slots.cache_indirection,
         "capacity": slots.capacity,
-        "width": next((step.width for step in caches), 0),
     }
     return Launch(kernel, (processors,), arguments, _WARPS, reached=_tensors(run))
 

@@ -7,7 +7,7 @@ constexpr float NO_SCORE = -1e30f;
 
 struct Slots {
   const int *state, *cache_indirection;
-  int capacity, width;
+  int capacity;
 };
 
 __device__ float exponential(float x) {
@@ -102,6 +102,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   const int *state = slots.state + slot * FIELDS, *cache_indirection = slots.cache_indirection + slot * slots.capacity;
   const int position = state[POSITION], start = state[SOURCE_START], part = turn.thread % LANES;
   const bool appends = Kind::APPENDS && !state[DONE];
+  const int own_row = appends ? cache_indirection[position] : 0;
   const int count = state[DONE] ? 0 : Kind::APPENDS ? position : state[SOURCE_LENGTH];
   auto key_at = [&](size_t row) {
     return reinterpret_cast<Vector*>(step.matrix) + row * 2 * WIDTH + head * LANES + part;
@@ -118,7 +119,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
     for (int n = 0; n < 2; n++) {
       const int index = first + n * KEYS + turn.thread / LANES;
       if (index >= count) continue;
-      const Vector* key = key_at(Kind::APPENDS ? index * slots.width + cache_indirection[index] : start + index);
+      const Vector* key = key_at(Kind::APPENDS ? cache_indirection[index] : start + index);
       keys[n] = load_once(key), values[n] = load_once(key + WIDTH), biases[n] = bias_at(index);
     }
 #pragma unroll
@@ -147,7 +148,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   const Eight<float> query = stage.query[part];
   if (appends && turn.thread >= THREADS - 32) {
     softmax.add(query, {Entry::of(stage.new_kv[0][part], stage.new_kv[1][part], new_kv_bias)});
-    Vector* cached = key_at(position * slots.width + slot);
+    Vector* cached = key_at(own_row);
     if (is_new) cached[0] = stage.new_kv[0][part], cached[WIDTH] = stage.new_kv[1][part];
   }
   for (int first = 0; first + turn.thread / 32 * (32 / LANES) < count; first += 2 * KEYS) {

@@ -5,7 +5,16 @@ import triton.language as tl
 
 from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
 from pentode.backends.triton.common import INFINITY, take_turn
-from pentode.backends.triton.fields import DONE, FIELDS, MAX_TOKENS, POSITION, TOKEN
+from pentode.backends.triton.fields import (
+    DONE,
+    FIELDS,
+    HOPES_FOR_LONGEST,
+    LENGTH_PENALTY,
+    MAX_TOKENS,
+    POSITION,
+    STOPS_EARLY,
+    TOKEN,
+)
 from pentode.backends.triton.launch import Launch
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.ir.plan import Advance, AdvanceBeams
@@ -50,14 +59,14 @@ def advance(
 
 
 def advance_beams_launch(step: AdvanceBeams) -> Launch:
-    slots, beams = step.slots, step.rules.num_beams
+    slots, beams = step.slots, step.beams
     lanes = max(8, next_power_of_two(beams))
-    blocks = {"BEAMS": lanes, "CANDIDATES": lanes * next_power_of_two(step.rules.fewest_kept)}
+    blocks = {"BEAMS": lanes, "CANDIDATES": lanes * next_power_of_two(step.candidates.count // beams)}
     arguments = dict(advance_beams_arguments(step), capacity=slots.capacity, **blocks)
     return Launch(advance_beams, (slots.count // beams,), arguments, warps=1)
 
 
-@triton.jit(do_not_specialize=["beams", "capacity", "stops_early", "hopes_for_longest"])
+@triton.jit(do_not_specialize=["beams", "capacity"])
 def advance_beams(
     tokens: tl.tensor,
     gains: tl.tensor,
@@ -69,12 +78,10 @@ def advance_beams(
     finished_tokens: tl.tensor,
     finished_lengths: tl.tensor,
     finished_scores: tl.tensor,
-    divisors: tl.tensor,
+    float_state: tl.tensor,
     beams: tl.tensor,
     capacity: tl.tensor,
     end_tokens: tl.tensor,
-    stops_early: tl.tensor,
-    hopes_for_longest: tl.tensor,
     ENDS: tl.constexpr,
     BEAMS: tl.constexpr,
     CANDIDATES: tl.constexpr,
@@ -85,6 +92,12 @@ def advance_beams(
     if tl.load(state + first * FIELDS + DONE) != 0:
         return
     length, limit = tl.load(state + first * FIELDS + POSITION) + 1, tl.load(state + first * FIELDS + MAX_TOKENS)
+    stops_early, hopes_for_longest = (
+        tl.load(state + first * FIELDS + STOPS_EARLY),
+        tl.load(state + first * FIELDS + HOPES_FOR_LONGEST),
+    )
+    length_penalty = tl.load(float_state + first * FIELDS + LENGTH_PENALTY)
+    divisor = _power(length, length_penalty)
     beam, candidate = tl.arange(0, BEAMS), tl.arange(0, CANDIDATES)
     slots, is_beam = first + beam, beam < beams
 
@@ -106,7 +119,7 @@ def advance_beams(
         chosen, worst = _first_largest(totals, is_waiting), _first_largest(-kept, is_beam)
         parent, word, total = _element(parents, chosen), _element(words, chosen), _element(totals, chosen)
         is_waiting &= candidate != chosen
-        ends, score = _is_among(word, end_tokens + first * ENDS, ENDS), total / tl.load(divisors + length)
+        ends, score = _is_among(word, end_tokens + first * ENDS, ENDS), total / divisor
         if (place < beams) & (ends | (length == limit)) & (score > _element(kept, worst)):
             source, destination = history + parent * width, finished_tokens + (first + worst) * width
             for column in range(0, length + 1, _COLUMNS):
@@ -125,7 +138,7 @@ def advance_beams(
     _reorder(cache_indirection, capacity, new_parents, slots, is_beam, length)
 
     worst_kept = tl.min(kept)
-    hope = _element(running, 0) / tl.load(divisors + tl.where(hopes_for_longest != 0, limit, length))
+    hope = _element(running, 0) / tl.where(hopes_for_longest != 0, _power(limit, length_penalty), divisor)
     settled = (worst_kept > -INFINITY) & ((stops_early != 0) | (hope <= worst_kept))
     tl.store(finished_scores + slots, kept, mask=is_beam)
     tl.store(scores + slots, running, mask=is_beam)
@@ -133,6 +146,11 @@ def advance_beams(
     tl.store(state + slots * FIELDS + TOKEN, new_words, mask=is_beam)
     tl.store(state + slots * FIELDS + POSITION, length, mask=is_beam)
     tl.store(state + slots * FIELDS + DONE, (settled | (length == limit)).to(tl.int32), mask=is_beam)
+
+
+@triton.jit
+def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    return tl.exp2(exponent * tl.log2(base.to(tl.float32)))
 
 
 @triton.jit

@@ -23,6 +23,7 @@ from pentode.backends.triton.linear import LARGEST_EXPANSION, ROUTES, Route, cho
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.triton.rowwise import embed_launch, expand_launch, normalize_launch
 from pentode.backends.triton.sample import sample_launch
+from pentode.backends.triton.store_kv import store_kv_launch
 from pentode.backends.work import (
     Attention,
     BiasGradient,
@@ -119,6 +120,8 @@ class TritonBackend(Backend):
                 return choose_route(step, self.routes(step)).launches(step, scratch)
             case steps.Attend():
                 return [attend_launch(step)]
+            case steps.StoreKV():
+                return [store_kv_launch(step)]
             case steps.DecodeAttention():
                 return [decode_attention_launch(step)]
             case steps.Sample():

@@ -26,7 +26,6 @@ def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
         state=slots.state,
         cache_indirection=slots.cache_indirection,
         capacity=slots.capacity,
-        width=step.width,
         HEAD_SIZE=head_size,
         PADDED=padded,
     )
@@ -38,7 +37,7 @@ def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
     return launch(8192 if step.new_kv is None else 4096, warps=4), launch(2048, warps=1)
 
 
-@triton.jit(do_not_specialize=["capacity", "width"])
+@triton.jit(do_not_specialize=["capacity"])
 def decode_attention(
     queries: tl.tensor,
     queries_stride: tl.tensor,
@@ -53,7 +52,6 @@ def decode_attention(
     state: tl.tensor,
     cache_indirection: tl.tensor,
     capacity: tl.tensor,
-    width: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     KEYS: tl.constexpr,
@@ -67,11 +65,13 @@ def decode_attention(
     position, is_live = tl.load(state + POSITION), tl.load(state + DONE) == 0
     count = tl.where(is_live, tl.load(state + SOURCE_LENGTH) if new_kv is None else position, 0)
     place = tl.load(state + SOURCE_START) if new_kv is None else cache_indirection + slot * capacity
+    if new_kv is not None:
+        own_row = tl.load(place + position, mask=is_live, other=0)
     kv_cache += columns
     reach = bias_stride // 2
 
     # The first block is on its way while the query is still being computed.
-    k, v = _load_block(kv_cache, kv_cache_stride, to_values, place, width, 0, count, inside, new_kv is not None, KEYS)
+    k, v = _load_block(kv_cache, kv_cache_stride, to_values, place, 0, count, inside, new_kv is not None, KEYS)
     await_previous(OVERLAP)
     q = tl.load(queries + slot * queries_stride + columns, mask=inside, other=0).to(tl.float32)
     if new_kv is None:
@@ -80,7 +80,7 @@ def decode_attention(
         written = lanes < tl.where(is_live, HEAD_SIZE, 0)
         own_key = tl.load(new_kv + slot * new_kv_stride + columns, mask=written, other=0)
         own_value = tl.load(new_kv + slot * new_kv_stride + to_values + columns, mask=written, other=0)
-        row = kv_cache + (position * width + slot).to(tl.int64) * kv_cache_stride
+        row = kv_cache + own_row.to(tl.int64) * kv_cache_stride
         tl.store(row, own_key, mask=written)
         tl.store(row + to_values, own_value, mask=written)
         maximum, total, context = tl.sum(q * own_key.to(tl.float32)), 1.0, own_value.to(tl.float32)
@@ -99,7 +99,7 @@ def decode_attention(
         maximum, total = new_maximum, total * decay + tl.sum(weights)
         context = context * decay + tl.sum(weights * v.to(tl.float32), 0, keep_dims=True)
         k, v = _load_block(
-            kv_cache, kv_cache_stride, to_values, place, width, first + KEYS, count, inside, new_kv is not None, KEYS
+            kv_cache, kv_cache_stride, to_values, place, first + KEYS, count, inside, new_kv is not None, KEYS
         )
 
     store_rounded(out + slot * out_stride + columns, tl.where(is_live & (total != 0), context / total, 0.0), inside)
@@ -111,19 +111,14 @@ def _load_block(
     stride: tl.tensor,
     to_values: tl.tensor,
     place: tl.tensor,
-    width: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     inside: tl.tensor,
-    IS_CACHE: tl.constexpr,
+    IS_INDIRECT: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`place` is the slot's cache_indirection in a cache, and otherwise its first row."""
+    """`place` is the slot's cache indirection, or else the first row of its span."""
     indices = first + tl.arange(0, KEYS)[:, None]
-    if IS_CACHE:
-        owners = tl.load(place + indices, mask=indices < count, other=0)
-        rows = indices * width + owners
-    else:
-        rows = place + indices
+    rows = tl.load(place + indices, mask=indices < count, other=0) if IS_INDIRECT else place + indices
     keys, present = kv_cache + rows.to(tl.int64) * stride, (indices < count) & inside
     return tl.load(keys, mask=present, other=0), tl.load(keys + to_values, mask=present, other=0)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,13 @@ class GpuBackend(TritonBackend):
 
     def memory_budget(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory) // 4
+
+    def on_engine_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(torch.cuda.default_stream(self.device))
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        tensor.record_stream(torch.cuda.current_stream(self.device))  # or freeing it would not wait for that stream
+        return tensor
 
     def copy_to_device(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)

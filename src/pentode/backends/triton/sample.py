@@ -5,7 +5,19 @@ import triton.language as tl
 
 from pentode.backends.sampling_arguments import sample_arguments
 from pentode.backends.triton.common import INFINITY, take_turn
-from pentode.backends.triton.fields import DONE, FIELDS, MIN_TOKENS, POSITION, RANDOM_KEY
+from pentode.backends.triton.fields import (
+    DO_SAMPLE,
+    DONE,
+    FIELDS,
+    MIN_TOKENS,
+    NGRAM_SIZE,
+    POSITION,
+    RANDOM_KEY,
+    REPETITION_PENALTY,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+)
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import Sample
@@ -18,11 +30,11 @@ _PAST = tl.constexpr(512)  # tokens of history at a time
 
 def sample_launch(step: Sample) -> Launch:
     arguments = sample_arguments(step) | rows_of(logits=step.logits, processed=step.scratch, history=step.slots.history)
-    arguments |= {"SAMPLES": step.rules.do_sample, "BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384)}
+    arguments |= {"BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384)}
     return Launch(sample, (step.slots.count,), arguments, warps=16)
 
 
-@triton.jit(do_not_specialize=["history_stride", "candidates", "ngram_size", "top_k", "fewest_kept"])
+@triton.jit(do_not_specialize=["history_stride", "candidates", "fewest_kept"])
 def sample(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -31,27 +43,23 @@ def sample(
     history: tl.tensor,
     history_stride: tl.tensor,
     state: tl.tensor,
+    float_state: tl.tensor,
     tokens: tl.tensor,
     scores: tl.tensor,
     ranks: tl.tensor,
     vocabulary: tl.tensor,
     candidates: tl.tensor,
     end_tokens: tl.tensor,
-    repetition_penalty: tl.tensor,
-    ngram_size: tl.tensor,
-    temperature: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
     fewest_kept: tl.tensor,
     ENDS: tl.constexpr,
-    SAMPLES: tl.constexpr,
+    MAY_SAMPLE: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Threads read what others wrote in the pass before, hence the barriers."""
     take_turn(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
-    state += slot * FIELDS
+    state, float_state = state + slot * FIELDS, float_state + slot * FIELDS
     if tl.load(state + DONE) != 0:
         return
     raw, row, past = (
@@ -60,6 +68,8 @@ def sample(
         history + slot * history_stride,
     )
     position, random_key = tl.load(state + POSITION), tl.load(state + RANDOM_KEY)
+    repetition_penalty, ngram_size = tl.load(float_state + REPETITION_PENALTY), tl.load(state + NGRAM_SIZE)
+    samples = tl.load(state + DO_SAMPLE) != 0
 
     largest, total = tl.full((), -INFINITY, tl.float32), 0.0
     for first in range(0, vocabulary, BLOCK):
@@ -79,7 +89,12 @@ def sample(
         tl.store(row + tl.load(end_tokens + slot * ENDS + index), -INFINITY, mask=is_short)
     tl.debug_barrier()
 
-    if SAMPLES:
+    if MAY_SAMPLE and samples:
+        temperature, top_k, top_p = (
+            tl.load(float_state + TEMPERATURE),
+            tl.load(state + TOP_K),
+            tl.load(float_state + TOP_P),
+        )
         floor = _sampling_floor(row, vocabulary, temperature, top_k, top_p, fewest_kept, BLOCK)
         for first in range(0, vocabulary, BLOCK):
             ids, values = _block(row, first, vocabulary, BLOCK)
@@ -90,7 +105,7 @@ def sample(
 
     for candidate in range(candidates):
         token, rank = _best(row, vocabulary, BLOCK)
-        if SAMPLES:
+        if MAY_SAMPLE and samples:
             gain = rank - _gumbel_noise(random_key, position, token)
         else:
             rank -= shift

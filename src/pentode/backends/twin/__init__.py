@@ -21,6 +21,7 @@ _TWINS: dict[type, Callable[[Any], None]] = {
     steps.Normalize: layers.normalize,
     steps.Linear: layers.linear,
     steps.Attend: layers.attend,
+    steps.StoreKV: layers.store_kv,
     steps.DecodeAttention: layers.decode_attention,
     steps.Sample: sampling.sample,
     steps.Advance: sampling.advance,

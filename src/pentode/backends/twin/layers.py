@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pentode.backends.twin.formulas import rules_on
 from pentode.formats import BlockFormat
-from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Matrix, Norm, Normalize
+from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Matrix, Norm, Normalize, StoreKV
 from pentode.ir.slots import Field
 
 
@@ -45,8 +45,13 @@ def attend(step: Attend) -> None:
         )
 
 
+def store_kv(step: StoreKV) -> None:
+    is_kept = step.cache_rows >= 0
+    step.kv_cache[step.cache_rows[is_kept]] = step.new_kv[is_kept]
+
+
 def decode_attention(step: DecodeAttention) -> None:
-    count, device = step.width, step.out.device
+    device = step.out.device
     for slot, state in enumerate(step.slots.state.tolist()):
         position = state[Field.POSITION]
         if state[Field.DONE]:
@@ -55,10 +60,8 @@ def decode_attention(step: DecodeAttention) -> None:
         if step.new_kv is None:
             rows = state[Field.SOURCE_START] + torch.arange(state[Field.SOURCE_LENGTH], device=device)
         else:
-            step.kv_cache[position * count + slot] = step.new_kv[slot]
-            rows = (
-                torch.arange(position + 1, device=device) * count + step.slots.cache_indirection[slot, : position + 1]
-            )
+            rows = step.slots.cache_indirection[slot, : position + 1]
+            step.kv_cache[rows[-1]] = step.new_kv[slot]
         keys, values = step.kv_cache[rows].chunk(2, -1)
         bias = _bias(step.bias, position - torch.arange(len(rows), device=device)[None])
         step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step.heads)[0]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from pentode.backends.base import Program
 from pentode.ir.plan import Advance, AdvanceBeams, Sample, Step
-from pentode.ir.slots import Candidates, Field, Hypotheses, SamplingParams, Slots
+from pentode.ir.slots import Candidates, Field, Hypotheses, Slots, candidate_count
+from pentode.runtime.engine.options import Rules
 from pentode.runtime.models.t5.network import Network
 from pentode.runtime.models.t5.passes import MemoryPass, MemoryShape, require_number
 
@@ -44,7 +45,7 @@ class Shape:
     places: int
     capacity: int
     source_rows: int
-    rules: SamplingParams
+    rules: Rules
     direct: MemoryShape | None = None  # if all its sources are encoded at once, straight into its memories
 
     @property
@@ -71,17 +72,19 @@ class Batch:
         def integers(*sizes: int) -> Tensor:
             return backend.empty(count, *sizes, dtype=torch.int32)
 
-        end_tokens = torch.tensor([rules.end_tokens] * count, dtype=torch.int32, device=backend.device)
+        end_tokens = torch.tensor([network.config.end_tokens] * count, dtype=torch.int32, device=backend.device)
         history, cache_indirection = integers(shape.capacity + 1), integers(shape.capacity)
         self._slots = Slots(integers(len(Field)), floats(), history, cache_indirection, end_tokens)
         self._slots.history[:, 0] = network.config.start_token
         self._slots.state.zero_()
-        self._candidates = Candidates(integers(rules.candidates), floats(rules.candidates), floats(rules.candidates))
+        self._candidates = Candidates(
+            integers(candidate_count(rules.num_beams, end_tokens.shape[1])),
+            floats(candidate_count(rules.num_beams, end_tokens.shape[1])),
+            floats(candidate_count(rules.num_beams, end_tokens.shape[1])),
+        )
         self._finished: Hypotheses | None = None
         if rules.num_beams > 1:
-            lengths = np.arange(shape.capacity + 1).clip(1)
-            divisors = torch.from_numpy((lengths**rules.length_penalty).astype(np.float32)).to(backend.device)
-            self._finished = Hypotheses(integers(shape.capacity + 1), integers(), floats(), divisors)
+            self._finished = Hypotheses(integers(shape.capacity + 1), integers(), floats())
 
         self.memories = network.key_value_buffers(shape.source_rows)
         self.memory_pass = MemoryPass(network, shape.direct, self.memories) if shape.direct else None
@@ -97,6 +100,7 @@ class Batch:
         table = np.zeros((len(places), self._beams, len(Field) + 2), np.int32)
         table[..., Field.TOKEN] = self._network.config.start_token
         table[..., [Field.SOURCE_START, Field.SOURCE_LENGTH]] = np.array(spans)[:, None]
+        table[..., Field.MIN_TOKENS : len(Field)] = self.shape.rules.params.fields()
         table[..., [Field.MIN_TOKENS, Field.MAX_TOKENS]] = [[(one.min_tokens, one.max_tokens)] for one in searches]
         table[..., Field.RANDOM_KEY] = [search.random_keys for search in searches]
         table[..., -2], table[:, 1:, -1] = self._slots_of(places), np.float32(_HOPELESS).view(np.int32)
@@ -104,19 +108,18 @@ class Batch:
         rows, slots = sent[:, -2].long(), self._slots
         slots.state.index_copy_(0, rows, sent[:, :-2])
         slots.scores.index_copy_(0, rows, sent[:, -1].view(torch.float32))
-        slots.cache_indirection.index_copy_(0, rows, sent[:, -2:-1].expand(-1, slots.capacity))
+        slots.cache_indirection.index_copy_(0, rows, self._own_rows(sent[:, -2]))
         if self._finished:
             self._finished.scores.index_fill_(0, rows, -math.inf)
             self._finished.lengths.index_fill_(0, rows, 0)
 
     def move(self, origins: Sequence[int], places: Sequence[int]) -> None:
-        """A search's past stays in the cache of its origin, through its cache_indirection. So no origin may be used again."""
+        """A search keeps the cache rows of its origin. So no origin may be used again."""
         sent = self._network.backend.copy_to_device(
             np.stack([self._slots_of(origins), self._slots_of(places)]).reshape(2, -1)
         )
         (old, new), slots, finished = sent.long(), self._slots, self._finished
-        is_past = torch.arange(slots.capacity, device=old.device) < slots.state[old, Field.POSITION, None]
-        slots.cache_indirection[new] = torch.where(is_past, slots.cache_indirection[old], new[:, None].int())
+        slots.cache_indirection[new] = slots.cache_indirection[old]
         hypotheses = (finished.tokens, finished.lengths, finished.scores) if finished else ()
         for buffer in (slots.state, slots.scores, slots.history, *hypotheses):
             buffer[new] = buffer[old]
@@ -151,18 +154,24 @@ class Batch:
 
         return answers
 
+    def _own_rows(self, slots: Tensor) -> Tensor:
+        capacity = self.shape.capacity
+        return slots[:, None] * capacity + torch.arange(capacity, dtype=torch.int32, device=slots.device)
+
     def _slots_of(self, places: Sequence[int]) -> np.ndarray:
         return np.array(places, np.int32)[:, None] * self._beams + np.arange(self._beams, dtype=np.int32)
 
     def _compile(self, count: int) -> Program:
         slots, candidates, rules = _first(self._slots, count), _first(self._candidates, count), self.shape.rules
-        advance: Step = Advance(candidates, slots, rules)
+        advance: Step = Advance(candidates, slots)
         if self._finished:
-            finished = replace(_first(self._finished, count), divisors=self._finished.divisors)
-            advance = AdvanceBeams(candidates, slots, rules, finished)
+            finished = _first(self._finished, count)
+            advance = AdvanceBeams(candidates, slots, rules.num_beams, finished)
         logits, scratch = self._logits[:count], self._scratch[:count]
         step = self._network.step(slots, list(self._caches), list(self.memories), logits)
-        return self._network.backend.compile([*step, Sample(logits, scratch, slots, rules, candidates), advance])
+        return self._network.backend.compile(
+            [*step, Sample(logits, scratch, slots, candidates, rules.params.do_sample), advance]
+        )
 
 
 def _first(buffers: Buffers, count: int) -> Buffers:

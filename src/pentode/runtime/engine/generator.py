@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from pentode.core.sizes import round_up
-from pentode.ir.slots import SamplingParams
 from pentode.runtime.engine.batch import Answer, Batch, Search, Shape
-from pentode.runtime.engine.options import Options
+from pentode.runtime.engine.options import Options, Rules
 from pentode.runtime.engine.schedule import Schedule
 from pentode.runtime.engine.sources import Residents, encoded_ahead
 from pentode.runtime.models.t5.network import Network
@@ -41,7 +40,7 @@ class Generator:
         found = self.search(sources, searches, options.rules(self._network.config))
         return [answer for answers in found for answer in answers[: options.num_return_sequences]]
 
-    def search(self, sources: Sequence[Ids], searches: Sequence[Search], rules: SamplingParams) -> list[list[Answer]]:
+    def search(self, sources: Sequence[Ids], searches: Sequence[Search], rules: Rules) -> list[list[Answer]]:
         """Each search's answers, best first. Those of one source are next to each other."""
         # Longest first: a source then fits where any has left, and a job that cannot fit in memory fails at once.
         waiting = sorted(range(len(searches)), key=lambda number: -len(sources[searches[number].source]))
@@ -69,9 +68,7 @@ class Generator:
             for _ in self._schedule(batch, [source], {0: search}, None).rounds():
                 yield batch.collect()(0)[0].ids
 
-    def _plan(
-        self, sources: Sequence[Ids], waiting: list[Search], rules: SamplingParams, budget: int
-    ) -> tuple[Shape, int]:
+    def _plan(self, sources: Sequence[Ids], waiting: list[Search], rules: Rules, budget: int) -> tuple[Shape, int]:
         """The widest batch for the first of these, and how many of them it is to serve."""
         network, bucket = self._network, self._network.backend.bucket
         capacity = round_up(max(search.max_tokens for search in waiting), _CAPACITY_UNIT)

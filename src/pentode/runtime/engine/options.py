@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, cast
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.ir.slots import SamplingParams
+from pentode.ir.slots import SamplingParams, candidate_count
 from pentode.runtime.models.t5.config import Config
 
 MAX_TOKENS = 16384  # of one input, and of one output
@@ -27,6 +27,12 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (Real, 1e-6, 1e6),
     "temperature": (Real, 0, 1e6),
 }
+
+
+@dataclass(frozen=True)
+class Rules:
+    num_beams: int
+    params: SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +70,11 @@ class Options:
         """Whether each returned sequence is a search of its own, rather than one beam of a shared search."""
         return self.do_sample and self.num_beams == 1
 
-    def rules(self, config: Config) -> SamplingParams:
+    def rules(self, config: Config) -> "Rules":
         """Options that have no effect are left out, so that equal searches share a plan."""
         samples, searches = self.do_sample, self.num_beams > 1
-        rules = SamplingParams(
-            end_tokens=config.end_tokens,
-            num_beams=int(self.num_beams),
+        params = SamplingParams(
+            max_new_tokens=0,
             length_penalty=float(self.length_penalty) if searches else 1.0,
             early_stopping=self.early_stopping if searches else False,
             do_sample=samples,
@@ -79,8 +84,9 @@ class Options:
             repetition_penalty=float(self.repetition_penalty),
             no_repeat_ngram_size=int(self.no_repeat_ngram_size),
         )
-        if rules.candidates > config.vocabulary:
-            most = config.vocabulary // rules.fewest_kept
+        rules = Rules(int(self.num_beams), params)
+        if candidate_count(rules.num_beams, len(config.end_tokens)) > config.vocabulary:
+            most = config.vocabulary // (1 + len(config.end_tokens))
             raise ArgumentError(f"num_beams can be at most {most}, for a vocabulary of {config.vocabulary} tokens")
         return rules
 

@@ -76,9 +76,7 @@ class EncoderPass:
         for padded, rows in zip(out, self._encoded[: sum(lengths)].split(lengths), strict=True):
             padded[: len(rows)] = rows
         total = self._encoded[: sum(lengths)].sum(dtype=torch.float32)
-        require_number(
-            float(self._backend.copy_to_host(total)())
-        )  # which waits: the next user may be on another stream
+        require_number(float(self._backend.copy_to_host(total)()))
 
 
 @dataclass(frozen=True)
