@@ -98,7 +98,7 @@ def test_stream_routes_fit_the_card_or_are_left_out(kilobytes):
 
     def limits(rows, columns, stored_as):
         weight = Matrix(rows, columns, stored_as, None)
-        routes = list(stream_routes(weight, 1024 * kilobytes))
+        routes = list(stream_routes(weight, 1024 * kilobytes, sm_count=132))
         assert all(route.shared_bytes(weight) <= 1024 * kilobytes for route in routes)
         return [route.most_rows for route in routes]
 

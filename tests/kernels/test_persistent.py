@@ -80,7 +80,6 @@ def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_pa
     random_t5(tmp_path)
     plan, ran = step_of(Rig(TWIN, 0), tmp_path)[0], []
     backend = cuda.CudaBackend(TWIN.device, Mock(architecture=90))
-    monkeypatch.setattr(cuda.persistent, "kernels", lambda *_: {1: None})
     monkeypatch.setattr(cuda.persistent, "launch", lambda *_: "persistent")
     vars(backend).update(bind=bind, lower=lambda step, _: [id(step)], _load_every_route=id, _load_both_attentions=id)
     for program in [backend.compile(plan), backend.compile(plan)] * 2:
@@ -94,7 +93,7 @@ def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
     backend = type(open_backend("cuda"))(torch.device("cuda", 0))
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
-    backend._gpu.processors *= 8  # as if the process had an eighth of the card
+    backend._gpu.sm_count *= 8  # as if the process had an eighth of the card
     random_t5(tmp_path, **SHAPES["gated"])
 
     def case(rig):

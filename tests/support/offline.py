@@ -41,7 +41,7 @@ class _Offline:
 class _Nvidia(_Offline, CudaBackend):
     def __init__(self, architecture):
         self.architecture, self.kernels = architecture, {}
-        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, processors=132, load=self._compile))
+        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, load=self._compile))
 
     def _compile(self, kernel):
         if kernel not in self.kernels:

@@ -14,7 +14,7 @@ from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Lau
 from pentode.backends.cuda.replay import record_product, replay
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_product import stream_routes
-from pentode.backends.cuda.warpgroup_product import WARPGROUP_ROUTES
+from pentode.backends.cuda.warpgroup_product import warpgroup_routes
 from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
@@ -92,23 +92,19 @@ class CudaBackend(GpuBackend):
 
     def lower_plan(self, plan: Plan, scratch: Scratch) -> list[Launch]:
         lower, gpu = super().lower_plan, self._gpu
-        if not self._runs_persistent or not (run := Run.within(plan)):
+        run = Run.within(plan) if self._runs_persistent else None
+        if not run or not (layers := persistent.launch(run, gpu.sm_count, gpu.load)):
             return lower(plan, scratch)
-        kernels = persistent.kernels(run, gpu.processors)
-        for kernel in kernels.values():  # so that no later batch size has to wait
-            gpu.load(kernel)
-        if run.slots.count not in kernels:
-            return lower(plan, scratch)
-        layers = persistent.launch(run, kernels[run.slots.count], gpu.processors)
         return [*lower(run.before, scratch), layers, *lower(run.after, scratch)]
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
-        rounds = packed_product.accepts(step)
+        rounds, sm_count = packed_product.accepts(step), self._gpu.sm_count
         if not halves.accepts(step):
             return (*packed_product.INT8_ROUTES, *ROUTES[1:]) if rounds else ROUTES
         is_small = step.weight.rows * step.weight.columns <= _SMALL_MATRIX
-        few = packed_product.INT8_ROUTES if rounds and is_small else stream_routes(step.weight, self._shared_bytes)
-        return *few, *(WARPGROUP_ROUTES if self._is_hopper else ROUTES[1:])
+        streams = stream_routes(step.weight, self._shared_bytes, sm_count)
+        few = packed_product.INT8_ROUTES if rounds and is_small else streams
+        return *few, *(warpgroup_routes(sm_count) if self._is_hopper else ROUTES[1:])
 
     def route(self, step: type) -> str:
         if step is not Linear:

@@ -53,7 +53,7 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         card = torch.cuda.get_device_properties(device)
-        self.architecture, self.processors = 10 * card.major + card.minor, card.multi_processor_count
+        self.architecture, self.sm_count = 10 * card.major + card.minor, card.multi_processor_count
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._functions: dict[Kernel, tuple[Any, int]] = {}

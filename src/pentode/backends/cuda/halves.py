@@ -11,7 +11,6 @@ from pentode.core.facts import dtype_name
 from pentode.formats import BLOCK
 from pentode.ir.plan import Linear
 
-PROCESSORS = 132  # of the cards that the routes were tuned on
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 

@@ -1,8 +1,9 @@
 """The route of a decoder's layers through persistent.cu. Their partner is a launch for each step."""
 
 import struct
+from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,13 +44,13 @@ class _Product(NamedTuple):
     rows: int  # for a warp
 
     @classmethod
-    def of(cls, step: Linear, processors: int) -> "_Product":
+    def of(cls, step: Linear, sm_count: int) -> "_Product":
         weight = step.weight
         codec = None if step.fine_input else _CODECS.get(weight.format)
-        rows = round_up(ceil_div(weight.rows, _WARPS * processors), 1 + epilogues.is_gated(step.epilogue))
+        rows = round_up(ceil_div(weight.rows, _WARPS * sm_count), 1 + epilogues.is_gated(step.epilogue))
         return cls(codec, weight.rows, weight.columns, step.norm.epsilon if step.norm else None, step.epilogue, rows)
 
-    def suits(self, slots: int, processors: int) -> bool:
+    def suits(self, slots: int, sm_count: int) -> bool:
         fits = self.features * self.depth <= _LARGEST_MATRIX and slots * next_power_of_two(self.rows) <= 32
         return self.codec is not None and self.depth % 128 == self.features % 64 == 0 and fits
 
@@ -87,8 +88,8 @@ class _Attention(NamedTuple):
         reach = -1 if step.bias is None else step.bias.shape[1] // 2
         return cls(step.kv_cache.dtype, step.heads, step.out.shape[1] // step.heads, step.new_kv is not None, reach)
 
-    def suits(self, slots: int, processors: int) -> bool:
-        return self.cache.itemsize == 2 and self.head_size in (32, 64, 128) and slots * self.heads <= processors
+    def suits(self, slots: int, sm_count: int) -> bool:
+        return self.cache.itemsize == 2 and self.head_size in (32, 64, 128) and slots * self.heads <= sm_count
 
     def stage_bytes(self, slots: int) -> int:
         return 4 * (_WARPS + 2) * (self.head_size + 2)
@@ -104,15 +105,24 @@ class _Attention(NamedTuple):
 _Kind = _Product | _Attention
 
 
-def kernels(run: Run, processors: int) -> dict[int, CudaKernel]:
-    """By the number of slots, for those that it serves."""
+def launch(run: Run, sm_count: int, load: Callable[[CudaKernel], object]) -> Launch | None:
+    """None if it declines. It loads the kernels for all numbers of slots, so that no later batch has to wait."""
     if not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in _tensors(run)):
-        return {}
-    return _kernels(_kinds(run, processors), processors)
+        return None
+    steps = [node.step for node in run.nodes]
+    kinds = tuple(_Product.of(step, sm_count) if isinstance(step, Linear) else _Attention.of(step) for step in steps)
+    kernels = _kernels(kinds, sm_count)
+    for kernel in kernels.values():
+        load(kernel)
+    if run.slots.count not in kernels:
+        return None
+    return Launch(
+        kernels[run.slots.count], (sm_count,), _arguments(run, kinds, sm_count), _WARPS, reached=_tensors(run)
+    )
 
 
-def launch(run: Run, kernel: CudaKernel, processors: int) -> Launch:
-    residual, slots, kinds = run.residual, run.slots, _kinds(run, processors)
+def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, Any]:
+    residual, slots = run.residual, run.slots
     mail = torch.zeros(run.columns, slots.count, dtype=torch.int32, device=residual.device)
     products = [node for node in run.nodes if isinstance(node.step, Linear)]
     ahead = {node.out: _ranges(later, mail) for node, later in zip(products, products[_PRODUCTS_AHEAD:], strict=False)}
@@ -120,26 +130,26 @@ def launch(run: Run, kernel: CudaKernel, processors: int) -> Launch:
     for node, kind in zip(run.nodes, kinds, strict=True):
         addresses = (0 if x is None else x.data_ptr() for x in _operands(node))
         table += _STEP.pack(*addresses, *ahead.get(node.out, [0] * 6), numbers[kind], node.input, node.second, node.out)
-    arguments = {
+    return {
         "table": torch.frombuffer(table, dtype=torch.uint8).to(residual.device),
         "count": len(run.nodes),
         "words": mail,
-        "launches": mail.new_zeros(processors),
+        "launches": mail.new_zeros(sm_count),
         **rows_of(rows=residual),
         "state": slots.state,
         "cache_indirection": slots.cache_indirection,
         "capacity": slots.capacity,
     }
-    return Launch(kernel, (processors,), arguments, _WARPS, reached=_tensors(run))
 
 
 @lru_cache(maxsize=64)
-def _kernels(kinds: tuple[_Kind, ...], processors: int) -> dict[int, CudaKernel]:
+def _kernels(kinds: tuple[_Kind, ...], sm_count: int) -> dict[int, CudaKernel]:
+    """By the number of slots, for those that it serves."""
     numbers, found = _numbered(kinds), {}
     for slots in SLOT_COUNTS:
         stage_bytes = round_up(max(kind.stage_bytes(slots) for kind in numbers), 128)
         shared_bytes = 2 * stage_bytes + len(kinds) * _STEP.size
-        if shared_bytes > HOPPER_SHARED_BYTES or not all(kind.suits(slots, processors) for kind in numbers):
+        if shared_bytes > HOPPER_SHARED_BYTES or not all(kind.suits(slots, sm_count) for kind in numbers):
             break
         defines = (
             ("TOKENS", slots),
@@ -152,11 +162,6 @@ def _kernels(kinds: tuple[_Kind, ...], processors: int) -> dict[int, CudaKernel]
         )
         found[slots] = CudaKernel("persistent.cu", "persistent", defines, shared_bytes, is_cooperative=True)
     return found
-
-
-def _kinds(run: Run, processors: int) -> tuple[_Kind, ...]:
-    steps = (node.step for node in run.nodes)
-    return tuple(_Product.of(step, processors) if isinstance(step, Linear) else _Attention.of(step) for step in steps)
 
 
 def _numbered(kinds: tuple[_Kind, ...]) -> dict[_Kind, int]:

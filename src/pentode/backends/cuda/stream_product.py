@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.halves import PROCESSORS, header_defines, last_arguments
+from pentode.backends.cuda.halves import header_defines, last_arguments
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
 from pentode.backends.triton.linear import normalized
 from pentode.core.sizes import ceil_div, round_up
@@ -54,17 +54,17 @@ class StreamProduct:
         return max(floats + factors + self.warps * _SPAN * BLOCK * ring, sums)
 
 
-def stream_routes(weight: Matrix, shared_bytes: int) -> Iterator[StreamProduct]:
+def stream_routes(weight: Matrix, shared_bytes: int, sm_count: int) -> Iterator[StreamProduct]:
     """For each limit of rows, the best that fits in so much shared memory, if any does."""
     for rows in _ROW_LIMITS:
-        fitting = (route for route in _best_first(weight, rows) if route.shared_bytes(weight) <= shared_bytes)
-        if route := next(fitting, None):
+        routes = _best_first(weight, rows, sm_count)
+        if route := next((route for route in routes if route.shared_bytes(weight) <= shared_bytes), None):
             yield route
 
 
-def _best_first(weight: Matrix, rows: int) -> Iterator[StreamProduct]:
+def _best_first(weight: Matrix, rows: int, sm_count: int) -> Iterator[StreamProduct]:
     # As many tiles as fill the fewest waves evenly, with one thread block on each processor.
-    for_each = ceil_div(weight.rows, _TILE * PROCESSORS)
+    for_each = ceil_div(weight.rows, _TILE * sm_count)
     for tiles in range(ceil_div(for_each, ceil_div(for_each, _MOST_TILES)), 0, -1):
         for warps, slots in _rings(weight, rows, tiles):
             yield StreamProduct(rows, tiles, min(warps, ceil_div(weight.columns, _SPAN * BLOCK)), slots)

@@ -1,9 +1,10 @@
 """The routes of a linear step through warpgroup_product.cu. Triton's matrix product is their partner."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.halves import PROCESSORS, PTX_TYPES, header_defines, last_arguments, planes_of
+from pentode.backends.cuda.halves import PTX_TYPES, header_defines, last_arguments, planes_of
 from pentode.backends.triton.launch import Launch, Scratch, Tiled
 from pentode.backends.triton.linear import normalized
 from pentode.core.sizes import ceil_div
@@ -11,12 +12,12 @@ from pentode.ir.plan import Linear
 
 _DEPTH = 128  # as in the source
 _SHARES = 1, 2, 3, 4, 8  # thread blocks in a cluster
-_CLUSTERED_PROCESSORS = 110  # clusters of more than two leave the others idle
 _BARRIER_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class WarpgroupProduct:
+    sm_count: int
     rows: int
     groups: int  # of four warps, each with 64 features
     stage_bytes: int  # shared memory for the ring
@@ -25,7 +26,7 @@ class WarpgroupProduct:
     step_wait: float = 0.28  # and that it leaves it to others
 
     def suits(self, step: Linear) -> bool:
-        return self is min(WARPGROUP_ROUTES, key=lambda route: route._quickest(step))
+        return self is min(warpgroup_routes(self.sm_count), key=lambda route: route._quickest(step))
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         (x, before), planes = normalized(step, scratch), planes_of(step)
@@ -56,19 +57,23 @@ class WarpgroupProduct:
 
     def _time(self, tiles: int, steps: int, shares: int) -> float:
         """Microseconds, fitted on Hopper. The thread blocks of a processor take turns to work, but wait together."""
-        turns = ceil_div(tiles * shares, PROCESSORS if shares <= 2 else _CLUSTERED_PROCESSORS)
+        usable = self.sm_count if shares <= 2 else self.sm_count * 5 // 6  # larger clusters leave 22 of 132 idle
+        turns = ceil_div(tiles * shares, usable)
         own_steps = ceil_div(steps, shares)
         work = own_steps * self.step_time + 0.012 * self.rows * self.groups
         wait = own_steps * self.step_wait + (5 if shares > 1 else 3)
         return turns * work + ceil_div(turns, self.resident) * wait
 
 
-WARPGROUP_ROUTES = (
-    WarpgroupProduct(rows=64, groups=1, stage_bytes=72 * 1024, resident=3, step_time=0.15, step_wait=0.55),
-    WarpgroupProduct(rows=128, groups=2, stage_bytes=200 * 1024, resident=1, step_time=0.52),
-    WarpgroupProduct(rows=176, groups=2, stage_bytes=220 * 1024, resident=1, step_time=0.63),
-    WarpgroupProduct(rows=256, groups=2, stage_bytes=224 * 1024, resident=1, step_time=0.92),
-)
+@cache
+def warpgroup_routes(sm_count: int) -> tuple[WarpgroupProduct, ...]:
+    route = partial(WarpgroupProduct, sm_count)
+    return (
+        route(rows=64, groups=1, stage_bytes=72 * 1024, resident=3, step_time=0.15, step_wait=0.55),
+        route(rows=128, groups=2, stage_bytes=200 * 1024, resident=1, step_time=0.52),
+        route(rows=176, groups=2, stage_bytes=220 * 1024, resident=1, step_time=0.63),
+        route(rows=256, groups=2, stage_bytes=224 * 1024, resident=1, step_time=0.92),
+    )
 
 
 def _instruction(tokens: int, kind: str) -> str:
