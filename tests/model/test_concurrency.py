@@ -15,7 +15,7 @@ from support.checkpoints import TINY, random_t5
 
 import pentode
 from pentode.backends.cpu import isa, jit
-from pentode.backends.cpu.crew import keeping_threads
+from pentode.backends.cpu.team import keeping_threads
 from pentode.backends.cpu.threads import Schedule
 
 SOURCES = [[7 + i] * (3 + 11 * i) + [1] for i in range(6)]

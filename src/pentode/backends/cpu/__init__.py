@@ -16,7 +16,6 @@ from pentode.backends.cpu.advance import advance_beams_task, advance_task
 from pentode.backends.cpu.attention import attend_batch_task, attend_task
 from pentode.backends.cpu.block_product import block_product_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
-from pentode.backends.cpu.crew import keeping_threads
 from pentode.backends.cpu.decode_attention import decode_attention_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
@@ -32,6 +31,7 @@ from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.sample import sample_task
 from pentode.backends.cpu.store_kv import store_kv_task
+from pentode.backends.cpu.team import keeping_threads
 from pentode.backends.cpu.threads import Schedule
 from pentode.backends.cpu.tiles import FloatTile, Tile
 from pentode.backends.loops import Job, Runner, dense_strides

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from pentode.backends.cpu.atomics import call_address, increment, wait_for, ways_to_rest
-from pentode.backends.cpu.crew import run_on_threads
 from pentode.backends.cpu.ir import I8, Value, Variable, loop, repeat_while, share
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
 from pentode.backends.cpu.quota import thread_count
+from pentode.backends.cpu.team import run_on_threads
 from pentode.core.sizes import round_up
 
 # Python sees Ctrl-C only between regions, so a region ends after about this much work.

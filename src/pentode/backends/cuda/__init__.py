@@ -10,10 +10,10 @@ from torch import Tensor
 from pentode.backends.base import Program
 from pentode.backends.cuda import block_product, halves, packed_product, persistent
 from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
-from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Launcher, Replay
-from pentode.backends.cuda.replay import record_product, replay
+from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Graph, Launcher
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_product import stream_routes
+from pentode.backends.cuda.tapes import record_product, replay
 from pentode.backends.cuda.warpgroup_product import warpgroup_routes
 from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
@@ -58,7 +58,7 @@ class CudaBackend(GpuBackend):
         return run
 
     def bind(self, launches: list[Launch]) -> Program:
-        return Replay(self._gpu, launches)
+        return Graph(self._gpu, launches)
 
     def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
         if (launcher := self._launchers.get(kernel)) is None:

@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from pentode.backends.cuda.compilers import CudaKernel, Kernel, binary_of, kernel_of
-from pentode.backends.cuda.replay import record_launch
+from pentode.backends.cuda.tapes import record_launch
 from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
 from pentode.backends.triton.launch import Launch, Tiled
@@ -222,7 +222,7 @@ class Chain:
             self.queue(self._gpu.stream())
 
 
-class Replay:
+class Graph:
     """Queues a plan on PyTorch's current stream: kernel by kernel the first time, and after that as one CUDA graph."""
 
     def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
