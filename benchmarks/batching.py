@@ -1,7 +1,7 @@
 """Many inputs of mixed length with natural endings: flan-t5-base in q8_0, beside a rival at its best batching.
 
-On a CPU the rival is CTranslate2 in int8, and the run saves each row's lengths in the folder. On a GPU it is
-transformers in bfloat16, the weights are random, and both sides write those lengths.
+On a CPU the rival is CTranslate2 in int8, and the run saves each row's lengths in the folder. On a GPU the rivals
+are CTranslate2 and transformers in bfloat16, the weights are random, and every side writes those lengths.
 """
 
 import argparse
@@ -9,12 +9,13 @@ import json
 import random
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
-from conversions import ctranslate2_models
-from gpu import random_flan_t5
+from conversions import ctranslate2_models, ctranslate2_translators
+from gpu import random_flan_t5, report
 from workloads import MODEL, print_table, time_in_turns, workload
 
 import pentode
@@ -85,35 +86,74 @@ def on_cpu(options):
 
 
 class EndAfter(transformers.StoppingCriteria):
-    def __init__(self, lengths):
-        self._lengths = torch.tensor(lengths, device="cuda")
+    def __init__(self, lengths, device):
+        self._lengths = torch.tensor(lengths, device=device)
 
     def __call__(self, written, scores, **_):
         return written.shape[1] > self._lengths  # with the start token
+
+
+def with_lengths(model, sources, lengths):
+    """Have Pentode write so many tokens for each source, and return the lengths of its answers."""
+    # `generate` has one limit for all rows, so this goes in just below it.
+    searches = [Search(index, length, length, (0,)) for index, length in enumerate(lengths)]
+    rules = Options().rules(model._network.config)
+    return [len(found[0].ids) for found in model._generator.search(sources, searches, rules)]
+
+
+def transformers_runner(model, sources, lengths):
+    """It takes the rows in a batch. Sources of like length share one."""
+    order = sorted(range(len(sources)), key=lambda row: len(sources[row]))
+
+    def run(size):
+        for rows in (order[first : first + size] for first in range(0, len(order), size)):
+            ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sources[row]) for row in rows], True).to(model.device)
+            ending = transformers.StoppingCriteriaList([EndAfter([lengths[row] for row in rows], model.device)])
+            limits = {"min_new_tokens": MOST_TOKENS, "max_new_tokens": MOST_TOKENS, "stopping_criteria": ending}
+            model.generate(ids, attention_mask=ids != 0, **limits).tolist()
+
+    return run
+
+
+def ctranslate2_runner(translator, sources, lengths, vocabulary):
+    """It takes the rows in a batch. CTranslate2 sorts the sources itself, and drops a row from its batch as it ends.
+
+    It has no limit for each row, and a callback would charge it a Python call for each token. So all of an answer but
+    its last token is a forced prefix, which it decodes step by step as any other, and every token ends an answer.
+    """
+    pieces, endings = [list(map(str, source)) for source in sources], list(map(str, reversed(range(vocabulary))))
+    prefixes = [endings[:1] * (length - 1) for length in lengths]  # it searches `endings` in order, at every step
+    limits = {"min_decoding_length": 0, "max_decoding_length": MOST_TOKENS, "max_input_length": 0}
+
+    def run(size):
+        answers = translator.translate_batch(
+            pieces, prefixes, beam_size=1, max_batch_size=size, end_token=endings, return_end_token=True, **limits
+        )
+        assert [len(answer.hypotheses[0]) for answer in answers] == lengths
+
+    return run
 
 
 def on_gpu(options):
     source_lengths, lengths = json.loads((options.folder / "lengths.json").read_text())
     sources = workload(source_lengths, 0).sources
     with tempfile.TemporaryDirectory() as folder:
-        rival, model = random_flan_t5(folder), pentode.load(folder, quant="q8_0")
-    # `generate` has one limit for all rows, so this goes in just below it.
-    searches = [Search(index, length, length, (0,)) for index, length in enumerate(lengths)]
-    rules, order = Options().rules(model._network.config), sorted(range(len(sources)), key=source_lengths.__getitem__)
+        stock, model = random_flan_t5(folder), pentode.load(folder, quant="q8_0")
+        (translator,) = ctranslate2_translators(folder, stock.device.type, ["bfloat16"]).values()
 
     def ours():
-        assert [len(found[0].ids) for found in model._generator.search(sources, searches, rules)] == lengths
+        assert with_lengths(model, sources, lengths) == lengths
 
-    def theirs(size):
-        for rows in (order[first : first + size] for first in range(0, len(order), size)):
-            ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sources[row]) for row in rows], True).cuda()
-            ending = transformers.StoppingCriteriaList([EndAfter([lengths[row] for row in rows])])
-            limits = {"min_new_tokens": MOST_TOKENS, "max_new_tokens": MOST_TOKENS, "stopping_criteria": ending}
-            rival.generate(ids, attention_mask=ids != 0, **limits).tolist()
+    def at_its_best(runner, sizes):
+        return partial(runner, quickest(runner, sizes))
 
-    best = quickest(theirs, [2048, 1024, 512])
-    times = time_in_turns({"transformers bf16": lambda: theirs(best), "Pentode q8_0": ours}, options.rounds)
-    print_table(f"{len(sources)} rows", times, "transformers bf16")
+    rivals = {
+        "CTranslate2 bfloat16": at_its_best(
+            ctranslate2_runner(translator, sources, lengths, stock.config.vocab_size), [2048, 1024, 512, 256]
+        ),
+        "transformers bf16": at_its_best(transformers_runner(stock, sources, lengths), [2048, 1024, 512]),
+    }
+    report(f"{len(sources)} rows", rivals, {"Pentode q8_0": ours}, options.rounds)
 
 
 def main(arguments=None):

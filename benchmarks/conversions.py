@@ -88,6 +88,24 @@ def ctranslate2_models(folder, precision):
     return convert(name, TransformersConverter), convert(f"{name}-encoder", EncoderConverter)
 
 
+def ctranslate2_translators(checkpoint, device, compute_types):
+    """One for each compute type, from a T5 checkpoint that has no tokenizer. Token 7 is spelt "7"."""
+    import ctranslate2
+    import tokenizers
+    import transformers
+
+    class Converter(ctranslate2.converters.TransformersConverter):
+        def load_tokenizer(self, *_, **__):
+            size = transformers.AutoConfig.from_pretrained(checkpoint).vocab_size
+            numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(size)}, "2"))
+            special = {"pad_token": "0", "eos_token": "1", "unk_token": "2"}
+            return transformers.PreTrainedTokenizerFast(tokenizer_object=numbers, **special)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        converted = Converter(str(checkpoint)).convert(f"{scratch}/model")
+        return {kind: ctranslate2.Translator(converted, device, compute_type=kind) for kind in compute_types}
+
+
 def gguf_file(folder, mix):
     """`mix` is a name that llama-quantize takes, such as "Q4_0", or else the path of a file that is ready."""
     if mix.endswith(".gguf"):

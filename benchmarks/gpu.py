@@ -1,16 +1,21 @@
-"""Pentode beside transformers, compiled with a static cache, on a GPU. Random weights in Flan-T5's shapes."""
+"""Pentode on a GPU beside CTranslate2 and compiled transformers, with random weights in Flan-T5's shapes.
+
+CTranslate2's wheel loads libcublas.so.12. Beside a PyTorch built for CUDA 13, put that library on LD_LIBRARY_PATH, or
+a link of that name to libcublas.so.13.
+"""
 
 import argparse
 import tempfile
 import time
+from importlib import metadata
 
 import torch
 import transformers
+from conversions import ctranslate2_translators
 from workloads import WORKLOADS, pentode_runner, print_table, shortfall, time_in_turns, workload
 
 import pentode
 
-RIVAL = "transformers bf16, compiled"
 SHAPES = {
     "base": {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12},
     "xl": {"d_model": 2048, "d_ff": 5120, "num_heads": 32, "num_layers": 24},
@@ -41,44 +46,74 @@ def error(model, sources, answers):
     return shortfall(torch.cat([logits(*pair) for pair in zip(sources, answers, strict=True)]), answers)
 
 
-def rival_runner(model, work):
-    ids = torch.tensor(work.sources, device="cuda")
+def transformers_runner(model, work):
+    ids = torch.tensor(work.sources, device=model.device)
     options = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens, "cache_implementation": "static"}
     return lambda: model.generate(ids, **options)[:, 1:].tolist()
 
 
-def check(rival, work, runners):
-    errors = {name: round(error(rival, work.sources[:4], run()[:4]), 3) for name, run in runners.items()}
+def ctranslate2_runner(translator, work, beams=1):
+    sources = [list(map(str, source)) for source in work.sources]
+    limits = {"min_decoding_length": work.new_tokens, "max_decoding_length": work.new_tokens, "max_input_length": 0}
+
+    def run():
+        answers = [answer.hypotheses[0] for answer in translator.translate_batch(sources, beam_size=beams, **limits)]
+        assert [len(answer) for answer in answers] == [work.new_tokens] * len(sources)
+        return answers
+
+    return run
+
+
+def wrong_sides(reference, work, runners):
+    answers = {name: [list(map(int, answer)) for answer in run()[:4]] for name, run in runners.items()}
+    errors = {name: round(error(reference, work.sources[:4], ids), 3) for name, ids in answers.items()}
     print(f"\nshortfalls: {errors}")
-    assert max(errors.values()) < ROUNDED
+    return {name for name, value in errors.items() if not value < ROUNDED}
+
+
+def report(title, rivals, ours, rounds):
+    """Each rival is the baseline of a table of its own."""
+    times = time_in_turns(rivals | ours, rounds)
+    for baseline in rivals or [next(iter(ours))]:
+        print_table(title, {name: times[name] for name in [baseline, *ours]}, baseline)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SHAPES, default="base")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 64])
-    parser.add_argument("--alone", action="store_true", help="do not time transformers, which compiles for minutes")
+    parser.add_argument("--no-transformers", action="store_true", help="do not time it: it compiles for minutes")
+    parser.add_argument("--ctranslate2", nargs="*", default=["bfloat16", "int8_bfloat16"], help="its compute types")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    packages = ["torch", "transformers", *(["ctranslate2"] if arguments.ctranslate2 else [])]
+    print(torch.cuda.get_device_name(), *(f"{name} {metadata.version(name)}" for name in packages), sep=", ")
 
+    translators, wrong = {}, set()
     with tempfile.TemporaryDirectory() as folder:
-        rival = random_flan_t5(folder, arguments.size)
+        reference = random_flan_t5(folder, arguments.size)
         models = {f"pentode {quant or 'bf16'}": pentode.load(folder, quant=quant) for quant in ("q4_0", "q8_0", None)}
+        if arguments.ctranslate2:
+            translators = ctranslate2_translators(folder, reference.device.type, arguments.ctranslate2)
     start = time.perf_counter()
     pentode_runner(models["pentode q4_0"], WORKLOADS["A"])()
     print(f"first q4_0 call, with any compiling: {time.perf_counter() - start:.1f} s")
 
+    def sides(work, beams=1):
+        rivals = {f"CTranslate2 {kind}": ctranslate2_runner(one, work, beams) for kind, one in translators.items()}
+        return rivals, {name: pentode_runner(model, work, num_beams=beams) for name, model in models.items()}
+
     for batch in arguments.batches:
-        work = workload([128] * batch, 64)
-        runners = {} if arguments.alone else {RIVAL: rival_runner(rival, work)}
-        runners |= {name: pentode_runner(model, work) for name, model in models.items()}
-        check(rival, work, runners)  # the rival compiles, and records its graphs on the next call
+        rivals, ours = sides(work := workload([128] * batch, 64))
+        if not arguments.no_transformers:
+            rivals["transformers bf16, compiled"] = transformers_runner(reference, work)
+        wrong |= wrong_sides(reference, work, rivals | ours)  # transformers compiles, and records on the next call
+        report(f"{arguments.size}, batch {batch}, 128 tokens in and 64 out", rivals, ours, arguments.rounds)
         if batch % 4 == 0:
-            inputs = workload([128] * (batch // 4), 64)
-            runners[f"q4_0, {batch // 4} x 4 beams"] = pentode_runner(models["pentode q4_0"], inputs, num_beams=4)
-        times = time_in_turns(runners, arguments.rounds)
-        print_table(f"{arguments.size}, batch {batch}, 128 tokens in and 64 out", times, next(iter(runners)))
+            rivals, ours = sides(workload([128] * (batch // 4), 64), beams=4)
+            report(f"{arguments.size}, batch {batch // 4} with 4 beams", rivals, ours, arguments.rounds)
+    if wrong:
+        raise SystemExit(f"These gave wrong answers, so their times mean nothing: {', '.join(sorted(wrong))}")
 
 
 if __name__ == "__main__":
