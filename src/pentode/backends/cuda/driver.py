@@ -1,11 +1,14 @@
-"""Load, launch and capture kernels through the CUDA driver. Triton's and NVRTC's kernels take the same path."""
+"""Load, launch and capture kernels through the CUDA driver.
+
+Every kernel, Triton's or NVRTC's, is launched by a `_Call`. A graph captures those calls, and a tape records them.
+"""
 
 import ctypes
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +18,11 @@ from torch import Tensor
 
 from pentode.backends.cuda.compilers import CudaKernel, Kernel, binary_of, kernel_of
 from pentode.backends.cuda.tapes import record_launch
-from pentode.backends.tape import Address, Recording, active
+from pentode.backends.tape import Address, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
 from pentode.backends.triton.launch import Launch, Tiled
 
-_C_TYPES = {"i32": ctypes.c_int32, "fp32": ctypes.c_float}  # the others have 64 bits
+_ADDRESS, _INTEGER, _FLOAT = ctypes.c_uint64, ctypes.c_int64, ctypes.c_float  # a 32-bit integer is the low half
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory without waiting for the device
 _ANY_ADDRESS = 2**32  # for a tensor that has none yet
@@ -94,34 +97,6 @@ class Gpu:
         return table
 
 
-class Launcher:
-    """Queues a formula's kernel on PyTorch's current stream, with a new size and new numbers each time."""
-
-    def __init__(self, gpu: Gpu, kernel: TritonKernel) -> None:
-        self._gpu, self._threads = gpu, 32 * kernel.warps
-        self._function, self._shared_bytes = gpu.load(kernel)
-        fields = [
-            (name, _C_TYPES.get(kind, ctypes.c_int64)) for name, kind, _ in kernel.signature if kind != "constexpr"
-        ]
-        self._converters = [_converter(name, kind) for name, kind in fields]
-        fields += [("scratch", ctypes.c_int64), ("profile", ctypes.c_int64)]  # Triton's own, unused
-        layout = type("Arguments", (ctypes.Structure,), {"_fields_": fields})
-        self._arguments, self._lock = layout(), threading.Lock()
-        addresses = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name, _ in fields]
-        self._addresses = (ctypes.c_void_p * len(fields))(*addresses)
-
-    def __call__(self, programs: int, values: Sequence[float]) -> None:
-        shape = programs, 1, 1, self._threads, 1, 1, self._shared_bytes
-        if active.recording is not None:
-            words = [convert(x) for convert, x in zip(self._converters, values, strict=False)]
-            return record_launch(active.recording, self._gpu, self._function, shape, [*words, 0, 0])
-        with self._lock, self._gpu:
-            self._arguments.__init__(*values)
-            addresses = ctypes.addressof(self._addresses)
-            _checked(driver.cuLaunchKernel(self._function, *shape, self._gpu.stream(), addresses, 0))
-        return None
-
-
 class _TensorMap:
     """The copy engine's description of a matrix. The driver reads it when a launch is queued."""
 
@@ -144,82 +119,110 @@ class _TensorMap:
         )
         self.address = self._map.getPtr()
 
-    def aim(self, address: int) -> None:
+    def move_to(self, address: int) -> None:
         _checked(driver.cuTensorMapReplaceAddress(self._map, address))
 
 
-class _BoundLaunch:
-    def __init__(self, gpu: Gpu, launch: Launch, follows_ours: bool) -> None:
-        kernel, self._arguments = kernel_of(launch)
-        self._function, shared_bytes = gpu.load(kernel)
-        self._reached = launch.reached
-        self._words = (ctypes.c_int64 * len(self._arguments))(*map(_word, self._arguments))
-        addresses = [ctypes.addressof(self._words) + 8 * place for place in range(len(self._words))]
-        self.aims: list[Callable[[int], None]] = []  # each takes a new address for one of the tensors
-        for place, argument in enumerate(self._arguments):
-            if isinstance(argument, Tensor):
-                self.aims.append(partial(self._words.__setitem__, place))
-            elif isinstance(argument, Tiled):
-                with gpu:
-                    tensor_map = _TensorMap(argument)
-                addresses[place] = tensor_map.address
-                self.aims.append(tensor_map.aim)
-        self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
+class _Call:
+    """A loaded kernel, its configuration, and arguments that stay in place from one launch to the next."""
 
-        self._is_plain = launch.cluster == 1 and not any(isinstance(x, Tiled) for x in self._arguments)
-        self._shape = *(*launch.grid, 1, 1)[:3], 32 * launch.warps, 1, 1, shared_bytes
-        self._config = config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = self._shape[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._shape[3:6]
-        config.sharedMemBytes = shared_bytes
-        attributes = []
-        if overlaps(gpu.architecture) and _may_start_early(kernel, follows_ours):
-            attributes.append(early := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
-            early.value.programmaticStreamSerializationAllowed = 1
+    def __init__(self, gpu: Gpu, kernel: Kernel, kinds: tuple[Any, ...], warps: int) -> None:
+        self._gpu, self.config = gpu, driver.CUlaunchConfig()
+        self._function, self.config.sharedMemBytes = gpu.load(kernel)
+        self.config.gridDimX = self.config.gridDimY = self.config.gridDimZ = 1
+        self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = 32 * warps, 1, 1
         self._is_cooperative = isinstance(kernel, CudaKernel) and kernel.is_cooperative
-        if self._is_cooperative:
-            attributes.append(together := _attribute("COOPERATIVE"))
-            together.value.cooperative = 1
-        if launch.cluster > 1:
-            attributes.append(cluster := _attribute("CLUSTER_DIMENSION"))
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, launch.cluster
-        if attributes:
-            config.attrs, config.numAttrs = attributes, len(attributes)
+        layout = _layout(kinds)
+        self.arguments = layout()
+        pointers = [ctypes.addressof(self.arguments) + getattr(layout, name).offset for name, _ in layout._fields_]
+        self.pointers = (ctypes.c_void_p * len(pointers))(*pointers)
 
     def queue(self, stream: Any) -> None:
-        self._config.hStream = stream
-        result = driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._addresses), 0)
-        _checked(result, self._is_cooperative)
+        config = self.config
+        if active.recording is None:
+            config.hStream = stream
+            result = driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self.pointers), 0)
+            _checked(result, self._is_cooperative)
+        else:
+            shape = config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, 1, 1, config.sharedMemBytes
+            words = [_word(getattr(self.arguments, name), kind) for name, kind in self.arguments._fields_]
+            record_launch(active.recording, self._gpu, self._function, shape, words)
 
-    def record(self, recording: Recording, gpu: Gpu, addresses: Iterator[int]) -> None:
-        assert self._is_plain, "a tape takes no cluster and no tensor map"
-        words = [Address(next(addresses)) if isinstance(x, Tensor) else _word(x) for x in self._arguments]
-        record_launch(recording, gpu, self._function, self._shape, words)
+
+class Launcher:
+    """Queues a formula's kernel on PyTorch's current stream, with a new grid and new arguments each time."""
+
+    def __init__(self, gpu: Gpu, kernel: TritonKernel) -> None:
+        kinds = [
+            _ADDRESS if name.endswith("_address") else _FLOAT if kind == "fp32" else _INTEGER
+            for name, kind, _ in kernel.signature
+        ]
+        self._gpu, self._lock = gpu, threading.Lock()
+        self._call = _Call(gpu, kernel, (*kinds, _INTEGER, _INTEGER), kernel.warps)  # Triton's two unused pointers
+
+    def __call__(self, programs: int, values: Sequence[float]) -> None:
+        call = self._call
+        with self._lock, self._gpu:
+            call.config.gridDimX = programs
+            call.arguments.__init__(*values)
+            call.queue(self._gpu.stream())
 
 
 class Chain:
     """Launches in a row. The first awaits all earlier work, so the others may at once read what that wrote."""
 
     def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
-        self._gpu = gpu
-        self._launches = [_BoundLaunch(gpu, launch, follows_ours=index > 0) for index, launch in enumerate(launches)]
-        self._aims = [aim for launch in self._launches for aim in launch.aims]
+        self._gpu, self._launches = gpu, launches  # which keep their tensors alive
+        self._movers: list[Callable[[int], None]] = []  # each takes a new address for one of the tensors
+        self._fits_tape = True
+        self._calls = [self._bind(launch, follows_ours=index > 0) for index, launch in enumerate(launches)]
 
     def queue(self, stream: Any) -> None:
-        for launch in self._launches:
-            launch.queue(stream)
+        for call in self._calls:
+            call.queue(stream)
 
     def queue_at(self, addresses: list[int]) -> None:
         """On PyTorch's current stream, with the launches' tensors moved to these addresses."""
-        if active.recording is not None:
-            remaining = iter(addresses)
-            for launch in self._launches:
-                launch.record(active.recording, self._gpu, remaining)
-            return
+        assert self._fits_tape or active.recording is None, "a tape takes no cluster and no tensor map"
         with self._gpu:
-            for aim, address in zip(self._aims, addresses, strict=True):
-                aim(address)
+            for move, address in zip(self._movers, addresses, strict=True):
+                move(address)
             self.queue(self._gpu.stream())
+
+    def _bind(self, launch: Launch, follows_ours: bool) -> _Call:
+        kernel, values = kernel_of(launch)
+        kinds = tuple(
+            _ADDRESS if isinstance(x, Tensor) else _FLOAT if isinstance(x, float) else _INTEGER for x in values
+        )
+        call = _Call(self._gpu, kernel, kinds, launch.warps)
+        for place, value in enumerate(values):
+            assign = partial(setattr, call.arguments, call.arguments._fields_[place][0])
+            if isinstance(value, Tensor):
+                assign(value.data_ptr())
+                self._movers.append(assign)
+            elif isinstance(value, Tiled):
+                with self._gpu:
+                    tensor_map = _TensorMap(value)
+                call.pointers[place], self._fits_tape = tensor_map.address, False
+                self._movers.append(tensor_map.move_to)
+            elif value is not None:
+                assign(value)
+
+        config, attributes = call.config, []
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*launch.grid, 1, 1)[:3]
+        if overlaps(self._gpu.architecture) and _may_start_early(kernel, follows_ours):
+            attributes.append(early := _attribute("PROGRAMMATIC_STREAM_SERIALIZATION"))
+            early.value.programmaticStreamSerializationAllowed = 1
+        if isinstance(kernel, CudaKernel) and kernel.is_cooperative:
+            attributes.append(together := _attribute("COOPERATIVE"))
+            together.value.cooperative = 1
+        if launch.cluster > 1:
+            attributes.append(cluster := _attribute("CLUSTER_DIMENSION"))
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, launch.cluster
+            self._fits_tape = False
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        return call
 
 
 class Graph:
@@ -271,17 +274,14 @@ def _attribute(name: str) -> Any:
     return attribute
 
 
-def _converter(name: str, kind: Any) -> Callable[[Any], int]:
-    """From the value of a formula's parameter to its word."""
-    if name.endswith("_address"):
-        return Address
-    return (lambda number: _word(float(number))) if kind is ctypes.c_float else int
+@cache
+def _layout(kinds: tuple[Any, ...]) -> Any:
+    fields = [(f"argument{place}", kind) for place, kind in enumerate(kinds)]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
-def _word(argument: Tensor | Tiled | float | None) -> int:
-    """An argument in the low bytes of 64 bits."""
-    if isinstance(argument, Tensor):
-        return argument.data_ptr()
-    if isinstance(argument, float):
+def _word(argument: Any, kind: Any) -> int:
+    """For a tape: an argument in the low bytes of 64 bits."""
+    if kind is _FLOAT:
         return int.from_bytes(struct.pack("<f", argument), "little")
-    return argument if isinstance(argument, int) else 0
+    return Address(argument) if kind is _ADDRESS else int(argument)

@@ -1,0 +1,54 @@
+"""What reaches the CUDA driver, which is a mock, from a launch and from a recording of it."""
+
+import ctypes
+import struct
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+
+from pentode.backends.cuda import driver
+from pentode.backends.cuda.compilers import CudaKernel
+from pentode.backends.tape import Address, Recording, active
+from pentode.backends.triton.compiler import TritonKernel
+from pentode.backends.triton.launch import Launch
+
+ADDRESS = 2**40
+
+
+def by_chain(gpu):
+    arguments = {"x": torch.empty(1), "count": -3, "scale": 0.5, "absent": None, "last": 0}
+    driver.Chain(gpu, [Launch(CudaKernel("", "", ()), (7,), arguments, warps=2)]).queue_at([ADDRESS])
+
+
+def by_launcher(gpu):
+    signature = ("x_address", "i64", False), ("count", "i32", False), ("scale", "fp32", False)
+    driver.Launcher(gpu, TritonKernel(None, signature, warps=2, stages=1))(7, [ADDRESS, -3, 0.5])
+
+
+@pytest.mark.parametrize("queue", [by_chain, by_launcher])
+def test_a_launch_and_its_recording_have_the_same_grid_and_arguments(monkeypatch, queue):
+    gpu, seen = MagicMock(architecture=90, load=lambda kernel: ("function", 96), stream=lambda: 5), []
+
+    def launch(config, function, pointers, _):
+        grid = config.gridDimX, config.gridDimY, config.gridDimZ
+        block = config.blockDimX, config.blockDimY, config.blockDimZ
+        kinds = ctypes.c_int64, ctypes.c_int32, ctypes.c_float, ctypes.c_int64, ctypes.c_int64
+        values = [
+            kind.from_address(x).value
+            for kind, x in zip(kinds, (ctypes.c_void_p * 5).from_address(pointers), strict=True)
+        ]
+        seen.append((int(config.hStream), function, (*grid, *block, config.sharedMemBytes), values))
+        return (0,)
+
+    monkeypatch.setattr(driver.driver, "cuLaunchKernelEx", launch)
+    monkeypatch.setattr(driver, "record_launch", lambda recording, gpu, *call: seen.append(call))
+    queue(gpu)
+    monkeypatch.setattr(active, "recording", Recording())
+    queue(gpu)
+    shape, (half,) = (7, 1, 1, 64, 1, 1, 96), struct.unpack("i", struct.pack("f", 0.5))
+    assert seen == [(5, "function", shape, [ADDRESS, -3, 0.5, 0, 0]), ("function", shape, [ADDRESS, -3, half, 0, 0])]
+    assert [type(word) for word in seen[1][-1]] == [Address, int, int, int, int]
