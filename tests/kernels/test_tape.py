@@ -1,6 +1,7 @@
 """A tape's bookkeeping, with C's own memory functions in place of a GPU's launches."""
 
 import ctypes
+import functools
 
 import pytest
 import torch
@@ -64,3 +65,45 @@ def test_failures_are_raised(monkeypatch):
         Tape(shuffled, 0, [x, None, x], failure)([x.data_ptr()] * 2)
     with pytest.raises(pentode.PentodeError, match="share a device"):
         Tape(shuffled, 1, [x, None, x.to("meta")], failure)
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [
+        ("add", lambda x, scratch, out: x + 1),
+        ("cat", lambda x, scratch, out: torch.cat([KEPT, x])),
+        ("contiguous", lambda x, scratch, out: x.view(2, 2).T.contiguous()),
+        ("zero_", lambda x, scratch, out: scratch[:1].zero_()),
+        ("__setitem__", lambda x, scratch, out: out.__setitem__(0, 1)),
+        ("neg", lambda x, scratch, out: torch.neg(KEPT, out=out[:2])),
+        ("relu", lambda x, scratch, out: torch.nn.functional.relu(out, inplace=True)),
+        ("item", lambda x, scratch, out: scratch[0].item()),
+        ("ones", lambda x, scratch, out: note(out, torch.ones(4))),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_an_operator_that_a_replay_would_leave_out_raises(name, operator):
+    def copy(_, x):
+        scratch, out = torch.empty_like(x), x.new_empty(4)
+        note(scratch, x)
+        note(out, scratch)
+        operator(x, scratch, out)
+        return [out]
+
+    with pytest.raises(RuntimeError, match=f"uses PyTorch's {name},"):
+        Tape(copy, None, [torch.zeros(4)], failure)
+    assert active.recording is None
+
+
+def test_a_pass_may_take_views_and_fill_a_cache_with_operators():
+    cached = functools.cache(lambda: torch.arange(2.0) * 3 + 1)
+
+    def join(_, x):
+        out = x.new_empty(len(x) + 2)
+        head, tail = out.split([len(x), 2])
+        note(head, x.view(2, -1).T.transpose(0, 1).flatten().contiguous().to(x.dtype))
+        note(tail, cached())
+        return [out]
+
+    x = torch.arange(4.0)
+    assert Tape(join, None, [x], failure)([x.data_ptr()])[0].tolist() == [0, 1, 2, 3, 1, 4]

@@ -5,6 +5,7 @@ a model, and its tensors come from PyTorch's allocator and go back to it as usua
 """
 
 import ctypes
+import re
 import threading
 import weakref
 from bisect import bisect_right
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pentode.core.errors import DeviceError
 from pentode.core.sizes import round_up
@@ -24,22 +26,39 @@ Tensors = Sequence[Any]  # each is a tensor or None
 Pass = Callable[..., Tensors]
 
 _ALIGNMENT = 256  # of scratch memory
+# Functions that write or read a tensor's values, though they return no new tensor.
+_USES_VALUES = re.compile(r"[^_]_$|^__(i|setitem|bool|float|array)|^(item|tolist|numpy|equal|allclose)$")
 
 
 class Address(int):
     """Inside a tensor that the recording holds."""
 
 
-class Recording:
-    """While one is active on a thread, the backend launches nothing there, and notes its calls instead."""
+class Recording(TorchFunctionMode):
+    """While one is active on a thread, the backend launches nothing there, and notes its calls instead.
+
+    It also notes the memory that PyTorch's operators use. As a dispatch mode, it would send formulas the slow way.
+    """
 
     def __init__(self) -> None:
         self.storages: dict[int, torch.UntypedStorage] = {}  # held, so that no address is used twice
         self.calls: list[tuple[Any, Sequence[Any]]] = []
+        self.operators = weakref.WeakKeyDictionary[torch.UntypedStorage, str]()  # one that used each storage
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result, name = function(*args, **kwargs), function.__name__
+        if name == "__get__" or "empty" in name:  # an attribute, or an allocation
+            return result
+        made, is_in_place = _storages([result]), kwargs.get("inplace") or kwargs.get("out") is not None
+        if (uses_values := is_in_place or _USES_VALUES.search(name)) or made:
+            given = _storages([*args, *kwargs.values()])
+            if uses_values or not made <= given:  # and so it is no view
+                self.operators.update(dict.fromkeys(given | made, name))
+        return result
 
     def hold(self, tensors: Iterable[Any]) -> None:
-        storages = (x.untyped_storage() for x in tensors if isinstance(x, Tensor))
-        self.storages.update((storage.data_ptr(), storage) for storage in storages)
+        self.storages.update((storage.data_ptr(), storage) for storage in _storages(tensors))
 
     def call(self, function: Any, *arguments: Any) -> None:
         """Each argument is for ctypes, or an `Address`, or a list of words to be passed as a pointer to each."""
@@ -65,7 +84,8 @@ class Tape:
         stand_ins = [None if x is None else torch.empty_like(x) for x in tensors]
         active.recording = recording = Recording()
         try:
-            results = function(settings, *stand_ins)
+            with recording:
+                results = function(settings, *stand_ins)
         finally:
             active.recording = None
         assert all(x is None or (x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()) for x in results)
@@ -90,6 +110,7 @@ class Tape:
         """From where each storage starts, to which of a replay's bases it will follow, and by how far."""
         places = {x.data_ptr(): (owner, 0) for owner, x in enumerate(owned)}
         others = [(start, x.nbytes(), weakref.ref(x)) for start, x in recording.storages.items() if start not in places]
+        operators = {start: recording.operators.get(x) for start, x in recording.storages.items()}
         recording.storages.clear()
         self._scratch_bytes, self._constants = 0, []
         for start, nbytes, reference in others:
@@ -99,6 +120,9 @@ class Tape:
             else:  # it has outlived the pass, so a cache holds it
                 places[start] = len(owned) + 1, start
                 self._constants.append(storage)
+                del operators[start]  # it needs to be filled only once
+        if name := next(filter(None, operators.values()), None):
+            raise RuntimeError(f"a recorded pass uses PyTorch's {name}, which a replay would leave out")
         return places
 
     def _lay_out_calls(self, calls: list[tuple[Any, Sequence[Any]]], places: dict[int, tuple[int, int]]) -> None:
@@ -126,6 +150,12 @@ class Tape:
                 assert 0 <= word - start <= self._sizes[start], "a call has an address that the recording does not hold"
                 moves.append((index, owner, offset + word - start))
         self._moving, self._owners, self._offsets = np.array(moves, np.int64).T.copy()
+
+
+def _storages(values: Iterable[Any]) -> set[torch.UntypedStorage]:
+    """Of the tensors among these, and in their lists and tuples."""
+    flat = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
+    return {x.untyped_storage() for x in flat if isinstance(x, Tensor)}
 
 
 def _maker(x: Tensor) -> Callable[[], Tensor]:
