@@ -18,9 +18,10 @@ _NAP_MICROSECONDS = 100
 _YIELD_HINT = 1
 
 
-def increment(counter: Pointer) -> Value:
+def increment(counter: Pointer, amount: Value | None = None) -> Value:
     """Returns the count before."""
-    return Value(builder().atomic_rmw("add", _word(counter), constant(1, I64).ref, "acq_rel"), I64)
+    amount = constant(1, I64) if amount is None else amount
+    return Value(builder().atomic_rmw("add", _word(counter), amount.ref, "acq_rel"), I64)
 
 
 def exchange(counter: Pointer, count: Value) -> Value:

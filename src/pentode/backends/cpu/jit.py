@@ -34,7 +34,6 @@ class Chunk:
 
     index: Value
     scratch: Pointer
-    words: Pointer  # the run-time arguments, where they lie
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Variant:
                     word, used = words + used, used + 1 + kind.is_pointer
                     pointer = kind.is_pointer
                     arguments[name] = Pointer.at(word[0], kind.dtype, word[1]) if pointer else word.view(kind.dtype)[0]
-            self.function(Chunk(Value(function.args[1], I64), Pointer(function.args[2], I8), words), **arguments)
+            self.function(Chunk(Value(function.args[1], I64), Pointer(function.args[2], I8)), **arguments)
         return str(module)
 
 

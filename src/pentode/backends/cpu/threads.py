@@ -5,6 +5,7 @@ number of threads: one that loses its core while it waits holds up nobody.
 """
 
 import ctypes
+import struct
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import cache
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from pentode.backends.cpu.atomics import call_address, increment, wait_for, ways_to_rest
-from pentode.backends.cpu.ir import I8, Value, Variable, loop, repeat_while, share
+from pentode.backends.cpu.ir import I8, I64, Value, Variable, loop, minimum, repeat_while
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
@@ -24,6 +25,8 @@ from pentode.core.sizes import round_up
 # Python sees Ctrl-C only between regions, so a region ends after about this much work.
 _REGION_MULTIPLY_ADDS = 2**35
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)  # a null pointer is index 0
+_ARGUMENTS = struct.Struct("10q")  # of `work`, in which a pointer is an address and a stride
+_ARGUMENT_BYTES = round_up(_ARGUMENTS.size, CACHE_LINE)
 
 
 class _Column(IntEnum):
@@ -45,67 +48,45 @@ class _Counter(IntEnum):
 
 
 @kernel
-def work(chunk: Chunk, table: Pointer, tasks: Value, counters: Pointer, scratch: Pointer, rests: Pointer) -> None:
+def work(
+    chunk: Chunk, table: Pointer, tasks: Value, rests: Pointer, counters: Pointer, scratch: Pointer, per_ticket: Value
+) -> None:
     own_scratch = scratch.row(increment(counters.row(_Counter.THREADS)))
     task = Variable(0)
     with repeat_while(lambda: task.value < tasks):
         row, done = table.row(task.value), counters.row(_Counter.DONE)
         wait_for(done, row[_Column.CHUNKS_BEFORE], rests)
-        _take_chunks(row, counters.row(task.value + _Counter.TICKETS), done, own_scratch)
+        _take_chunks(row, per_ticket, counters.row(task.value + _Counter.TICKETS), done, own_scratch)
         task.value += row[_Column.LINKS]
 
 
-def _take_chunks(row: Pointer, tickets: Pointer, done: Pointer, scratch: Pointer) -> None:
-    ticket = Variable(increment(tickets))
-    with repeat_while(lambda: ticket.value < row[_Column.CHUNKS]):
-        for link in loop(0, row[_Column.LINKS]):
-            own = row.row(link)
-            call_address(own[_Column.FUNCTION], (own + _Column.WORDS).address, ticket.value.ref, scratch.address)
-        increment(done)
-        ticket.value = increment(tickets)
-
-
-@kernel
-def deal(chunk: Chunk, function: Value, words: Value, scratch: Value, count: Value, run: Value, ticket: Value) -> None:
-    """Share out one task's chunks, in runs. The last argument's own word is the counter."""
-    counter = chunk.words + 5
-    taken = Variable(increment(counter))
-    with repeat_while(lambda: taken.value * run < count):
-        for index in share(taken.value, run, count):
-            call_address(function, words.ref, index.ref, scratch.ref)
-        taken.value = increment(counter)
+def _take_chunks(row: Pointer, per_ticket: Value, tickets: Pointer, done: Pointer, scratch: Pointer) -> None:
+    first = Variable(increment(tickets, per_ticket))
+    with repeat_while(lambda: first.value < row[_Column.CHUNKS]):
+        end = minimum(first.value + per_ticket, row[_Column.CHUNKS])
+        for index in loop(first.value, end):
+            for link in loop(0, row[_Column.LINKS]):
+                own = row.row(link)
+                call_address(own[_Column.FUNCTION], (own + _Column.WORDS).address, index.ref, scratch.address)
+        increment(done, end - first.value)
+        first.value = increment(tickets, per_ticket)
 
 
 class Schedule:
-    """Tasks, compiled and tabled. It owns its counters and scratch, so only one thread may run it at a time."""
+    """Tasks, compiled and tabled. It owns its scratch, so only one thread may run it at a time."""
 
     def __init__(self, tasks: list[Task], isa: Isa, threads: int) -> None:
         self.threads, self._tasks = threads, tasks
-        self._counters = np.zeros((_Counter.TICKETS + len(tasks), CACHE_LINE // 8), np.int64)
-        scratch_bytes = round_up(max((task.scratch_bytes for task in tasks), default=0), CACHE_LINE)
-        scratch = torch.empty(threads, scratch_bytes, dtype=I8, device="cpu")
-        self._regions = []
-        self._addresses: list[tuple[np.ndarray, int]] = []  # where the tables hold those of the tasks' tensors
-        for region in _regions(tasks):
-            table = _table(region, isa)
-            for row, task in zip(table[:, _Column.WORDS :], region, strict=True):
-                self._addresses += [(row, word) for word in task.tensors]
-            worker = work.task(
-                threads,
-                table=torch.from_numpy(table),
-                tasks=len(region),
-                counters=torch.from_numpy(self._counters),
-                scratch=scratch,
-                rests=ways_to_rest(),
-            )
-            # All threads or one: asked for some of them, OpenMP stops the others and later starts them again.
-            team = threads if any(task.chunks > 1 for task in region) else 1
-            self._regions.append((address_of(worker.variant, isa), worker.packed_words(), team, worker))
+        self._scratch_bytes = round_up(max((task.scratch_bytes for task in tasks), default=0), CACHE_LINE)
+        self._scratch = torch.empty(threads, self._scratch_bytes, dtype=I8, device="cpu")
+        self._regions = [_Region(some, isa) for some in _regions(tasks)]
+        rows = (row for region in self._regions for row in region.table[:, _Column.WORDS :])
+        # Where the tables hold the addresses of the tasks' tensors.
+        self._addresses = [(row, word) for row, task in zip(rows, tasks, strict=True) for word in task.tensors]
 
     def run(self) -> None:
-        for function, words, team, _ in self._regions:
-            self._counters.fill(0)
-            run_on_threads(function, words, team)
+        for region in self._regions:
+            region.run(self.threads, self._scratch.data_ptr(), self._scratch_bytes)
 
     def run_at(self, addresses: list[int]) -> None:
         """With the tasks' tensors moved to these addresses."""
@@ -118,23 +99,40 @@ class Standalone:
     """A task that only reads its scratch, which each caller brings. It is quick to call, and from any thread."""
 
     def __init__(self, task: Task, isa: Isa) -> None:
-        self._task, self._address = task, address_of(task.variant, isa)
-        self._entry, self._words = _ENTRY(self._address), task.packed_words()
-        self._dealer = _dealer(isa) if task.chunks > 1 else 0
+        self._task, self._entry, self._words = task, _ENTRY(address_of(task.variant, isa)), task.packed_words()
+        self._region = _Region([task], isa) if task.chunks > 1 else None
 
     def run(self, scratch: bytes) -> None:
-        if not self._dealer:
+        if not self._region:
             self._entry(self._words, None, scratch)
             return
-        threads, count = thread_count(), self._task.chunks
-        run = max(1, min(count // (8 * threads), 64))  # long ones keep two threads out of one new huge page
-        words, shared = ctypes.addressof(self._words), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch))
-        run_on_threads(self._dealer, (ctypes.c_int64 * 6)(self._address, words, shared, count, run, 0), threads)
+        threads, address = thread_count(), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch)).value
+        # Long runs of chunks keep two threads out of one new huge page.
+        self._region.run(threads, address, 0, per_ticket=max(1, min(self._task.chunks // (8 * threads), 64)))
+
+
+class _Region:
+    """A table of tasks. Each run has counters of its own, so runs on different threads may overlap."""
+
+    def __init__(self, tasks: list[Task], isa: Isa) -> None:
+        self.table, self._function = _table(tasks, isa), _worker(isa)
+        # All threads or one: asked for some of them, OpenMP stops the others and later starts them again.
+        self._is_parallel = any(task.chunks > 1 for task in tasks)
+        self._frame = ctypes.c_int64 * ((_ARGUMENT_BYTES + (_Counter.TICKETS + len(tasks)) * CACHE_LINE) // 8)
+        self._fixed = self.table.ctypes.data, self.table.shape[1], len(tasks), ways_to_rest().data_ptr(), 1
+
+    def run(self, threads: int, scratch: int, scratch_stride: int, per_ticket: int = 1) -> None:
+        frame = self._frame()  # the arguments, and then the counters
+        counters = ctypes.addressof(frame) + _ARGUMENT_BYTES
+        _ARGUMENTS.pack_into(frame, 0, *self._fixed, counters, CACHE_LINE // 8, scratch, scratch_stride, per_ticket)
+        run_on_threads(self._function, frame, threads if self._is_parallel else 1)
 
 
 @cache
-def _dealer(isa: Isa) -> int:
-    return address_of(deal.task(0, function=0, words=0, scratch=0, count=0, run=0, ticket=0).variant, isa)
+def _worker(isa: Isa) -> int:
+    words, scratch = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (I64, I8))
+    task = work.task(0, table=words, tasks=0, rests=words, counters=words, scratch=scratch, per_ticket=0)
+    return address_of(task.variant, isa)
 
 
 def _regions(tasks: list[Task]) -> Iterator[list[Task]]:
