@@ -1,6 +1,7 @@
 """Products on Intel's matrix units, which are emulated where the processor lacks them."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,13 +9,13 @@ from support.amx import amx_backend
 from support.checkpoints import random_t5
 from support.formats import READ_ONLY
 from support.products import ROLES, check, linear_case
-from support.rig import Rig, assert_close, rounding, with_twin
+from support.rig import Rig, assert_close, extended, rounding, with_twin
 
 from pentode.backends.cpu import amx_linear, jit
 from pentode.backends.cpu.amx_linear import FEWEST_ROWS
 from pentode.bench import peaks
 from pentode.formats import INT8, Q4_0, Q8_0, format_name
-from pentode.ir.plan import Linear
+from pentode.ir.plan import Linear, Norm
 from pentode.runtime.load import load_on
 
 BF16 = torch.bfloat16
@@ -40,6 +41,13 @@ def test_only_many_rows_that_may_be_rounded_take_them(backend):
     assert takes_amx(backend, FEWEST_ROWS, BF16, BF16)
     assert not takes_amx(backend, FEWEST_ROWS - 1, Q4_0)
     assert not any(takes_amx(backend, 100, stored_as) for stored_as in (torch.float32, torch.float16, BF16))
+
+
+def test_a_step_with_a_field_that_they_lack_is_declined(backend):
+    rig = Rig(backend, seed=0)
+    step = Linear(rig.normal(40, 64), rig.matrix(rig.normal(8, 64), Q4_0), rig.normal(40, 8), Norm(rig.normal(64), 0.1))
+    steps = extended(step, None), extended(step, 1), replace(step, norm=extended(step.norm, 1))
+    assert list(map(amx_linear.accepts, steps)) == [True, False, False]
 
 
 @pytest.mark.parametrize("role", ROLES)

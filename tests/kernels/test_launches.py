@@ -1,20 +1,27 @@
-"""What reaches the CUDA driver, which is a mock, from a launch and from a recording of it."""
+"""What the NVIDIA backend sends to the driver, which is a mock."""
 
 import ctypes
 import struct
+from dataclasses import replace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
+from support.backends import TWIN
+from support.rig import Rig, extended
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from pentode.backends.cuda import driver
+from pentode.backends.cuda import CudaBackend, driver
 from pentode.backends.cuda.compilers import CudaKernel
+from pentode.backends.cuda.packed_product import INT8_ROUTES
 from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel
 from pentode.backends.triton.launch import Launch
+from pentode.backends.triton.linear import ROUTES
+from pentode.formats import Q4_0
+from pentode.ir.plan import Linear, Norm
 
 ADDRESS = 2**40
 
@@ -52,3 +59,14 @@ def test_a_launch_and_its_recording_have_the_same_grid_and_arguments(monkeypatch
     shape, (half,) = (7, 1, 1, 64, 1, 1, 96), struct.unpack("i", struct.pack("f", 0.5))
     assert seen == [(5, "function", shape, [ADDRESS, -3, 0.5, 0, 0]), ("function", shape, [ADDRESS, -3, half, 0, 0])]
     assert [type(word) for word in seen[1][-1]] == [Address, int, int, int, int]
+
+
+def test_a_matmul_with_a_field_that_the_cuda_kernels_lack_is_left_to_triton():
+    rig, backend = Rig(TWIN, seed=0), CudaBackend(TWIN.device, MagicMock(architecture=90, sm_count=132))
+    weight, norm = rig.matrix(rig.normal(8, 64), Q4_0), Norm(rig.normal(64), 0.1)
+    step = Linear(rig.normal(1, 64), weight, rig.normal(1, 8), norm, precision=torch.bfloat16)
+    assert backend.routes(extended(step, None)) == backend.routes(step) != ROUTES
+    assert backend.routes(extended(step, 1)) == ROUTES
+    # The other routes hand the whole norm to a launch of its own.
+    assert set(backend.routes(replace(step, norm=extended(norm, 1)))).isdisjoint(INT8_ROUTES)
+    assert set(backend.routes(step)) >= set(INT8_ROUTES)

@@ -1,5 +1,7 @@
 """Build the same step for a backend and for its twin, run both, and compare."""
 
+from dataclasses import make_dataclass
+
 import torch
 
 from pentode.ir.plan import Spans
@@ -78,6 +80,13 @@ def with_twin(backend, case, seed=0):
     """`case(rig)` runs some steps and returns a list of tensors. Pair each with the twin's."""
     ours, twins = case(Rig(backend, seed)), case(Rig(TWIN, seed))
     return [(got.cpu(), wanted) for got, wanted in zip(ours, twins, strict=True)]
+
+
+def extended(part, value):
+    """A step or its norm, with one more field, which no kernel knows and which is None by default."""
+    return make_dataclass("Extended", [("novelty", object, None)], bases=(type(part),), frozen=True)(
+        **vars(part), novelty=value
+    )
 
 
 def whole_codes(rows, depth, random=None):

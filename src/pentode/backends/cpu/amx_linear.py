@@ -13,6 +13,7 @@ from pentode.backends.cpu.linear import finish, input_arguments, output_width, p
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, local
+from pentode.backends.fields import uses_only
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK
 from pentode.formula import Formula
@@ -27,6 +28,10 @@ _FETCH_BYTES = 4096
 
 def accepts(step: Linear) -> bool:
     """With enough rows."""
+    if not uses_only(step, "x weight out norm epilogue precision fine_input") or not uses_only(
+        step.norm, "weight epsilon"
+    ):
+        return False
     return step.weight.has_integer_codes or step.weight.format == step.precision == BF16
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cuda.epilogues import epilogue_defines
+from pentode.backends.fields import uses_only
 from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
 from pentode.formats import BLOCK
@@ -15,6 +16,8 @@ PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def accepts(step: Linear) -> bool:
+    if not uses_only(step, "x weight out norm epilogue precision fine_input"):  # a norm is a launch of its own
+        return False
     if not step.weight.has_integer_codes or planes_of(step).low_bits < 4:
         return False
     return step.precision in PTX_TYPES if step.norm else step.x.dtype in PTX_TYPES and step.is_aligned

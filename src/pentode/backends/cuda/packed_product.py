@@ -6,6 +6,7 @@ import torch
 
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.epilogues import epilogue_defines
+from pentode.backends.fields import uses_only
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
@@ -78,4 +79,8 @@ INT8_ROUTES = (
 
 
 def accepts(step: Linear) -> bool:
+    if not uses_only(step, "x weight out norm epilogue precision fine_input") or not uses_only(
+        step.norm, "weight epsilon"
+    ):
+        return False
     return step.may_round_input and step.is_aligned and step.weight.format in PACKED_FORMATS.values()

@@ -11,6 +11,7 @@ from torch import Tensor
 from pentode.backends.cuda.compilers import HOPPER_SHARED_BYTES, CudaKernel
 from pentode.backends.cuda.epilogues import function_body
 from pentode.backends.cuda.runs import Node, Run
+from pentode.backends.fields import uses_only
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, next_power_of_two, round_up
@@ -107,18 +108,22 @@ _Kind = _Product | _Attention
 
 def launch(run: Run, sm_count: int, load: Callable[[CudaKernel], object]) -> Launch | None:
     """None if it declines. It loads the kernels for all numbers of slots, so that no later batch has to wait."""
-    if not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in _tensors(run)):
+    steps, tensors = [node.step for node in run.nodes], _tensors(run)
+    if not all(map(_is_known, steps)) or not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors):
         return None
-    steps = [node.step for node in run.nodes]
     kinds = tuple(_Product.of(step, sm_count) if isinstance(step, Linear) else _Attention.of(step) for step in steps)
     kernels = _kernels(kinds, sm_count)
     for kernel in kernels.values():
         load(kernel)
     if run.slots.count not in kernels:
         return None
-    return Launch(
-        kernels[run.slots.count], (sm_count,), _arguments(run, kinds, sm_count), _WARPS, reached=_tensors(run)
-    )
+    return Launch(kernels[run.slots.count], (sm_count,), _arguments(run, kinds, sm_count), _WARPS, reached=tensors)
+
+
+def _is_known(step: Linear | DecodeAttention) -> bool:
+    if isinstance(step, DecodeAttention):
+        return uses_only(step, "queries kv_cache out heads slots new_kv bias")
+    return uses_only(step, "x weight out norm epilogue precision fine_input") and uses_only(step.norm, "weight epsilon")
 
 
 def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, Any]:
