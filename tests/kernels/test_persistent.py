@@ -7,7 +7,8 @@ import pytest
 import torch
 from support.backends import TWIN, open_backend
 from support.checkpoints import random_t5
-from support.rig import Rig, assert_close, with_twin
+from support.rig import Rig, extended
+from support.tolerances import SMALL_TERMS, ExactTwin, RoundingTwin, assert_as_precise, sensitive_t5
 
 from pentode.formats import FORMATS
 from pentode.ir.plan import DecodeAttention, Embed, Linear
@@ -20,6 +21,16 @@ SHAPES = {
     "narrow": {"d_model": 128, "d_kv": 32, "num_heads": 4, "d_ff": 384},
     "deep": {"d_model": 2304, "d_kv": 128, "num_heads": 2, "d_ff": 5248, "num_layers": 1},
 }
+STATES = [
+    {"positions": [0], "source_length": [1]},
+    {"positions": [300, 63], "source_start": [650, 1], "source_length": [50, 649]},
+    {"positions": [7, 128], "source_length": [9, 128], "done": [1, 0]},
+]
+PRECISIONS = pytest.mark.parametrize(
+    ("quant", "dtype"),
+    [("q4_0", torch.bfloat16), ("q8_0", torch.float16), (None, torch.bfloat16), (None, torch.float16)],
+    ids=str,
+)
 
 
 def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fields):
@@ -64,6 +75,24 @@ def test_there_is_no_run_if_anything_else_enters_or_leaves(plan):
     assert Run.within([step for step in plan if isinstance(step, Linear)]) is None
 
 
+@pytest.mark.parametrize("part", ["linear", "norm", "attention"])
+def test_a_step_with_a_field_that_the_kernel_lacks_is_declined(tmp_path, part):
+    pytest.importorskip("cuda.bindings")
+    pytest.importorskip("triton")
+    from pentode.backends.cuda import persistent, runs
+
+    random_t5(tmp_path, **SHAPES["narrow"])
+    plan = step_of(Rig(TWIN, 0), tmp_path, dtype=torch.bfloat16)[0]
+    index = [type(step) for step in plan].index(DecodeAttention if part == "attention" else Linear)
+    step = plan[index]
+
+    def is_taken(value):
+        plan[index] = replace(step, norm=extended(step.norm, value)) if part == "norm" else extended(step, value)
+        return persistent.launch(runs.Run.within(plan), 132, load=id) is not None
+
+    assert [is_taken(value) for value in (None, 0.0, torch.zeros(2))] == [True, False, False]
+
+
 def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_path, monkeypatch, caplog):
     pytest.importorskip("cuda.bindings")
     pytest.importorskip("triton")
@@ -89,55 +118,65 @@ def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_pa
     assert "a launch for each step" in line
 
 
-def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
-    backend = type(open_backend("cuda"))(torch.device("cuda", 0))
+def hopper():
+    backend = open_backend("cuda")
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper card")
+    return backend
+
+
+def decode(backend, folder, quant, dtype):
+    """From each of the states, four steps' logits and all that they change in the KV cache."""
+    results = []
+    for state in STATES:
+        plan, slots, (logits, caches) = step_of(Rig(backend, 0), folder, quant, dtype, **state)
+        program, before, seen = backend.compile(plan), caches.clone(), []
+        for _ in range(4):  # queued, and then replayed with each epoch bit
+            program()
+            seen.append(logits[slots.state[:, Field.DONE] == 0])
+            slots.state[:, Field.POSITION] += 1
+            slots.state[:, Field.TOKEN] += 1
+        results.append((torch.cat(seen), caches * (caches != before).any(-1, keepdim=True)))
+    return results
+
+
+def twins(*arguments):
+    return decode(RoundingTwin(), *arguments), decode(ExactTwin(), *arguments)
+
+
+def check(results, rounded, exact):
+    for state in zip(results, rounded, exact, strict=True):
+        for tensors in zip(*state, strict=True):
+            assert_as_precise(*tensors)
+
+
+def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
+    backend = type(hopper())(torch.device("cuda", 0))
     backend._gpu.sm_count *= 8  # as if the process had an eighth of the card
-    random_t5(tmp_path, **SHAPES["gated"])
-
-    def case(rig):
-        plan, _, (logits, caches) = step_of(rig, tmp_path, "q8_0", torch.float16, [7], source_length=[9])
-        program = rig.backend.compile(plan)
-        return [*(program() or logits.clone() for _ in range(3)), caches.float()]
-
-    for got, wanted in with_twin(backend, case):
-        assert_close(got, wanted, 0.08)
+    sensitive_t5(tmp_path, **SHAPES["gated"])
+    arguments = tmp_path, "q8_0", torch.float16
+    check(decode(backend, *arguments), *twins(*arguments))
     assert sum("COOPERATIVE_LAUNCH_TOO_LARGE" in line for line in caplog.messages) == 1
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@PRECISIONS
+def test_steps_on_cuda_match_the_twin(tmp_path, monkeypatch, shape, quant, dtype):
+    backend = hopper()
+    monkeypatch.setattr(backend, "bind", bind := Mock(wraps=backend.bind))
+    sensitive_t5(tmp_path, **SHAPES[shape])
+    check(decode(backend, tmp_path, quant, dtype), *twins(tmp_path, quant, dtype))
+    entries = [[getattr(launch.kernel, "entry", "") for launch in call.args[0]] for call in bind.call_args_list]
+    assert [own.count("persistent") for own in entries] == [1] * len(STATES)
+
+
 @pytest.mark.parametrize(
-    ("quant", "dtype"),
-    [("q4_0", torch.bfloat16), ("q8_0", torch.float16), (None, torch.bfloat16), (None, torch.float16)],
-    ids=str,
+    "shape", ["narrow", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("gated", "deep"))]
 )
-def test_steps_on_cuda_match_the_twin(tmp_path, shape, quant, dtype):
-    backend = open_backend("cuda")
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper card")
-    from pentode.backends.triton.launch import Scratch
-
-    random_t5(tmp_path, **SHAPES[shape])
-    states = [
-        {"positions": [0], "source_length": [1]},
-        {"positions": [300, 63], "source_start": [650, 1], "source_length": [50, 649]},
-        {"positions": [7, 128], "source_length": [9, 128], "done": [1, 0]},
-    ]
-    for state in states:
-
-        def case(rig, state=state):
-            plan, slots, (logits, caches) = step_of(rig, tmp_path, quant, dtype, **state)
-            if rig.backend is backend:
-                launches = backend.lower_plan(plan, Scratch(backend.device))
-                assert [getattr(launch.kernel, "entry", "") for launch in launches].count("persistent") == 1
-            program, seen = rig.backend.compile(plan), []
-            for _ in range(4):  # queued, and then replayed with each stamp
-                program()
-                seen.append(logits[slots.state[:, Field.DONE] == 0])
-                slots.state[:, Field.POSITION] += 1
-                slots.state[:, Field.TOKEN] += 1
-            return [*seen, caches.float()]
-
-        for got, wanted in with_twin(backend, case):
-            assert_close(got, wanted, 0.08 if quant else 0.04)
+@PRECISIONS
+def test_the_tolerance_notices_a_small_term(tmp_path, shape, quant, dtype):
+    sensitive_t5(tmp_path, **SHAPES[shape])
+    references = twins(tmp_path, quant, dtype)
+    for term in SMALL_TERMS:
+        with pytest.raises(AssertionError, match="error is"):
+            check(decode(ExactTwin(without=term), tmp_path, quant, dtype), *references)

@@ -7,9 +7,11 @@ import pytest
 import torch
 from support.checkpoints import GOLDEN, random_t5
 from support.rig import assert_close
+from support.tolerances import SMALL_TERMS, ExactTwin, RoundingTwin, assert_as_precise, sensitive_t5
 
 import pentode
-from pentode.formats import Q8_0
+from pentode.formats import FORMATS, Q8_0
+from pentode.runtime.load import load_on
 
 ROWS = {case["model"]: case["rows"] for case in json.loads((GOLDEN / "answers.json").read_text())["cases"]}
 
@@ -20,6 +22,27 @@ def log_probabilities(model, rows):
 
 def mean_kl(reference, other):
     return float((reference.exp() * (reference - other)).sum(-1).mean())
+
+
+def twins_logits(twin, folder, quant, dtype, source, target):
+    return load_on(twin, folder, FORMATS.get(quant), dtype).logits(source, target)
+
+
+def references(*arguments):
+    return twins_logits(RoundingTwin(), *arguments), twins_logits(ExactTwin(), *arguments)
+
+
+@pytest.mark.parametrize("quant", [None, "q8_0", "q4_0"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_logits_are_as_precise_as_the_steps_allow_and_a_dropped_term_would_not_be(tmp_path, device, quant, dtype):
+    sensitive_t5(tmp_path, feed_forward_proj="gated-gelu")
+    source, target = torch.randint(2, 70, (90,)), torch.randint(2, 70, (40,))
+    rounded, exact = references(tmp_path, quant, dtype, source, target)
+    model = pentode.load(tmp_path, device=device, quant=quant, dtype=dtype)
+    assert_as_precise(model.logits(source, target), rounded, exact)
+    for term in SMALL_TERMS:
+        with pytest.raises(AssertionError, match="error is"):
+            assert_as_precise(twins_logits(ExactTwin(term), tmp_path, quant, dtype, source, target), rounded, exact)
 
 
 @pytest.mark.hub
@@ -69,7 +92,8 @@ def test_a_residual_beyond_float16(tmp_path, device, quant, tolerance):
     assert min(wanted.encoder_hidden_states[1].abs().max(), wanted.decoder_hidden_states[1].abs().max()) > 65504
 
     model = pentode.load(tmp_path, device=device, dtype=torch.float16, quant=quant)
-    assert_close(model.logits(source[0], target[0]).cpu(), wanted.logits[0], tolerance)
+    assert_close(logits := model.logits(source[0], target[0]).cpu(), wanted.logits[0], tolerance)
+    assert_as_precise(logits, *references(tmp_path, quant, torch.float16, source[0], target[0]))
     assert model.encode(source).dtype == torch.float16
     (result,) = model.generate(source, min_new_tokens=8, max_new_tokens=8)
     loss = reference(source, labels=torch.tensor([result.ids])).loss
