@@ -1,4 +1,7 @@
-"""Code for hardware that this machine may lack must at least compile."""
+"""Code for hardware that this machine may lack must at least compile.
+
+Without --exhaustive, that is one variant of each GPU kernel, for one card.
+"""
 
 import json
 import os
@@ -27,14 +30,24 @@ OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_b
 NVRTC_KERNELS = {"packed_product", "round_rows", "stream_product", "warpgroup_product"}
 
 
-def report_of(script, *arguments):
+@pytest.fixture
+def report_of(is_exhaustive):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    command = [sys.executable, Path(__file__).parents[1] / "support" / script, *arguments]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Performance Loss" not in done.stderr
-    return json.loads(done.stdout)
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | ({} if is_exhaustive else {"FIRST_VARIANTS_ONLY": "1"})
+
+    def run(script, *arguments):
+        command = [sys.executable, Path(__file__).parents[1] / "support" / script, *arguments]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "Performance Loss" not in done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 def names_that_fit(report, card):
@@ -49,8 +62,8 @@ def test_every_triton_kernel_is_listed_here():
     )
 
 
-@pytest.mark.parametrize("card", ["sm_80", "gfx942", pytest.param("gfx90a", marks=pytest.mark.exhaustive)])
-def test_operator_kernels(card):
+@pytest.mark.parametrize("card", ["sm_80", exhaustive("gfx942"), exhaustive("gfx90a")])
+def test_operator_kernels(report_of, card):
     names = names_that_fit(report_of("cross_compile_operators.py", card), card)
     assert names >= OPERATOR_KERNELS
     assert sum(name.startswith("decode_") for name in names) == 10
@@ -58,7 +71,7 @@ def test_operator_kernels(card):
     assert card == "sm_80" or not names & NVRTC_KERNELS
 
 
-def test_formula_kernels_are_wide_and_exact():
+def test_formula_kernels_are_wide_and_exact(report_of):
     report = report_of("cross_compile_formulas.py", "80", "flat", "list", "sums")
     for name in ("flat", "list", "sums"):
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= set(report[name])
@@ -67,15 +80,15 @@ def test_formula_kernels_are_wide_and_exact():
 
 
 def model_cases():
-    """Each takes most of a minute. The usual ones cover every card and format, and the least shared memory."""
-    usual = {"sm_80": ("q8_0", "none"), "sm_90": ("q4_0",), "gfx90a": ("q4_0",), "gfx942": ("none",)}
-    for card, quants in usual.items():
+    """Between them, the usual two have every kernel."""
+    usual = ("sm_90", "q4_0"), ("gfx942", "none")
+    for card in SHARED_KILOBYTES:
         for quant, dtype in ("q4_0", "bfloat16"), ("q8_0", "float16"), ("none", "float32"):
-            yield pytest.param(card, quant, dtype, marks=() if quant in quants else pytest.mark.exhaustive)
+            yield (pytest.param if (card, quant) in usual else exhaustive)(card, quant, dtype)
 
 
 @pytest.mark.parametrize(("card", "quant", "dtype"), list(model_cases()))
-def test_model_kernels(tmp_path, card, quant, dtype):
+def test_model_kernels(report_of, tmp_path, card, quant, dtype):
     shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
     random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)
     report = report_of("cross_compile.py", card, tmp_path, quant, dtype)

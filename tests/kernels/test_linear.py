@@ -19,24 +19,33 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), (203, 98, 64)]
 
 
+@pytest.fixture
+def sizes(is_brief):
+    """Triton's routes meet many rows in `test_every_gpu_route`, and a long row in the test for a bias."""
+    return [(1, 22, 288), (2, 10, 32), (19, 34, 160)] if is_brief else SIZES
+
+
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
-def test_products_are_exact_to_float32(backend, stored_as, role):
-    for size in SIZES:
+def test_products_are_exact_to_float32(backend, sizes, stored_as, role):
+    for size in sizes:
         check(backend, linear_case(size, stored_as, role, whole=True), 1e-5)
 
 
 @pytest.mark.parametrize("fine_input", [False, True], ids=["rounded", "fine"])
 @pytest.mark.parametrize("stored_as", READ_ONLY, ids=format_name)
-def test_products_in_the_formats_that_are_only_read(backend, stored_as, fine_input):
-    for rows, features, superblocks in [(1, 70, 3), (7, 34, 1), (19, 34, 2)]:
+def test_products_in_the_formats_that_are_only_read(backend, is_brief, stored_as, fine_input):
+    if is_brief and fine_input:
+        pytest.skip("Triton's kernels never round the input, so this repeats the other case")
+    shapes = [(1, 10, 3), (7, 34, 1)] if is_brief else [(1, 70, 3), (7, 34, 1), (19, 34, 2)]
+    for rows, features, superblocks in shapes:
         size = rows, features, superblocks * stored_as.values
         check(backend, linear_case(size, stored_as, "residual", whole=True, fine_input=fine_input), 1e-5)
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
-def test_rounding_the_input_costs_what_8_bits_should(backend, stored_as):
-    for size in SIZES:
+def test_rounding_the_input_costs_what_8_bits_should(backend, sizes, stored_as):
+    for size in sizes:
         check(backend, linear_case(size, stored_as, "project"), 0.015)
 
 
@@ -47,8 +56,8 @@ def test_integer_sums_are_not_biased(backend):
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)
-def test_a_fine_input_keeps_16_bits(backend, stored_as):
-    for size in SIZES:
+def test_a_fine_input_keeps_16_bits(backend, sizes, stored_as):
+    for size in sizes:
         check(backend, linear_case(size, stored_as, "project", fine_input=True), 0.015 / 256)
 
 

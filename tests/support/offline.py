@@ -1,8 +1,10 @@
 """Backends that compile what the real ones would, for cards that need not be present, and run nothing.
 
-They are for scripts: Triton cannot compile in a process that has used its interpreter.
+They are for scripts: Triton cannot compile in a process that has used its interpreter. With FIRST_VARIANTS_ONLY
+in the environment, they compile one variant of each kernel and only count the others.
 """
 
+import os
 import tempfile
 from types import SimpleNamespace
 
@@ -33,7 +35,14 @@ class _Offline:
     def upload(self, words):
         return torch.from_numpy(words)
 
-    def note(self, kernel, name, binary, shared_bytes):
+    def note(self, kernel):
+        if kernel in self.kernels:
+            return
+        name = getattr(kernel, "entry", None) or kernel.function.__name__
+        if "FIRST_VARIANTS_ONLY" in os.environ and any(name == other for other, _ in self.kernels.values()):
+            self.kernels[kernel] = name, 0
+            return
+        binary, shared_bytes = self._compile(kernel)
         assert binary.startswith(b"\x7fELF")
         self.kernels[kernel] = name, shared_bytes
 
@@ -41,12 +50,11 @@ class _Offline:
 class _Nvidia(_Offline, CudaBackend):
     def __init__(self, architecture):
         self.architecture, self.kernels = architecture, {}
-        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, load=self._compile))
+        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, load=self.note))
 
     def _compile(self, kernel):
-        if kernel not in self.kernels:
-            binary = binary_of(kernel, self.architecture)
-            self.note(kernel, binary.entry, binary.cubin, binary.shared_bytes)
+        binary = binary_of(kernel, self.architecture)
+        return binary.cubin, binary.shared_bytes
 
     def relauncher(self, launches):
         for launch in launches:
@@ -54,7 +62,7 @@ class _Nvidia(_Offline, CudaBackend):
         return lambda addresses: None
 
     def launcher(self, kernel):
-        self._compile(specialize_loop(kernel))
+        self.note(specialize_loop(kernel))
         return lambda programs, values: None
 
 
@@ -65,10 +73,12 @@ class _Amd(_Offline, RocmBackend):
         self._folder = tempfile.TemporaryDirectory()
         triton.knobs.cache.dir = self._folder.name
 
+    def _compile(self, kernel):
+        compiled = kernel.compile(self.target)
+        return compiled.kernel, compiled.metadata.shared
+
     def _queuer(self, kernel):
-        if kernel not in self.kernels:
-            compiled = kernel.compile(self.target)
-            self.note(kernel, compiled.name, compiled.kernel, compiled.metadata.shared)
+        self.note(kernel)
         return lambda grid, values: None
 
 

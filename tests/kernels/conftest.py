@@ -1,0 +1,36 @@
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """Triton's interpreter spends over half its time on two things that change no result."""
+    if torch.cuda.is_available() or not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    # It patches the language again at every call of a device function, though once for each module will do.
+    def call(self, *arguments, **keywords):
+        if self.fn.__module__ not in patched:
+            patched.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*arguments, **keywords)
+
+    patched, interpreter.InterpretedFunction.__call__ = set(), call
+    # It repeats integer arithmetic in 64 bits, for assertions that are turned off.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+
+@pytest.fixture
+def is_exhaustive(request):
+    return request.config.getoption("--exhaustive")
+
+
+@pytest.fixture
+def is_brief(backend, is_exhaustive):
+    """Whether to leave out large cases, since the backend is Triton's interpreter."""
+    return hasattr(backend, "routes") and backend.device.type == "cpu" and not is_exhaustive
