@@ -19,7 +19,7 @@ from pentode.ir.plan import Linear, Norm
 from pentode.runtime.load import load_on
 
 BF16 = torch.bfloat16
-# Rows, features, depth: a lone band, shallower or deeper than its ring; a whole band; several chunks of bands.
+# M, N, K: a lone band, shallower or deeper than its ring; a whole band; several chunks of bands.
 SIZES = [(FEWEST_ROWS, 34, 32), (19, 70, 288), (32, 64, 64), (33, 130, 96), (203, 34, 8352)]
 
 

@@ -78,7 +78,7 @@ def test_scores_beyond_the_range_of_exp(backend):
 def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
     check_slots(backend, cached, head_size, dtype)
     if hasattr(backend, "routes") and (head_size == 64 or backend.device.type != "cpu"):
-        monkeypatch.setattr("pentode.backends.triton.decode_attention._CROWD", 1)
+        monkeypatch.setattr("pentode.backends.triton.decode_attention._MANY_PROGRAMS", 1)
         check_slots(backend, cached, head_size, dtype)
 
 

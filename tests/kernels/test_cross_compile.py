@@ -23,11 +23,11 @@ from pentode.runtime.load import load_on
 # The smallest cards of compute capability 8 have 99 KB.
 SHARED_KILOBYTES = {"sm_80": 99, "sm_90": 227, "gfx90a": 64, "gfx942": 64}
 MODEL_KERNELS = {
-    *("vector_product", "matrix_product", "look_up", "normalize"),
-    *("attend", "decode_attention", "sample", "advance", "advance_beams"),
+    *("gemv", "gemm", "look_up", "normalize"),
+    *("attend", "decode_attention", "sample", "advance", "advance_beams", "store_kv"),
 }
 OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_product"}
-NVRTC_KERNELS = {"packed_product", "round_rows", "stream_product", "warpgroup_product"}
+NVRTC_KERNELS = {"int8_matmul", "round_rows", "stream_matmul", "warpgroup_matmul"}
 
 
 @pytest.fixture
@@ -96,8 +96,8 @@ def test_model_kernels(report_of, tmp_path, card, quant, dtype):
     if card.startswith("gfx") or quant == "none":
         assert names - {"encode"} == MODEL_KERNELS
     else:
-        unused = {"warpgroup_product"} if card == "sm_80" else {"matrix_product"}
-        assert names >= (MODEL_KERNELS | NVRTC_KERNELS) - {"vector_product", *unused}
+        unused = {"warpgroup_matmul"} if card == "sm_80" else {"gemm"}
+        assert names >= (MODEL_KERNELS | NVRTC_KERNELS) - {"gemv", *unused}
         assert card != "sm_80" or not names & unused
         assert ("persistent" in names) == (card == "sm_90")
     assert report["new for other sizes"] == 0
@@ -107,7 +107,7 @@ def test_model_kernels(report_of, tmp_path, card, quant, dtype):
 def test_stream_routes_fit_the_card_or_are_left_out(kilobytes):
     pytest.importorskip("triton")
     pytest.importorskip("cuda.bindings")
-    from pentode.backends.cuda.stream_product import stream_routes
+    from pentode.backends.cuda.stream_matmul import stream_routes
 
     def limits(rows, columns, stored_as):
         weight = Matrix(rows, columns, stored_as, None)

@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings")
 
 from pentode.backends.cuda import CudaBackend, driver
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.packed_product import INT8_ROUTES
+from pentode.backends.cuda.int8_matmul import INT8_ROUTES
 from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel
 from pentode.backends.triton.launch import Launch

@@ -15,7 +15,7 @@ from pentode.formula import activations, epilogues
 from pentode.ir.plan import Linear, Norm
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-# Rows, features, depth: one row, odd remainders of every tile, and many rows.
+# M, N, K: one row, odd remainders of every tile, and many rows.
 SIZES = [(1, 70, 160), (2, 34, 32), (7, 130, 96), (9, 48, 2208), (43, 66, 288), (203, 98, 64)]
 
 
@@ -38,8 +38,8 @@ def test_products_in_the_formats_that_are_only_read(backend, is_brief, stored_as
     if is_brief and fine_input:
         pytest.skip("Triton's kernels never round the input, so this repeats the other case")
     shapes = [(1, 10, 3), (7, 34, 1)] if is_brief else [(1, 70, 3), (7, 34, 1), (19, 34, 2)]
-    for rows, features, superblocks in shapes:
-        size = rows, features, superblocks * stored_as.values
+    for rows, n, superblocks in shapes:
+        size = rows, n, superblocks * stored_as.values
         check(backend, linear_case(size, stored_as, "residual", whole=True, fine_input=fine_input), 1e-5)
 
 
@@ -115,11 +115,11 @@ def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
 
 
 @pytest.mark.parametrize("stored_as", [Q4_0, Q8_0, Q5_K], ids=format_name)
-@pytest.mark.parametrize(("features", "depth"), [(4230, 1280), (9000, 2304), (34, 12544)])
-def test_few_rows_times_a_large_matrix_on_cuda(stored_as, features, depth):
+@pytest.mark.parametrize(("n", "k"), [(4230, 1280), (9000, 2304), (34, 12544)])
+def test_few_rows_times_a_large_matrix_on_cuda(stored_as, n, k):
     """The tiling follows from the matrix's shape, so small ones do not reach it."""
     for rows in 7, 16, 29:
-        case = linear_case((rows, features, depth), stored_as, "residual", BF16, BF16, fine_input=True)
+        case = linear_case((rows, n, k), stored_as, "residual", BF16, BF16, fine_input=True)
         check(open_backend("cuda"), case, rounding(BF16))
 
 

@@ -1,4 +1,4 @@
-"""Layouts, the weight quantiser, embedding and the norm."""
+"""Layouts, the weight quantizer, embedding and the norm."""
 
 import pytest
 import torch

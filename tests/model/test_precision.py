@@ -1,4 +1,4 @@
-"""What quantisation and half precision may cost."""
+"""What quantization and half precision may cost."""
 
 import json
 import os

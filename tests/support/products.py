@@ -14,14 +14,14 @@ ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_r
 
 
 def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32, whole=False, fine_input=False):
-    (rows, features, depth), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
+    (rows, n, k), (normalizes, epilogue) = size, ROLES.get(role, (True, role))
 
     def case(rig):
-        x = rig.rows(whole_codes(rows, depth, rig.random) if whole else rig.normal(rows, depth, scale=3), x_dtype)
-        weight = rig.matrix(rig.normal(features, depth, scale=depth**-0.5), stored_as)
-        norm_weight = rig.normal(depth // 2).sign().repeat_interleave(2) * 2 if whole else rig.normal(depth)
+        x = rig.rows(whole_codes(rows, k, rig.random) if whole else rig.normal(rows, k, scale=3), x_dtype)
+        weight = rig.matrix(rig.normal(n, k, scale=k**-0.5), stored_as)
+        norm_weight = rig.normal(k // 2).sign().repeat_interleave(2) * 2 if whole else rig.normal(k)
         norm = Norm(rig.place(norm_weight), 0.1) if normalizes else None
-        width = features // 2 if epilogues.is_gated(epilogue) else features
+        width = n // 2 if epilogues.is_gated(epilogue) else n
         adds = epilogues.reads_residual(epilogue)
         out = rig.rows(rig.normal(rows, width)) if adds else rig.output(rows, width, out_dtype)
         rig.run(Linear(x, weight, out, norm, epilogue, precision, fine_input))

@@ -89,16 +89,16 @@ def extended(part, value):
     )
 
 
-def whole_codes(rows, depth, random=None):
+def whole_codes(rows, k, random=None):
     """Inputs that 8-bit blocks hold exactly, so that integer products can be held to float32's tolerance."""
-    codes = torch.randint(-127, 128, (rows, depth // 32, 32), generator=random).float()
+    codes = torch.randint(-127, 128, (rows, k // 32, 32), generator=random).float()
     # AVX2 takes a larger scale unless each pair's sum is under 128, and each four pairs' magnitudes under 252.
     halves = codes.view(rows, -1, 2, 4, 2, 2)
     halves[:, :, 0, :, 0] = (halves[:, :, 0, :, 0] / 7).trunc()
     codes[..., 4:6] = torch.tensor([0, -127])
     codes[..., 1::2] = -codes[..., 1::2].copysign(codes[..., ::2])
     halves.copy_((halves * (251 / halves.abs().sum((3, 5), keepdim=True)).clamp(max=1)).trunc())
-    return (codes * 2.0 ** torch.randint(-9, -5, (rows, depth // 32, 1), generator=random)).flatten(1)
+    return (codes * 2.0 ** torch.randint(-9, -5, (rows, k // 32, 1), generator=random)).flatten(1)
 
 
 def assert_close(got, wanted, tolerance):

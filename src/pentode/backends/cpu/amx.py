@@ -3,7 +3,7 @@
 Their eight registers are 16 rows of 64 bytes. Four hold the square, and two hold each operand:
 
     inputs    [32 rows][32 columns]
-    weights   [2 halves][16 pairs of columns][16 features][2]
+    weights   [2 halves][16 pairs of columns][16 weight rows][2]
 """
 
 from collections.abc import Iterator

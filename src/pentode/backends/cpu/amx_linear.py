@@ -9,7 +9,7 @@ from pentode.backends.cpu import amx
 from pentode.backends.cpu.amx_weights import write_operand
 from pentode.backends.cpu.ir import BF16, F32, I8, Value, loop, minimum, select, share, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
-from pentode.backends.cpu.linear import finish, input_arguments, output_width, product_arguments
+from pentode.backends.cpu.linear import finish, input_arguments, matmul_arguments, output_width
 from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, local
@@ -50,7 +50,7 @@ def amx_tasks(step: Linear, layout: StoredPanels, bands: Tensor, threads: int) -
         multiply_bands.task(
             ceil_div(count, chunk_bands) * ceil_div(panels, chunk_panels),
             scratch_bytes=band_bytes,
-            **product_arguments(step),
+            **matmul_arguments(step),
             bands=bands,
             chunk_rows=chunk_bands * amx.SIDE,
             chunk_panels=chunk_panels,

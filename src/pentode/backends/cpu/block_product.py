@@ -16,9 +16,9 @@ from pentode.formula import epilogues
 
 
 def block_product_tasks(work: BlockProduct, tile: IntegerTile, threads: int) -> list[Task]:
-    (batch, rows, features), columns = work.out.shape, Q4_0.values_in(work.b.shape[2])
+    (batch, rows, n), columns = work.out.shape, Q4_0.values_in(work.b.shape[2])
     records = work.a.new_empty(records_shape(batch * rows, columns, tile), dtype=torch.int8)
-    panels, blocks = ceil_div(features, tile.panels.rows), columns // BLOCK
+    panels, blocks = ceil_div(n, tile.panels.rows), columns // BLOCK
     chunk_rows, chunk_panels = share_out(rows, records.shape[1], panels, tile, ceil_div(threads, batch))
     return [
         copy_records.task(
@@ -39,10 +39,10 @@ def block_product_tasks(work: BlockProduct, tile: IntegerTile, threads: int) -> 
             b=work.b,
             b_stride=work.b.stride(1),
             sharers=batch // len(work.b),
-            out=work.out.view(-1, features),
+            out=work.out.view(-1, n),
             rows=rows,
             blocks=blocks,
-            features=features,
+            n=n,
             chunk_rows=chunk_rows,
             chunk_panels=chunk_panels,
             tile=tile,
@@ -80,13 +80,13 @@ def multiply_blocks(
     out: Pointer,
     rows: Value,
     blocks: Value,
-    features: Value,
+    n: Value,
     chunk_rows: Value,
     chunk_panels: Value,
     tile: IntegerTile,
 ) -> None:
     width = tile.panels.rows
-    panels = (features + width - 1) // width
+    panels = (n + width - 1) // width
     across, down = (panels + chunk_panels - 1) // chunk_panels, (rows + chunk_rows - 1) // chunk_rows
     matrix, top = chunk.index // across // down, chunk.index // across % down * chunk_rows
     first_row, height = matrix * rows + top, minimum(chunk_rows, rows - top)
@@ -97,9 +97,9 @@ def multiply_blocks(
     gathered = chunk.scratch + blocks * (tile.staging.block_bytes if tile.staging else 0)
     for panel in share(chunk.index % across, chunk_panels, panels):
         first, following = panel * width, weights.row((panel + 1) * width)
-        _gather(weights.row(first), features - first, following, blocks, tile.panels, gathered)
+        _gather(weights.row(first), n - first, following, blocks, tile.panels, gathered)
         products = sweep.many_rows(gathered, following, out.row(first_row) + first, chunk.scratch)
-        finish(products, height, tile.panels, panel, epilogues.plain, out.row(first_row), features)
+        finish(products, height, tile.panels, panel, epilogues.plain, out.row(first_row), n)
 
 
 def _gather(raw: Pointer, count: Value, following: Pointer, blocks: Value, panels: Panels, into: Pointer) -> None:

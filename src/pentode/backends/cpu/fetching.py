@@ -1,4 +1,4 @@
-"""How products fetch weights ahead of their use. The best way depends on the processor's maker."""
+"""How matmuls fetch weights ahead of their use. The best way depends on the processor's maker."""
 
 from functools import cache
 from typing import NamedTuple

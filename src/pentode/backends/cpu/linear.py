@@ -52,7 +52,7 @@ def input_arguments(step: Linear) -> dict[str, Any]:
     return {"x": step.x, "norm_weight": weight, "epsilon": epsilon, "rows": rows, "columns": columns}
 
 
-def product_arguments(step: Linear) -> dict[str, Any]:
+def matmul_arguments(step: Linear) -> dict[str, Any]:
     """For a kernel that then sweeps them over the panels."""
     rows, columns = step.x.shape
     return {
@@ -86,7 +86,7 @@ def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> lis
         multiply.task(
             chunks,
             scratch_bytes=tile.staging.panel_bytes(columns) if tile.staging else 0,
-            **product_arguments(step),
+            **matmul_arguments(step),
             records=records,
             records_apart=rows if is_private else 0,
             chunk_rows=chunk_rows,
@@ -171,7 +171,7 @@ class Sweep:
             for stream in loop(0, count):
                 block = tile.panels.block(panels.row(stream), index)
                 products = self._products.row(stream * self._height)
-                # Each turn fetches a little of every stream, so that all of them are always in flight.
+                # Each iteration fetches a little of every stream, so that all of them are always in flight.
                 for line, start in product(range(0, portion, CACHE_LINE), ahead):
                     (start + index * block_bytes + stream * portion + line).prefetch(CACHE_LINE)
                 for row, height in self._tiles(4):
@@ -189,11 +189,11 @@ class Sweep:
             tile, panel = replace(tile, panels=staging), scratch
         for row, height in self._tiles(tile.height):
             sums = zero_sums(height, tile.isa.lanes, tile.sums_in_memory)
-            turn = minimum(row // tile.height, fetching(tile.isa).tiles - 1)
+            part = minimum(row // tile.height, fetching(tile.isa).tiles - 1)
             for i in range(height):
                 destination.row(row + i).prefetch(tile.panels.rows * destination.dtype.itemsize)
             for index in loop(0, self._blocks):
-                (next_panel + (turn * self._blocks + index) * portion).prefetch(portion, fetching(tile.isa).level)
+                (next_panel + (part * self._blocks + index) * portion).prefetch(portion, fetching(tile.isa).level)
                 tile.accumulate(tile.panels.block(panel, index), self._records_at(row, height, index), sums)
             self._store(sums, self._products.row(row))
         return self._products

@@ -1,7 +1,7 @@
 """Keep the pool's threads through many short runs.
 
 OpenMP's threads spin at both ends of a region. Beside a busy process two of them share a core, and each spin costs a
-whole time slice. A crew stays in one region, yields as it waits, and never waits for a thread that has not turned up.
+whole time slice. A team stays in one region, yields as it waits, and never waits for a thread that has not turned up.
 """
 
 import ctypes
@@ -22,48 +22,48 @@ from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
 from pentode.backends.cpu.pools import Worker, pool
 from pentode.backends.cpu.quota import thread_count
 
-_TURN = 2**16  # the gate counts turns in these units, and below them the threads that came in this turn
-_LAST_TURN = 2**46
+_EPOCH = 2**16  # the gate counts epochs in these units, and below them the threads that came in this epoch
+_LAST_EPOCH = 2**46
 
 
-class _Board(IntEnum):
+class _Shared(IntEnum):
     """A cache line each."""
 
-    GATE = 0  # open in odd turns
+    GATE = 0  # open in odd epochs
     LEFT = 1
     CALL = 2  # a function and its words
 
 
 @kernel
-def lead(chunk: Chunk, board: Pointer, rests: Pointer) -> None:
-    gate, left = board.row(_Board.GATE), board.row(_Board.LEFT)
-    turn = gate[0] // _TURN
+def lead(chunk: Chunk, shared: Pointer, rests: Pointer) -> None:
+    gate, left = shared.row(_Shared.GATE), shared.row(_Shared.LEFT)
+    epoch = gate[0] // _EPOCH
     left[0] = 0
-    exchange(gate, (turn + 1) * _TURN)
-    _make_call(board)
-    wait_for(left, exchange(gate, (turn + 2) * _TURN) % _TURN, rests)
+    exchange(gate, (epoch + 1) * _EPOCH)
+    _make_call(shared)
+    wait_for(left, exchange(gate, (epoch + 2) * _EPOCH) % _EPOCH, rests)
 
 
 @kernel
-def follow(chunk: Chunk, board: Pointer, rests: Pointer) -> None:
-    gate, turn = board.row(_Board.GATE), Variable(0)
-    with repeat_while(lambda: turn.value < _LAST_TURN):
-        wait_for(gate, (turn.value + 1 | 1) * _TURN, rests)
-        turn.value = increment(gate) // _TURN
-        with when((turn.value & 1).equals(1)):
-            _make_call(board)
-            increment(board.row(_Board.LEFT))
+def follow(chunk: Chunk, shared: Pointer, rests: Pointer) -> None:
+    gate, epoch = shared.row(_Shared.GATE), Variable(0)
+    with repeat_while(lambda: epoch.value < _LAST_EPOCH):
+        wait_for(gate, (epoch.value + 1 | 1) * _EPOCH, rests)
+        epoch.value = increment(gate) // _EPOCH
+        with when((epoch.value & 1).equals(1)):
+            _make_call(shared)
+            increment(shared.row(_Shared.LEFT))
 
 
-def _make_call(board: Pointer) -> None:
-    posted = board.row(_Board.CALL)
+def _make_call(shared: Pointer) -> None:
+    posted = shared.row(_Shared.CALL)
     call_address(posted[0], posted[1].ref)
 
 
-class _Crew:
+class _Team:
     def __init__(self, isa: Isa, threads: int) -> None:
         self.threads, self._isa = threads, isa
-        self._board = np.zeros((len(_Board), CACHE_LINE // 8), np.int64)
+        self._shared = np.zeros((len(_Shared), CACHE_LINE // 8), np.int64)
         address, self._words = self._bound(lead)
         self._lead = Worker(address)
 
@@ -71,19 +71,19 @@ class _Crew:
         return pool().beside(*self._bound(follow), self.threads, self._dismiss)
 
     def run(self, function: int, words: Any) -> None:
-        self._board[_Board.CALL, :2] = function, ctypes.addressof(words)
+        self._shared[_Shared.CALL, :2] = function, ctypes.addressof(words)
         self._lead(self._words)
 
     def _dismiss(self) -> None:
-        self._board[_Board.GATE, 0] = _LAST_TURN * _TURN
+        self._shared[_Shared.GATE, 0] = _LAST_EPOCH * _EPOCH
 
     def _bound(self, role: Kernel) -> tuple[int, Any]:
-        task = role.task(1, board=torch.from_numpy(self._board), rests=ways_to_rest())
+        task = role.task(1, shared=torch.from_numpy(self._shared), rests=ways_to_rest())
         return address_of(task.variant, self._isa), task.packed_words()
 
 
 class _Here(threading.local):
-    crew: _Crew | None = None
+    team: _Team | None = None
 
 
 _here = _Here()
@@ -92,21 +92,21 @@ _here = _Here()
 @contextmanager
 def keeping_threads(isa: Isa) -> Iterator[None]:
     """Meanwhile, PyTorch's own operators have only the calling thread."""
-    if _here.crew or thread_count() == 1:
+    if _here.team or thread_count() == 1:
         yield
         return
-    crew = _Crew(isa, thread_count())
+    team = _Team(isa, thread_count())
     try:
-        _here.crew = crew
-        with crew.gathered():
+        _here.team = team
+        with team.gathered():
             yield
     finally:
-        _here.crew = None
+        _here.team = None
 
 
 def run_on_threads(function: int, words: Any, threads: int) -> None:
     """On the calling thread, and at most so many in all."""
-    if (crew := _here.crew) and crew.threads == threads:
-        crew.run(function, words)
+    if (team := _here.team) and team.threads == threads:
+        team.run(function, words)
     else:
         pool().run(function, words, threads)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.cuda import block_product, halves, packed_product, persistent
+from pentode.backends.cuda import block_product, halves, int8_matmul, persistent
 from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
 from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Graph, Launcher
 from pentode.backends.cuda.runs import Run
-from pentode.backends.cuda.stream_product import stream_routes
+from pentode.backends.cuda.stream_matmul import stream_routes
 from pentode.backends.cuda.tapes import record_product, replay
-from pentode.backends.cuda.warpgroup_product import warpgroup_routes
+from pentode.backends.cuda.warpgroup_matmul import warpgroup_routes
 from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
@@ -98,12 +98,12 @@ class CudaBackend(GpuBackend):
         return [*lower(run.before, scratch), layers, *lower(run.after, scratch)]
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
-        rounds, sm_count = packed_product.accepts(step), self._gpu.sm_count
+        rounds, sm_count = int8_matmul.accepts(step), self._gpu.sm_count
         if not halves.accepts(step):
-            return (*packed_product.INT8_ROUTES, *ROUTES[1:]) if rounds else ROUTES
+            return (*int8_matmul.INT8_ROUTES, *ROUTES[1:]) if rounds else ROUTES
         is_small = step.weight.rows * step.weight.columns <= _SMALL_MATRIX
         streams = stream_routes(step.weight, self._shared_bytes, sm_count)
-        few = packed_product.INT8_ROUTES if rounds and is_small else streams
+        few = int8_matmul.INT8_ROUTES if rounds and is_small else streams
         return *few, *(warpgroup_routes(sm_count) if self._is_hopper else ROUTES[1:])
 
     def route(self, step: type) -> str:

@@ -1,4 +1,4 @@
-// Q8_1 blocks times Q4_0 blocks, both as GGML stores them. A thread block makes 16 features of 8 tokens.
+// Q8_1 blocks times Q4_0 blocks, both as GGML stores them. A thread block makes 16 weight rows of 8 tokens.
 //
 // Blocks of 18 bytes suit no load, so each warp copies a run of them to shared memory and picks them apart there.
 // Compiled with WARPS, and Word: the widest type that every row's address and length allow.
@@ -53,18 +53,18 @@ using Inputs = Staged<8, Q8_BYTES>;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
 block_product(const char* a, long long a_batch, long long a_stride, const char* b, long long b_batch,
-              long long b_stride, float* out, int tokens, int features, int blocks, int sharers) {
+              long long b_stride, float* out, int tokens, int n, int blocks, int sharers) {
   __shared__ union { struct { Weights weights; Inputs inputs; }; float sums[8][16]; } warps[WARPS];
   auto& own = warps[threadIdx.x / 32];
   const int group = threadIdx.x % 32 / 4, part = threadIdx.x % 4;
-  const unsigned down = (tokens + 7) / 8, across = (features + 15) / 16, matrix = blockIdx.x / down / across;
-  const int first_token = blockIdx.x % down * 8, first_feature = blockIdx.x / down % across * 16;
+  const unsigned down = (tokens + 7) / 8, across = (n + 15) / 16, matrix = blockIdx.x / down / across;
+  const int first_token = blockIdx.x % down * 8, first_n = blockIdx.x / down % across * 16;
   a += matrix * a_batch + first_token * a_stride;
-  b += matrix / sharers * b_batch + first_feature * b_stride;
+  b += matrix / sharers * b_batch + first_n * b_stride;
 
   float sums[4] = {};
   for (int run = threadIdx.x / 32; run * RUN < blocks; run += WARPS) {
-    const auto weights = Weights::fetch(b, b_stride, features - first_feature, run, blocks);
+    const auto weights = Weights::fetch(b, b_stride, n - first_n, run, blocks);
     const auto inputs = Inputs::fetch(a, a_stride, tokens - first_token, run, blocks);
     own.weights.take(weights);
     own.inputs.take(inputs);
@@ -85,10 +85,10 @@ block_product(const char* a, long long a_batch, long long a_stride, const char* 
   for (int j = 0; j < 4; j++) own.sums[2 * part + j % 2][group + j / 2 * 8] = sums[j];
   __syncthreads();
   const int row = threadIdx.x / 16, column = threadIdx.x % 16;
-  if (row < min(8, tokens - first_token) && column < features - first_feature) {
+  if (row < min(8, tokens - first_token) && column < n - first_n) {
     float total = 0;
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) total += warps[warp].sums[row][column];
-    out[((size_t)matrix * tokens + first_token + row) * features + first_feature + column] = total / 16;
+    out[((size_t)matrix * tokens + first_token + row) * n + first_n + column] = total / 16;
   }
 }

@@ -15,8 +15,8 @@ _WARPS = 4
 
 
 def block_product_launches(work: BlockProduct) -> list[Launch]:
-    batch, rows, features = work.out.shape
+    batch, rows, n = work.out.shape
     width = gcd(16, *(n for x in (work.a, work.b) for n in (x.data_ptr(), *x.stride()[:2], x.shape[2])))
     kernel = CudaKernel("block_product.cu", "block_product", (("Word", _WORDS[width]), ("WARPS", _WARPS)))
-    programs = batch * ceil_div(rows, 8) * ceil_div(features, 16)
+    programs = batch * ceil_div(rows, 8) * ceil_div(n, 16)
     return [Launch(kernel, (programs,), block_product_arguments(work), _WARPS)]

@@ -45,7 +45,7 @@ template <class T> __device__ void prefetch_run(const T* items, unsigned count) 
 #endif
 }
 
-// Sixteen bytes that this processor will not want again. The load stays where it is written.
+// Sixteen bytes that this SM will not want again. The load stays where it is written.
 template <class T> __device__ T load_once(const T* from) {
   static_assert(sizeof(T) == 16);
   uint4 x;
@@ -87,9 +87,9 @@ __device__ uint2 signed_nibbles(unsigned packed) {
   return {(packed << 4 & 0xF0F0F0F0u) ^ 0x80808080u, (packed & 0xF0F0F0F0u) ^ 0x80808080u};
 }
 
-// One block of 16 features times one of 8 columns, on the int8 tensor cores. A warp's lanes form 8 groups of 4 parts.
-// Group g holds column g, and features g (top) and g + 8 (bottom); its parts hold 8 values of each.
-// dots[2 * half + t] belongs to feature g + 8 * half and column 2 * part + t.
+// One block of 16 weight rows times one of 8 columns, on the int8 tensor cores. A warp is 8 groups of 4 parts.
+// Group g holds column g, and weight rows g (top) and g + 8 (bottom); its parts hold 8 values of each.
+// dots[2 * half + t] belongs to weight row g + 8 * half and column 2 * part + t.
 __device__ void multiply_block(uint2 top, uint2 bottom, uint2 column, int (&dots)[4]) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+r"(dots[0]), "+r"(dots[1]), "+r"(dots[2]), "+r"(dots[3])
@@ -97,10 +97,10 @@ __device__ void multiply_block(uint2 top, uint2 bottom, uint2 column, int (&dots
 }
 
 // The dots must have started at ROUNDER_BITS.
-__device__ void add_scaled(const int (&dots)[4], float2 feature_scales, float2 column_scales, float (&sums)[4]) {
+__device__ void add_scaled(const int (&dots)[4], float2 weight_scales, float2 column_scales, float (&sums)[4]) {
 #pragma unroll
   for (int j = 0; j < 4; j++) {
-    const float scale = (j / 2 ? feature_scales.y : feature_scales.x) * (j % 2 ? column_scales.y : column_scales.x);
+    const float scale = (j / 2 ? weight_scales.y : weight_scales.x) * (j % 2 ? column_scales.y : column_scales.x);
     sums[j] += (__int_as_float(dots[j]) - ROUNDER) * scale;
   }
 }

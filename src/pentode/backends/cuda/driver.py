@@ -98,7 +98,7 @@ class Gpu:
 
 
 class _TensorMap:
-    """The copy engine's description of a matrix. The driver reads it when a launch is queued."""
+    """TMA's description of a matrix. The driver reads it when a launch is queued."""
 
     def __init__(self, tiled: Tiled) -> None:
         x, swizzle = tiled.tensor, getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{tiled.box_bytes}B")

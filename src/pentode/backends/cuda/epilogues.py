@@ -1,4 +1,4 @@
-"""A product's epilogue as CUDA source."""
+"""A matmul's epilogue as CUDA source."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-// What the products of packed weights and 16-bit activations share: decoding, and storing the results.
+// What the matmuls of packed weights and 16-bit activations share: decoding, and storing the results.
 //
 // Compiled with these defined: Input and Output (element types), INPUT_PTX (PTX's name for an input), GATED,
 // READS_RESIDUAL, EPILOGUE (a body), and BLOCKS (in a row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of
@@ -49,8 +49,8 @@ struct Planes {
   const Floats* floats;
   const Factors* factors;
 
-  __device__ Planes(const char* weights, int features, int first_row) {
-    const size_t all = (size_t)features * BLOCKS, before = (size_t)first_row * BLOCKS;
+  __device__ Planes(const char* weights, int n, int first_row) {
+    const size_t all = (size_t)n * BLOCKS, before = (size_t)first_row * BLOCKS;
     const auto* all_floats = reinterpret_cast<const Floats*>(weights + all * 4 * BITS);
     lows = reinterpret_cast<const uint4*>(weights) + before * PIECES;
     highs = reinterpret_cast<const Highs*>(weights + all * 4 * LOW_BITS) + before;
@@ -79,7 +79,7 @@ struct Pair {
     return result;
   }
 
-  // Ampere has no plain product of bfloat16.
+  // Ampere has no plain multiply of bfloat16.
   __device__ Pair operator*(Pair factor) const { return fma(factor, Pair{0x80008000}); }
 
   __device__ Pair twice(int half) const {
@@ -158,7 +158,7 @@ __device__ unsigned above_nibble(unsigned bits, int start) { return start < 4 ? 
 
 __device__ float epilogue(float first, float second) { EPILOGUE }
 
-// Four adjacent products make one run of the output, which may be cut short or lie off its boundary.
+// Four adjacent sums make one run of the output, which may be cut short or lie off its boundary.
 constexpr int RUN = GATED ? 2 : 4;
 struct alignas(RUN * sizeof(Output)) Run { Output at[RUN]; };
 
@@ -173,8 +173,8 @@ struct Outlet {
 
   Outlet() = default;
 
-  __device__ Outlet(Output* row, int first_feature, int features)
-      : out(row + first_feature / 4 * RUN), count((features - first_feature) / (4 / RUN)),
+  __device__ Outlet(Output* row, int first_n, int n)
+      : out(row + first_n / 4 * RUN), count((n - first_n) / (4 / RUN)),
         is_whole(count >= RUN && reinterpret_cast<size_t>(out) % sizeof(Run) == 0) {
     if (READS_RESIDUAL && is_whole) run = *reinterpret_cast<const Run*>(out);
   }

@@ -51,7 +51,7 @@ def last_arguments(step: Linear) -> dict[str, Any]:
     return {
         "weights": step.weight.data,
         "tokens": len(step.x),
-        "features": step.weight.rows,
+        "n": step.weight.rows,
         "out": step.out,
         "out_stride": step.out.stride(0),
     }

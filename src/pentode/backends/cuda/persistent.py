@@ -22,7 +22,7 @@ from pentode.ir.slots import Field
 
 SLOT_COUNTS = 1, 2  # with four it gains under 5%
 _LARGEST_MATRIX = 2**25  # past this, reading the weights takes all the time anyway
-_PRODUCTS_AHEAD = 2  # by which weights are fetched into L2
+_GEMVS_AHEAD = 2  # by which weights are fetched into L2
 _MOST_PREFETCHED = 2**22  # bytes of a matrix
 
 # As in the source.
@@ -36,35 +36,35 @@ _CODECS: dict[Format, str] = {
 }
 
 
-class _Product(NamedTuple):
+class _Gemv(NamedTuple):
     codec: str | None
-    features: int
-    depth: int
+    n: int
+    k: int
     epsilon: float | None  # if it normalises
     epilogue: Formula
     rows: int  # for a warp
 
     @classmethod
-    def of(cls, step: Linear, sm_count: int) -> "_Product":
+    def of(cls, step: Linear, sm_count: int) -> "_Gemv":
         weight = step.weight
         codec = None if step.fine_input else _CODECS.get(weight.format)
         rows = round_up(ceil_div(weight.rows, _WARPS * sm_count), 1 + epilogues.is_gated(step.epilogue))
         return cls(codec, weight.rows, weight.columns, step.norm.epsilon if step.norm else None, step.epilogue, rows)
 
     def suits(self, slots: int, sm_count: int) -> bool:
-        fits = self.features * self.depth <= _LARGEST_MATRIX and slots * next_power_of_two(self.rows) <= 32
-        return self.codec is not None and self.depth % 128 == self.features % 64 == 0 and fits
+        fits = self.n * self.k <= _LARGEST_MATRIX and slots * next_power_of_two(self.rows) <= 32
+        return self.codec is not None and self.k % 128 == self.n % 64 == 0 and fits
 
     def stage_bytes(self, slots: int) -> int:
-        return slots * self.depth * 33 // 8  # at most a float for each input, and their sums of squares
+        return slots * self.k * 33 // 8  # at most a float for each input, and their sums of squares
 
     def call(self, name: str) -> str:
-        return f"multiply<{name}>(turn, residual)"
+        return f"multiply<{name}>(ctx, residual)"
 
     def members(self) -> str:
         constants = _constants(
-            FEATURES=self.features,
-            DEPTH=self.depth,
+            N=self.n,
+            K=self.k,
             ROWS=self.rows,
             PADDED_ROWS=next_power_of_two(self.rows),
             NORMALIZES=self.epsilon is not None,
@@ -96,14 +96,14 @@ class _Attention(NamedTuple):
         return 4 * (_WARPS + 2) * (self.head_size + 2)
 
     def call(self, name: str) -> str:
-        return f"attend<{name}>(turn, slots)"
+        return f"attend<{name}>(ctx, slots)"
 
     def members(self) -> str:
         constants = _constants(HEADS=self.heads, HEAD_SIZE=self.head_size, APPENDS=self.appends, REACH=self.reach)
         return f"using Cache = {dtype_name(self.cache)}; {constants}"
 
 
-_Kind = _Product | _Attention
+_Kind = _Gemv | _Attention
 
 
 def launch(run: Run, sm_count: int, load: Callable[[CudaKernel], object]) -> Launch | None:
@@ -111,7 +111,7 @@ def launch(run: Run, sm_count: int, load: Callable[[CudaKernel], object]) -> Lau
     steps, tensors = [node.step for node in run.nodes], _tensors(run)
     if not all(map(_is_known, steps)) or not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors):
         return None
-    kinds = tuple(_Product.of(step, sm_count) if isinstance(step, Linear) else _Attention.of(step) for step in steps)
+    kinds = tuple(_Gemv.of(step, sm_count) if isinstance(step, Linear) else _Attention.of(step) for step in steps)
     kernels = _kernels(kinds, sm_count)
     for kernel in kernels.values():
         load(kernel)
@@ -128,9 +128,9 @@ def _is_known(step: Linear | DecodeAttention) -> bool:
 
 def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, Any]:
     residual, slots = run.residual, run.slots
-    mail = torch.zeros(run.columns, slots.count, dtype=torch.int32, device=residual.device)
-    products = [node for node in run.nodes if isinstance(node.step, Linear)]
-    ahead = {node.out: _ranges(later, mail) for node, later in zip(products, products[_PRODUCTS_AHEAD:], strict=False)}
+    exchange = torch.zeros(run.columns, slots.count, dtype=torch.int32, device=residual.device)
+    matmuls = [node for node in run.nodes if isinstance(node.step, Linear)]
+    ahead = {node.out: _ranges(later, exchange) for node, later in zip(matmuls, matmuls[_GEMVS_AHEAD:], strict=False)}
     numbers, table = _numbered(kinds), bytearray()
     for node, kind in zip(run.nodes, kinds, strict=True):
         addresses = (0 if x is None else x.data_ptr() for x in _operands(node))
@@ -138,8 +138,8 @@ def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, A
     return {
         "table": torch.frombuffer(table, dtype=torch.uint8).to(residual.device),
         "count": len(run.nodes),
-        "words": mail,
-        "launches": mail.new_zeros(sm_count),
+        "words": exchange,
+        "launches": exchange.new_zeros(sm_count),
         **rows_of(rows=residual),
         "state": slots.state,
         "cache_indirection": slots.cache_indirection,
@@ -160,7 +160,10 @@ def _kernels(kinds: tuple[_Kind, ...], sm_count: int) -> dict[int, CudaKernel]:
             ("TOKENS", slots),
             ("STAGE_BYTES", stage_bytes),
             ("KINDS", " ".join(f"struct Kind{i} {{ {kind.members()} }};" for kind, i in numbers.items())),
-            ("CASES", " ".join(f"case {i}: turns += {kind.call(f'Kind{i}')}; break;" for kind, i in numbers.items())),
+            (
+                "CASES",
+                " ".join(f"case {i}: taken += {kind.call(f'Kind{i}')}; break;" for kind, i in numbers.items()),
+            ),
             ("LAST_KIND", f"Kind{numbers[kinds[-1]]}"),
             ("FIELDS", len(Field)),
             *((field.name, field.value) for field in Field),
@@ -184,9 +187,9 @@ def _tensors(run: Run) -> tuple[Tensor, ...]:
     return tuple(x for node in run.nodes for x in _operands(node) if x is not None)
 
 
-def _ranges(node: Node, mail: Tensor) -> list[int]:
-    """The start and the size of each thing that a product will want in L2."""
-    wanted = *_operands(node), mail[node.input : node.out + node.step.out.shape[1]]
+def _ranges(node: Node, exchange: Tensor) -> list[int]:
+    """The start and the size of each thing that a matmul will want in L2."""
+    wanted = *_operands(node), exchange[node.input : node.out + node.step.out.shape[1]]
     return [n for x in wanted for n in ((0, 0) if x is None else (x.data_ptr(), min(x.nbytes, _MOST_PREFETCHED)))]
 
 

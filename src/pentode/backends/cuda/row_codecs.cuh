@@ -1,6 +1,6 @@
 // Dot products along a row of weights, a piece of 16 bytes to a lane.
 //
-// A codec stages a row of DEPTH inputs in shared memory, four adjacent ones from each lane, in the form that suits its
+// A codec stages a row of K inputs in shared memory, four adjacent ones from each lane, in the form that suits its
 // pieces. `operand` is the share of that row which meets one piece.
 
 template <class T> struct Dense {
@@ -13,8 +13,8 @@ template <class T> struct Dense {
     return load_once(reinterpret_cast<const Piece*>(weights) + piece);
   }
 
-  template <int DEPTH> struct Row {
-    float4 halves[2][DEPTH / VALUES];
+  template <int K> struct Row {
+    float4 halves[2][K / VALUES];
 
     __device__ void stage(int quad, const float (&x)[4]) { halves[quad % 2][quad / 2] = {x[0], x[1], x[2], x[3]}; }
     __device__ Operand operand(int piece) const { return {halves[0][piece], halves[1][piece]}; }
@@ -39,9 +39,9 @@ template <int BITS> struct Blocks {
     return {load_once(codes + piece), reinterpret_cast<const float16*>(codes + pieces)[piece / (32 / VALUES)]};
   }
 
-  template <int DEPTH> struct Row {
-    uint4 codes[PLANES][DEPTH / VALUES];
-    float scales[DEPTH / 32];
+  template <int K> struct Row {
+    uint4 codes[PLANES][K / VALUES];
+    float scales[K / 32];
 
     __device__ void stage(int quad, const float (&x)[4]) {
       const Rounding rounding = Rounding::among<0b111>(x);

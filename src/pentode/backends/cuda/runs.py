@@ -22,7 +22,7 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """The steps from a plan's first product to the last that writes that product's input, the residual stream."""
+    """The steps from a plan's first matmul to the last that writes that matmul's input, the residual stream."""
 
     before: Plan  # only lookups, which can run again if the driver refuses the launch after them
     nodes: list[Node]
@@ -37,14 +37,14 @@ class Run:
     @classmethod
     def within(cls, plan: Plan) -> "Run | None":
         """None unless those steps are one position of some slots, and the residual is all that enters and leaves."""
-        products = {place: step for place, step in enumerate(plan) if isinstance(step, Linear)}
+        matmuls = {place: step for place, step in enumerate(plan) if isinstance(step, Linear)}
         attentions = [step for step in plan if isinstance(step, DecodeAttention)]
-        if not products or not attentions or any(step.slots is not attentions[0].slots for step in attentions):
+        if not matmuls or not attentions or any(step.slots is not attentions[0].slots for step in attentions):
             return None
-        residual, first = products[min(products)].x, min(products)
+        residual, first = matmuls[min(matmuls)].x, min(matmuls)
         if not all(isinstance(step, Embed) for step in plan[:first]):
             return None
-        end = 1 + max((place for place, step in products.items() if step.out is residual), default=-1)
+        end = 1 + max((place for place, step in matmuls.items() if step.out is residual), default=-1)
         if residual.dtype != torch.float32 or not (nodes := _nodes(plan[first:end], residual)):
             return None
         passing = {id(node.step.out.untyped_storage()) for node in nodes if node.step.out is not residual}

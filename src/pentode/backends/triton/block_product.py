@@ -15,7 +15,7 @@ _Q4_HEADER, _Q8_HEADER = tl.constexpr(Q4_0.header_bytes), tl.constexpr(Q8_1.head
 
 
 def block_product_arguments(work: BlockProduct) -> dict[str, Any]:
-    a, b, (batch, tokens, features) = work.a, work.b, work.out.shape
+    a, b, (batch, tokens, n) = work.a, work.b, work.out.shape
     return {
         "a": a,
         "a_batch": a.stride(0),
@@ -25,16 +25,16 @@ def block_product_arguments(work: BlockProduct) -> dict[str, Any]:
         "b_stride": b.stride(1),
         "out": work.out,
         "tokens": tokens,
-        "features": features,
+        "n": n,
         "blocks": b.shape[2] // Q4_0.block_bytes,
         "sharers": batch // len(b),
     }
 
 
 def block_product_launches(work: BlockProduct) -> list[Launch]:
-    batch, tokens, features = work.out.shape
+    batch, tokens, n = work.out.shape
     height, width = (16, 32) if tokens <= 16 else (64, 64)
-    programs = batch * ceil_div(tokens, height) * ceil_div(features, width)
+    programs = batch * ceil_div(tokens, height) * ceil_div(n, width)
     return [Launch(block_product, (programs,), dict(block_product_arguments(work), HEIGHT=height, WIDTH=width))]
 
 
@@ -42,16 +42,16 @@ def block_product_launches(work: BlockProduct) -> list[Launch]:
 def block_product(
     a: tl.tensor, a_batch: tl.tensor, a_stride: tl.tensor,
     b: tl.tensor, b_batch: tl.tensor, b_stride: tl.tensor,
-    out: tl.tensor, tokens: tl.tensor, features: tl.tensor, blocks: tl.tensor, sharers: tl.tensor,
+    out: tl.tensor, tokens: tl.tensor, n: tl.tensor, blocks: tl.tensor, sharers: tl.tensor,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    down, across = tl.cdiv(tokens, HEIGHT), tl.cdiv(features, WIDTH)
+    down, across = tl.cdiv(tokens, HEIGHT), tl.cdiv(n, WIDTH)
     strip = tl.program_id(0) // down
     matrix = (strip // across).to(tl.int64)
     rows = tl.program_id(0) % down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     columns = strip % across * WIDTH + tl.arange(0, WIDTH)[None, :]
     a += matrix * a_batch + tl.minimum(rows, tokens - 1).to(tl.int64) * a_stride
-    b += matrix // sharers * b_batch + tl.minimum(columns, features - 1).to(tl.int64) * b_stride
+    b += matrix // sharers * b_batch + tl.minimum(columns, n - 1).to(tl.int64) * b_stride
 
     places, sums = tl.arange(0, 32), tl.zeros((HEIGHT, WIDTH), tl.float32)
     for _ in range(blocks):
@@ -61,7 +61,7 @@ def block_product(
         sums += dots.to(tl.float32) * (_scale(a) * _scale(b))
         a += _Q8_BYTES
         b += _Q4_BYTES
-    tl.store(out + (matrix * tokens + rows) * features + columns, sums, mask=(rows < tokens) & (columns < features))
+    tl.store(out + (matrix * tokens + rows) * n + columns, sums, mask=(rows < tokens) & (columns < n))
 
 
 @triton.jit

@@ -10,15 +10,15 @@ from pentode.backends.triton.softmax import NO_SCORE
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import DecodeAttention
 
-_CROWD = 512  # programs: from here on, each is one warp, which needs no barrier and wastes less on a short sequence
+_MANY_PROGRAMS = 512  # from here on, each is one warp, which needs no barrier and wastes less on a short sequence
 
 
 def decode_attention_launch(step: DecodeAttention) -> Launch:
-    return decode_attention_launches(step)[step.slots.count * step.heads >= _CROWD]
+    return decode_attention_launches(step)[step.slots.count * step.heads >= _MANY_PROGRAMS]
 
 
 def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
-    """For few programs, and for a crowd."""
+    """For few programs, and for many."""
     head_size, slots = step.out.shape[1] // step.heads, step.slots
     padded = next_power_of_two(head_size)
     arguments = dict(

@@ -27,7 +27,7 @@ SPELLING: Spelling = {
     "round_to_float16": "rounded({}, tl.float16).to(tl.float32)",
     "round_to_bfloat16": "rounded({}, tl.bfloat16).to(tl.float32)",
 }
-# Beside a product's own error, the hardware's quick forms lose nothing.
+# Beside a matmul's own error, the hardware's quick forms lose nothing.
 _EPILOGUE_SPELLING: Spelling = {
     **SPELLING,
     "divide": "{} / {}",

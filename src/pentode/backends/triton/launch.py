@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Tiled:
-    """A matrix as an argument for Hopper's copy engine, which moves it in boxes and swizzles their rows."""
+    """A matrix as an argument for Hopper's TMA, which moves it in boxes and swizzles their rows."""
 
     tensor: Tensor
     box_rows: int

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pentode.backends.triton.formulas import epilogue_function
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
-from pentode.backends.triton.products import matrix_product, vector_product
+from pentode.backends.triton.matmul import gemm, gemv
 from pentode.backends.triton.rowwise import expand_launch, normalize_launch
 from pentode.backends.triton.weights import weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
@@ -27,7 +27,7 @@ class Route(Protocol):
 
 
 @dataclass(frozen=True)
-class Vectors:
+class Gemv:
     """Few rows: each streams the weights for itself, and L2 serves the repeats."""
 
     most_rows: int = 2
@@ -37,23 +37,23 @@ class Vectors:
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         # Within one warp, scales reach their codes without shared memory: 13 us for a Q8_0 head, against 20.
-        features, deepest, warps = (8, 256, 1) if step.weight.is_packed else (8, 1024, 4)
-        depth = max(32, min(next_power_of_two(step.weight.columns), deepest))
+        tile_n, largest_k, warps = (8, 256, 1) if step.weight.is_packed else (8, 1024, 4)
+        tile_k = max(32, min(next_power_of_two(step.weight.columns), largest_k))
         arguments = dict(
             rows_of(x=step.x) | weight_arguments(step.weight) | _output_arguments(step),
             norm_weight=step.norm.weight if step.norm else None,
             epsilon=step.norm.epsilon if step.norm else 0.0,
-            FEATURES=features,
-            DEPTH=depth,
+            TILE_N=tile_n,
+            TILE_K=tile_k,
         )
-        return [Launch(vector_product, (len(step.x) * ceil_div(step.weight.rows, features),), arguments, warps)]
+        return [Launch(gemv, (len(step.x) * ceil_div(step.weight.rows, tile_n),), arguments, warps)]
 
 
 @dataclass(frozen=True)
-class Tiles:
+class Gemm:
     rows: int
-    features: int
-    depth: int  # for 16-bit operands
+    tile_n: int
+    tile_k: int  # for 16-bit operands
     warps: int
     stages: int
     expands: bool = False  # decode packed weights once, into scratch memory, and not once for each tile of rows
@@ -75,21 +75,21 @@ class Tiles:
             # One TF32 product has float16's precision and float32's range; three come close to float32.
             PRECISION="tf32x3" if step.precision == torch.float32 else "tf32",
             ROWS=self.rows,
-            FEATURES=self.features,
-            DEPTH=self.depth * 2 // x.dtype.itemsize,
+            TILE_N=self.tile_n,
+            TILE_K=self.tile_k * 2 // x.dtype.itemsize,
         )
-        return [*before, Launch(matrix_product, (self._programs(step),), arguments, self.warps, self.stages)]
+        return [*before, Launch(gemm, (self._programs(step),), arguments, self.warps, self.stages)]
 
     def _programs(self, step: Linear) -> int:
-        return ceil_div(len(step.x), self.rows) * ceil_div(step.weight.rows, self.features)
+        return ceil_div(len(step.x), self.rows) * ceil_div(step.weight.rows, self.tile_n)
 
 
 # The first that suits a step is taken, or else the last. All fit the 99 KB of shared memory of the smallest cards.
 ROUTES: tuple[Route, ...] = (
-    Vectors(),
-    Tiles(rows=128, features=128, depth=64, warps=8, stages=3, expands=True, fewest_rows=512),
-    Tiles(rows=64, features=64, depth=128, warps=4, stages=3, fewest_rows=17),
-    Tiles(rows=16, features=32, depth=256, warps=4, stages=3),
+    Gemv(),
+    Gemm(rows=128, tile_n=128, tile_k=64, warps=8, stages=3, expands=True, fewest_rows=512),
+    Gemm(rows=64, tile_n=64, tile_k=128, warps=4, stages=3, fewest_rows=17),
+    Gemm(rows=16, tile_n=32, tile_k=256, warps=4, stages=3),
 )
 
 
@@ -98,7 +98,7 @@ def choose_route(step: Linear, routes: Sequence[Route]) -> Route:
 
 
 def normalized(step: Linear, scratch: Scratch) -> tuple[Tensor, list[Launch]]:
-    """The product's input, and any launch that must first make it."""
+    """The matmul's input, and any launch that must first make it."""
     if not step.norm:
         return step.x, []
     x = scratch("normalized", step.precision, *step.x.shape)

@@ -93,15 +93,15 @@ def _slabs(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
 
 
 def _moved(source: Tensor, layout: Planes, into_planes: bool) -> Tensor:
-    result, turns = _recipe(layout, into_planes, source.device)
-    for places, right, left, mask in turns:
+    result, rounds = _recipe(layout, into_planes, source.device)
+    for places, right, left, mask in rounds:
         result = result ^ (source.index_select(2, places) >> right << left & mask)
     return result
 
 
 @cache
 def _recipe(layout: Planes, into_planes: bool, device: torch.device) -> tuple[Tensor, list[tuple[Tensor, ...]]]:
-    """Each byte's flips, and turns in which each byte takes some bits from one other."""
+    """Each byte's flips, and rounds in which each byte takes some bits from one other."""
     source, target = (layout.format, layout.joined) if into_planes else (layout.joined, layout.format)
     source_bytes, target_bytes = ([Unit(i, 1) for i in range(form.block_bytes)] for form in (source, target))
     by_byte = recipes(source, source_bytes, target, target_bytes).values()
@@ -109,6 +109,6 @@ def _recipe(layout: Planes, into_planes: bool, device: torch.device) -> tuple[Te
         [(unit.offset, max(-shift, 0), max(shift, 0), mask) for (unit, shift), mask in recipe.masks.items()]
         for recipe in by_byte
     )
-    turns = torch.tensor(list(zip_longest(*takings, fillvalue=(0, 0, 0, 0))), device=device).mT.contiguous()
+    rounds = torch.tensor(list(zip_longest(*takings, fillvalue=(0, 0, 0, 0))), device=device).mT.contiguous()
     flips = torch.tensor([recipe.flip for recipe in by_byte], dtype=torch.uint8, device=device)
-    return flips, [(turn[0], *turn[1:].to(torch.uint8)) for turn in turns]
+    return flips, [(one[0], *one[1:].to(torch.uint8)) for one in rounds]

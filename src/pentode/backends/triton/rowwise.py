@@ -30,8 +30,8 @@ def _look_up_launch(matrix: Matrix, ids: Tensor | None, first_row: int, out: Ten
 @triton.jit(do_not_specialize=["count", "first_row"])
 def look_up(
     weights: tl.tensor,
-    features: tl.tensor,
-    depth: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
     ids: tl.tensor,
     ids_stride: tl.tensor,
     first_row: tl.tensor,
@@ -49,9 +49,9 @@ def look_up(
     wanted = tl.minimum(rows, count - 1)
     if ids is not None:
         wanted = tl.load(ids + wanted * ids_stride)
-    tile = load_weights(weights, features, depth, first_row + wanted, first, WIDTH, PLANES)
+    tile = load_weights(weights, n, k, first_row + wanted, first, WIDTH, PLANES)
     columns = first + tl.arange(0, WIDTH)[None, :]
-    inside = (rows[:, None] < count) & (columns < depth)
+    inside = (rows[:, None] < count) & (columns < k)
     store_rounded(out + rows.to(tl.int64)[:, None] * out_stride + columns, tile.to(tl.float32), inside)
 
 

@@ -1,4 +1,4 @@
-"""Tiles of a matrix in any format, for the products and the row lookup."""
+"""Tiles of a matrix in any format, for the matmuls and the row lookup."""
 
 from typing import Any
 
@@ -16,14 +16,14 @@ _E5M2 = tl.constexpr(torch.float8_e5m2)
 def weight_arguments(matrix: Matrix) -> dict[str, Any]:
     """What a kernel passes on to `load_weights`."""
     planes = Planes(matrix.format) if isinstance(matrix.format, BlockFormat) else None
-    return {"weights": matrix.data, "features": matrix.rows, "depth": matrix.columns, "PLANES": planes}
+    return {"weights": matrix.data, "n": matrix.rows, "k": matrix.columns, "PLANES": planes}
 
 
 @triton.jit
 def load_weights(
     weights: tl.tensor,
-    features: tl.tensor,
-    depth: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
     rows: tl.tensor,
     first: tl.tensor,
     WIDTH: tl.constexpr,
@@ -33,11 +33,11 @@ def load_weights(
     rows = rows.to(tl.int64)[:, None]
     if PLANES is None:
         columns = first + tl.arange(0, WIDTH)[None, :]
-        tile = tl.load(weights + rows * depth + columns, mask=columns < depth, other=0)
+        tile = tl.load(weights + rows * k + columns, mask=columns < k, other=0)
     else:
         FORMAT: tl.constexpr = PLANES.format
-        blocks, first_block = depth // 32, first // 32
-        all_blocks = blocks.to(tl.int64) * features
+        blocks, first_block = k // 32, first // 32
+        all_blocks = blocks.to(tl.int64) * n
         codes = _fields(weights, blocks, rows, first_block, WIDTH, PLANES.low_bits)
         if PLANES.high_bits > 0:
             highs = weights + all_blocks * 4 * PLANES.low_bits

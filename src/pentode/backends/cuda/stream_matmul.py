@@ -1,4 +1,4 @@
-"""The routes of a linear step through stream_product.cu. Triton's matrix product is their partner."""
+"""The routes of a linear step through stream_matmul.cu. Triton's GEMM is their partner."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from pentode.ir.plan import Linear, Matrix
 
 _ROW_LIMITS = 8, 16, 32
 _MOST_TILES = 5  # whose sums a lane's registers hold
-_TILE, _SPAN = 16, 4  # features and blocks, as in the source
+_TILE, _SPAN = 16, 4  # weight rows and blocks, as in the source
 
 
 @dataclass(frozen=True)
-class StreamProduct:
+class StreamMatmul:
     most_rows: int
     tiles: int
     warps: int
@@ -36,25 +36,25 @@ class StreamProduct:
             ("SLOTS", self.slots),
             ("SHARED_BYTES", shared_bytes),
         )
-        kernel = CudaKernel("stream_product.cu", "stream_product", defines, shared_bytes, awaits_first=True)
+        kernel = CudaKernel("stream_matmul.cu", "stream_matmul", defines, shared_bytes, awaits_first=True)
         grid = (ceil_div(step.weight.rows, _TILE * self.tiles),)
         return [*before, Launch(kernel, grid, rows_of(x=x) | last_arguments(step), self.warps)]
 
     def shared_bytes(self, weight: Matrix) -> int:
         """The source checks this against its own layout."""
-        stored_as, blocks, features = weight.block_format, weight.columns // BLOCK, _TILE * self.tiles
+        stored_as, blocks, tile_n = weight.block_format, weight.columns // BLOCK, _TILE * self.tiles
 
         def table(count: int, itemsize: int) -> int:
-            return 16 * features * ((round_up(count, _SPAN) * itemsize + 29) // 16 | 1)
+            return 16 * tile_n * ((round_up(count, _SPAN) * itemsize + 29) // 16 | 1)
 
         floats = table(blocks // stored_as.blocks, stored_as.float_bytes)
         factors = table(blocks if stored_as.factor_count else 0, 2)
         ring = self.slots * _TILE * stored_as.bits // 8 + ceil_div(self.slots, self.tiles) * self.most_rows * 2
-        sums = 4 * self.warps * self.most_rows * (features + 4)
+        sums = 4 * self.warps * self.most_rows * (tile_n + 4)
         return max(floats + factors + self.warps * _SPAN * BLOCK * ring, sums)
 
 
-def stream_routes(weight: Matrix, shared_bytes: int, sm_count: int) -> Iterator[StreamProduct]:
+def stream_routes(weight: Matrix, shared_bytes: int, sm_count: int) -> Iterator[StreamMatmul]:
     """For each limit of rows, the best that fits in so much shared memory, if any does."""
     for rows in _ROW_LIMITS:
         routes = _best_first(weight, rows, sm_count)
@@ -62,12 +62,12 @@ def stream_routes(weight: Matrix, shared_bytes: int, sm_count: int) -> Iterator[
             yield route
 
 
-def _best_first(weight: Matrix, rows: int, sm_count: int) -> Iterator[StreamProduct]:
-    # As many tiles as fill the fewest waves evenly, with one thread block on each processor.
+def _best_first(weight: Matrix, rows: int, sm_count: int) -> Iterator[StreamMatmul]:
+    # As many tiles as fill the fewest waves evenly, with one thread block on each SM.
     for_each = ceil_div(weight.rows, _TILE * sm_count)
     for tiles in range(ceil_div(for_each, ceil_div(for_each, _MOST_TILES)), 0, -1):
         for warps, slots in _rings(weight, rows, tiles):
-            yield StreamProduct(rows, tiles, min(warps, ceil_div(weight.columns, _SPAN * BLOCK)), slots)
+            yield StreamMatmul(rows, tiles, min(warps, ceil_div(weight.columns, _SPAN * BLOCK)), slots)
 
 
 def _rings(weight: Matrix, rows: int, tiles: int) -> Iterator[tuple[int, int]]:

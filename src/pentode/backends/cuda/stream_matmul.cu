@@ -2,7 +2,7 @@
 //
 // A dot product may take its terms in any order. So each lane takes whole blocks, and feeds them to the tensor cores in
 // the order that is cheapest to decode, beside the same block of the activations. A thread block makes TILES tiles of
-// 16 features, which share its activations. Its warps share out the depth, in rounds.
+// 16 weight rows, which share its activations. Its warps share out K, in rounds.
 //
 // A warp copies its own weights to a ring in shared memory, SLOTS tiles early. Loads into registers would share a
 // scoreboard, and a wait for the first of them would be a wait for all.
@@ -11,7 +11,7 @@
 
 #include "halves.cuh"
 
-constexpr int FEATURES = 16 * TILES, EIGHTS = TOKENS / 8, THREADS = 32 * WARPS;
+constexpr int TILE_N = 16 * TILES, EIGHTS = TOKENS / 8, THREADS = 32 * WARPS;
 constexpr int SPAN = 4, ROUND = SPAN * WARPS;  // blocks of a row, for a warp and for all
 constexpr int ROUNDS = (BLOCKS + ROUND - 1) / ROUND, AHEAD = (SLOTS + TILES - 1) / TILES;
 
@@ -34,15 +34,15 @@ template <class T, int COUNT> struct Table {
   static constexpr unsigned WIDTH = ((COUNT + SPAN - 1) / SPAN * SPAN * sizeof(T) + 29) / 16 | 1;
   static constexpr int STRIDE = 16 * WIDTH / sizeof(T);
 
-  uint4 pieces[FEATURES * WIDTH];
+  uint4 pieces[TILE_N * WIDTH];
 
   __device__ void fetch(const T* first, int rows) {
 #pragma unroll
-    for (unsigned lap = 0; lap < FEATURES * WIDTH; lap += THREADS) {
+    for (unsigned lap = 0; lap < TILE_N * WIDTH; lap += THREADS) {
       const unsigned index = lap + threadIdx.x, row = index / WIDTH;
       const size_t start = size_t(first + row * COUNT);
       const int offset = index % WIDTH * 16 - start % 16, count = min(max(int(COUNT * sizeof(T)) - offset, 0), 16);
-      if (row < min(rows, FEATURES)) copy(pieces + index, reinterpret_cast<const char*>(start) + offset, count);
+      if (row < min(rows, TILE_N)) copy(pieces + index, reinterpret_cast<const char*>(start) + offset, count);
     }
   }
 
@@ -71,7 +71,7 @@ struct Operands {
 
 union Shared {
   Operands operands;
-  float sums[WARPS][TOKENS][FEATURES + 4];
+  float sums[WARPS][TOKENS][TILE_N + 4];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -79,7 +79,7 @@ extern __shared__ Shared shared_memory[];
 
 struct Place {
   const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32, group = lane / 4, part = lane % 4;
-  const unsigned first_feature = FEATURES * blockIdx.x, first_block = SPAN * warp;
+  const unsigned first_n = TILE_N * blockIdx.x, first_block = SPAN * warp;
 };
 
 // Of a block in the first round, whether the one in its place in another round exists.
@@ -113,8 +113,8 @@ struct Weights {
   const int rows;  // from the thread block's first to the matrix's end. The sums of any past that are never stored.
   const Planes planes;
 
-  __device__ Weights(const char* weights, int features)
-      : rows(features - at.first_feature), planes(weights, features, at.first_feature) {}
+  __device__ Weights(const char* weights, int n)
+      : rows(n - at.first_n), planes(weights, n, at.first_n) {}
 
   __device__ Slot& slot(int round, int tile) const {
     return shared_memory->operands.slots[at.warp][unsigned(round * TILES + tile) % SLOTS];
@@ -217,7 +217,7 @@ __device__ void multiply(const Held& held, const uint4 (&inputs)[EIGHTS][4], flo
 
 // The warps' sums are added in a fixed order.
 __device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long long out_stride, int tokens,
-                       int features) {
+                       int n) {
   const Place at;
   auto& partials = shared_memory->sums;
   __syncthreads();
@@ -227,20 +227,20 @@ __device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long 
     partials[at.warp][8 * eight + 2 * at.part + j % 2][16 * tile + j / 2 * 8 + at.group] = sums[tile][eight][j];
   }
   __syncthreads();
-  for (int index = threadIdx.x; index < tokens * FEATURES / 4; index += THREADS) {
-    const int token = index / (FEATURES / 4), column = index % (FEATURES / 4) * 4;
+  for (int index = threadIdx.x; index < tokens * TILE_N / 4; index += THREADS) {
+    const int token = index / (TILE_N / 4), column = index % (TILE_N / 4) * 4;
     float4 total = {};
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) total = total + *reinterpret_cast<float4*>(&partials[warp][token][column]);
-    Outlet(out + token * out_stride, at.first_feature + column, features).finish(total);
+    Outlet(out + token * out_stride, at.first_n + column, n).finish(total);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-stream_product(const Input* x, long long x_stride, const char* all_weights, int tokens, int features, Output* out,
+stream_matmul(const Input* x, long long x_stride, const char* all_weights, int tokens, int n, Output* out,
                long long out_stride) {
   __builtin_assume(threadIdx.x < THREADS);
-  const Weights weights(all_weights, features);
+  const Weights weights(all_weights, n);
   const Inputs source{x, x_stride, tokens};
   await_previous();
   release_next();
@@ -274,5 +274,5 @@ stream_product(const Input* x, long long x_stride, const char* all_weights, int 
     }
   }
   asm volatile("cp.async.wait_all;" ::: "memory");  // zeros may still be on their way
-  finish(sums, out, out_stride, tokens, features);
+  finish(sums, out, out_stride, tokens, n);
 }

@@ -1,4 +1,4 @@
-"""The routes of a linear step through packed_product.cu. Triton's float product is their partner."""
+"""The routes of a linear step through int8_matmul.cu. Triton's float matmul is their partner."""
 
 from dataclasses import dataclass
 
@@ -14,26 +14,26 @@ from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK, PACKED_FORMATS, format_name
 from pentode.ir.plan import Linear
 
-_SOURCE = "packed_product.cu"
+_SOURCE = "int8_matmul.cu"
 # As in the source.
-_DEPTH = 4
-_FEATURES = 16
+_ROUND_BLOCKS = 4
+_TILE_N = 16
 _TILE = 8
 
 
 @dataclass(frozen=True)
-class Int8Product:
+class Int8Matmul:
     most_rows: int
     tokens: int  # in a thread block
     rounds_first: bool  # in a kernel of its own; otherwise every thread block rounds the activations for itself
-    most_outputs: int = 0  # admits more rows if there are few features, which make too few of Triton's tiles
+    most_outputs: int = 0  # admits more rows if there are few weight rows, which make too few of Triton's tiles
 
     def suits(self, step: Linear) -> bool:
         return len(step.x) <= self.most_rows or len(step.x) * max(step.weight.rows, 1024) <= self.most_outputs
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
         rows, blocks = len(step.x), step.weight.columns // BLOCK
-        warps = max(4, min(ceil_div(blocks, _DEPTH), 16))
+        warps = max(4, min(ceil_div(blocks, _ROUND_BLOCKS), 16))
         defines, before = (*self._defines(step), ("BLOCKS", blocks), ("WARPS", warps)), []
         inputs = {"x": step.x, "x_stride": step.x.stride(0), "norm_weight": step.norm.weight if step.norm else None}
         if self.rounds_first:
@@ -50,15 +50,15 @@ class Int8Product:
         arguments = {
             "weight_codes": codes,
             "weight_scales": scales,
-            "features": step.weight.rows,
+            "n": step.weight.rows,
             "out": step.out,
             "out_stride": step.out.stride(0),
             "tokens": rows,
             "epsilon": step.norm.epsilon if step.norm else 0.0,
             **(rounded if self.rounds_first else inputs),
         }
-        grid = ceil_div(step.weight.rows, _FEATURES), ceil_div(rows, self.tokens)
-        return [*before, Launch(CudaKernel(_SOURCE, "packed_product", defines), grid, arguments, warps)]
+        grid = ceil_div(step.weight.rows, _TILE_N), ceil_div(rows, self.tokens)
+        return [*before, Launch(CudaKernel(_SOURCE, "int8_matmul", defines), grid, arguments, warps)]
 
     def _defines(self, step: Linear) -> tuple[tuple[str, object], ...]:
         return (
@@ -72,9 +72,9 @@ class Int8Product:
 
 
 INT8_ROUTES = (
-    Int8Product(most_rows=2, tokens=2, rounds_first=False),
-    Int8Product(most_rows=8, tokens=8, rounds_first=False),
-    Int8Product(most_rows=64, tokens=16, rounds_first=True, most_outputs=256 * 1024),
+    Int8Matmul(most_rows=2, tokens=2, rounds_first=False),
+    Int8Matmul(most_rows=8, tokens=8, rounds_first=False),
+    Int8Matmul(most_rows=64, tokens=16, rounds_first=True, most_outputs=256 * 1024),
 )
 
 

@@ -1,5 +1,5 @@
 // A persistent kernel's attention. One of the last thread blocks takes each slot's head: they have the least of the
-// products to do, so their keys and values are loaded before the query comes.
+// matmuls to do, so their keys and values are loaded before the query comes.
 //
 // A kind has Cache (a type), HEADS, HEAD_SIZE, APPENDS (to a cache) and REACH (of the bias, or -1 for none).
 
@@ -85,7 +85,7 @@ template <int LANES> struct Softmax {
 };
 
 // Returns whether this thread block took part.
-template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slots) {
+template <class Kind> __device__ bool attend(const Context& ctx, const Slots& slots) {
   using Vector = Eight<typename Kind::Cache>;
   constexpr int LANES = Kind::HEAD_SIZE / 8, KEYS = THREADS / LANES, REACH = Kind::REACH;
   constexpr int WIDTH = Kind::HEADS * LANES;  // of a row's keys, in vectors
@@ -98,9 +98,9 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   const unsigned pair = gridDim.x - 1 - blockIdx.x, slot = pair / Kind::HEADS, head = pair % Kind::HEADS;
   if (slot >= TOKENS) return false;
 
-  const Step& step = turn.step;
+  const Step& step = ctx.step;
   const int *state = slots.state + slot * FIELDS, *cache_indirection = slots.cache_indirection + slot * slots.capacity;
-  const int position = state[POSITION], start = state[SOURCE_START], part = turn.thread % LANES;
+  const int position = state[POSITION], start = state[SOURCE_START], part = ctx.thread % LANES;
   const bool appends = Kind::APPENDS && !state[DONE];
   const int own_row = appends ? cache_indirection[position] : 0;
   const int count = state[DONE] ? 0 : Kind::APPENDS ? position : state[SOURCE_LENGTH];
@@ -117,7 +117,7 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
     float biases[2] = {-INFINITE, -INFINITE};
 #pragma unroll
     for (int n = 0; n < 2; n++) {
-      const int index = first + n * KEYS + turn.thread / LANES;
+      const int index = first + n * KEYS + ctx.thread / LANES;
       if (index >= count) continue;
       const Vector* key = key_at(Kind::APPENDS ? cache_indirection[index] : start + index);
       keys[n] = load_once(key), values[n] = load_once(key + WIDTH), biases[n] = bias_at(index);
@@ -127,15 +127,15 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
   };
   fetch(0);
 
-  const bool is_new = turn.thread >= THREADS - LANES;  // the last lanes have the fewest earlier keys
+  const bool is_new = ctx.thread >= THREADS - LANES;  // the last lanes have the fewest earlier keys
   const float new_kv_bias = appends && is_new ? bias_at(position) : -INFINITE;
-  unsigned* const out = turn.mail.place(slot, step.out + head * Kind::HEAD_SIZE + turn.thread);
+  unsigned* const out = ctx.exchange.place(slot, step.out + head * Kind::HEAD_SIZE + ctx.thread);
 
-  Stage& stage = *static_cast<Stage*>(turn.stage);
-  if (const unsigned which = turn.thread / (2 * LANES), quad = turn.thread % (2 * LANES); which < 1 + 2 * appends) {
+  Stage& stage = *static_cast<Stage*>(ctx.stage);
+  if (const unsigned which = ctx.thread / (2 * LANES), quad = ctx.thread % (2 * LANES); which < 1 + 2 * appends) {
     const int column = (which ? step.second + (which - 1) * 8 * WIDTH : step.input) + head * Kind::HEAD_SIZE + 4 * quad;
     float got[1][4];
-    turn.mail.receive({turn.mail.place(slot, column)}, got);
+    ctx.exchange.receive({ctx.exchange.place(slot, column)}, got);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       which ? store(stage.new_kv[which - 1][quad / 2].at + quad % 2 * 4 + i, got[0][i])
@@ -146,16 +146,16 @@ template <class Kind> __device__ bool attend(const Turn& turn, const Slots& slot
 
   Softmax<LANES> softmax;
   const Eight<float> query = stage.query[part];
-  if (appends && turn.thread >= THREADS - 32) {
+  if (appends && ctx.thread >= THREADS - 32) {
     softmax.add(query, {Entry::of(stage.new_kv[0][part], stage.new_kv[1][part], new_kv_bias)});
     Vector* cached = key_at(own_row);
     if (is_new) cached[0] = stage.new_kv[0][part], cached[WIDTH] = stage.new_kv[1][part];
   }
-  for (int first = 0; first + turn.thread / 32 * (32 / LANES) < count; first += 2 * KEYS) {
+  for (int first = 0; first + ctx.thread / 32 * (32 / LANES) < count; first += 2 * KEYS) {
     if (first) fetch(first);
     softmax.add(query, entries);
   }
-  const float result = softmax.finish(stage.shares, turn.thread);
-  if (turn.thread < Kind::HEAD_SIZE) turn.mail.send(out, result);
+  const float result = softmax.finish(stage.shares, ctx.thread);
+  if (ctx.thread < Kind::HEAD_SIZE) ctx.exchange.send(out, result);
   return true;
 }

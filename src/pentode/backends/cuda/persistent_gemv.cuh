@@ -1,31 +1,31 @@
-// A persistent kernel's product. The first thread blocks take it, and each of their warps makes a few features.
+// A persistent kernel's GEMV. The first thread blocks take it, and each of their warps makes a few weight rows.
 //
-// A kind has Codec, FEATURES, DEPTH, ROWS (for a warp), PADDED_ROWS (a power of two), NORMALIZES, EPSILON, GATED,
+// A kind has Codec, N, K, ROWS (for a warp), PADDED_ROWS (a power of two), NORMALIZES, EPSILON, GATED,
 // READS_RESIDUAL and epilogue.
 
 #include "row_codecs.cuh"
 
 // The input, in shared memory. The norm's factor is left for the outputs.
 template <class Kind> struct Inputs {
-  static constexpr unsigned QUADS = Kind::DEPTH / 4, ALL_QUADS = TOKENS * QUADS;
+  static constexpr unsigned QUADS = Kind::K / 4, ALL_QUADS = TOKENS * QUADS;
   static constexpr int AT_ONCE = smaller((ALL_QUADS + THREADS - 1) / THREADS, 5);
 
-  typename Kind::Codec::template Row<Kind::DEPTH> rows[TOKENS];
+  typename Kind::Codec::template Row<Kind::K> rows[TOKENS];
   float squares[TOKENS][QUADS / 32];
 
-  __device__ void receive(const Turn& turn) {
+  __device__ void receive(const Context& ctx) {
 #pragma unroll 1
-    for (unsigned first = turn.thread; first < ALL_QUADS; first += AT_ONCE * THREADS) {
+    for (unsigned first = ctx.thread; first < ALL_QUADS; first += AT_ONCE * THREADS) {
       unsigned* places[AT_ONCE];
       float4 norms[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const unsigned index = first + i * THREADS < ALL_QUADS ? first + i * THREADS : first;
-        places[i] = turn.mail.place(index / QUADS, turn.step.input + index % QUADS * 4);
-        if (Kind::NORMALIZES) norms[i] = reinterpret_cast<const float4*>(turn.step.vector)[index % QUADS];
+        places[i] = ctx.exchange.place(index / QUADS, ctx.step.input + index % QUADS * 4);
+        if (Kind::NORMALIZES) norms[i] = reinterpret_cast<const float4*>(ctx.step.vector)[index % QUADS];
       }
       float values[AT_ONCE][4];
-      turn.mail.receive(places, values);
+      ctx.exchange.receive(places, values);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const unsigned index = first + i * THREADS;
@@ -48,51 +48,51 @@ template <class Kind> struct Inputs {
     float total = 0;
 #pragma unroll
     for (int i = 0; i < QUADS / 32; i++) total += squares[token][i];
-    return rsqrtf(total * (1.f / Kind::DEPTH) + Kind::EPSILON);
+    return rsqrtf(total * (1.f / Kind::K) + Kind::EPSILON);
   }
 };
 
-__device__ void prefetch_ahead(const Turn& turn, unsigned workers) {
-  if (turn.thread < THREADS - 3) return;
-  const auto [start, bytes] = turn.step.ahead[THREADS - 1 - turn.thread];
+__device__ void prefetch_ahead(const Context& ctx, unsigned workers) {
+  if (ctx.thread < THREADS - 3) return;
+  const auto [start, bytes] = ctx.step.ahead[THREADS - 1 - ctx.thread];
   const int share = (unsigned(bytes) + 256 * workers - 1) / (256 * workers) * 256, first = share * blockIdx.x;
   if (first < bytes) prefetch_run(start + first, min(share, int(bytes) - first));
 }
 
-// Which sum of a product a thread ends with. Those of one size agree on that, so the residual stays in a register.
+// Which sum of a matmul a thread ends with. Those of one size agree on that, so the residual stays in a register.
 template <class Kind> struct Share {
-  static constexpr unsigned WORKERS = (Kind::FEATURES + WARPS * Kind::ROWS - 1) / (WARPS * Kind::ROWS);
+  static constexpr unsigned WORKERS = (Kind::N + WARPS * Kind::ROWS - 1) / (WARPS * Kind::ROWS);
   static constexpr unsigned SHARERS = 32 / (TOKENS * Kind::PADDED_ROWS);  // lanes that end with the same sum
 
   const unsigned thread, lane = thread % 32, first_row = (blockIdx.x * WARPS + thread / 32) * Kind::ROWS;
   const unsigned token = lane / SHARERS / Kind::PADDED_ROWS, row = lane / SHARERS % Kind::PADDED_ROWS;
-  const unsigned feature = first_row + row, column = Kind::GATED ? feature / 2 : feature;
-  const bool sends = lane % SHARERS == 0 && row < Kind::ROWS && feature < Kind::FEATURES && !(Kind::GATED && row % 2);
+  const unsigned own_n = first_row + row, column = Kind::GATED ? own_n / 2 : own_n;
+  const bool sends = lane % SHARERS == 0 && row < Kind::ROWS && own_n < Kind::N && !(Kind::GATED && row % 2);
 };
 
 // Returns whether this thread block took part.
-template <class Kind> __device__ bool multiply(const Turn& turn, float& residual) {
+template <class Kind> __device__ bool multiply(const Context& ctx, float& residual) {
   using Codec = typename Kind::Codec;
-  constexpr unsigned ROWS = Kind::ROWS, PADDED = Kind::PADDED_ROWS, FEATURES = Kind::FEATURES;
-  constexpr unsigned PIECES = Kind::DEPTH / Codec::VALUES;
+  constexpr unsigned ROWS = Kind::ROWS, PADDED = Kind::PADDED_ROWS, N = Kind::N;
+  constexpr unsigned PIECES = Kind::K / Codec::VALUES;
   constexpr int LOADS = (PIECES + 31) / 32 * ROWS, HELD = smaller(LOADS, 12);
   static_assert(sizeof(Inputs<Kind>) <= STAGE_BYTES);
-  const Share<Kind> own{turn.thread};
+  const Share<Kind> own{ctx.thread};
   if (blockIdx.x >= own.WORKERS) return false;
 
   // The lanes go along the warp's rows in laps, and load from each row in turn.
   auto piece_of = [&](int load) { return min(load / ROWS * 32 + own.lane, PIECES - 1); };
   auto fetch = [&](int load) {
-    const unsigned row = min(own.first_row + load % ROWS, FEATURES - 1);
-    return Codec::fetch(turn.step.matrix, FEATURES * PIECES, row * PIECES + piece_of(load));
+    const unsigned row = min(own.first_row + load % ROWS, N - 1);
+    return Codec::fetch(ctx.step.matrix, N * PIECES, row * PIECES + piece_of(load));
   };
   typename Codec::Piece held[HELD];
 #pragma unroll
   for (int load = 0; load < HELD; load++) held[load] = fetch(load);
 
-  unsigned* const out = turn.mail.place(own.token, turn.step.out + own.column);
-  auto& inputs = *static_cast<Inputs<Kind>*>(turn.stage);
-  inputs.receive(turn);
+  unsigned* const out = ctx.exchange.place(own.token, ctx.step.out + own.column);
+  auto& inputs = *static_cast<Inputs<Kind>*>(ctx.stage);
+  inputs.receive(ctx);
 
   float sums[TOKENS * PADDED] = {};
   typename Codec::Operand operands[TOKENS];
@@ -112,8 +112,8 @@ template <class Kind> __device__ bool multiply(const Turn& turn, float& residual
   const float product = sums[0] * factor;
   const float second = Kind::GATED ? __shfl_down_sync(ALL_LANES, product, own.SHARERS) : residual;
   const float result = Kind::epilogue(product, second);
-  if (own.sends) turn.mail.send(out, result);
+  if (own.sends) ctx.exchange.send(out, result);
   if (Kind::READS_RESIDUAL) residual = result;
-  prefetch_ahead(turn, own.WORKERS);
+  prefetch_ahead(ctx, own.WORKERS);
   return true;
 }

@@ -1,7 +1,7 @@
-// What a persistent kernel's products and attention share.
+// What a persistent kernel's matmuls and attention share.
 
 #include "common.cuh"
-#include "mail.cuh"
+#include "exchange.cuh"
 
 constexpr int WARPS = 16, THREADS = 32 * WARPS;
 
@@ -10,13 +10,13 @@ struct Step {
   char* matrix;                                             // weights, or keys and values
   const float* vector;                                      // the norm's weights, or the bias
   struct { const char* start; long long bytes; } ahead[3];  // what a later step will read
-  int kind, input, second, out;                             // the last three are columns of the mail
+  int kind, input, second, out;                             // the last three are columns of the exchange
 };
 
 // One thread's part in one step.
-struct Turn {
+struct Context {
   const Step& step;
-  const Mail mail;
+  const Exchange exchange;
   void* stage;  // shared memory, which the step after the next will overwrite
   unsigned thread;
 };

@@ -1,29 +1,29 @@
 // Packed weights times 16-bit activations, on Hopper's warpgroup instructions.
 //
-// The instruction takes one operand from registers, so the weights are that one: each warpgroup decodes 64 features
-// straight into it, while the tensor cores work on the 64 columns before. The copy engine brings the codes and the
-// activations to a ring of stages. The thread blocks of a cluster share out the depth, and add up in a fixed order.
+// The instruction takes one operand from registers, so the weights are that one: each warpgroup decodes 64 weight rows
+// straight into it, while the tensor cores work on the 64 columns before. TMA brings the codes and the
+// activations to a ring of stages. The thread blocks of a cluster share out K, and add up in a fixed order.
 //
 // Compiled with the header's definitions, and GROUPS (of four warps), TOKENS, STAGES, RESIDENT (thread blocks on a
-// processor) and MULTIPLY (the instruction for this many tokens).
+// SM) and MULTIPLY (the instruction for this many tokens).
 
 #include "halves.cuh"
 
-constexpr int DEPTH = 128;  // columns in a stage
-constexpr int FEATURES = 64 * GROUPS, THREADS = 128 * GROUPS, ROW_BYTES = DEPTH * LOW_BITS / 8;
+constexpr int TILE_K = 128;  // columns in a stage
+constexpr int TILE_N = 64 * GROUPS, THREADS = 128 * GROUPS, ROW_BYTES = TILE_K * LOW_BITS / 8;
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
-// The copy engine swizzles each row's 16-byte pieces, so that eight rows' pieces lie in different banks.
+// TMA swizzles each row's 16-byte pieces, so that eight rows' pieces lie in different banks.
 struct alignas(1024) Stage {
-  Input x[DEPTH / 64][TOKENS][64];
-  char codes[FEATURES][ROW_BYTES];
+  Input x[TILE_K / 64][TOKENS][64];
+  char codes[TILE_N][ROW_BYTES];
 };
 
 struct Shared {
   union {
     Stage stages[STAGES];
-    float sums[TOKENS][FEATURES + 4];
+    float sums[TOKENS][TILE_N + 4];
   };
   unsigned long long arrived[STAGES];  // a barrier for each stage
   unsigned leavers[STAGES];
@@ -52,18 +52,18 @@ __device__ void decode(const uint4 (&block)[PIECES], Highs highs, Mapping mappin
 
 struct Place {
   const int part = threadIdx.x % 4, row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;  // it also has row + 8
-  const int first_feature = FEATURES * blockIdx.x;
+  const int first_n = TILE_N * blockIdx.x;
 };
 
-// The copy engine is slow to make up rows past the end, so the last tile overlaps the one before. A lone tile's box
+// TMA is slow to make up rows past the end, so the last tile overlaps the one before. A lone tile's box
 // has only the rows that exist: the sums of the others are never stored.
 __device__ int first_token_of(int tokens) { return min(TOKENS * (int)blockIdx.y, max(tokens - TOKENS, 0)); }
 
-// The stages for this thread block's share of the depth. Whichever warp leaves a stage last has it filled again.
+// The stages for this thread block's share of K. Whichever warp leaves a stage last has it filled again.
 struct Ring {
   const TensorMap &x, &codes;
   const int first_token, height;
-  const int first, count;  // in steps of DEPTH
+  const int first, count;  // in steps of TILE_K
 
   __device__ void start() const {
     if (threadIdx.x == 0) {
@@ -101,15 +101,15 @@ struct Ring {
   static __device__ unsigned barrier(unsigned step) { return address_of(&shared_memory->arrived[step % STAGES]); }
 
   __device__ void fetch_codes(int step) const {
-    const unsigned bytes = height * DEPTH * sizeof(Input) + sizeof(Stage::codes);
+    const unsigned bytes = height * TILE_K * sizeof(Input) + sizeof(Stage::codes);
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(step)), "r"(bytes) : "memory");
-    copy(stage(step).codes, codes, (first + step) * ROW_BYTES, Place().first_feature, step);
+    copy(stage(step).codes, codes, (first + step) * ROW_BYTES, Place().first_n, step);
   }
 
   __device__ void fetch_inputs(int step) const {
 #pragma unroll
-    for (int i = 0; i < DEPTH / 64; i++) {
-      copy(stage(step).x[i], x, 2 * ((first + step) * DEPTH + 64 * i), first_token, step);
+    for (int i = 0; i < TILE_K / 64; i++) {
+      copy(stage(step).x[i], x, 2 * ((first + step) * TILE_K + 64 * i), first_token, step);
     }
   }
 
@@ -121,19 +121,19 @@ struct Ring {
   }
 };
 
-// Rows of headers are not aligned as the copy engine needs. Each part reads every fourth of its two rows, a step early.
+// Rows of headers are not aligned as TMA needs. Each part reads every fourth of its two rows, a step early.
 struct Headers {
   const Planes planes;
   unsigned rows[2];  // their first blocks
   Header coming[2];
 
-  __device__ Headers(const char* weights, int features, const Ring& ring)
-      : planes(weights, features, Place().first_feature) {
+  __device__ Headers(const char* weights, int n, const Ring& ring)
+      : planes(weights, n, Place().first_n) {
     const Place at;
-    const int start = ring.first * (DEPTH / 32), end = min(start + ring.count * (DEPTH / 32), BLOCKS);
+    const int start = ring.first * (TILE_K / 32), end = min(start + ring.count * (TILE_K / 32), BLOCKS);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      rows[half] = min(at.row + 8 * half, features - 1 - at.first_feature) * BLOCKS;
+      rows[half] = min(at.row + 8 * half, n - 1 - at.first_n) * BLOCKS;
       prefetch_run(planes.floats, (rows[half] + start) / SUPERBLOCK, (rows[half] + end) / SUPERBLOCK);
       if (FACTORS) prefetch_run(planes.factors, rows[half] + start, rows[half] + end);
       if (HIGH_BITS) prefetch_run(planes.highs, rows[half] + start, rows[half] + end);
@@ -148,7 +148,7 @@ struct Headers {
   }
 
   __device__ void fetch(int step) {
-    const int block = step * (DEPTH / 32) + Place().part;
+    const int block = step * (TILE_K / 32) + Place().part;
     for (int half = 0; half < 2; half++) coming[half] = block < BLOCKS ? planes.header(rows[half] + block) : Header{};
   }
 };
@@ -191,8 +191,8 @@ __device__ float4 cluster_total(const float* own) {
   return total;
 }
 
-// A lane's sums lie across tokens, so they pass through shared memory to be stored along features.
-__device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long out_stride, int tokens, int features) {
+// A lane's sums lie across tokens, so they pass through shared memory to be stored along weight rows.
+__device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long out_stride, int tokens, int n) {
   const Place at;
   __syncthreads();
 #pragma unroll
@@ -200,7 +200,7 @@ __device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long o
     shared_memory->sums[i / 4 * 8 + 2 * at.part + i % 2][at.row + i / 2 % 2 * 8] = sums[i];
   }
   meet_cluster();
-  constexpr int ACROSS = FEATURES / 4, DOWN = THREADS / ACROSS, AT_ONCE = READS_RESIDUAL ? 8 : 4;
+  constexpr int ACROSS = TILE_N / 4, DOWN = THREADS / ACROSS, AT_ONCE = READS_RESIDUAL ? 8 : 4;
   const int column = threadIdx.x % ACROSS * 4, first_token = first_token_of(tokens);
   const int top = TOKENS * blockIdx.y - first_token, height = min(TOKENS, tokens);
   const int apart = DOWN * gridDim.z;
@@ -209,7 +209,7 @@ __device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long o
     Outlet outlets[AT_ONCE];
 #pragma unroll
     for (int i = 0, token = first; i < AT_ONCE; i++, token += apart) {
-      if (token < height) outlets[i] = {out + (first_token + token) * out_stride, at.first_feature + column, features};
+      if (token < height) outlets[i] = {out + (first_token + token) * out_stride, at.first_n + column, n};
     }
 #pragma unroll
     for (int i = 0, token = first; i < AT_ONCE; i++, token += apart) {
@@ -220,14 +220,14 @@ __device__ void finish(const float (&sums)[TOKENS / 2], Output* out, long long o
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes, const char* weights,
-                  int tokens, int features, Output* out, long long out_stride) {
+warpgroup_matmul(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes, const char* weights,
+                  int tokens, int n, Output* out, long long out_stride) {
   const Place at;
-  const int steps = (BLOCKS + DEPTH / 32 - 1) / (DEPTH / 32), first = steps * blockIdx.z / gridDim.z;
+  const int steps = (BLOCKS + TILE_K / 32 - 1) / (TILE_K / 32), first = steps * blockIdx.z / gridDim.z;
   const int count = steps * (blockIdx.z + 1) / gridDim.z - first;
   const Ring ring{x, codes, first_token_of(tokens), min(TOKENS, tokens), first, count};
   release_next();
-  Headers headers(weights, features, ring);
+  Headers headers(weights, n, ring);
   ring.start();
 
   const int swizzle = at.row * ROW_BYTES / 128 % (ROW_BYTES / 16);
@@ -236,15 +236,15 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
 #pragma unroll 1
   do {  // with a way around the loop, the assembler would wait for each instruction by itself
     const Mapping own_mapping = Mapping::of(headers.coming);
-    Highs highs[DEPTH / 32][2] = {};
+    Highs highs[TILE_K / 32][2] = {};
 #pragma unroll
-    for (int i = 0; i < DEPTH / 16 && HIGH_BITS; i++) {
+    for (int i = 0; i < TILE_K / 16 && HIGH_BITS; i++) {
       highs[i / 2][i % 2] = from_part(headers.coming[i % 2].highs, i / 2);
     }
     headers.fetch(first + step + 1);
     const Stage& stage = ring.enter(step);
 #pragma unroll
-    for (int slice = 0; slice < DEPTH / 64; slice++) {
+    for (int slice = 0; slice < TILE_K / 64; slice++) {
       Pair values[2][2][4];
 #pragma unroll
       for (int block = 2 * slice; block < 2 * slice + 2; block++) {
@@ -264,5 +264,5 @@ warpgroup_product(const __grid_constant__ TensorMap x, const __grid_constant__ T
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");  // so that none is read before the wait
-  finish(sums, out, out_stride, tokens, features);
+  finish(sums, out, out_stride, tokens, n);
 }
