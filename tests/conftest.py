@@ -15,10 +15,9 @@ if "PENTODE_CACHE" not in os.environ:
 
 from support.backends import BACKENDS, COMPILED, TWIN, open_backend
 
-from pentode.backends import cache
+from pentode.backends import cache, select
 from pentode.cli import main
 from pentode.kernels import call
-from pentode.ops import attention, ggml, ggml_product, head_loss, packed, packed_kernels, position
 
 
 def pytest_addoption(parser):
@@ -46,8 +45,7 @@ def compiled_backend(request):
 def routed_device(request, monkeypatch):
     """A device whose formulas and operators go to each backend in turn."""
     chosen = TWIN if request.param == "twin" else open_backend(request.param)
-    for module in (call, attention, ggml, ggml_product, head_loss, packed, packed_kernels, position):
-        monkeypatch.setattr(module, "backend_for", lambda device: chosen)
+    monkeypatch.setitem(select.backends, chosen.device, chosen)
     call.plans.clear()
     yield chosen.device
     call.plans.clear()

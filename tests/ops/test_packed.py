@@ -17,9 +17,9 @@ from support.rig import assert_close, rounding, whole_codes
 import pentode
 from pentode import PackedTensor, ops, pack
 from pentode.backends.cpu import amx_linear, isa
+from pentode.backends.select import backend_for
 from pentode.formats import PACKED_FORMATS
 from pentode.nn import QuantizedLinear
-from pentode.ops import packed_kernels
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 ROUNDED_INPUT = 0.015  # the error of 8-bit blocks
@@ -133,7 +133,7 @@ def test_a_product_may_have_two_billion_elements():
 
 
 def test_weights_are_expanded_a_slab_at_a_time(routed_device, monkeypatch):
-    backend = packed_kernels.backend_for(routed_device)
+    backend = backend_for(routed_device)
     monkeypatch.setattr(backend, "most_expanded", 1)
     monkeypatch.setattr(backend, "rows_for_blas", 1, raising=False)
     weight = pack(torch.randn(300, 64, device=routed_device), "q4_0")

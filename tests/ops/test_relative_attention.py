@@ -10,7 +10,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 
 import pentode
 from pentode import ops
-from pentode.ops import attention
+from pentode.backends.select import backends
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -99,7 +99,7 @@ def test_dropout_is_the_same_in_both_passes(routed_device, causal):
 @pytest.mark.parametrize("extreme", ["scores", "bias"])
 def test_gradients_when_a_log_total_has_no_room_for_the_sum(monkeypatch, twin, extreme):
     if twin:
-        monkeypatch.setattr(attention, "backend_for", lambda device: TWIN)
+        monkeypatch.setitem(backends, TWIN.device, TWIN)
     q, k, v, table = (x.detach().clone() for x in inputs_for("cpu", F32, 1, 2, 140, 9, 16))
     # Scores that tie, and that float32 holds exactly.
     q[..., :8], k[..., 8:] = 0, 0

@@ -9,17 +9,15 @@ from offline import offline_backend
 
 import pentode
 from pentode import ops
+from pentode.backends.select import backends
 from pentode.formats import GGML_FORMATS
 from pentode.formats.float8 import FLOAT8_FORMATS
 from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.ir.plan import Embed, Linear
-from pentode.ops import attention, ggml, ggml_product, packed, packed_kernels, position
 
 
 def main(card):
-    backend = offline_backend(card)
-    for module in (attention, ggml, ggml_product, packed, packed_kernels, position):
-        module.backend_for = lambda device: backend
+    backend = backends[torch.device("cpu")] = offline_backend(card)
     table, mask = torch.ones(32, 2, requires_grad=True), torch.ones(1, 99, dtype=torch.bool)
     for dtype, size, bias, settings in [
         (torch.bfloat16, 128, table, {"key_mask": mask, "dropout_p": 0.1}),

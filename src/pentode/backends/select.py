@@ -11,6 +11,8 @@ from pentode.core.errors import ArgumentTypeError, DeviceError, first_line
 
 log = logging.getLogger("pentode")
 
+backends: dict[torch.device, Backend] = {}  # those opened so far
+
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
     """Check that a device exists, and give it its index. None is the GPU if Pentode has kernels for it."""
@@ -35,8 +37,11 @@ def devices() -> list[torch.device]:
     return [torch.device("cpu"), *others]
 
 
-@cache
 def backend_for(device: torch.device) -> Backend:
+    return backends.get(device) or backends.setdefault(device, _open(device))
+
+
+def _open(device: torch.device) -> Backend:
     # Imported here, so that each user loads only the compiler that their device needs.
     if device.type == "cpu":
         from pentode.backends.cpu import CpuBackend
