@@ -4,17 +4,17 @@ So it is lowered once, on meta tensors, and a call only says where each of them 
 """
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pentode.backends.tape import active
+from pentode.core.plan_cache import PlanCache
 from pentode.core.sizes import round_up
+from pentode.core.torch_private import tree_leaves, tree_map_only
 
-_MOST_LAYOUTS = 512
 _ALIGNMENT = 16  # the most that any kernel asks of an operand
 _SCRATCH_ALIGNMENT = 256
 
@@ -28,7 +28,7 @@ class PreparedCalls(threading.local):
     """Each thread has its own, so a `run` may keep state."""
 
     def __init__(self) -> None:
-        self._calls: dict[Hashable, _Call] = {}
+        self._calls = PlanCache[_Call](512)
 
     def __call__(self, prepare: Callable[..., Prepared], *operands: Any) -> None:
         """Each operand is a tensor, something hashable, or a named tuple of those."""
@@ -42,9 +42,7 @@ class PreparedCalls(threading.local):
                 else:
                     key.append(x)
         if (call := self._calls.get(layout := tuple(key))) is None:
-            if len(self._calls) >= _MOST_LAYOUTS:
-                self._calls.clear()
-            call = self._calls[layout] = _Call(prepare, operands)
+            call = self._calls.add(layout, _Call(prepare, operands))
         scratch = None
         if call.scratch_bytes:
             scratch = tensor.new_empty(call.scratch_bytes, dtype=torch.int8)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from pentode.bench.case import Case, Setting
 from pentode.bench.checks import Reference, cloned, quality, tensors_in
@@ -14,6 +13,7 @@ from pentode.bench.timing import Rotation, repeated, seconds_of, time_calls
 from pentode.core.errors import DeviceError, first_line
 from pentode.core.facts import Cost, dtype_name
 from pentode.core.sizes import ceil_div
+from pentode.core.torch_private import dynamo_error, tree_leaves
 from pentode.ops import analysis
 from pentode.ops.packed import PackedTensor
 
@@ -64,15 +64,13 @@ def _traffic(case: Case, arguments: Sequence[Any], cost: Cost) -> str:
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    from torch._dynamo.exc import TorchDynamoException  # which is slow to load
-
     torch.compiler.reset()  # cases share functions, and PyTorch compiles each only a few times
     compiled = torch.compile(function, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         try:
             return compiled(*arguments)
-        except TorchDynamoException as error:
+        except dynamo_error() as error:
             raise DeviceError(f"torch.compile fails here: leave out --compile ({first_line(error)})") from None
 
     return call

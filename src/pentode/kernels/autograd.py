@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import below_autograd, has_tangent
 from pentode.formula import Formula
 from pentode.formula.derivatives import backward, every_seed
 from pentode.formula.expression import checked_int32, walk
 from pentode.formula.formula import parse
-from pentode.kernels.call import Call, is_virtual, is_watched, plans, remember, split
+from pentode.kernels.call import Call, is_virtual, is_watched, plans, split
 from pentode.kernels.dispatch import dispatch, library
 from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
 from pentode.kernels.overlap import Overlaps
@@ -30,7 +30,7 @@ def execute(formula: Formula, operands: Sequence[Operand]) -> list[Tensor]:
         return list(make_plan(formula, operands, dispatches=True)(tensors, numbers))
     key, tensors, numbers = found
     if (plan := plans.get(key)) is None:
-        remember(key, plan := make_plan(formula, operands))
+        plan = plans.add(key, make_plan(formula, operands))
     return list(plan(tensors, numbers))
 
 
@@ -75,7 +75,7 @@ def make_plan(formula: Formula, operands: Sequence[Operand], dispatches: bool = 
     def dispatched(tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
         if not wants_gradient:
             return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
 
     plan = dispatched if dispatches or not _is_in_memory(operands) else Call(formula, operands)
@@ -125,8 +125,7 @@ class _Recorded:
                 rows.append(_backward_row(formula, row, own, wanted))
                 places += [index * len(row) + place for place, is_wanted in enumerate(wanted) if is_wanted]
         if found and _is_in_memory(rows[0][1]):
-            remember(found[0], call := Call(*rows[0]))
-            return self._run_planned(call, saved, numbers, given)
+            return self._run_planned(plans.add(found[0], Call(*rows[0])), saved, numbers, given)
         by_place = dict(zip(places, (x for row in execute_rows(rows, execute) for x in row), strict=True))
         return [by_place.get(place) for place, is_tensor in enumerate(self._is_tensor) if is_tensor]
 
@@ -171,9 +170,8 @@ def _backward_row(
 
 def _wants_gradient(formula: Formula, operands: Sequence[Operand]) -> bool:
     tensors, _ = _parted(operands)
-    is_wanted = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     # Autograd then refuses a tangent, rather than lose it.
-    is_wanted |= forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+    is_wanted = (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)) or has_tangent(tensors)
     if is_wanted and formula.overwrites:
         raise ArgumentError(f"{formula.name} overwrites its arguments and has no gradient: call it in torch.no_grad()")
     return is_wanted
@@ -195,13 +193,13 @@ def _joined(is_tensor: Sequence[bool], tensors: Sequence[Tensor], numbers: Seque
 def _record_gradient(text: str, operands: list[Tensor]) -> list[Tensor]:
     if _wants_gradient(parse(text), operands):
         return list(make_plan(parse(text), operands, dispatches=True)(operands, []))
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return list(torch.ops.pentode.formula(text, operands))
 
 
 def _refuse_gradient(text: str, written: list[Tensor], others: list[Tensor]) -> None:
     _wants_gradient(parse(text), [*written, *others])
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         torch.ops.pentode.formula_(text, written, others)
 
 

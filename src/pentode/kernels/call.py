@@ -1,17 +1,18 @@
 """Run a formula on real tensors. All that follows from their layout is worked out once, and kept."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.core.plan_cache import PlanCache
+from pentode.core.torch_private import increment_versions, is_intercepting, is_zero_tensor, tensor_guards
 from pentode.formula import Formula
 from pentode.formula.expression import checked_int32
 from pentode.kernels.layout import Layout, Operand
@@ -19,28 +20,19 @@ from pentode.kernels.overlap import Overlaps
 
 OPTION_TYPES = (bool, str, type(None), torch.dtype)  # arguments that are compiled in
 
-_MOST_PLANS = 4096
 _address, _traits = Tensor.data_ptr, operator.attrgetter("dtype", "shape", "device", "requires_grad")
-_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_is_transforming = torch._C._are_functorch_transforms_active
 
-plans: dict[Hashable, Any] = {}
-
-
-def remember(key: Hashable, plan: Any) -> None:
-    if len(plans) >= _MOST_PLANS:
-        plans.clear()  # compiled code is kept elsewhere, so a plan is quick to make again
-    plans[key] = plan
+plans = PlanCache[Any](4096)
 
 
 def is_watched(tensors: Iterable[Tensor]) -> bool:
     """Whether PyTorch must see a call on these tensors."""
-    return _is_listening() or any(type(x) not in (Tensor, Parameter) or is_virtual(x) for x in tensors)
+    return is_intercepting() or any(type(x) not in (Tensor, Parameter) or is_virtual(x) for x in tensors)
 
 
 def is_virtual(tensor: Tensor) -> bool:
-    """Whether its values are not simply what lies at its address. Autograd makes zeros that have no memory."""
-    return tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor()
+    """Whether its values are not simply what lies at its address."""
+    return tensor.is_meta or tensor.is_neg() or is_zero_tensor(tensor)
 
 
 def require_memory(title: str, tensors: Iterable[Tensor]) -> None:
@@ -48,20 +40,16 @@ def require_memory(title: str, tensors: Iterable[Tensor]) -> None:
         raise ArgumentError(f"{title}: a tensor has no memory: its storage has been freed")
 
 
-def _is_listening() -> bool:
-    return bool(_count_modes()) or _is_tracing() or _is_transforming() or forward_ad._current_level >= 0
-
-
 def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Tensor], list[float]] | None:
-    """The key of a call's plan, its tensors and its numbers. None unless all are plain, and nothing is listening."""
-    if _is_listening():
+    """The key of a call's plan, its tensors and its numbers. None unless all are plain, and none is watched."""
+    if is_intercepting():
         return None
     key: list[Any] = [owner, torch.is_grad_enabled()]
     tensors, numbers = [], []
     for x in arguments:
         kind = type(x)
         if kind is Tensor or kind is Parameter:
-            key += _traits(x), x.stride(), x.is_neg() or x._is_zerotensor()
+            key += _traits(x), x.stride(), x.is_neg() or is_zero_tensor(x)
             tensors.append(x)
         elif kind is float or kind is int:
             key.append(kind)
@@ -73,13 +61,6 @@ def split(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, list[Ten
     return tuple(key), tensors, numbers
 
 
-def layout_test(tensors: Iterable[Tensor]) -> Callable[..., bool]:
-    """Dynamo's test of types, dtypes, devices, shapes and strides, in C++. It keeps no tensor alive."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    return test
-
-
 class Resplitter:
     """Splits arguments that would have the same key as these, in a third of the time that making it takes."""
 
@@ -88,7 +69,7 @@ class Resplitter:
         self._is_tensor = [isinstance(x, Tensor) for x in arguments]
         self._is_number = [kind in (int, float) for kind in self._types]
         self._options = [(place, x) for place, x in enumerate(arguments) if isinstance(x, OPTION_TYPES)]
-        self._are_alike = layout_test(compress(arguments, self._is_tensor))
+        self._are_alike = tensor_guards(compress(arguments, self._is_tensor))
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[float]] | None:
         if list(map(type, arguments)) != self._types or torch.is_grad_enabled() != self._has_gradients:
@@ -97,7 +78,7 @@ class Resplitter:
             if arguments[place] != option:
                 return None
         tensors = list(compress(arguments, self._is_tensor))
-        if _is_listening() or not self._are_alike(*tensors):
+        if is_intercepting() or not self._are_alike(*tensors):
             return None
         return tensors, list(compress(arguments, self._is_number))
 
@@ -153,5 +134,5 @@ class Call:
             tensors[slot].fill_(value)
         results = list(map(tensors.__getitem__, self._results))
         if self._overwrites:  # so that autograd notices. New results are no worse for it.
-            torch._C._increment_version(results)
+            increment_versions(results)
         return results

@@ -3,31 +3,24 @@
 They take the formula as text. Other calls skip the dispatcher, which costs more than a small one's work.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from pentode.core.torch_private import constant_when_compiled
 from pentode.formula import Formula
 from pentode.formula.expression import checked_int32
 from pentode.formula.formula import parse
-from pentode.kernels.call import Call, plans, remember
+from pentode.kernels.call import Call, plans
 from pentode.kernels.layout import Operand, blanks_for, device_of, rows_of, shapes_of
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 library = torch.library.Library("pentode", "FRAGMENT")
 library.define("formula(str text, Tensor[] operands) -> Tensor[]")
 library.define("formula_(str text, Tensor(a!)[] written, Tensor[] others) -> ()")
-
-
-def constant_when_compiled(function: F) -> F:
-    """As torch.compiler.assume_constant_result, which would make every user wait for Dynamo to load."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class _Outline(NamedTuple):
@@ -85,7 +78,7 @@ def _run(text: str, operands: list[Tensor]) -> list[Tensor]:
     formula = parse(text)
     key = formula, *((x.dtype, x.shape, x.stride(), x.device) for x in operands)
     if (call := plans.get(key)) is None:
-        remember(key, call := Call(formula, operands))
+        call = plans.add(key, Call(formula, operands))
     results: list[Tensor] = call(operands, [])
     return results
 

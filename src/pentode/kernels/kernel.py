@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.core.torch_private import constant_when_compiled
 from pentode.formula import Expr
 from pentode.formula.expression import FLOAT, constant
 from pentode.formula.tracing import TensorType, Trace, call_flat, names_of, trace
 from pentode.kernels.autograd import Plan, execute, execute_rows, made_safe, make_plan
-from pentode.kernels.call import OPTION_TYPES, Resplitter, plans, remember, split
-from pentode.kernels.dispatch import constant_when_compiled, dispatch
+from pentode.kernels.call import OPTION_TYPES, Resplitter, plans, split
+from pentode.kernels.dispatch import dispatch
 from pentode.kernels.layout import Operand, device_of
 from pentode.kernels.lowered import Lowered
 
@@ -80,7 +81,7 @@ class Kernel:
                 return self._call_unplanned(arguments)
             key, found = keyed[0], keyed[1:]
             if (planned := plans.get(key)) is None:
-                remember(key, planned := self._plan(arguments))
+                planned = plans.add(key, self._plan(arguments))
             plans[self] = planned
         self._check_values(arguments)
         results = planned.plan(*found)

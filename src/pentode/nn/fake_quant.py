@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
+from pentode.core.torch_private import is_in_backward
 from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, isfinite, maximum, where, with_gradient
 from pentode.kernels import kernel
@@ -101,7 +102,7 @@ class FakeQuant(torch.nn.Module):
         low, high = self.min, self.max
         if self.training and self.range == "moving_average":
             # Not when activation checkpointing runs this again, inside the backward pass.
-            if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            if torch.compiler.is_compiling() or not is_in_backward():
                 self._observe(x, self.momentum)
             low, high = low.clone(), high.clone()  # a second call may move them before this one's backward pass
         if self.channels is not None and (after := x.dim() - 1 - self.axis % x.dim()):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from pentode import ops
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import Cost, Fact
+from pentode.core.torch_private import tree_leaves, tree_map_only
 from pentode.kernels import Kernel
 from pentode.ops.checks import require_dense
 from pentode.ops.packed import PackedTensor

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError
 from pentode.core.sizes import ceil_div
+from pentode.core.torch_private import assert_async
 from pentode.formula import Expr
 from pentode.formula.functions import cast, exp, log, maximum, sum, where
 from pentode.kernels import kernel
@@ -99,7 +100,7 @@ def _check_labels(labels: Tensor, counts: Tensor, vocabulary: int) -> None:
     are_valid = ((labels == labels.clamp(0, vocabulary - 1)) == counts).all()
     message = f"a label must be a token id from 0 to {vocabulary - 1}, or {IGNORED} to be left out"
     if not labels.is_cpu:
-        torch._assert_async(are_valid, message)
+        assert_async(are_valid, message)
     elif not are_valid:
         raise ArgumentError(message)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import below_autograd, has_tangent
 from pentode.kernels.call import is_watched, require_memory
 from pentode.kernels.dispatch import library
 
@@ -47,13 +47,13 @@ class Opaque:
     def _at_autograd(self, *arguments: Any) -> Any:
         """In place of torch.library.register_autograd's kernel, which drops tangents."""
         tensors = [x for x in arguments if isinstance(x, Tensor)]
-        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        if has_tangent(tensors):
             raise ArgumentError(f"{self._name} has no forward-mode derivative, but an argument has a tangent")
         wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         return (self._recorded_below if wants_gradient else self._below_autograd)(*arguments)
 
     def _below_autograd(self, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return self.registered(*arguments)
 
 

@@ -6,11 +6,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name, require_float
+from pentode.core.torch_private import (
+    aten_to_copy,
+    make_wrapper_subclass,
+    no_subclass_torch_function,
+    return_and_correct_aliasing,
+)
 from pentode.formats import BLOCK, PACKED_FORMATS, WritableFormat, named_format
 from pentode.ir.plan import Matrix
 from pentode.ops import packed_kernels
@@ -37,7 +42,7 @@ class PackedTensor(Tensor):
 
     @staticmethod
     def __new__(cls, laid_out: Tensor, format: str, sizes: tuple[int, int], dtype: torch.dtype) -> "PackedTensor":
-        return Tensor._make_wrapper_subclass(cls, sizes, dtype=dtype, device=laid_out.device)
+        return make_wrapper_subclass(cls, sizes, dtype=dtype, device=laid_out.device)
 
     def __init__(self, laid_out: Tensor, format: str, sizes: tuple[int, int], dtype: torch.dtype) -> None:
         self._laid_out, self.format, self._sizes = laid_out, format, sizes
@@ -117,7 +122,7 @@ class PackedTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear:
             return linear(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with no_subclass_torch_function():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -258,7 +263,7 @@ _OPERATIONS: dict[Any, Callable[..., Tensor]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
     aten.clone.default: _to_copy,
-    aten._to_copy.default: _to_copy,
+    aten_to_copy: _to_copy,
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy_,
 }

@@ -12,6 +12,7 @@ from pentode.core.buckets import LINE_MARGIN, first_distances, fit_together, lin
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.core.sizes import next_power_of_two
+from pentode.core.torch_private import assert_in_graph
 from pentode.formula import Expr
 from pentode.formula.functions import stored_as, sum, where
 from pentode.kernels import kernel
@@ -51,9 +52,9 @@ def relative_position_bias(
     keys = queries if key_length is None else _length(f"{title}: key_length", key_length)
     if torch.compiler.is_compiling() and (isinstance(query_length, Tensor) or isinstance(key_length, Tensor)):
         # A graph cannot branch on a tensor's value, but it can assert as it runs.
-        torch._check(queries >= 0)
-        torch._check(keys >= 0)
-        torch._check(queries + keys + query_offset <= MOST_POSITIONS)
+        assert_in_graph(queries >= 0)
+        assert_in_graph(keys >= 0)
+        assert_in_graph(queries + keys + query_offset <= MOST_POSITIONS)
     check_positions(title, queries, keys, query_offset)
     table = bias_table.reshape(bias_table.shape[1], len(bias_table)).T if column_major else bias_table
     bias: Tensor = _bias(table, queries, keys, max_distance, is_bidirectional, query_offset)

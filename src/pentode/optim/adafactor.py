@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import is_flattened_by_fsdp
 from pentode.formula import Expr
 from pentode.formula.functions import maximum, mean, minimum, rsqrt, sqrt
 from pentode.ops.optimizer_steps import average
@@ -61,7 +62,7 @@ class Adafactor(FusedOptimizer):
 
     def _operands(self, param: Tensor, state: State) -> Operands:
         """The factors as a column and a row, and room for the means that one stage leaves for the next."""
-        if hasattr(param, "_fsdp_flattened"):
+        if is_flattened_by_fsdp(param):
             raise ArgumentError(
                 "Adafactor: FullyShardedDataParallel hides the rows and columns: use fully_shard (FSDP2)"
             )

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.core.facts import require_float
+from pentode.core.torch_private import local_shard
 from pentode.kernels.call import is_virtual
 from pentode.optim import settings as group_settings
 from pentode.optim import shards, stored
@@ -42,6 +43,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # GradScaler then leaves the unscaling and the skipping to our kernel
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        # Searched, and not a PlanCache: to make a key would take Python for each tensor, while `fits` loops in C.
         self._plans: dict[int, list[GroupPlan]] = {}
         self._kinds = self._kinds_of(defaults)
         super().__init__(params, defaults | stored.label(self._title()))
@@ -120,7 +122,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _outline(self, param: Tensor, group: Group) -> State:
         """The first state, on the meta device."""
-        return self._spread(param, self._start(stored.outline(shards.local(param)), group))
+        return self._spread(param, self._start(stored.outline(local_shard(param)), group))
 
     def _kinds_of(self, defaults: Group) -> dict[str, object]:
         names = (name for name in defaults if name not in stored.NOT_SETTINGS)
@@ -186,9 +188,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         return update
 
     def _member(self, param: Tensor, grad: Tensor, group: Group) -> Operands:
-        title, var = self._title(), shards.local(param)
+        title, var = self._title(), local_shard(param)
         shards.require_steppable(title, param, grad)
-        for what, tensor in (("a parameter", var), ("a gradient", shards.local(grad))):
+        for what, tensor in (("a parameter", var), ("a gradient", local_shard(grad))):
             require_float(f"{title}: {what}", tensor.dtype)
             if type(tensor) not in (Tensor, Parameter) or is_virtual(tensor) or param.layout != torch.strided:
                 raise ArgumentTypeError(
@@ -213,8 +215,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ArgumentError(f"{title}: take a step before capturing one, or each replay would reset the state")
             kept = {name: tensor.to(param.device) for name, tensor in state.items()}
             state.update((self._spread(param, start(var.detach())) if is_incomplete else {}) | kept)
-        operands = self._operands(var, {name: shards.local(tensor) for name, tensor in state.items()})
-        return {"var": var, "grad": shards.local(grad), **operands}
+        operands = self._operands(var, {name: local_shard(tensor) for name, tensor in state.items()})
+        return {"var": var, "grad": local_shard(grad), **operands}
 
 
 def is_set(setting: object) -> bool:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from pentode.optim.shards import is_sharded, local, split_axis
+from pentode.core.torch_private import local_shard
+from pentode.optim.shards import is_sharded, split_axis
 from pentode.optim.stages import Values
 from pentode.optim.stored import State
 
@@ -34,7 +35,7 @@ class WholeMeans:
                 axes = self._axes[name]
                 across = tuple(i for i, x in enumerate(param.placements) if split_axis(x) in range(param.dim())[axes])
                 if across:
-                    share = math.prod(local(param).shape[axes]) / math.prod(param.shape[axes])
+                    share = math.prod(local_shard(param).shape[axes]) / math.prod(param.shape[axes])
                     pools.setdefault((param.device_mesh, across, param.device), []).append(_Mean(operands, name, share))
         return [Exchange(*key, means) for key, means in pools.items()]
 
@@ -67,7 +68,7 @@ class Exchange:
 
 def are_zero_everywhere(tensors: Sequence[Tensor]) -> bool:
     """Every process gets the same answer, whatever its own shards hold."""
-    found = torch.tensor([any(local(x).any() for x in tensors)], dtype=torch.float32)
+    found = torch.tensor([any(local_shard(x).any() for x in tensors)], dtype=torch.float32)
     for mesh in dict.fromkeys(x.device_mesh for x in tensors if is_sharded(x)):
         _add_up(found, mesh, range(mesh.ndim))
     return not found.item()

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pentode.kernels.call import layout_test
+from pentode.core.torch_private import increment_versions, local_shards, tensor_guards
 from pentode.optim.batch import Batch, Operands, Settings, kind_of
 from pentode.optim.exchange import Exchange, WholeMeans
-from pentode.optim.shards import is_sharded, locals_of, placements_of
+from pentode.optim.shards import is_sharded, placements_of
 from pentode.optim.stages import Stage
 
 States = Mapping[Tensor, dict[str, Tensor]]
@@ -50,8 +50,8 @@ class GroupPlan:
         self._sharded = list(filter(is_sharded, self._planned))
         self._placements = placements_of(self._planned)
         self._addresses = list(map(Tensor.data_ptr, self._local(self._held)))
-        self._are_like_grads = layout_test(member["grad"] for member in members.values())
-        self._are_like_params = layout_test(self._local(self._planned))
+        self._are_like_grads = tensor_guards(member["grad"] for member in members.values())
+        self._are_like_params = tensor_guards(self._local(self._planned))
         self._phases = _phases(title, stages, params, members, settings)
 
     def fits(self, params: list[Tensor], grads: list[Any], states: States, settings: Settings) -> bool:
@@ -85,10 +85,10 @@ class GroupPlan:
             for exchange in exchanges:
                 exchange.run()
         if self._sharded:  # autograd does not look at the versions of their shards
-            torch._C._increment_version(self._sharded)
+            increment_versions(self._sharded)
 
     def _local(self, tensors: list[Any]) -> list[Any]:
-        return locals_of(tensors) if self._sharded else tensors
+        return local_shards(tensors) if self._sharded else tensors
 
 
 def _phases(

@@ -5,7 +5,7 @@ left alone until one arrives.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import local_shard
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
@@ -20,14 +21,6 @@ if TYPE_CHECKING:
 
 def is_sharded(tensor: object) -> TypeGuard["DTensor"]:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def local(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def locals_of(tensors: Sequence[Any]) -> list[Any]:
-    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def placements_of(tensors: Iterable[Any]) -> list[object]:
@@ -53,11 +46,11 @@ def is_misplaced(param: Tensor, grad: Tensor) -> bool:
     """Tensor parallelism leaves some gradients as sums to be finished, or still on their way."""
     if not (is_sharded(param) and is_sharded(grad)) or grad.device_mesh != param.device_mesh:
         return False
-    return grad.placements != param.placements or hasattr(local(grad), "wait")
+    return grad.placements != param.placements or hasattr(local_shard(grad), "wait")
 
 
 def placed_like(param: Any, grad: Any) -> Tensor:
-    shard = local(grad.redistribute(placements=param.placements))
+    shard = local_shard(grad.redistribute(placements=param.placements))
     return spread_like(param, shard.wait() if hasattr(shard, "wait") else shard)
 
 
@@ -99,7 +92,7 @@ def shard_of(what: str, value: Tensor, like: Tensor) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
         value = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-    return local(value)
+    return local_shard(value)
 
 
 def _position(tensor: "DTensor") -> list[object]:

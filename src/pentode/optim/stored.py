@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import local_shard
 from pentode.optim import shards
 
 VERSION = 1
@@ -61,7 +62,7 @@ def _copied(what: str, stored: Mapping[str, Any], param: Tensor, expected: State
         raise ArgumentError(f"{what} must have the state {sorted(expected)}, but differs in {sorted(odd)}")
     state = {}
     for name, value in stored.items():
-        like = expected[name] if name in expected else shards.spread_like(param, outline(shards.local(param)))
+        like = expected[name] if name in expected else shards.spread_like(param, outline(local_shard(param)))
         is_number = isinstance(value, int | float) and not like.dim()  # transformers counts steps in Python
         if not (is_number or (isinstance(value, Tensor) and value.shape == like.shape)):
             raise ArgumentError(f"{what}: the stored {name} must be a tensor of shape {list(like.shape)}")
@@ -69,6 +70,6 @@ def _copied(what: str, stored: Mapping[str, Any], param: Tensor, expected: State
         if is_number:
             blank.fill_(value)
         else:
-            shards.local(blank).copy_(shards.shard_of(f"{what}: the stored {name}", value.detach(), like))
+            local_shard(blank).copy_(shards.shard_of(f"{what}: the stored {name}", value.detach(), like))
         state[name] = blank
     return state

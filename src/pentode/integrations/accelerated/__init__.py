@@ -5,8 +5,9 @@ from typing import TypeVar
 from torch.nn import Module
 
 from pentode.core.errors import ArgumentTypeError, ModelError
+from pentode.core.torch_private import DDP_IGNORES
 from pentode.integrations.accelerated import notices
-from pentode.integrations.accelerated.packing import DDP_IGNORES, ignored_by_ddp, packed_layers
+from pentode.integrations.accelerated.packing import ignored_by_ddp, packed_layers
 from pentode.integrations.accelerated.patching import ESSENTIAL, is_as_written, kind_of, patch
 
 M = TypeVar("M", bound=Module)

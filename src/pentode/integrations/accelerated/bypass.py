@@ -1,6 +1,6 @@
 """What calling a module would do, for code that is to do it without the call.
 
-This is much of the host's work in a step, so it reads `_modules` and `_parameters` and not by `Module.__getattr__`.
+This is much of the host's work in a step, so it avoids `Module.__getattr__`.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Dropout, Identity, Linear, Module
-from torch.nn.modules.module import _has_any_global_hook
 
+from pentode.core.torch_private import has_hooks, own_parameters, submodules
 from pentode.integrations.accelerated.packing import PackedLinear
 from pentode.nn.linear import QuantizedLinear
 from pentode.ops.packed import PackedTensor
@@ -38,8 +38,7 @@ class FoundLinear(NamedTuple):
 
 def is_bare(module: Module) -> bool:
     """Whether nothing would notice that it was not called."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not (hooks or "forward" in module.__dict__ or _has_any_global_hook())
+    return not (has_hooks(module) or "forward" in module.__dict__)
 
 
 def is_patched(module: Module) -> bool:
@@ -48,10 +47,10 @@ def is_patched(module: Module) -> bool:
 
 def weight_of(layer: Any) -> Tensor | None:
     """If the layer would only multiply by it. A layer of `pentode.qat` multiplies by its weight's rounding."""
-    if not (is_bare(layer) and layer._parameters.get("bias", True) is None):
+    if not (is_bare(layer) and (parameters := own_parameters(layer)).get("bias", True) is None):
         return None
     if type(layer).forward in (Linear.forward, PackedLinear.forward, QuantizedLinear.forward):
-        weight: Tensor | None = layer._parameters.get("weight")
+        weight: Tensor | None = parameters.get("weight")
         return layer.weight if weight is None else weight  # it may be parametrised, or be a replica's
     return layer.rounded_weight() if hasattr(type(layer), "rounded_weight") else None
 
@@ -88,8 +87,8 @@ def rate_of(dropout: Module) -> float | None:
 def _adapted(layer: Any) -> FoundLinear | None:
     if type(layer).__name__ != "Linear" or not is_bare(layer) or layer.disable_adapters or layer.merged:
         return None
-    parts = layer._modules
-    downs, ups, dropouts = (parts[name]._modules for name in ("lora_A", "lora_B", "lora_dropout"))
+    parts = submodules(layer)
+    downs, ups, dropouts = (submodules(parts[name]) for name in ("lora_A", "lora_B", "lora_dropout"))
     names, base = [name for name in layer.active_adapters if name in downs], linear_of(parts["base_layer"])
     if base is None or base.form.adapter or len(names) != 1 or names[0] in layer.lora_variant:
         return None

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from pentode.core.facts import FLOATS
+from pentode.core.torch_private import submodules
 from pentode.integrations.accelerated.bypass import (
     Forward,
     activation_of,
@@ -30,7 +31,8 @@ _STORED = (*FLOATS, torch.uint8)
 
 def attention(sublayer: Any, stock: Forward, hidden_states: Tensor, **given: Any) -> Any:
     if not is_compiling() and HIDDEN_KEYS in given:
-        layer = sublayer._modules["SelfAttention" if "SelfAttention" in sublayer._modules else "EncDecAttention"]
+        parts = submodules(sublayer)
+        layer = parts["SelfAttention" if "SelfAttention" in parts else "EncDecAttention"]
         if found := _operands(sublayer, layer, "qkvo", hidden_states):
             (residual, tensors), call = found, AttentionCall(layer, hidden_states, given)
             others = call.hidden_keys, call.table, call.memory
@@ -41,9 +43,10 @@ def attention(sublayer: Any, stock: Forward, hidden_states: Tensor, **given: Any
 
 
 def feed_forward(sublayer: Any, stock: Forward, hidden_states: Tensor) -> Any:
-    if not is_compiling() and is_patched(layer := sublayer._modules["DenseReluDense"]):
-        names = ("wi_0", "wi_1", "wo") if "wi_0" in layer._modules else ("wi", "wo")
-        activation, rate = activation_of(layer._modules.get("act")), rate_of(layer._modules["dropout"])
+    if not is_compiling() and is_patched(layer := submodules(sublayer)["DenseReluDense"]):
+        parts = submodules(layer)
+        names = ("wi_0", "wi_1", "wo") if "wi_0" in parts else ("wi", "wo")
+        activation, rate = activation_of(parts.get("act")), rate_of(parts["dropout"])
         if activation and rate is not None and (found := _operands(sublayer, layer, names, hidden_states)):
             return feed_forward_sublayer(forms.FeedForward(found[0], activation, rate), *found[1])
     return stock(sublayer, hidden_states)
@@ -51,12 +54,13 @@ def feed_forward(sublayer: Any, stock: Forward, hidden_states: Tensor) -> Any:
 
 def _operands(sublayer: Any, layer: Any, names: Iterable[str], x: Tensor) -> tuple[forms.Residual, list[Tensor]] | None:
     """With x and the tensors of the norm and of the named layers, if none of the modules needs to be called."""
-    norm, rate = sublayer._modules["layer_norm"], rate_of(sublayer._modules["dropout"])
+    outer, inner = submodules(sublayer), submodules(layer)
+    norm, rate = outer["layer_norm"], rate_of(outer["dropout"])
     if rate is None or not (is_patched(layer) and is_patched(norm) and is_bare(layer) and is_bare(norm)):
         return None
     linears, tensors = [], [x, norm.weight]
     for name in names:
-        if (found := linear_of(layer._modules[name])) is None:
+        if (found := linear_of(inner[name])) is None:
             return None
         linears.append(found.form)
         tensors += found.tensors

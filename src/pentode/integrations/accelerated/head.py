@@ -10,12 +10,12 @@ from torch.compiler import is_compiling
 from torch.nn.functional import cross_entropy, linear
 
 from pentode.core.facts import FLOATS
+from pentode.core.torch_private import constant_when_compiled
 from pentode.integrations.accelerated.bypass import Forward, product_dtype, weight_of
 from pentode.integrations.accelerated.logits import deferred_logits
 from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import without_default_cache
 from pentode.kernels.call import is_watched
-from pentode.kernels.dispatch import constant_when_compiled
 from pentode.ops.head_loss import head_loss
 from pentode.ops.packed import PackedTensor
 

@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_map_only
 
 from pentode.backends.select import backend_for
 from pentode.core.errors import ModelError
+from pentode.core.torch_private import (
+    aten_to_copy,
+    disabled_torch_function,
+    make_wrapper_subclass,
+    no_autocast,
+    no_dispatch,
+    tree_map_only,
+    version_of,
+)
 
 
 def deferred_logits(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -26,23 +33,23 @@ class DeferredLogits(Tensor):
 
     @staticmethod
     def __new__(cls, compute: Callable[[], Tensor], shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
-        made = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        made = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         made._compute = compute
         return made
 
     @cached_property
     def _computed(self) -> Tensor:
-        with torch._C._DisableAutocast(), torch.inference_mode(self.is_inference()):
+        with no_autocast(), torch.inference_mode(self.is_inference()):
             values = self._compute()
         del self._compute  # and with it the head's weight
         return values
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func is torch.ops.aten._to_copy.default and kwargs.keys() == {"dtype"} and hasattr(args[0], "_compute"):
+        if func is aten_to_copy and kwargs.keys() == {"dtype"} and hasattr(args[0], "_compute"):
             # Under mixed precision, a trainer widens every output.
             compute, dtype = args[0]._compute, kwargs["dtype"]
             return cls(lambda: compute().to(dtype), args[0].shape, dtype, args[0].device)
@@ -79,10 +86,10 @@ class _Defer(torch.autograd.Function):
         rows, matrix = hidden.detach(), weight.detach()
         if weight.requires_grad:  # they may be read after an optimizer's step
             matrix = backend_for(weight.device).result(weight.shape, hidden.dtype).copy_(matrix)
-        version = None if matrix.is_inference() else matrix._version
+        version = None if matrix.is_inference() else version_of(matrix)
 
         def compute() -> Tensor:
-            if not matrix.data_ptr() or (version is not None and matrix._version != version):
+            if not matrix.data_ptr() or (version is not None and version_of(matrix) != version):
                 raise ModelError("the frozen head has changed since the call: read its logits before that")
             return rows @ matrix.to(rows.dtype).T
 

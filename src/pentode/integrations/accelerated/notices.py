@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch.nn import Module
 
-from pentode.kernels.dispatch import constant_when_compiled
+from pentode.core.torch_private import constant_when_compiled
 
 log = logging.getLogger("pentode")
 

@@ -10,17 +10,18 @@ from torch.nn.functional import linear
 
 from pentode.core.errors import ArgumentError, ModelError
 from pentode.core.facts import FLOATS
+from pentode.core.torch_private import COMPILED_MODULE, DDP_IGNORES, save_own_state, submodules
 from pentode.formats import BLOCK, PACKED_FORMATS, named_format
 from pentode.nn.linear import QuantizedLinear
 from pentode.ops.packed import PackedTensor, pack
 from pentode.ops.packed_kernels import unpack
 
-DDP_IGNORES = "_ddp_params_and_buffers_to_ignore"
-
 _MATRICES = "q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo"
 # By torch.compile, and by PEFT.
 _WRAPPED_AS = [
-    compiled + adapted for compiled in ("", "_orig_mod.") for adapted in ("", "base_model.", "base_model.model.")
+    compiled + adapted
+    for compiled in ("", f"{COMPILED_MODULE}.")
+    for adapted in ("", "base_model.", "base_model.model.")
 ]
 
 
@@ -39,7 +40,7 @@ class PackedLinear(QuantizedLinear):
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        Linear._save_to_state_dict(self, destination, prefix, keep_vars)
+        save_own_state(self, destination, prefix, keep_vars)
 
     def _loaded(self, stored: Any, keeps_device: bool) -> PackedTensor:
         own = self.weight
@@ -70,7 +71,7 @@ class _ExpandedProduct(torch.autograd.Function):
 def packed_layers(parents: Iterable[Module], quant: str) -> list[tuple[Module, str, Module]]:
     """For each layer to be packed: its parent, its name there, and what is to take its place."""
     format = named_format(quant, PACKED_FORMATS, "accelerate").name
-    places = [_innermost(parent, name) for parent in parents for name in _MATRICES if name in parent._modules]
+    places = [_innermost(parent, name) for parent in parents for name in _MATRICES if name in submodules(parent)]
     layers = [(parent, name, layer) for parent, name in places if isinstance(layer := getattr(parent, name), Linear)]
     chosen = [place for place in layers if not place[2].weight.requires_grad] or layers
     for _, name, layer in chosen:
@@ -94,7 +95,7 @@ def packed_layers(parents: Iterable[Module], quant: str) -> list[tuple[Module, s
 def _innermost(parent: Any, name: str) -> tuple[Module, str]:
     """Inside any of PEFT's adapters."""
     layer = getattr(parent, name)
-    return _innermost(layer, "base_layer") if "base_layer" in layer._modules else (parent, name)
+    return _innermost(layer, "base_layer") if "base_layer" in submodules(layer) else (parent, name)
 
 
 def save_pretrained(model: Any, stock: Any, state_dict: Any = None, **given: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
+from pentode.core.torch_private import DDP_IGNORES
 from pentode.integrations.accelerated import fused, head, layers, packing, stack
 from pentode.integrations.accelerated.notices import say_once
 
@@ -89,7 +90,7 @@ def _subclass(base: Any, replaces_forward: bool) -> Any:
         members["forward"] = _override(base.forward, _FORWARDS[str(kind_of(base))])
     if hasattr(base, "save_pretrained"):
         members["save_pretrained"] = _override(base.save_pretrained, packing.save_pretrained)
-        members[packing.DDP_IGNORES] = property(packing.ignored_by_ddp, packing.ignore_in_ddp)
+        members[DDP_IGNORES] = property(packing.ignored_by_ddp, packing.ignore_in_ddp)
     return type(base.__name__, (base,), members)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import bare_apply
 from pentode.ops.dropout import Noise, draw_noise
 from pentode.ops.sublayers import forms, passes
 
@@ -55,9 +56,8 @@ class FeedForwardSublayer(torch.autograd.Function):
 
 
 # The weights are the norm's, then the tensors of each linear layer.
-# Function's own `apply` first looks for torch.func's transforms, which no plain call is under.
-attention_sublayer: Callable[..., Tensor] = super(torch.autograd.Function, AttentionSublayer).apply
-feed_forward_sublayer: Callable[..., Tensor] = super(torch.autograd.Function, FeedForwardSublayer).apply
+attention_sublayer: Callable[..., Tensor] = bare_apply(AttentionSublayer)
+feed_forward_sublayer: Callable[..., Tensor] = bare_apply(FeedForwardSublayer)
 
 
 def _draw(x: Tensor, residual: forms.Residual, dropouts: int, rows: int, others: int = 0) -> Tensor | None:
