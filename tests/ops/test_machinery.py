@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import pentode
 from pentode import ops
-from pentode.ops.declare import COMPOSITES
+from pentode.ops.operator import COMPOSITES
 
 # The others have files of their own.
 ELEMENTWISE = [name for name in COMPOSITES if not name.endswith(("bucket", "quantize", "grouped", "bmm"))]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
 from pentode.backends.work import Attention, BiasGradient, Gradients
@@ -14,7 +13,7 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.ops.checks import plain, plain_float32, require_device, require_tensor
 from pentode.ops.dropout import draw_noise
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import custom_op
 from pentode.ops.position import (
     buckets_within,
     check_positions,
@@ -96,8 +95,7 @@ def hidden_keys(key_mask: Tensor | None) -> Tensor | None:
 def attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, hidden: Tensor | None, settings: Settings) -> Tensor:
     """With no checks."""
     noise = draw_noise(q, *q.shape[:2], q.shape[2] + k.shape[2]) if settings.dropout else None
-    out: Tensor = _forward(q, k, v, table, hidden, noise, *settings)[0]
-    return out
+    return _forward(q, k, v, table, hidden, noise, *settings)[0]
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = None) -> None:
@@ -216,28 +214,35 @@ def _refuse_second_derivative(*_: object) -> NoReturn:
     raise ArgumentError(f"{_TITLE} has no second derivative: use relative_position_bias and plain attention")
 
 
+def _forward_flops(q: torch.Size, k: torch.Size, *_: object, **__: object) -> int:
+    """Two matmuls. As PyTorch counts its own attention, hidden scores count too."""
+    return 2 * 2 * math.prod(q) * k[2]
+
+
+def _backward_flops(*shapes: Any, **_: object) -> int:
+    return 5 * 2 * math.prod(shapes[4]) * int(shapes[5][2])
+
+
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
     "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
 )
-_forward = Opaque(_TITLE, f"({_ARGUMENTS}) -> (Tensor, Tensor)", _allocate, _run, _save, _differentiate)
-_backward = Opaque(
+_forward = custom_op(
+    _TITLE,
+    f"({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _run,
+    fake=_allocate,
+    setup_context=_save,
+    backward=_differentiate,
+    flops=_forward_flops,
+)
+_backward = custom_op(
     f"{_TITLE}_backward",
     f"(Tensor gradient, Tensor out, Tensor log_totals, bool wants_table, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _allocate_gradients,
     _run_backward,
-    lambda ctx, inputs, output: None,
-    _refuse_second_derivative,
+    fake=_allocate_gradients,
+    setup_context=lambda ctx, inputs, output: None,
+    backward=_refuse_second_derivative,
+    flops=_backward_flops,
 )
-
-
-@register_flop_formula(torch.ops.pentode.relative_attention)
-def _count_forward(q: torch.Size, k: torch.Size, *_: object, **__: object) -> int:
-    """Two products. As PyTorch counts its own attention, hidden scores count too."""
-    return 2 * 2 * math.prod(q) * k[2]
-
-
-@register_flop_formula(torch.ops.pentode.relative_attention_backward)
-def _count_backward(*shapes: Any, **_: object) -> int:
-    return 5 * 2 * math.prod(shapes[4]) * int(shapes[5][2])

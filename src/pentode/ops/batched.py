@@ -4,20 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.ops.checks import plain, plain_float32, require_device, require_tensor, require_type
-from pentode.ops.declare import register_composite, unless_compiling
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import composite_op, custom_op
 
 _TITLE = "gemm_strided_batched"
 
 
 def bmm(x: Tensor, y: Tensor) -> Tensor:
     """[batch, M, K] times [batch, K, N]. Nothing broadcasts, and autocast does not apply."""
-    return unless_compiling(_registered_bmm, _bmm, x, y)
+    return _bmm_op(x, y)
 
 
 def gemm_strided_batched(
@@ -105,6 +103,10 @@ def _run_gemm(
         out.zero_()
 
 
+def _gemm_flops(_: str, __: str, m: int, n: int, k: int, alpha: float, *rest: Any, **___: object) -> int:
+    return 2 * m * n * k * int(rest[-1]) if alpha else 0
+
+
 def _bmm(x: Tensor, y: Tensor) -> Tensor:
     require_tensor("bmm: x", x, FLOATS)
     require_tensor("bmm: y", y, [x.dtype])
@@ -117,17 +119,13 @@ def _bmm(x: Tensor, y: Tensor) -> Tensor:
         return torch.bmm(x, y)
 
 
-_registered_bmm = register_composite("bmm", "(Tensor x, Tensor y) -> Tensor", _bmm)
-_gemm = Opaque(
+_bmm_op = composite_op("bmm", "(Tensor x, Tensor y) -> Tensor", _bmm)
+_gemm = custom_op(
     _TITLE,
     "(str transa, str transb, SymInt m, SymInt n, SymInt k, float alpha, Tensor a, SymInt lda, SymInt stride_a, "
     "Tensor b, SymInt ldb, SymInt stride_b, float beta, Tensor(a!) c, SymInt ldc, SymInt stride_c, "
     "SymInt batch_count) -> ()",
-    lambda *_: None,
     _run_gemm,
+    fake=lambda *_: None,
+    flops=_gemm_flops,
 )
-
-
-@register_flop_formula(torch.ops.pentode.gemm_strided_batched)
-def _count_operations(_: str, __: str, m: int, n: int, k: int, alpha: float, *rest: Any, **___: object) -> int:
-    return 2 * m * n * k * int(rest[-1]) if alpha else 0

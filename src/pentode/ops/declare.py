@@ -1,4 +1,4 @@
-"""Operators that are formulas. A parameter's annotation is its role, from which its checks and its schema follow."""
+"""Composite operators that are formulas. A parameter's annotation is its role, which gives its checks and schema."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -8,28 +8,17 @@ from typing import Annotated, Any, cast, get_args
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.formula import Expr
-from pentode.formula.expression import T
 from pentode.formula.tracing import TensorType, Trace
-from pentode.kernels.dispatch import as_tensor, library
+from pentode.kernels.dispatch import as_tensor
 from pentode.kernels.kernel import Arguments, Kernel, forwarder
 from pentode.ops.checks import require_device, require_tensor, require_type
+from pentode.ops.operator import composite_op
 
 ANY = (*FLOATS, torch.int32, torch.int8, torch.uint8)
-
-COMPOSITES: dict[str, Any] = {}
-
-
-def register_composite(name: str, schema: str, function: Callable[..., Any]) -> Any:
-    """Make `torch.ops.pentode.<name>`. Autograd, fake tensors and torch.compile see the operators that it calls."""
-    library.define(name + schema)
-    library.impl(name, function, "CompositeImplicitAutograd")
-    COMPOSITES[name] = getattr(torch.ops.pentode, name).default
-    return COMPOSITES[name]
 
 
 def _like(what: str, value: Any, main: Tensor) -> None:
@@ -116,7 +105,7 @@ class _Operator(Kernel):
             "()" if self._inplace else "Tensor[]" if self._varies else ", ".join(["Tensor"] * (len(returned) or 1))
         )
         schema = f"({', '.join(declared)}) -> {f'({returns})' if ',' in returns else returns}"
-        self._registered = register_composite(self._title, schema, forwarder(function, self._call_registered))
+        self._registered = composite_op(self._title, schema, forwarder(function, self._call_registered))
 
         self.public = forwarder(function, self._call)
         self.public.__annotations__ = {name: role.public for name, role in zip(self._names, self._roles, strict=True)}
@@ -181,9 +170,3 @@ def operator(
         return public
 
     return declare
-
-
-def unless_compiling(registered: Any, function: Callable[..., T], *arguments: Any) -> T:
-    """Eager calls skip the dispatcher, which would cost more than a small one's work."""
-    result: T = registered(*arguments) if is_dynamo_compiling() else function(*arguments)
-    return result

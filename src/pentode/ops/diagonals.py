@@ -5,17 +5,18 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError
 from pentode.ops.checks import require_device, require_tensor
-from pentode.ops.declare import ANY, register_composite, unless_compiling
+from pentode.ops.declare import ANY
+from pentode.ops.operator import composite_op
 
 
 def matrix_diag_part(input_diagonal: Tensor, input_help: Tensor | None = None) -> Tensor:
     """The diagonals of [..., M, N]. input_help is a mask of that shape, which is not read."""
-    return unless_compiling(_registered_part, _diag_part, input_diagonal, input_help)
+    return _diag_part_op(input_diagonal, input_help)
 
 
 def matrix_set_diag(input_matrix: Tensor, input_diagonal: Tensor, input_help: Tensor | None = None) -> Tensor:
     """A copy of [..., M, N] with the diagonals [..., min(M, N)]. input_help is a mask, which is not read."""
-    return unless_compiling(_registered_set, _set_diag, input_matrix, input_diagonal, input_help)
+    return _set_diag_op(input_matrix, input_diagonal, input_help)
 
 
 def _diag_part(matrix: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -42,9 +43,9 @@ def _check_matrix(title: str, matrix: Tensor, mask: Tensor | None) -> None:
         require_device(f"{title}: input_help", mask, matrix)
 
 
-_registered_part = register_composite(
+_diag_part_op = composite_op(
     "matrix_diag_part", "(Tensor input_diagonal, Tensor? input_help=None) -> Tensor", _diag_part
 )
-_registered_set = register_composite(
+_set_diag_op = composite_op(
     "matrix_set_diag", "(Tensor input_matrix, Tensor input_diagonal, Tensor? input_help=None) -> Tensor", _set_diag
 )

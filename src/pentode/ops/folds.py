@@ -14,7 +14,8 @@ from pentode.formula.expression import KINDS, WIDE
 from pentode.formula.functions import cast, maximum
 from pentode.kernels.kernel import Arguments, Kernel
 from pentode.ops.checks import plain, require_device, require_tensor, require_type
-from pentode.ops.declare import ANY, register_composite, unless_compiling
+from pentode.ops.declare import ANY
+from pentode.ops.operator import composite_op
 
 _MODES = ("product", "sum", "maximum")
 _MOST_FOR_ELTWISE = 120
@@ -24,13 +25,13 @@ _AT_ONCE = 32  # longer lists take several kernels, so that few are ever compile
 def addn(data: Sequence[Tensor]) -> Tensor:
     """The sum of float tensors of one shape, rounded once."""
     _require_list("addn", data)
-    return unless_compiling(_registered_addn, _addn, list(data))
+    return _addn_op(list(data))
 
 
 def accumulate_nv2(data: Sequence[Tensor]) -> Tensor:
     """As addn, for integers too, which wrap."""
     _require_list("accumulate_nv2", data)
-    return unless_compiling(_registered_accumulate, _accumulate, list(data))
+    return _accumulate_op(list(data))
 
 
 def eltwise(data: Sequence[Tensor], mode: int = 1, coeff: Sequence[float] = ()) -> Tensor:
@@ -39,7 +40,7 @@ def eltwise(data: Sequence[Tensor], mode: int = 1, coeff: Sequence[float] = ()) 
     mode = plain("eltwise: mode", mode, int)
     require_type("eltwise: coeff", coeff, list, tuple)
     weights = [float(plain("eltwise: each of coeff", weight, float, int)) for weight in coeff]
-    return unless_compiling(_registered_eltwise, _eltwise, list(data), mode, weights)
+    return _eltwise_op(list(data), mode, weights)
 
 
 def fold(*operands: Expr, mode: str, is_weighted: bool, dtype: torch.dtype, checked_as: str | None) -> Expr:
@@ -100,6 +101,6 @@ def _require_list(title: str, data: Sequence[Tensor]) -> None:
 
 
 _addn, _accumulate = partial(_fold, "addn"), partial(_fold, "accumulate_nv2")
-_registered_addn = register_composite("addn", "(Tensor[] data) -> Tensor", _addn)
-_registered_accumulate = register_composite("accumulate_nv2", "(Tensor[] data) -> Tensor", _accumulate)
-_registered_eltwise = register_composite("eltwise", "(Tensor[] data, int mode=1, float[] coeff=[]) -> Tensor", _eltwise)
+_addn_op = composite_op("addn", "(Tensor[] data) -> Tensor", _addn)
+_accumulate_op = composite_op("accumulate_nv2", "(Tensor[] data) -> Tensor", _accumulate)
+_eltwise_op = composite_op("eltwise", "(Tensor[] data, int mode=1, float[] coeff=[]) -> Tensor", _eltwise)

@@ -1,11 +1,9 @@
 """GGML's block formats as plain bytes: to them from floats, and back."""
 
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
 from pentode.backends.work import Decoding, Encoding
@@ -13,7 +11,7 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_0, Q8_1, named_format
 from pentode.ops.checks import require_tensor
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import custom_op
 
 _ENCODERS = {block_format.name: block_format for block_format in (Q4_0, Q8_0, Q8_1)}
 
@@ -23,8 +21,7 @@ def ggml_quantize(x: Tensor, qtype: str) -> Tensor:
     require_tensor("ggml_quantize: x", x, FLOATS)
     block_format = named_format(qtype, _ENCODERS, "ggml_quantize")
     require_blocks("ggml_quantize: x", x, BLOCK, "values")
-    data: Tensor = _quantize(x.detach(), block_format.name)
-    return data
+    return _quantize(x.detach(), block_format.name)
 
 
 def ggml_dequantize(data: Tensor, qtype: str) -> Tensor:
@@ -32,8 +29,7 @@ def ggml_dequantize(data: Tensor, qtype: str) -> Tensor:
     require_tensor("ggml_dequantize: data", data, [torch.uint8])
     block_format = named_format(qtype, GGML_FORMATS, "ggml_dequantize")
     require_blocks("ggml_dequantize: data", data, block_format.block_bytes, "bytes")
-    values: Tensor = _dequantize(data, block_format.name)
-    return values
+    return _dequantize(data, block_format.name)
 
 
 def require_blocks(what: str, x: Tensor, size: int, unit: str) -> None:
@@ -68,25 +64,17 @@ def _run_dequantize(data: Tensor, qtype: str) -> Tensor:
     return out
 
 
-_quantize = Opaque(
+_quantize = custom_op(
     "ggml_quantize",
     "(Tensor x, str qtype) -> Tensor",
-    lambda x, qtype: x.new_empty(_quantized_shape(x, qtype), dtype=torch.uint8),
     _run_quantize,
+    fake=lambda x, qtype: x.new_empty(_quantized_shape(x, qtype), dtype=torch.uint8),
+    flops=lambda x, qtype, out_shape: 2 * prod(x),  # a comparison and a product for each value
 )
-_dequantize = Opaque(
+_dequantize = custom_op(
     "ggml_dequantize",
     "(Tensor data, str qtype) -> Tensor",
-    lambda data, qtype: data.new_empty(GGML_FORMATS[qtype].decoded_shape(data.shape), dtype=torch.float32),
     _run_dequantize,
+    fake=lambda data, qtype: data.new_empty(GGML_FORMATS[qtype].decoded_shape(data.shape), dtype=torch.float32),
+    flops=lambda data, qtype, out_shape: prod(out_shape),
 )
-
-
-@register_flop_formula(torch.ops.pentode.ggml_quantize)
-def _count_quantize(x: torch.Size, *_: Any, **__: Any) -> int:
-    return 2 * prod(x)  # a comparison and a product for each value
-
-
-@register_flop_formula(torch.ops.pentode.ggml_dequantize)
-def _count_dequantize(*_: Any, out_shape: torch.Size, **__: Any) -> int:
-    return prod(out_shape)

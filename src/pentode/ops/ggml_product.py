@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
 from pentode.backends.work import BlockProduct
@@ -15,7 +14,7 @@ from pentode.core.facts import FLOATS, dtype_name
 from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_1
 from pentode.ops.checks import plain, require_dense, require_device, require_tensor, require_type
 from pentode.ops.ggml import require_blocks, with_even_rows
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import custom_op
 
 Size = Any  # an int, a name, a SymPy expression or a torch.SymInt
 
@@ -34,8 +33,7 @@ def ggml_gemm(a: Tensor, b: Tensor, a_qtype: str | None = None, b_qtype: str | N
         return _multiply_floats(a, b, _result_shape("ggml_gemm", a.shape, b.shape))
     require_blocks("ggml_gemm: a", a, Q8_1.block_bytes, "bytes")
     require_blocks("ggml_gemm: b", b, Q4_0.block_bytes, "bytes")
-    product: Tensor = _multiply_blocks(a, b)
-    return product
+    return _multiply_blocks(a, b)
 
 
 def ggml_gemm_facts(
@@ -152,14 +150,10 @@ def _fill(a: Tensor, b: Tensor, out: Tensor) -> None:
             _fill(a[index], b[index // (len(a) // len(b))], out[index])
 
 
-_multiply_blocks = Opaque(
+_multiply_blocks = custom_op(
     "ggml_gemm",
     "(Tensor a, Tensor b) -> Tensor",
-    lambda a, b: a.new_empty(_block_shape(a, b), dtype=torch.float32),
     _run_blocks,
+    fake=lambda a, b: a.new_empty(_block_shape(a, b), dtype=torch.float32),
+    flops=lambda a, b, out_shape: 2 * prod(out_shape) * Q8_1.values_in(a[-1]),
 )
-
-
-@register_flop_formula(torch.ops.pentode.ggml_gemm)
-def _count_operations(a: torch.Size, _: torch.Size, *, out_shape: torch.Size) -> int:
-    return 2 * prod(out_shape) * Q8_1.values_in(a[-1])

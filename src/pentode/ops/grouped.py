@@ -19,7 +19,7 @@ from pentode.formula import Expr
 from pentode.formula.functions import cast, clamp, round, where
 from pentode.kernels import kernel
 from pentode.ops.checks import plain, require_device, require_tensor
-from pentode.ops.declare import register_composite, unless_compiling
+from pentode.ops.operator import composite_op
 
 
 def dequantize(
@@ -34,14 +34,14 @@ def dequantize(
     """int8 [hidden_dim, output_size], times the scale of each element's group."""
     given = {"output_size": output_size, "hidden_dim": hidden_dim, "groups": groups, "merge_count": merge_count}
     sizes = [plain(f"dequantize: {name}", size, int) for name, size in given.items()]
-    return unless_compiling(_registered_dequantize, _dequantize, input, qscale, *sizes, dtype)
+    return _dequantize_op(input, qscale, *sizes, dtype)
 
 
 def quantize_grouped(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
     """The int8 codes and float32 scales that `dequantize` takes. Each group's largest magnitude gets the code 127."""
     groups = plain("quantize_grouped: groups", groups, int)
     merge_count = plain("quantize_grouped: merge_count", merge_count, int)
-    return unless_compiling(_registered_quantize, _quantize, weight, groups, merge_count)
+    return _quantize_op(weight, groups, merge_count)
 
 
 def grouped_blocks(title: str, codes: Tensor, qscale: Tensor, groups: int, merge_count: int) -> Tensor:
@@ -147,12 +147,12 @@ def _quantize(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor
     return _scaled(_ROUND, weight.detach(), scales, torch.int8), scales.T.flatten()
 
 
-_registered_dequantize = register_composite(
+_dequantize_op = composite_op(
     "dequantize",
     "(Tensor input, Tensor qscale, SymInt output_size, SymInt hidden_dim, int groups, int merge_count, "
     "ScalarType? dtype=None) -> Tensor",
     _dequantize,
 )
-_registered_quantize = register_composite(
+_quantize_op = composite_op(
     "quantize_grouped", "(Tensor weight, int groups, int merge_count=0) -> (Tensor, Tensor)", _quantize
 )

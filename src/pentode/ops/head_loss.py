@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError
@@ -18,7 +17,7 @@ from pentode.formula import Expr
 from pentode.formula.functions import cast, exp, log, maximum, sum, where
 from pentode.kernels import kernel
 from pentode.ops.checks import require_tensor
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import custom_op
 
 IGNORED = -100
 _SLAB_BYTES = 2**26
@@ -31,8 +30,7 @@ def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     if labels.shape != hidden.shape[:1]:
         raise ArgumentError(f"there are {labels.numel()} labels for the decoder's {hidden.shape[0]} positions")
     wanted = (torch.is_grad_enabled() and x.requires_grad for x in (hidden, weight))
-    loss: Tensor = _registered(hidden, weight, labels, *wanted)[0]
-    return loss
+    return _head_loss(hidden, weight, labels, *wanted)[0]
 
 
 def _allocate(hidden: Tensor, weight: Tensor, labels: Tensor, *wanted: bool) -> tuple[Tensor, ...]:
@@ -122,12 +120,17 @@ def _differentiate(ctx: Any, pull: Tensor | None, *_: None) -> tuple[Tensor | No
     return *(dtype and _of_the_mean(x, pull, count, dtype) for x, dtype in pairs), None, None, None
 
 
-_SCHEMA = "(Tensor hidden, Tensor weight, Tensor labels, bool wants_hidden, bool wants_weight)"
-_registered = Opaque(
-    "head_loss", f"{_SCHEMA} -> (Tensor, Tensor, Tensor, Tensor)", _allocate, _run, _save, _differentiate
-)
-
-
-@register_flop_formula(torch.ops.pentode.head_loss)
-def _count(hidden: torch.Size, weight: torch.Size, labels: torch.Size, *wanted: bool, **_: object) -> int:
+def _flops(hidden: torch.Size, weight: torch.Size, labels: torch.Size, *wanted: bool, **_: object) -> int:
     return 2 * (1 + wanted.count(True)) * hidden[0] * weight[0] * weight[1]
+
+
+_head_loss = custom_op(
+    "head_loss",
+    "(Tensor hidden, Tensor weight, Tensor labels, bool wants_hidden, bool wants_weight)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _run,
+    fake=_allocate,
+    setup_context=_save,
+    backward=_differentiate,
+    flops=_flops,
+)

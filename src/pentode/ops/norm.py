@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.backends.twin import layers
+from pentode.backends.select import backend_for
 from pentode.backends.work import Normalization
-from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.core.facts import Cost, Fact, require_float
+from pentode.core.errors import ArgumentError, ArgumentTypeError, DeviceError
+from pentode.core.facts import require_float
 from pentode.formula import Expr
 from pentode.formula.functions import cast, mean, rsqrt, stored_as, sum
-from pentode.ir.plan import Norm, Normalize
 from pentode.kernels import kernel
 from pentode.ops.checks import plain_float32
-from pentode.ops.operator import Operator, register
+from pentode.ops.operator import custom_op
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -25,11 +24,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, out_dtype: torch.dtype | 
     eps = plain_float32("rms_norm: eps", eps)
     if out_dtype is not None:
         require_float("rms_norm: out_dtype", out_dtype)
-    result: Tensor = _registered(x, weight, eps, out_dtype or x.dtype)
-    return result
+    return _rms_norm(x, weight, eps, out_dtype or x.dtype)
 
 
-def _facts(x: Fact, weight: Fact, eps: float, out_dtype: torch.dtype) -> Fact:
+def _allocate(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype) -> Tensor:
+    if weight.device != x.device:
+        devices = sorted(map(str, (x.device, weight.device)))
+        raise DeviceError(f"rms_norm: the tensors must share a device, but are on {devices}")
     require_float("rms_norm: x", x.dtype)
     require_float("rms_norm: weight", weight.dtype)
     if not x.shape or weight.shape != x.shape[-1:]:
@@ -38,23 +39,28 @@ def _facts(x: Fact, weight: Fact, eps: float, out_dtype: torch.dtype) -> Fact:
         )
     if not eps >= 0:
         raise ArgumentError(f"rms_norm: eps must be at least 0, not {eps}")
-    return Fact(out_dtype, x.shape)
+    return x.new_empty(x.shape, dtype=out_dtype)
 
 
-def _cost(x: Fact, weight: Fact, eps: float, out_dtype: torch.dtype) -> Cost:
-    return Cost(operations=4 * x.count, bytes=x.nbytes + weight.nbytes + x.count * out_dtype.itemsize)
+def _run(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype) -> Tensor:
+    out = _allocate(x, weight, eps, out_dtype)
+    if out.numel():
+        rows = x.reshape(-1, x.shape[-1])
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        backend_for(x.device).perform(Normalization(rows, weight.contiguous(), out.view(rows.shape), float(eps)))
+    return out
 
 
-def _twin(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype) -> Tensor:
-    return layers.rms_norm(x, Norm(weight, eps)).to(out_dtype)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.eps, _ = inputs
+    ctx.save_for_backward(x, weight)
 
 
-def _derivative(
-    x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype, gradient: Tensor
-) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
     matrix = math.prod(x.shape[:-1]), x.shape[-1]
-    along_x, along_weight = norm_gradients(x.reshape(matrix), weight, eps, gradient.reshape(matrix))
-    return along_x.reshape(x.shape), along_weight, None, None
+    grad_x, grad_weight = norm_gradients(x.reshape(matrix), weight, ctx.eps, grad_output.reshape(matrix))
+    return grad_x.reshape(x.shape), grad_weight, None, None
 
 
 def norm_gradients(x: Tensor, weight: Tensor, eps: float, pull: Tensor, bypass: Tensor | None = None) -> Any:
@@ -95,21 +101,12 @@ def _norm_backward(
     return cast(along_x + bypass, x_dtype), along_weight, cast(unit * weight, out_dtype)
 
 
-def _work(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype, out: Tensor) -> Normalization:
-    rows = x.reshape(-1, x.shape[-1])
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    return Normalization(rows, weight.contiguous(), out.view(rows.shape), float(eps))
-
-
-_registered = register(
-    Operator(
-        name="rms_norm",
-        schema="(Tensor x, Tensor weight, float eps, ScalarType out_dtype) -> Tensor",
-        facts=_facts,
-        cost=_cost,
-        twin=_twin,
-        derivative=_derivative,
-        work=_work,
-        step=Normalize,
-    )
+_rms_norm = custom_op(
+    "rms_norm",
+    "(Tensor x, Tensor weight, float eps, ScalarType out_dtype) -> Tensor",
+    _run,
+    fake=_allocate,
+    setup_context=_save,
+    backward=_differentiate,
+    flops=lambda x, *_, **__: 4 * math.prod(x),
 )

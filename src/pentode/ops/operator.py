@@ -1,72 +1,95 @@
-"""An operator is declared once. Its `torch.library` registration, its tests and its line in `doctor` follow."""
+"""How an operator becomes `torch.ops.pentode.<name>`. There are two kinds, as PyTorch's dispatcher has two.
+
+A composite operator calls others, which autograd and torch.compile then see. A custom operator has kernels of its own,
+so it must tell them its shapes and its derivative. Plain eager calls of either skip the dispatcher, which would cost
+more than a small one's work.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
-from pentode.backends.select import backend_for
-from pentode.backends.work import Work
-from pentode.core.errors import DeviceError
-from pentode.core.facts import Cost, Fact
-from pentode.ops.opaque import Opaque
+from pentode.core.errors import ArgumentError
+from pentode.core.torch_private import below_autograd, has_tangent
+from pentode.kernels.call import is_watched, require_memory
+from pentode.kernels.dispatch import library
+
+T = TypeVar("T")
+
+COMPOSITES: dict[str, Any] = {}
 
 
-@dataclass(frozen=True)
-class Operator:
-    """A function of tensors and plain values that returns one new tensor. Each rule takes the schema's arguments."""
+def composite_op(name: str, schema: str, run: Callable[..., T]) -> Callable[..., T]:
+    COMPOSITES[name] = registered = _define(name, schema, run, "CompositeImplicitAutograd")
 
-    name: str
-    schema: str
-    facts: Callable[..., Fact]  # of facts in place of tensors; it makes every check, for every backend
-    cost: Callable[..., Cost]  # likewise
-    twin: Callable[..., Tensor]  # the specification, in plain PyTorch
-    derivative: Callable[..., tuple[Tensor | None, ...]]  # also takes `gradient`; one result for each argument
-    work: Callable[..., Work]  # also takes `out`, contiguous and not empty, which it is to fill
-    step: type  # the kind of step whose kernels do the work
+    def call(*arguments: Any) -> T:
+        result: T = registered(*arguments) if is_dynamo_compiling() else run(*arguments)
+        return result
+
+    return call
 
 
-OPERATORS: dict[str, Operator] = {}
+def custom_op(
+    name: str,
+    schema: str,
+    run: Callable[..., T],
+    *,
+    fake: Callable[..., T],
+    setup_context: Callable[..., None] | None = None,
+    backward: Callable[..., Any] | None = None,
+    flops: Callable[..., int] | None = None,
+) -> Callable[..., T]:
+    """The keywords are as in `torch.library`. `flops` is given shapes in place of tensors, and `out_shape`."""
+    registered = _define(name, schema, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"pentode::{name}", fake, lib=library)
+    if flops:
+        register_flop_formula(registered.overloadpacket)(flops)
+
+    def redispatch(*arguments: Any) -> Any:
+        with below_autograd():
+            return registered(*arguments)
+
+    run_recorded, redispatch_recorded = (_recording(name, one, setup_context, backward) for one in (run, redispatch))
+
+    def autograd_kernel(*arguments: Any) -> Any:
+        """In place of torch.library.register_autograd's, which drops tangents."""
+        if has_tangent(tensors := [x for x in arguments if isinstance(x, Tensor)]):
+            raise ArgumentError(f"{name} has no forward-mode derivative, but an argument has a tangent")
+        wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return (redispatch_recorded if wants_gradient else redispatch)(*arguments)
+
+    def call(*arguments: Any) -> Any:
+        if is_dynamo_compiling() or is_watched(tensors := [x for x in arguments if isinstance(x, Tensor)]):
+            return registered(*arguments)
+        require_memory(name, tensors)
+        wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        return (run_recorded if wants_gradient else run)(*arguments)
+
+    library.impl(name, autograd_kernel, "Autograd")
+    return call
 
 
-def register(operator: Operator) -> Opaque:
-    """Make `torch.ops.pentode.<name>`, which works with fake tensors, autograd, torch.compile and FlopCounterMode."""
-
-    def allocate(*arguments: Any) -> Tensor:
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
-        if any(tensor.device != tensors[0].device for tensor in tensors[1:]):
-            devices = sorted({str(tensor.device) for tensor in tensors})
-            raise DeviceError(f"{operator.name}: the tensors must share a device, but are on {devices}")
-        result = operator.facts(*_as_facts(arguments))
-        return tensors[0].new_empty(result.shape, dtype=result.dtype)
-
-    def run(*arguments: Any) -> Tensor:
-        out = allocate(*arguments)
-        if out.numel():
-            backend_for(out.device).perform(operator.work(*arguments, out=out))
-        return out
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
-        ctx.plain = [None if isinstance(x, Tensor) else x for x in inputs]
-
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = (
-            plain if saved is None else saved for saved, plain in zip(ctx.saved_tensors, ctx.plain, strict=True)
-        )
-        return operator.derivative(*arguments, gradient=gradient)
-
-    def count_operations(*arguments: Any, out_val: Tensor) -> int:
-        return operator.cost(*_as_facts(arguments)).operations
-
-    opaque = Opaque(operator.name, operator.schema, allocate, run, save, backward)
-    register_flop_formula(getattr(torch.ops.pentode, operator.name), get_raw=True)(count_operations)
-    OPERATORS[operator.name] = operator
-    return opaque
+def _define(name: str, schema: str, run: Callable[..., Any], dispatch_key: str) -> Any:
+    library.define(name + schema)
+    library.impl(name, run, dispatch_key)
+    return getattr(torch.ops.pentode, name).default
 
 
-def _as_facts(arguments: tuple[Any, ...]) -> list[Any]:
-    return [Fact.of(argument) if isinstance(argument, Tensor) else argument for argument in arguments]
+def _recording(
+    name: str, run: Callable[..., Any], setup_context: Callable[..., None] | None, backward: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    if not (setup_context and backward):
+        return run
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        setup_context(ctx, arguments, results := run(*arguments))
+        return results
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    apply: Callable[..., Any] = function.apply
+    return apply

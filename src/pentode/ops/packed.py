@@ -80,8 +80,7 @@ class PackedTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """Its values, in its dtype."""
-        values: Tensor = packed_kernels.unpack(self._laid_out, self.format, *self._sizes, self.dtype)
-        return values
+        return packed_kernels.unpack(self._laid_out, self.format, *self._sizes, self.dtype)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedTensor({self.format}, {list(self._sizes)}, {dtype_name(self.dtype)}, on {self.device})"
@@ -174,8 +173,7 @@ def quantized_linear(x: Tensor, weight: PackedTensor) -> Tensor:
         raise ArgumentError(f"quantized_linear: x is {list(x.shape)}, but the weight has {columns} columns")
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    product: Tensor = packed_kernels.multiply(x, weight._laid_out, weight.format, features)
-    return product
+    return packed_kernels.multiply(x, weight._laid_out, weight.format, features)
 
 
 def linear(input: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Tensor:

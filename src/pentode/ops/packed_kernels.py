@@ -1,17 +1,17 @@
 """The registered operators behind a PackedTensor. Each takes the bytes of its layout, and the name of its format."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pentode.backends.select import backend_for
 from pentode.backends.work import Expansion, Product
 from pentode.formats import PACKED_FORMATS
 from pentode.ir.plan import Matrix, has_aligned_rows
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import custom_op
 
 
 def _allocate_product(x: Tensor, laid_out: Tensor, format: str, width: int) -> Tensor:
@@ -56,32 +56,33 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(laid_out)
 
 
+def _flops(x: torch.Size, _: torch.Size, format: str, width: int, **__: object) -> int:
+    return 2 * prod(x) * width
+
+
 _SCHEMA = "(Tensor x, Tensor laid_out, str format, SymInt width) -> Tensor"
 # Both are linear, and each is the other's derivative.
-multiply = Opaque(
+multiply: Callable[..., Tensor] = custom_op(
     "quantized_linear",
     _SCHEMA,
-    _allocate_product,
     _run_product,
-    _save,
-    lambda ctx, pull: (_multiply_transposed(pull, *ctx.saved_tensors, ctx.format, ctx.width), None, None, None),
+    fake=_allocate_product,
+    setup_context=_save,
+    backward=lambda ctx, grad: (_multiply_transposed(grad, *ctx.saved_tensors, ctx.format, ctx.width), *[None] * 3),
+    flops=_flops,
 )
-_multiply_transposed: Opaque = Opaque(
+_multiply_transposed: Callable[..., Tensor] = custom_op(
     "quantized_linear_backward",
     _SCHEMA,
-    _allocate_product,
     _run_transposed,
-    _save,
-    lambda ctx, pull: (multiply(pull, *ctx.saved_tensors, ctx.format, ctx.width), None, None, None),
+    fake=_allocate_product,
+    setup_context=_save,
+    backward=lambda ctx, grad: (multiply(grad, *ctx.saved_tensors, ctx.format, ctx.width), *[None] * 3),
+    flops=_flops,
 )
-unpack = Opaque(
+unpack = custom_op(
     "unpack",
     "(Tensor laid_out, str format, SymInt rows, SymInt columns, ScalarType dtype) -> Tensor",
-    lambda laid_out, format, rows, columns, dtype: laid_out.new_empty(rows, columns, dtype=dtype),
     _run_unpack,
+    fake=lambda laid_out, format, rows, columns, dtype: laid_out.new_empty(rows, columns, dtype=dtype),
 )
-
-
-@register_flop_formula([torch.ops.pentode.quantized_linear, torch.ops.pentode.quantized_linear_backward])
-def _count_operations(x: torch.Size, _: torch.Size, format: str, width: int, **__: object) -> int:
-    return 2 * prod(x) * width

@@ -1,5 +1,6 @@
 """T5's relative position buckets, and the bias that a table gives them."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -17,8 +18,7 @@ from pentode.formula import Expr
 from pentode.formula.functions import stored_as, sum, where
 from pentode.kernels import kernel
 from pentode.ops.checks import plain, require_tensor
-from pentode.ops.declare import register_composite, unless_compiling
-from pentode.ops.opaque import Opaque
+from pentode.ops.operator import composite_op, custom_op
 
 MOST_POSITIONS = 2**30  # kernels hold distances in 32 bits
 _GRADIENT_ROWS = 256
@@ -30,7 +30,7 @@ def relative_position_bucket(
     """The int64 bucket of each key's position less its query's."""
     num_buckets = plain("relative_position_bucket: num_buckets", num_buckets, int)
     max_distance, is_bidirectional = plain_settings("relative_position_bucket", max_distance, is_bidirectional)
-    return unless_compiling(_registered_bucket, _bucket, relative_position, num_buckets, max_distance, is_bidirectional)
+    return _bucket_op(relative_position, num_buckets, max_distance, is_bidirectional)
 
 
 def relative_position_bias(
@@ -57,8 +57,7 @@ def relative_position_bias(
         assert_in_graph(queries + keys + query_offset <= MOST_POSITIONS)
     check_positions(title, queries, keys, query_offset)
     table = bias_table.reshape(bias_table.shape[1], len(bias_table)).T if column_major else bias_table
-    bias: Tensor = _bias(table, queries, keys, max_distance, is_bidirectional, query_offset)
-    return bias
+    return _bias(table, queries, keys, max_distance, is_bidirectional, query_offset)
 
 
 def plain_settings(title: str, max_distance: int, is_bidirectional: bool) -> tuple[int, bool]:
@@ -192,25 +191,25 @@ def _save_for_table_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) 
 
 
 _SETTINGS = "int max_distance, bool is_bidirectional, SymInt query_offset"
-_registered_bucket = register_composite(
+_bucket_op = composite_op(
     "relative_position_bucket",
     "(Tensor relative_position, int num_buckets=32, int max_distance=128, bool is_bidirectional=False) -> Tensor",
     _bucket,
 )
 # Both are linear, and each is the other's derivative.
-_bias = Opaque(
+_bias: Callable[..., Tensor] = custom_op(
     "relative_position_bias",
     f"(Tensor bias_table, SymInt query_length, SymInt key_length, {_SETTINGS}) -> Tensor",
-    _allocate_bias,
     _run_bias,
-    _save_for_bias,
-    lambda ctx, gradient: (_table_gradient(gradient, *ctx.settings), *[None] * 5),
+    fake=_allocate_bias,
+    setup_context=_save_for_bias,
+    backward=lambda ctx, gradient: (_table_gradient(gradient, *ctx.settings), *[None] * 5),
 )
-_table_gradient: Opaque = Opaque(
+_table_gradient: Callable[..., Tensor] = custom_op(
     "relative_position_bias_backward",
     f"(Tensor gradient, SymInt buckets, {_SETTINGS}) -> Tensor",
-    _allocate_table_gradient,
     _run_table_gradient,
-    _save_for_table_gradient,
-    lambda ctx, gradient: (_bias(gradient, *ctx.settings), *[None] * 4),
+    fake=_allocate_table_gradient,
+    setup_context=_save_for_table_gradient,
+    backward=lambda ctx, gradient: (_bias(gradient, *ctx.settings), *[None] * 4),
 )
