@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
 from pentode.backends.tape import Pass, Tensors
-from pentode.backends.work import Attention, BiasGradient, DenseBias, Encoding, Expansion, Gradients, Work
+from pentode.backends.work import Attention, BiasGradient, Encoding, Expansion, Work
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
 from pentode.ir.plan import Matrix, Plan
@@ -31,24 +31,19 @@ class Backend(ABC):
     copies_in_flight = 0
     most_expanded = 2**22  # packed weights that are held as floats at one time
 
+    # Three ways to ask for kernels, which differ in what is fixed from one call to the next.
+
     @abstractmethod
-    def compile(self, plan: Plan) -> Program: ...
+    def compile(self, plan: Plan) -> Program:
+        """For the same buffers every time, so that all its steps can be one parallel region or one graph."""
 
     @abstractmethod
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
-        """For calls with so many numbers and tensors, laid out as the jobs say."""
+        """For one layout, of so many numbers and tensors. A small formula takes less time than `perform`'s lookup."""
 
     @abstractmethod
-    def attend(self, work: Attention) -> None: ...
-
-    @abstractmethod
-    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None: ...
-
-    @abstractmethod
-    def fill_bias(self, work: DenseBias) -> None: ...
-
-    @abstractmethod
-    def perform(self, work: Work) -> None: ...
+    def perform(self, work: Work) -> None:
+        """For any tensors."""
 
     @abstractmethod
     def route(self, step: type) -> str:
@@ -75,10 +70,11 @@ class Backend(ABC):
         return tensor
 
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
+        """Around a function that asks for much work, which a backend may record once and then replay."""
         return function(settings, *[x if x is None else x.contiguous() for x in tensors])
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
-        """out = scale * a @ b, or += that, by the vendor's BLAS. `out` has their dtype, or float32."""
+        """out = scale * a @ b, or += that, by the vendor's BLAS, so with no kernel to lower. `out` may be float32."""
         if out.dtype == a.dtype:
             out.addmm_(a, b, beta=accumulates, alpha=scale)
         else:
@@ -129,6 +125,12 @@ class Backend(ABC):
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """An ordinary contiguous tensor, for a user."""
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def empty_bias_gradient(self, work: Attention) -> BiasGradient:
+        """Room for the partial sums that this backend's `AttentionBackward` makes."""
+        _, heads, queries, _ = work.queries.shape
+        distances = range(work.query_offset + queries - 1, work.query_offset - work.keys.shape[2], -1)
+        return BiasGradient(work.log_totals.new_empty(1, heads, 1, len(distances)), (distances,))
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         """Makes many results of one layout."""

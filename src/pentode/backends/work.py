@@ -26,7 +26,12 @@ def dropout_boost(rate: float) -> float:
 
 
 class Attention(NamedTuple):
-    """out = dropout(softmax(scale * queries @ keys.T + bias)) @ values. With no key to see, it is zero."""
+    """out = dropout(softmax(scale * queries @ keys.T + bias)) @ values. With no key to see, it is zero.
+
+    It is to the `Attend` step as FlashAttention's batched call is to its varlen one, and their kernels share one loop
+    over the keys. A step's lengths lie on the device, so that a graph can replay it. Here they are shapes, and a head
+    has a stride, so that PyTorch's tensors need no copy.
+    """
 
     queries: Tensor  # [batch, heads, length, head size], as are keys, values and out
     keys: Tensor
@@ -58,7 +63,12 @@ class Gradients(NamedTuple):
     queries: Tensor
     keys: Tensor
     values: Tensor
-    wants_bias: bool
+    bias: Tensor | None  # the sums from `Backend.empty_bias_gradient`, if it is wanted
+
+
+class AttentionBackward(NamedTuple):
+    forward: Attention
+    gradients: Gradients
 
 
 class BiasGradient(NamedTuple):
@@ -139,7 +149,8 @@ class Normalization(NamedTuple):
         return Normalize(self.x, Norm(self.weight, self.epsilon), self.out)
 
 
-Work = Encoding | Decoding | BlockProduct | Product | Expansion | Normalization  # none has an empty tensor
+MatrixWork = Encoding | Decoding | BlockProduct | Product | Expansion | Normalization
+Work = MatrixWork | Attention | AttentionBackward | DenseBias  # none has an empty tensor
 
 
 def along_keys(line: Tensor, queries: int, keys: int, query_offset: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.select import backend_for
-from pentode.backends.work import Attention, BiasGradient, Gradients
+from pentode.backends.work import Attention, AttentionBackward, Gradients
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.ops.checks import plain, plain_float32, require_device, require_tensor
@@ -78,11 +78,18 @@ class Settings(NamedTuple):
         buckets = buckets_within(table, self.max_distance, self.is_bidirectional, max(queries + self.offset, keys))
         return table.T.index_select(1, buckets)
 
-    def table_gradient(self, table: Tensor, by_distance: BiasGradient) -> Tensor:
-        return table_gradient(table, self.max_distance, self.is_bidirectional, by_distance)
-
     def work(self, *tensors: Any, skips_hidden: bool = False) -> Attention:
         return Attention._make((*tensors, self.causal, self.offset, self.scale, self.dropout, skips_hidden))
+
+    def backward(self, work: Attention, gradients: Sequence[Tensor], table: Tensor | None) -> Tensor | None:
+        """From the gradient of `out`, write those of q, k and v. Given the table, return its gradient."""
+        backend = backend_for(work.out.device)
+        if table is None:
+            backend.perform(AttentionBackward(work, Gradients._make((*gradients, None))))
+            return None
+        by_distance = backend.empty_bias_gradient(work)
+        backend.perform(AttentionBackward(work, Gradients._make((*gradients, by_distance.sums))))
+        return table_gradient(table, self.max_distance, self.is_bidirectional, by_distance)
 
 
 def hidden_keys(key_mask: Tensor | None) -> Tensor | None:
@@ -167,7 +174,7 @@ def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
     out, log_totals = _allocate(given.q)
     if not (given.q.numel() and given.k.numel()):
         return out.zero_(), log_totals.fill_(math.inf)
-    backend_for(out.device).attend(given.work(out, log_totals))
+    backend_for(out.device).perform(given.work(out, log_totals))
     return out, log_totals
 
 
@@ -186,13 +193,12 @@ def _run_backward(
     if not (along_q.numel() and along_k.numel()):
         return along_q.zero_(), along_k.zero_(), along_v.zero_(), along_table.zero_()
     work = given.work(_dense_rows(out), log_totals.contiguous())
-    gradients = Gradients(_dense_rows(pull), along_q, along_k, along_v, wants_table)
+    written = along_q, along_k, along_v
     if (seen := work.keys.shape[2]) < along_k.shape[2]:
         along_k[:, :, seen:] = along_v[:, :, seen:] = 0
-        gradients = gradients._replace(keys=along_k[:, :, :seen], values=along_v[:, :, :seen])
-    if (by_distance := backend_for(out.device).attention_gradients(work, gradients)) is not None:
-        along_table = given.settings.table_gradient(given.table, by_distance)
-    return along_q, along_k, along_v, along_table
+        written = along_q, along_k[:, :, :seen], along_v[:, :, :seen]
+    grad_table = given.settings.backward(work, (_dense_rows(pull), *written), given.table if wants_table else None)
+    return along_q, along_k, along_v, along_table if grad_table is None else grad_table
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

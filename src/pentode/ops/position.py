@@ -159,7 +159,7 @@ def _run_bias(table: Tensor, queries: int, keys: int, max_distance: int, bidirec
     out = backend.result((1, table.shape[1], queries, keys), table.dtype)
     if out.numel():
         buckets = buckets_within(table, max_distance, bidirectional, max(queries + offset, keys))
-        backend.fill_bias(DenseBias(table, buckets, out[0], offset))
+        backend.perform(DenseBias(table, buckets, out[0], offset))
     return out
 
 

@@ -39,13 +39,13 @@ from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.twin.attention import differentiate
 from pentode.backends.work import (
     Attention,
-    BiasGradient,
+    AttentionBackward,
     BlockProduct,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
-    Gradients,
+    MatrixWork,
     Normalization,
     Product,
     Work,
@@ -86,17 +86,17 @@ class CpuBackend(Backend):
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         return compile_jobs(jobs, numbers, tensors, self.isa)
 
-    def attend(self, work: Attention) -> None:
-        self._run(attend_few_task(work) if has_few_queries(work, self.isa) else attend_batch_task(work))
-
-    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
-        return differentiate(work, gradients)
-
-    def fill_bias(self, work: DenseBias) -> None:
-        self._run(dense_bias_task(work))
-
     def perform(self, work: Work) -> None:
-        self._calls(self._prepare, work, thread_count())
+        match work:
+            # Lowered at each call, since a decoder's keys grow and no layout would recur.
+            case Attention():
+                self._run(attend_few_task(work) if has_few_queries(work, self.isa) else attend_batch_task(work))
+            case DenseBias():
+                self._run(dense_bias_task(work))
+            case AttentionBackward():
+                differentiate(*work)
+            case _:
+                self._calls(self._prepare, work, thread_count())
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
         # Steps run one after another, so all products share one buffer for their activations.
@@ -173,11 +173,11 @@ class CpuBackend(Backend):
                 return [advance_beams_task(step)]
         assert_never(step)
 
-    def _prepare(self, work: Work, threads: int) -> Prepared:
+    def _prepare(self, work: MatrixWork, threads: int) -> Prepared:
         tasks = self._work_tasks(work, threads)
         return Prepared([x for task in tasks for x in task.tensors.values()], Schedule(tasks, self.isa, threads).run_at)
 
-    def _work_tasks(self, work: Work, threads: int) -> list[Task]:
+    def _work_tasks(self, work: MatrixWork, threads: int) -> list[Task]:
         match work:
             case Encoding():
                 return [encode_task(work)]

@@ -21,7 +21,7 @@ from pentode.backends.triton.gpu import GpuBackend
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
-from pentode.backends.work import BlockProduct, Work
+from pentode.backends.work import BlockProduct, MatrixWork
 from pentode.ir.plan import Linear, Plan
 
 log = logging.getLogger("pentode")
@@ -85,7 +85,7 @@ class CudaBackend(GpuBackend):
     def upload(self, words: np.ndarray) -> Tensor:
         return self._gpu.upload(words)
 
-    def launches(self, work: Work) -> list[Launch]:
+    def launches(self, work: MatrixWork) -> list[Launch]:
         if isinstance(work, BlockProduct) and work.out.shape[1] <= block_product.MOST_ROWS:
             return block_product.block_product_launches(work)
         return super().launches(work)

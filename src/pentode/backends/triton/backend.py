@@ -26,13 +26,14 @@ from pentode.backends.triton.sample import sample_launch
 from pentode.backends.triton.store_kv import store_kv_launch
 from pentode.backends.work import (
     Attention,
+    AttentionBackward,
     BiasGradient,
     BlockProduct,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
-    Gradients,
+    MatrixWork,
     Normalization,
     Product,
     Work,
@@ -66,26 +67,25 @@ class TritonBackend(Backend):
     def queue(self, lower: Callable[..., list[Launch]], *operands: Any) -> None:
         """Queue `lower(*operands)`, which depends on the layout of the tensors alone. It may make scratch."""
 
-    def attend(self, work: Attention) -> None:
-        self.queue(batched_attention.forward_launches, work)
-
-    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
-        slots = batched_attention.Slots(work)
-        partials = work.log_totals.new_empty(slots.shape) if gradients.wants_bias else None
-        self.queue(batched_attention.backward_launches, work, gradients, partials)
-        return None if partials is None else BiasGradient(partials, slots.distances)
-
-    def fill_bias(self, work: DenseBias) -> None:
-        self.queue(dense_bias_launches, work)
-
     def perform(self, work: Work) -> None:
-        if isinstance(work, Product) and len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
-            for features, weights in self.slabs(work.step.weight, work.x.dtype):
-                torch.mm(work.x, weights.T, out=work.out[:, features])
-        else:
-            self.queue(self.launches, work)
+        match work:
+            case Product() if len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
+                for features, weights in self.slabs(work.step.weight, work.x.dtype):
+                    torch.mm(work.x, weights.T, out=work.out[:, features])
+            case Attention():
+                self.queue(batched_attention.forward_launches, work)
+            case AttentionBackward():
+                self.queue(batched_attention.backward_launches, *work)
+            case DenseBias():
+                self.queue(dense_bias_launches, work)
+            case _:
+                self.queue(self.launches, work)
 
-    def launches(self, work: Work) -> list[Launch]:
+    def empty_bias_gradient(self, work: Attention) -> BiasGradient:
+        slots = batched_attention.Slots(work)
+        return BiasGradient(work.log_totals.new_empty(slots.shape), slots.distances)
+
+    def launches(self, work: MatrixWork) -> list[Launch]:
         match work:
             case Encoding():
                 return encode_launches(work)

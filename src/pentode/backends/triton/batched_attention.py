@@ -43,12 +43,11 @@ def forward_launches(work: Attention) -> list[Launch]:
     return [_launch(attend_batch, work, work.queries, _strided(out=work.out))]
 
 
-def backward_launches(work: Attention, gradients: Gradients, partials: Tensor | None) -> list[Launch]:
-    """`partials` has the shape that `Slots` gives."""
+def backward_launches(work: Attention, gradients: Gradients) -> list[Launch]:
     mean_pulls = work.log_totals.new_empty(work.log_totals.shape)
     both, slots = _strided(pull=gradients.out) | {"mean_pulls": mean_pulls}, Slots(work)
     for_queries = _strided(out=work.out, along_queries=gradients.queries)
-    for_queries |= {"partials": partials, "lead": slots.lead, "slots": slots.count}
+    for_queries |= {"partials": gradients.bias, "lead": slots.lead, "slots": slots.count}
     for_keys = _strided(along_keys=gradients.keys, along_values=gradients.values)
     return [
         _launch(query_gradients, work, work.queries, both | for_queries),

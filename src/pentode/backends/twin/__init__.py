@@ -9,10 +9,10 @@ from torch import Tensor
 
 from pentode.backends.base import Backend, Program, columns_of
 from pentode.backends.loops import Job, Runner
-from pentode.backends.twin import attention, layers, sampling
+from pentode.backends.twin import layers, sampling
 from pentode.backends.twin.formulas import run_jobs
 from pentode.backends.twin.work import perform
-from pentode.backends.work import Attention, BiasGradient, DenseBias, Gradients, Work
+from pentode.backends.work import Work
 from pentode.formats import Format
 from pentode.ir import plan as steps
 
@@ -42,15 +42,6 @@ class TwinBackend(Backend):
 
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:
         return partial(run_jobs, jobs)
-
-    def attend(self, work: Attention) -> None:
-        attention.attend(work)
-
-    def attention_gradients(self, work: Attention, gradients: Gradients) -> BiasGradient | None:
-        return attention.differentiate(work, gradients)
-
-    def fill_bias(self, work: DenseBias) -> None:
-        work.out.copy_(work.spread().unfold(1, work.out.shape[2], 1).flip(1))
 
     def perform(self, work: Work) -> None:
         perform(work)

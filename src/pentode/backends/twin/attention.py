@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pentode.backends.work import MIXERS, Attention, BiasGradient, Gradients, along_keys
+from pentode.backends.work import MIXERS, Attention, Gradients, along_keys
 
 _BLOCK_SCORES = 2**20
 _BLOCK_QUERIES = 128
@@ -42,10 +42,9 @@ def attend(work: Attention) -> None:
             block.put(work.out, kept_weights @ block.values / totals)
 
 
-def differentiate(work: Attention, gradients: Gradients) -> BiasGradient | None:
-    _, heads, queries, _ = work.queries.shape
+def differentiate(work: Attention, gradients: Gradients) -> None:
     key_totals, value_totals = (torch.zeros_like(x, dtype=torch.float32) for x in (work.keys, work.values))
-    by_distance = value_totals.new_zeros(heads, queries + work.keys.shape[2] - 1)
+    by_distance = None if gradients.bias is None else gradients.bias[0, :, 0].zero_()
     with torch.autocast(work.out.device.type, enabled=False):
         for block in _blocks(work):
             # Not from the log totals: beside scores of -1e9, float32 has no room for the logarithm of their sum.
@@ -65,15 +64,12 @@ def differentiate(work: Attention, gradients: Gradients) -> BiasGradient | None:
             block.put(gradients.queries, along_scores @ block.keys * work.scale)
             key_totals[block.heads][:, :seen] += along_scores.mT @ block.queries
             value_totals[block.heads][:, :seen] += (weights if kept is None else weights * kept).mT @ pull
-            if gradients.wants_bias:
+            if by_distance is not None:
                 width = seen + height - 1
                 skewed = padded.as_strided((count, height, width), (padded.stride(0), width, 1))
                 by_distance[block.heads[1], block.first_distance : block.first_distance + width] += skewed.sum(1)
     gradients.keys.copy_(key_totals)
     gradients.values.copy_(value_totals)
-    largest = work.query_offset + queries - 1
-    distances = range(largest, largest - by_distance.shape[1], -1)
-    return BiasGradient(by_distance[None, :, None], (distances,)) if gradients.wants_bias else None
 
 
 def _softmax_parts(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,8 +2,19 @@
 
 from typing import assert_never
 
-from pentode.backends.twin import layers
-from pentode.backends.work import BlockProduct, Decoding, Encoding, Expansion, Normalization, Product, Work
+from pentode.backends.twin import attention, layers
+from pentode.backends.work import (
+    Attention,
+    AttentionBackward,
+    BlockProduct,
+    Decoding,
+    DenseBias,
+    Encoding,
+    Expansion,
+    Normalization,
+    Product,
+    Work,
+)
 from pentode.formats import Q4_0, Q8_1
 
 _BLOCKS_AT_ONCE = 2**19  # bounds the float32 temporaries
@@ -25,5 +36,11 @@ def perform(work: Work) -> None:
             work.out.copy_(work.format.decode(work.weights[work.first :][: len(work.out)]))
         case Normalization():
             layers.normalize(work.step)
+        case Attention():
+            attention.attend(work)
+        case AttentionBackward():
+            attention.differentiate(*work)
+        case DenseBias():
+            work.out.copy_(work.spread().unfold(1, work.out.shape[2], 1).flip(1))
         case _:
             assert_never(work)

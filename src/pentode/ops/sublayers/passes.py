@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.select import backend_for
-from pentode.backends.work import Attention, Gradients, Normalization
+from pentode.backends.work import Attention, Normalization
 from pentode.core.errors import ArgumentError
 from pentode.ops.activation import activated, activation_gradients
 from pentode.ops.attention import check_tensors
@@ -31,7 +31,7 @@ def attend(form: forms.Attention, hidden_keys: Any, line: Any, *inputs: Any) -> 
     q, k, v = wq(normed), wk(source), wv(source)
     context, log_totals = _blank(q), q.new_empty(frame.batch, form.heads, frame.x.shape[1], dtype=torch.float32)
     kept = q, k, v, context, log_totals
-    backend_for(q.device).attend(_attention(form, frame, hidden_keys, line, *kept))
+    backend_for(q.device).perform(_attention(form, frame, hidden_keys, line, *kept))
     return frame.finish(wo(cast_to(context, form.residual.last_dtype))), *kept
 
 
@@ -44,10 +44,9 @@ def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradie
 
     along_context = cast_to(wo.receive(frame.pull_in(gradient)).input_gradient(), q.dtype)
     along = along_context, _blank(q), _blank(k), _blank(v)
-    gradients = Gradients._make((*(_by_head(one, frame.batch, form.heads) for one in along), wants_table))
+    gradients = [_by_head(one, frame.batch, form.heads) for one in along]
     work = _attention(form, frame, hidden_keys, line, q, k, v, context, log_totals)
-    by_distance = backend_for(q.device).attention_gradients(work, gradients)
-    along_table = None if by_distance is None else form.settings.table_gradient(table, by_distance)
+    along_table = form.settings.backward(work, gradients, table if wants_table else None)
 
     first = [projection.receive(pull) for projection, pull in zip((wq, wk, wv), along[1:], strict=True)]
     along_x, along_gain, normed = frame.pull_out(first if frame.memory is None else [wq], gradient)
