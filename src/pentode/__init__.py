@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from pentode.kernels import kernel
     from pentode.ops.analysis import cost, facts
     from pentode.ops.packed import PackedTensor, pack
+    from pentode.runtime.generation import Generation, Request
     from pentode.runtime.load import load
-    from pentode.runtime.model import Generation, Model
+    from pentode.runtime.model import Model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Model",
     "PackedTensor",
     "PentodeError",
+    "Request",
     "accelerate",
     "cost",
     "facts",
@@ -37,10 +39,11 @@ __all__ = [
 # Names load on first use, so that `pentode --help` does not wait for PyTorch.
 _HOMES = {
     "BatchMap": "pentode.jobs.batch_map",
-    "Generation": "pentode.runtime.model",
+    "Generation": "pentode.runtime.generation",
     "Model": "pentode.runtime.model",
     "PackedTensor": "pentode.ops.packed",
     "PentodeError": "pentode.core.errors",
+    "Request": "pentode.runtime.generation",
     "accelerate": "pentode.integrations.accelerated",
     "cost": "pentode.ops.analysis",
     "facts": "pentode.ops.analysis",

@@ -36,15 +36,14 @@ PRECISIONS = pytest.mark.parametrize(
 def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fields):
     """The plan, its slots, and what it writes."""
     network, count = load_on(rig.backend, folder, FORMATS.get(quant), dtype)._network, len(positions)
-    cache_indirection = torch.arange(count * CAPACITY).view(CAPACITY, count).T.flip(1).contiguous()
+    cache_indirection = SOURCE_ROWS + torch.arange(count * CAPACITY).view(CAPACITY, count).T.flip(1).contiguous()
     slots = rig.slots(
         count, CAPACITY, cache_indirection=cache_indirection, position=positions, token=[5, 9][:count], **fields
     )
-    caches, memories = network.key_value_buffers(count * CAPACITY), network.key_value_buffers(SOURCE_ROWS)
-    for buffers in caches, memories:
-        buffers.copy_(rig.normal(*buffers.shape).bfloat16())
+    caches = network.kv_cache(SOURCE_ROWS + count * CAPACITY)
+    caches.copy_(rig.normal(*caches.shape).bfloat16())
     logits = rig.output(count, network.config.vocabulary)
-    return network.step(slots, list(caches), list(memories), logits), slots, (logits, caches)
+    return network.step(slots, caches, logits), slots, (logits, caches)
 
 
 @pytest.fixture

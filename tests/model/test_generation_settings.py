@@ -10,8 +10,7 @@ import transformers
 from support.checkpoints import add_word_tokenizer, ending_t5
 
 import pentode
-from pentode.runtime.engine.defaults import _NEUTRAL, _OTHERS, resolve_options, settings_in
-from pentode.runtime.models.t5.config import TOKEN_FIELDS
+from pentode.runtime.generation_config import _NEUTRAL, _OTHERS, resolve_options, settings_in
 
 SOURCES = [[5, 9, 33, 1], [40, 41, 7, 7, 7, 20, 63, 12, 1], [66, 1]]
 SPECIAL = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
@@ -190,5 +189,5 @@ def test_replaced_settings_keep_the_special_ids_that_they_omit(saved, plain):
 
 
 def test_every_setting_of_the_installed_transformers_is_known():
-    names = transformers.GenerationConfig().to_dict().keys() - {*_NEUTRAL, *TOKEN_FIELDS}
+    names = transformers.GenerationConfig().to_dict().keys() - _NEUTRAL
     assert not [name for name in names if not name.startswith(_OTHERS)]

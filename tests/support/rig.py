@@ -54,7 +54,7 @@ class Rig:
     def slots(self, count, capacity, cache_indirection=None, scores=None, end_tokens=(1,), params=({},), **fields):
         """`params` are keywords of `SamplingParams`, for equal runs of slots."""
         state = torch.zeros(count, len(Field), dtype=torch.int32)
-        rows = [SamplingParams(max_new_tokens=capacity, **own).fields() for own in params]
+        rows = [SamplingParams(max_new_tokens=capacity, **own).fields.tolist() for own in params]
         state[:, Field.MIN_TOKENS :] = torch.tensor(rows).repeat_interleave(count // len(rows), 0)
         for name, values in fields.items():
             state[:, Field[name.upper()]] = torch.as_tensor(values)

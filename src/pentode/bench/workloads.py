@@ -13,7 +13,7 @@ from pentode.bench.timing import Runner
 from pentode.core.facts import Cost
 from pentode.ir.plan import Matrix
 from pentode.runtime.model import Model
-from pentode.runtime.models.t5.network import Network
+from pentode.runtime.models.t5.network import T5
 
 END_TOKEN = 1
 WORDS = 32000  # T5's tokens, less its sentinels
@@ -67,7 +67,7 @@ def shortfall(logits: Tensor, answers: list[list[int]], end_tokens: Sequence[int
     return float(((best - chosen) / (best - mean)).max())
 
 
-def workload_cost(network: Network, work: Workload) -> Cost:
+def workload_cost(network: T5, work: Workload) -> Cost:
     """The operations of products and attention, and the bytes of weights: a batch reads them once for each step."""
     config, weights, steps = network.config, network.weights, work.new_tokens
     lengths = [len(source) for source in work.sources]

@@ -1,8 +1,10 @@
 """pentode generate"""
 
+import inspect
 import io
 import logging
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
@@ -21,14 +23,25 @@ from pentode.cli.options import (
     TokenizerName,
     load_arguments,
 )
+from pentode.runtime.engine.options import DECLARATIONS, Options, checked_options
 
 log = logging.getLogger("pentode")
 
 
-def _option(default: str, help: str) -> Any:
-    return Option(help=help, show_default=f"the model's, or {default}")
+def _with_generation_options(command: Callable[..., None]) -> Callable[..., None]:
+    """A flag for each, in place of the command's `**options`. None stands for one that is not given."""
+    *own, _ = inspect.signature(command).parameters.values()
+    for name, (kind, help, *_) in DECLARATIONS.items():
+        default = getattr(Options, name)
+        flag = Option(help=help, show_default=default is not None and f"the model's, or {default}")
+        annotation: Any = Annotated[kind | None, flag]
+        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    vars(command)["__signature__"] = inspect.Signature(own)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+    return command
 
 
+@_with_generation_options
 def generate(
     model: ModelName,
     texts: Texts = None,
@@ -39,23 +52,6 @@ def generate(
     revision: Revision = None,
     adapter: Adapter = None,
     generation_config: GenerationConfig = None,
-    max_new_tokens: Annotated[int | None, _option("256", help="Stop after this many tokens.")] = None,
-    min_new_tokens: Annotated[
-        int | None, _option("0", help="Forbid the end token until this many are written.")
-    ] = None,
-    num_beams: Annotated[int | None, _option("1", help="More than 1 for beam search.")] = None,
-    length_penalty: Annotated[
-        float | None, _option("1.0", help="Divide a beam's score by its length to this power.")
-    ] = None,
-    early_stopping: Annotated[bool | None, _option("no", help="Stop once enough beams have ended.")] = None,
-    do_sample: Annotated[bool | None, _option("no", help="Sample, rather than take the likeliest token.")] = None,
-    temperature: Annotated[float | None, _option("1.0", help="For sampling: divides the logits.")] = None,
-    top_k: Annotated[int | None, _option("50", help="For sampling: keep this many tokens, or all if 0.")] = None,
-    top_p: Annotated[float | None, _option("1.0", help="For sampling: keep tokens up to this probability.")] = None,
-    repetition_penalty: Annotated[float | None, _option("1.0", help="Above 1, discourages repeated tokens.")] = None,
-    no_repeat_ngram_size: Annotated[int | None, _option("0", help="Never repeat a run of this many tokens.")] = None,
-    num_return_sequences: Annotated[int | None, _option("1", help="Answers for each input.")] = None,
-    seed: Annotated[int | None, Option(help="For sampling: repeats a run.")] = None,
     skip_special_tokens: Annotated[bool, Option(help="Leave tokens such as <extra_id_0> out of the text.")] = True,
     input: job.Input = None,
     output: job.Output = None,
@@ -69,15 +65,13 @@ def generate(
     resume: job.Resume = False,
     overwrite: job.Overwrite = False,
     details: Annotated[bool, job.flag("--details", help="Also write each answer's score and finish reason.")] = False,
+    **options: Any,
 ) -> None:
     """Print a model's answer to each text, one to a line, or answer each row of a file."""
     given = dict(locals())
-    from pentode.runtime.engine.options import Options, checked_options  # PyTorch loads here, and not for --help
-
-    # Checked before the model is downloaded.
-    arguments = checked_options({name: given[name] for name in Options.__dataclass_fields__ if given[name] is not None})
+    arguments = checked_options({name: x for name, x in options.items() if x is not None})  # before any download
     if not texts or job.first_given(given, [*job.JOB_FLAGS, "details"]):
-        from pentode.jobs.tasks import Generate
+        from pentode.jobs.tasks import Generate  # PyTorch loads here, and not for --help
 
         job.run_job(given, Generate(arguments, details, skip_special_tokens))
         return

@@ -3,8 +3,10 @@
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,12 +49,13 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     length_penalty: float = 1.0
 
-    def fields(self) -> tuple[int, ...]:
+    @cached_property
+    def fields(self) -> np.ndarray:
         """The columns from `Field.MIN_TOKENS` on."""
         stopping = self.early_stopping is True, self.early_stopping == "never" and self.length_penalty > 0
         integers = self.min_new_tokens, self.max_new_tokens, self.do_sample, self.top_k, self.no_repeat_ngram_size
         floats = struct.pack("4f", self.temperature, self.top_p, self.repetition_penalty, self.length_penalty)
-        return *map(int, integers + stopping), *struct.unpack("4i", floats)
+        return np.array([*integers, *stopping, *struct.unpack("4i", floats)], np.int32)
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,15 @@ from pentode.jobs.columns import input_template, matching, require_column, requi
 from pentode.jobs.loading import Loading
 from pentode.jobs.tasks import Encode, Failure, Generate, Outcome, Request, Score, Task
 from pentode.jobs.writers.npy import matrix_of
-from pentode.runtime.engine.defaults import require_settings
 from pentode.runtime.engine.options import Options
-from pentode.runtime.files.assets import Assets
-from pentode.runtime.model import Model
+from pentode.runtime.frontend import Frontend
+from pentode.runtime.generation_config import require_settings
 
 
 class _Loaded(NamedTuple):
     loading: Loading
     versions: list[object]
-    model: Model
-    assets: Assets
+    model: Frontend
 
 
 class _LastLoaded:
@@ -39,7 +37,7 @@ class _LastLoaded:
             versions = loading.versions()
             if not (self._held and (self._held.loading, self._held.versions) == (loading, versions)):
                 self._held, opened = None, loading.open()
-                self._held = _Loaded(loading, versions, loading.load(opened), opened.assets)
+                self._held = _Loaded(loading, versions, loading.load(opened))
             return self._held
 
 
@@ -154,7 +152,7 @@ class BatchMap:
         return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
     def _outcomes(
-        self, model: Model, task: Task, rows: list[dict[str, Any]], indices: Sequence[int] | None
+        self, model: Frontend, task: Task, rows: list[dict[str, Any]], indices: Sequence[int] | None
     ) -> list[Outcome]:
         if indices is not None and len(indices) != len(rows):
             raise ArgumentError(f"there are {len(indices)} indices for {len(rows)} rows: give one for each")
@@ -176,7 +174,7 @@ class BatchMap:
         is_seeded = isinstance(self._task, Generate) and self._task.arguments.get("seed") is not None
         return int.from_bytes(hashlib.shake_128(text.encode(errors="replace")).digest(7)) + (0 if is_seeded else place)
 
-    def _columns(self, model: Model, task: Task, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
+    def _columns(self, model: Frontend, task: Task, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
         """With no None in them: engines take a column's type from its first batch."""
         for place, kind in enumerate(task.columns(self._column).values()):
             values = [None if isinstance(outcome, Failure) else outcome[place] for outcome in outcomes]
@@ -186,9 +184,9 @@ class BatchMap:
                 yield np.array(values, float) if kind == "number" else np.array([x or "" for x in values], object)
         yield np.array([outcome.reason if isinstance(outcome, Failure) else "" for outcome in outcomes], object)
 
-    def _ready(self) -> tuple[Model, Task]:
+    def _ready(self) -> tuple[Frontend, Task]:
         loaded = self._loaded = self._loaded or _last_loaded.get(self._loading)
-        task = self._task.resolved(loaded.assets)
+        task = self._task.resolved(loaded.model.assets)
         task.check(loaded.model)
         return loaded.model, task
 

@@ -27,7 +27,7 @@ from pentode.jobs.worker import work
 from pentode.jobs.writers.npy import NpyWriter
 from pentode.jobs.writers.text import DelimitedWriter, JsonLinesWriter, LinesWriter
 from pentode.jobs.writers.writer import Layout, Writer
-from pentode.runtime.model import Model
+from pentode.runtime.frontend import Frontend
 from pentode.runtime.opening import Opened
 
 log = logging.getLogger("pentode")
@@ -130,7 +130,7 @@ class Job:
         if not table.count:
             log.warning("%s has no rows", table.name)
 
-    def _fill(self, team: Team, model: Model, writer: Writer, journal: Journal) -> None:
+    def _fill(self, team: Team, model: Frontend, writer: Writer, journal: Journal) -> None:
         count, path = writer.layout.table.count, self.destination.path
         if journal.record.rows:
             log.warning("Resuming after %d of %d rows", journal.record.rows, count)
@@ -152,7 +152,7 @@ class Job:
         work(model, desk.task, desk)
         desk.leave()
 
-    def _load(self, opened: Opened) -> Model:
+    def _load(self, opened: Opened) -> Frontend:
         model = self.loading.load(opened)
         if model.device.type == "cuda":
             torch.cuda.set_device(model.device)  # or every process would also take memory on the first card

@@ -21,8 +21,8 @@ from pentode.runtime.files.locate import FILE_SUFFIXES, hub_name
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.source import Folder
 from pentode.runtime.files.stored import Float8, Merged, Stored, data_of
-from pentode.runtime.load import model_of, resolve_dtype
-from pentode.runtime.model import Model
+from pentode.runtime.frontend import Frontend
+from pentode.runtime.load import network_of, resolve_dtype
 from pentode.runtime.models.t5.checkpoint import Checkpoint
 from pentode.runtime.opening import Opened, open_checkpoint
 
@@ -50,9 +50,9 @@ class Loading:
             generation_config=self.generation_config,
         )
 
-    def load(self, opened: Opened) -> Model:
+    def load(self, opened: Opened) -> Frontend:
         device, quant, dtype = self._placement()
-        return model_of(*opened, backend_for(device), quant, dtype)
+        return Frontend(network_of(opened.checkpoint, backend_for(device), quant, dtype), opened.assets, dtype)
 
     def identity(self, opened: Opened) -> dict[str, Any]:
         """What decides its answers, wherever its files lie."""

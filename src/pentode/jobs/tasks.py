@@ -7,14 +7,16 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pentode.core.errors import ModelError, PentodeError, first_line
 from pentode.runtime.embedding import Embedder, require_options
-from pentode.runtime.engine.defaults import resolve_options
 from pentode.runtime.engine.options import Options, checked_options
+from pentode.runtime.engine.request import Answer, Source
 from pentode.runtime.files.assets import Assets
+from pentode.runtime.frontend import Frontend
+from pentode.runtime.generation_config import resolve_options
 from pentode.runtime.inputs import Truncated
-from pentode.runtime.model import Model
 
 Ids = list[int]
 Kind = Literal["text", "number", "vector"]
@@ -65,19 +67,19 @@ class Task(ABC):
         """The same, with this seed unless it has one."""
         return self
 
-    def check(self, model: Model) -> None:
-        model._reader.require_tokenizer()
-        model._network.require_decoder()
+    def check(self, model: Frontend) -> None:
+        model.reader.require_tokenizer()
+        model.require_decoder()
 
-    def width(self, model: Model) -> int:
+    def width(self, model: Frontend) -> int:
         """Of its vectors."""
         return 0
 
-    def describe_cut(self, model: Model) -> str:
+    def describe_cut(self, model: Frontend) -> str:
         """What each `Cut` row has."""
         return "been cut"
 
-    def prepare(self, model: Model, requests: Sequence[Request]) -> list[Tokenized | Failure]:
+    def prepare(self, model: Frontend, requests: Sequence[Request]) -> list[Tokenized | Failure]:
         by_role = zip(*(request.texts for request in requests), strict=True)
         read = [
             self._tokenize(model, texts, "the target" if role else "the text") for role, texts in enumerate(by_role)
@@ -88,36 +90,23 @@ class Task(ABC):
             prepared.append(Failure(str(error)) if error else Tokenized(request.number, tuple(parts)))
         return prepared
 
-    def run(self, model: Model, prepared: Sequence[Tokenized | Failure]) -> list[Outcome]:
+    def run(self, model: Frontend, prepared: Sequence[Tokenized | Failure]) -> list[Outcome]:
         rows = [row for row in prepared if isinstance(row, Tokenized)]
-        results = self._isolating(model, rows) if rows else []
-        if (
-            len(rows) >= _TOO_MANY_FOR_CHANCE
-            and isinstance(results[0], Failure)
-            and all(isinstance(x, Failure) for x in results)
-        ):
-            raise ModelError(results[0].reason)  # no row is to blame
+        results = [Failure(first_line(x)) if isinstance(x, Exception) else x for x in self._compute(model, rows)]
+        failures = [x for x in results if isinstance(x, Failure)]
+        if len(failures) == len(rows) >= _TOO_MANY_FOR_CHANCE:
+            raise ModelError(failures[0].reason)  # no row is to blame
         remaining = iter(results)
         return [row if isinstance(row, Failure) else next(remaining) for row in prepared]
 
-    def finish(self, model: Model, outcomes: list[Outcome]) -> list[Outcome]:
+    def finish(self, model: Frontend, outcomes: list[Outcome]) -> list[Outcome]:
         return outcomes
 
-    def _tokenize(self, model: Model, texts: Sequence[str], what: str) -> list[Ids | PentodeError]:
-        return model._reader.each(texts, what)
+    def _tokenize(self, model: Frontend, texts: Sequence[str], what: str) -> list[Ids | PentodeError]:
+        return model.reader.each(texts, what)
 
     @abstractmethod
-    def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]: ...
-
-    def _isolating(self, model: Model, rows: Sequence[Tokenized]) -> list[Outcome]:
-        """Halves a batch until the rows that overflow, or do not fit, stand alone."""
-        try:
-            return list(self._compute(model, rows))
-        except (ModelError, MemoryError, torch.OutOfMemoryError) as error:
-            if len(rows) == 1:
-                return [Failure(first_line(error))]
-        half = len(rows) // 2
-        return self._isolating(model, rows[:half]) + self._isolating(model, rows[half:])
+    def _compute(self, model: Frontend, rows: Sequence[Tokenized]) -> Sequence[list[Any] | Exception]: ...
 
 
 def flag_of(option: str) -> str:
@@ -158,32 +147,27 @@ class Generate(Task):
     def seeded(self, seed: int) -> Self:
         return replace(self, options=replace(self.options, seed=seed)) if self.options.seed is None else self
 
-    def check(self, model: Model) -> None:
+    def check(self, model: Frontend) -> None:
         super().check(model)
-        self.options.rules(model._network.config)
+        model.sampling_params(self.options)
 
-    def describe_cut(self, model: Model) -> str:
+    def describe_cut(self, model: Frontend) -> str:
         return f"a cut answer, which stopped at --max-new-tokens {self.options.max_new_tokens}"
 
-    def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]:
-        sources, numbers, each = [x.ids[0] for x in rows], [x.number for x in rows], self.options.num_return_sequences
-        answers = model._generate(sources, self.options, numbers, skip_special_tokens=None)
-        return [answers[first : first + each] for first in range(0, len(answers), each)]
+    def _compute(self, model: Frontend, rows: Sequence[Tokenized]) -> Sequence[list[Any] | Exception]:
+        items = model.generation([Source(row.ids[0]) for row in rows], self.options, [row.number for row in rows])
+        return model.run(items, keeps_going=True)
 
-    def finish(self, model: Model, outcomes: list[Outcome]) -> list[Outcome]:
+    def finish(self, model: Frontend, outcomes: list[Outcome]) -> list[Outcome]:
         ids = [answer.ids for answers in outcomes if isinstance(answers, list) for answer in answers]
-        texts, kept = (
-            iter(model._reader.require_tokenizer().decode_many(ids, self.skip_special_tokens)),
-            3 if self.details else 1,
-        )
-        return [
-            (Cut if any(x.finish_reason == "length" for x in answers) else list)(
-                [value for x in answers for value in (next(texts), x.score, x.finish_reason)[:kept]]
-            )
-            if isinstance(answers, list)
-            else answers
-            for answers in outcomes
-        ]
+        texts = iter(model.reader.require_tokenizer().decode_many(ids, self.skip_special_tokens))
+
+        def values(answers: list[Answer]) -> list[Any]:
+            reasons = ["stop" if model.has_stopped(answer) else "length" for answer in answers]
+            parts = [(next(texts), answer.score, reason) for answer, reason in zip(answers, reasons, strict=True)]
+            return (Cut if "length" in reasons else list)(x for part in parts for x in part[: 3 if self.details else 1])
+
+        return [values(outcome) if isinstance(outcome, list) else outcome for outcome in outcomes]
 
 
 @dataclass(frozen=True)
@@ -195,12 +179,19 @@ class Score(Task):
     def columns(self, name: str) -> dict[str, Kind]:
         return dict.fromkeys(_numbered(name, self.targets), "number")
 
-    def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]:
-        targets = [target for row in rows for target in row.ids[1:]]
-        by_token = torch.cat(model.score([row.ids[0] for row in rows for _ in range(self.targets)], targets))
-        starts = np.cumsum([0, *map(len, targets[:-1])])
-        sums: list[list[Any]] = np.add.reduceat(by_token.cpu().double().numpy(), starts).reshape(len(rows), -1).tolist()
-        return sums
+    def _compute(self, model: Frontend, rows: Sequence[Tokenized]) -> Sequence[list[Any] | Exception]:
+        sources = [Source(row.ids[0]) for row in rows for _ in range(self.targets)]
+        results = model.score(sources, [target for row in rows for target in row.ids[1:]], keeps_going=True)
+        sums = iter(_sums([x for x in results if isinstance(x, Tensor)]))
+        scores = [next(sums) if isinstance(x, Tensor) else x for x in results]
+        by_row = (scores[first : first + self.targets] for first in range(0, len(scores), self.targets))
+        return [next((x for x in own if isinstance(x, Exception)), own) for own in by_row]
+
+
+def _sums(tensors: list[Tensor]) -> list[float]:
+    """With one copy from the device."""
+    starts = np.cumsum([0, *map(len, tensors[:-1])])
+    return np.add.reduceat(torch.cat(tensors).cpu().double().numpy(), starts).tolist() if tensors else []
 
 
 @dataclass(frozen=True)
@@ -226,24 +217,28 @@ class Encode(Task):
             return replace(self, modules=modules.digest)
         return replace(self, pooling=self.pooling or "mean", normalize=bool(self.normalize))
 
-    def check(self, model: Model) -> None:
-        model._reader.require_tokenizer()
+    def check(self, model: Frontend) -> None:
+        model.reader.require_tokenizer()
         self._embedder(model)
 
-    def width(self, model: Model) -> int:
+    def width(self, model: Frontend) -> int:
         return self._embedder(model).width
 
-    def describe_cut(self, model: Model) -> str:
+    def describe_cut(self, model: Frontend) -> str:
         return f"a text that was cut to the model's max_seq_length of {self._embedder(model).max_tokens}"
 
-    def _tokenize(self, model: Model, texts: Sequence[str], what: str) -> list[Ids | PentodeError]:
+    def _tokenize(self, model: Frontend, texts: Sequence[str], what: str) -> list[Ids | PentodeError]:
         embedder = self._embedder(model)
-        return model._reader.each([*map(embedder.text, texts)], what, embedder.max_tokens)
+        return model.reader.each([*map(embedder.text, texts)], what, embedder.max_tokens)
 
-    def _compute(self, model: Model, rows: Sequence[Tokenized]) -> list[list[Any]]:
+    def _compute(self, model: Frontend, rows: Sequence[Tokenized]) -> Sequence[list[Any] | Exception]:
         sources = [row.ids[0] for row in rows]
-        vectors = model._embed(sources, self._embedder(model)).cpu().numpy()
-        return [Cut([x]) if isinstance(ids, Truncated) else [x] for ids, x in zip(sources, vectors, strict=True)]
+        vectors, errors = model.embed(sources, self._embedder(model), keeps_going=True)
+        values = (
+            Cut([x]) if isinstance(ids, Truncated) else [x]
+            for ids, x in zip(sources, vectors.cpu().numpy(), strict=True)
+        )
+        return [errors.get(index, own) for index, own in enumerate(values)]
 
-    def _embedder(self, model: Model) -> Embedder:
-        return model._embedder.with_options(self.pooling, self.normalize)
+    def _embedder(self, model: Frontend) -> Embedder:
+        return model.embedder.with_options(self.pooling, self.normalize)

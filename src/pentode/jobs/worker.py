@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from pentode.jobs.desk import Counter
 from pentode.jobs.tasks import Failure, Outcome, Task, Tokenized
-from pentode.runtime.model import Model
+from pentode.runtime.frontend import Frontend
 
 # A longer window batches better, but shows no progress, and an interruption loses it.
 _SECONDS = 20
@@ -18,7 +18,7 @@ _GROWTH = 8
 _SWITCH_SECONDS = 1e-4
 
 
-def work(model: Model, task: Task, counter: Counter) -> None:
+def work(model: Frontend, task: Task, counter: Counter) -> None:
     rows, most = _CPU_ROWS if model.device.type == "cpu" else _GPU_ROWS
 
     def fetch(rows: int) -> tuple[int, list[Tokenized | Failure]] | None:

@@ -11,12 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pentode.core.errors import ArgumentTypeError, ModelError, ModelNotFoundError
 from pentode.formats import GGML_FORMATS
-from pentode.runtime.engine.defaults import settings_in
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.locate import locate
 from pentode.runtime.files.peft_adapter import MERGE_IN_PEFT, Lora
 from pentode.runtime.files.stored import Blocks, Stored
 from pentode.runtime.files.tokenizer import Tokenizer, find_tokenizer
+from pentode.runtime.generation_config import settings_in
 from pentode.runtime.models.t5.checkpoint import Checkpoint
 from pentode.runtime.models.t5.config import parse_config
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError
 from pentode.runtime.engine.options import MAX_TOKENS
+from pentode.runtime.engine.request import Source
 from pentode.runtime.files.tokenizer import FILENAMES, Tokenizer
-from pentode.runtime.models.t5.config import Config
-from pentode.runtime.models.t5.passes import HIDDEN
+from pentode.runtime.network import NetworkConfig
 
 log = logging.getLogger("pentode")
 
@@ -24,6 +24,8 @@ _MUCH_UNKNOWN = (
     0.2  # of a text. A short Chinese sentence after an English instruction passes it, and a stray symbol does not.
 )
 
+_MASK_SHAPE = "attention_mask must have a row for each input and a value for each of its tokens"
+
 Inputs = str | Sequence[str] | Sequence[Sequence[int]] | Tensor
 Mask = Tensor | Sequence[Sequence[int]]
 
@@ -33,7 +35,7 @@ class Truncated(list[int]):
 
 
 class InputReader:
-    def __init__(self, tokenizer: Tokenizer | None, config: Config) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, config: NetworkConfig) -> None:
         self.tokenizer, self._config = tokenizer, config
         self._has_met_unknown_text = False
 
@@ -44,18 +46,22 @@ class InputReader:
             )
         return self.tokenizer
 
-    def many(self, inputs: Inputs, what: str) -> list[list[int]]:
+    def whole(self, inputs: Inputs, attention_mask: Mask | None) -> list[Source]:
         """With every token, padding included."""
-        return [self.one(row, name) for name, row in named_rows(inputs, what)]
+        return [self._whole(row, mask, name) for name, row, mask in _with_masks(inputs, attention_mask)]
 
-    def sources(self, inputs: Inputs, attention_mask: Mask | None = None) -> list[list[int]]:
-        """Without their padding, which the mask marks if there is one."""
-        rows = named_rows(inputs, "input")
-        if attention_mask is None:
-            return [self.unpadded(row, name) for name, row in rows]
-        sources = [self.one(row, name) for name, row in rows]
-        masks = read_mask(attention_mask, [*map(len, sources)])
-        return [_masked(ids, mask, name) for (name, _), ids, mask in zip(rows, sources, masks, strict=True)]
+    def sources(self, inputs: Inputs, attention_mask: Mask | None) -> list[Source]:
+        return [self.source(row, mask, name) for name, row, mask in _with_masks(inputs, attention_mask)]
+
+    def source(self, row: object, mask: object, what: str) -> Source:
+        """Without its padding, which the mask marks if there is one. Positions are relative, so that is safe."""
+        if mask is None:
+            return Source(self.unpadded(row, what))
+        ids, visible = self._whole(row, mask, what)
+        if not visible or not any(visible):
+            raise ArgumentError(f"attention_mask hides all of {what}: leave at least its end token visible")
+        kept = slice(visible.index(True), len(visible) - visible[::-1].index(True))
+        return Source(ids[kept], None if all(visible[kept]) else visible[kept])
 
     def targets(self, targets: Inputs) -> list[list[int]]:
         return [self.unpadded(row, name, _IGNORED_LABEL) for name, row in named_rows(targets, "target")]
@@ -100,6 +106,16 @@ class InputReader:
         if (ids := _as_list(row)) is None:
             raise ArgumentTypeError(f"{what} must be a list of ids, not {type(row).__name__}")
         return self._in_vocabulary(_integers(ids, what), what)
+
+    def _whole(self, row: object, mask: object, what: str) -> Source:
+        ids = self.one(row, what)
+        if mask is None:
+            return Source(ids)
+        if (flags := _as_list(mask)) is None or len(flags) != len(ids):
+            raise ArgumentError(_MASK_SHAPE)
+        if any(flag not in (0, 1) for flag in flags):
+            raise ArgumentError("attention_mask must hold only 1 (attend) and 0 (hide)")
+        return Source(ids, [*map(bool, flags)])
 
     def _listed(self, row: object, what: str, max_tokens: int | None = None) -> list[int]:
         """Only a text is cut to `max_tokens`."""
@@ -153,21 +169,12 @@ def named_rows(inputs: Inputs, what: str) -> list[tuple[str, object]]:
     return [(f"{what} {index}", row) for index, row in enumerate(rows)]
 
 
-def read_mask(attention_mask: object, lengths: list[int]) -> list[list[bool]]:
-    rows = [_as_list(row) for row in _as_list(attention_mask) or []]
-    if [row and len(row) for row in rows] != lengths:
-        raise ArgumentError("attention_mask must have a row for each input and a value for each of its tokens")
-    if any(value not in (0, 1) for row in rows for value in row or ()):
-        raise ArgumentError("attention_mask must hold only 1 (attend) and 0 (hide)")
-    return [[bool(value) for value in row or ()] for row in rows]
-
-
-def _masked(ids: list[int], mask: list[bool], what: str) -> list[int]:
-    """Positions are relative, so hidden tokens at either end can go."""
-    if not any(mask):
-        raise ArgumentError(f"attention_mask hides all of {what}: leave at least its end token visible")
-    first, end = mask.index(True), len(mask) - mask[::-1].index(True)
-    return [token if is_visible else HIDDEN for token, is_visible in zip(ids[first:end], mask[first:end], strict=True)]
+def _with_masks(inputs: Inputs, attention_mask: Mask | None) -> list[tuple[str, object, object]]:
+    rows = named_rows(inputs, "input")
+    masks = [None] * len(rows) if attention_mask is None else _as_list(attention_mask)
+    if masks is None or len(masks) != len(rows):
+        raise ArgumentError(_MASK_SHAPE)
+    return [(name, row, mask) for (name, row), mask in zip(rows, masks, strict=True)]
 
 
 def _integers(ids: list[Any], what: str) -> list[int]:

@@ -16,7 +16,7 @@ from pentode.runtime.files.locate import Name
 from pentode.runtime.files.stored import Blocks
 from pentode.runtime.model import Model
 from pentode.runtime.models.t5.checkpoint import Checkpoint
-from pentode.runtime.models.t5.network import Network
+from pentode.runtime.models.t5.network import T5
 from pentode.runtime.models.t5.weights import load_weights
 from pentode.runtime.opening import open_checkpoint
 
@@ -67,10 +67,16 @@ def model_of(
     dtype: torch.dtype,
     expands: bool = False,
 ) -> Model:
+    return Model(network_of(checkpoint, backend, quant, dtype, expands), assets, dtype)
+
+
+def network_of(
+    checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype, expands: bool = False
+) -> T5:
     weights = load_weights(checkpoint, backend, quant, dtype, expands)
     keeps_blocks = not expands and any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())
     dtypes = backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant) or keeps_blocks)
-    return Model(Network(checkpoint.config, weights, backend, *dtypes), assets, dtype)
+    return T5(checkpoint.config, weights, backend, *dtypes)
 
 
 def resolve_dtype(dtype: torch.dtype | str | None, backend: Backend) -> torch.dtype:

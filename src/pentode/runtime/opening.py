@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from pentode.core.errors import ArgumentError, ModelError, ModelNotFoundError, some_of
-from pentode.runtime.engine.defaults import require_settings, settings_in
 from pentode.runtime.files import peft_adapter
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.float8 import with_scales
@@ -24,6 +23,7 @@ from pentode.runtime.files.tokenizer import (
     gguf_tokenizer,
     open_tokenizer,
 )
+from pentode.runtime.generation_config import require_settings, settings_in
 from pentode.runtime.in_memory import open_in_memory
 from pentode.runtime.models.t5.adapted import adapted
 from pentode.runtime.models.t5.checkpoint import Checkpoint

@@ -1,1 +1,1 @@
-"""Greedy decoding, sampling and beam search over batches of slots."""
+"""Continuous batching for any encoder-decoder network: requests, the scheduler, the KV cache and the runners."""

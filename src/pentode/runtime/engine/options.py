@@ -1,55 +1,46 @@
-"""The options of `generate`, checked."""
+"""The options of generation, declared once for Python, the command line and jobs. It loads without PyTorch."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.ir.slots import SamplingParams, candidate_count
-from pentode.runtime.models.t5.config import Config
 
 MAX_TOKENS = 16384  # of one input, and of one output
 MAX_BEAMS = 64
 
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_new_tokens": (Integral, 1, MAX_TOKENS),
-    "min_new_tokens": (Integral, 0, MAX_TOKENS),
-    "num_beams": (Integral, 1, MAX_BEAMS),
-    "no_repeat_ngram_size": (Integral, 0, MAX_TOKENS),
-    "num_return_sequences": (Integral, 1, 2**20),
-    "top_k": (Integral, 0, math.inf),
-    "top_p": (Real, 0, 1),
-    "seed": (Integral, -math.inf, math.inf),
-    # These bounds keep length ** penalty, and a logit over a temperature or a penalty, inside float32.
-    "length_penalty": (Real, -8, 8),
-    "repetition_penalty": (Real, 1e-6, 1e6),
-    "temperature": (Real, 0, 1e6),
-}
+
+class Declaration(NamedTuple):
+    kind: type  # int, float or bool
+    help: str
+    least: float = -math.inf
+    most: float = math.inf
+    words: tuple[str, ...] = ()  # that it may also be
 
 
-@dataclass(frozen=True)
-class Rules:
-    num_beams: int
-    params: SamplingParams
+def _option(default: object, *declaration: Any, **more: Any) -> Any:
+    return field(default=default, metadata={"declaration": Declaration(*declaration, **more)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    max_new_tokens: int = 256
-    min_new_tokens: int = 0
-    num_beams: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 50
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    num_return_sequences: int = 1
-    seed: int | None = None
+    """The bounds keep length ** penalty, and a logit over a temperature or a penalty, inside float32."""
+
+    max_new_tokens: int = _option(256, int, "Stop after this many tokens.", 1, MAX_TOKENS)
+    min_new_tokens: int = _option(0, int, "Forbid the end token until this many are written.", 0, MAX_TOKENS)
+    num_beams: int = _option(1, int, "More than 1 for beam search.", 1, MAX_BEAMS)
+    length_penalty: float = _option(1.0, float, "A beam's score is divided by its length to this power.", -8, 8)
+    early_stopping: bool | Literal["never"] = _option(False, bool, "Stop once enough beams end.", words=("never",))
+    do_sample: bool = _option(False, bool, "Sample, rather than take the likeliest token.")
+    temperature: float = _option(1.0, float, "For sampling: divides the logits.", 0, 1e6)
+    top_k: int = _option(50, int, "For sampling: keep this many tokens, or all if 0.", 0)
+    top_p: float = _option(1.0, float, "For sampling: keep the likeliest tokens up to this probability.", 0, 1)
+    repetition_penalty: float = _option(1.0, float, "Above 1, discourages tokens already written.", 1e-6, 1e6)
+    no_repeat_ngram_size: int = _option(0, int, "Never repeat a run of this many tokens.", 0, MAX_TOKENS)
+    num_return_sequences: int = _option(1, int, "Answers for each input.", 1, 2**20)
+    seed: int | None = _option(None, int, "For sampling: repeats a run.")
 
     def __post_init__(self) -> None:
         """The values have each been through `checked_options`. These are the rules between them."""
@@ -70,45 +61,28 @@ class Options:
         """Whether each returned sequence is a search of its own, rather than one beam of a shared search."""
         return self.do_sample and self.num_beams == 1
 
-    def rules(self, config: Config) -> "Rules":
-        """Options that have no effect are left out, so that equal searches share a plan."""
-        samples, searches = self.do_sample, self.num_beams > 1
-        params = SamplingParams(
-            max_new_tokens=0,
-            length_penalty=float(self.length_penalty) if searches else 1.0,
-            early_stopping=self.early_stopping if searches else False,
-            do_sample=samples,
-            temperature=float(self.temperature) if samples else 1.0,
-            top_k=int(self.top_k) if samples and self.top_k < config.vocabulary else 0,
-            top_p=float(self.top_p) if samples else 1.0,
-            repetition_penalty=float(self.repetition_penalty),
-            no_repeat_ngram_size=int(self.no_repeat_ngram_size),
-        )
-        rules = Rules(int(self.num_beams), params)
-        if candidate_count(rules.num_beams, len(config.end_tokens)) > config.vocabulary:
-            most = config.vocabulary // (1 + len(config.end_tokens))
-            raise ArgumentError(f"num_beams can be at most {most}, for a vocabulary of {config.vocabulary} tokens")
-        return rules
+
+DECLARATIONS: dict[str, Declaration] = {option.name: option.metadata["declaration"] for option in fields(Options)}
 
 
 def checked_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are given, each checked by itself. None means not given, but top_k=None keeps every token."""
-    if unknown := arguments.keys() - Options.__dataclass_fields__:
+    if unknown := arguments.keys() - DECLARATIONS:
         raise ArgumentTypeError(f"generation has no option {', '.join(sorted(unknown))}")
     given = {name: 0 if x is None else x for name, x in arguments.items() if x is not None or name == "top_k"}
-    for name, value in given.items():
-        if name in _RANGES:
-            _require_range(name, value, *_RANGES[name])
-        elif name == "do_sample" and not isinstance(value, bool):
-            raise ArgumentTypeError(f"do_sample must be True or False, not {value!r}")
-        elif name == "early_stopping" and not isinstance(value, bool) and value != "never":
-            raise ArgumentError(f"early_stopping must be True, False or 'never', not {value!r}")
-    return given
+    return {name: _checked(name, value) for name, value in given.items()}
 
 
-def _require_range(name: str, value: Any, kind: type, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind):
-        raise ArgumentTypeError(f"{name} must be {'an integer' if kind is Integral else 'a number'}, not {value!r}")
-    if not least <= cast(float, value) <= most:
+def _checked(name: str, value: Any) -> Any:
+    kind, _, least, most, words = DECLARATIONS[name]
+    if kind is bool:
+        if not (isinstance(value, bool) or (isinstance(value, str) and value in words)):
+            mistake = ArgumentError if words else ArgumentTypeError
+            raise mistake(f"{name} must be {' or '.join(map(repr, (True, False, *words)))}, not {value!r}")
+        return value
+    if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real):
+        raise ArgumentTypeError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {value!r}")
+    if not least <= (number := kind(value)) <= most:
         bounds = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:.7g}"
         raise ArgumentError(f"{name} must be {bounds}, not {value}")
+    return number

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from pentode.backends.twin import TwinBackend
 from pentode.formats import Format
-from pentode.ir.plan import Attend, Embed, Matrix, Plan
+from pentode.ir.plan import Embed, Matrix, Plan
+from pentode.runtime.engine.passes import packed, shifted_right
+from pentode.runtime.engine.request import Ids, Source
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import data_of, floats, slabs
 from pentode.runtime.models.t5.checkpoint import Checkpoint, is_table
-from pentode.runtime.models.t5.network import Network
-from pentode.runtime.models.t5.passes import Ids, decoder_inputs, tokens_of
+from pentode.runtime.models.t5.network import T5
 from pentode.runtime.models.t5.weights import Part, load_weights
 
 
@@ -25,27 +26,20 @@ class Outline:
         blank = copy(checkpoint)  # a new one would take the blank embeddings for equal
         blank.tensors = blanks
         weights = load_weights(blank, _ShapesOnly(device), None, torch.float32)
-        self._network = Network(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
+        self._network = T5(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
 
     def plan(self, sources: Sequence[Ids], answers: Sequence[Ids]) -> Plan:
         """Every layer, over new buffers, without the last norm or the head. The arguments are `Samples`."""
-        network, source = self._network, tokens_of(self._network.backend, sources)
-        config, unused = network.config, network.backend.empty(0)
+        network, backend = self._network, self._network.backend
+        encoder = network.encoder(source := packed(backend, [*map(Source, sources)]))
         if not self._checkpoint.has_decoder:
-            return network.encode(source, unused)[:-1]
-
-        # Each layer's keys and values are projected just before they are read, so one buffer serves them all.
-        memory = network.backend.empty(len(source.ids), 2 * config.attention_width)
-        memories = [memory] * config.decoder_layers
-        encoding = network.memorize(source, memories)
-        plan, projections = encoding[: -len(memories)], encoding[-len(memories) :]
-        table = source.spans.table.repeat_interleave(len(answers) // len(sources), 0)
-        repeated = replace(source, spans=replace(source.spans, table=table))
-        for step in network.decode(decoder_inputs(network, answers), repeated, memories, unused)[:-1]:
-            if isinstance(step, Attend) and step.key_spans is repeated.spans:
-                plan.append(projections.pop(0))
-            plan.append(step)
-        return plan
+            return encoder.plan
+        target = packed(backend, [shifted_right(network, ids) for ids in answers])
+        # Each source has several answers in a row.
+        table = source.spans.table[: len(sources)].repeat_interleave(len(answers) // len(sources), 0)
+        target = target._replace(spans=replace(target.spans, table=target.spans.table[: len(answers)]))
+        repeated = source._replace(spans=replace(source.spans, table=table))
+        return encoder.plan + network.decoder(target, repeated, encoder).plan
 
     def parts(self, matrix: Matrix) -> dict[str, slice]:
         """The checkpoint's matrices that were joined into this one, and their rows in it."""

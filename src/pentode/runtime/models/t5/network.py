@@ -1,141 +1,132 @@
 """T5, written once as plans. Nothing here runs a kernel or asks what device it is on."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from pentode.backends.base import Backend
-from pentode.core.errors import ModelError
 from pentode.formula.epilogues import add_residual
-from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Norm, Normalize, Plan, Spans, Step
+from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Norm, Normalize, Plan, Step, StoreKV
 from pentode.ir.slots import Field, Slots
 from pentode.runtime.models.t5.config import Config
 from pentode.runtime.models.t5.weights import CrossAttention, Decoder, FeedForward, Joined, SelfAttention, Weights
+from pentode.runtime.network import Network, Stack, Tokens
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Sequences packed end to end."""
-
-    ids: Tensor  # int32 [rows]
-    spans: Spans
-
-
-@dataclass(frozen=True)
-class Network:
+class T5(Network):
     config: Config
-    weights: Weights
-    backend: Backend
-    activation_dtype: torch.dtype
-    cache_dtype: torch.dtype
 
-    def require_decoder(self) -> Decoder:
-        if self.weights.decoder is None:
-            raise ModelError("this checkpoint holds only an encoder: it can encode, but not generate or score")
-        return self.weights.decoder
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        backend: Backend,
+        activation_dtype: torch.dtype,
+        cache_dtype: torch.dtype,
+    ) -> None:
+        self.config, self.weights, self.backend = config, weights, backend
+        self.activation_dtype, self.cache_dtype = activation_dtype, cache_dtype
+        self.has_decoder = weights.decoder is not None
+        self.kv_bytes = config.decoder_layers * 2 * config.attention_width * cache_dtype.itemsize
+        self.activation_bytes = 4 * (config.width + 4 * config.attention_width + 2 * config.feed_forward_width)
 
-    def encode(self, source: Tokens, out: Tensor, key_mask: Tensor | None = None) -> Plan:
-        """out: [source rows, width]"""
-        rows, plan = self._encoder_layers(source, key_mask)
-        return [*plan, Normalize(rows.residual, self.weights.encoder.norm, out)]
-
-    def memorize(self, source: Tokens, memories: list[Tensor], key_mask: Tensor | None = None) -> Plan:
-        """Encode, and project each decoder layer's cross-attention keys and values into its memory."""
-        rows, plan = self._encoder_layers(source, key_mask)
-        for (_, cross, _), memory in zip(self.require_decoder().layers, memories, strict=True):
-            plan += rows.project(cross.key_value, memory, self.weights.encoder.norm)
-        return plan
-
-    def decode(self, target: Tokens, source: Tokens, memories: list[Tensor], logits: Tensor) -> Plan:
-        """Teacher forcing: every position of the targets at once. logits: [target rows, vocabulary]"""
-        rows, heads = _Rows(self, len(target.ids)), self.config.heads
-        plan: Plan = [Embed(self.require_decoder().embedding, target.ids, rows.residual)]
-        for (own, cross, feed_forward), memory in zip(self.require_decoder().layers, memories, strict=True):
-            keys, values = memory.chunk(2, -1)
-            plan += rows.self_attention(own, rows.attend_within(target.spans, own.bias, causal=True))
-            plan += rows.cross_attention(
-                cross, Attend(rows.queries, keys, values, rows.context, heads, target.spans, source.spans)
-            )
-            plan += rows.feed_forward(feed_forward)
-        return [*plan, self._head(rows, logits)]
-
-    def step(self, slots: Slots, caches: list[Tensor], memories: list[Tensor], logits: Tensor) -> Plan:
-        """One position of every slot. logits: [slots, vocabulary]"""
-        rows, heads = _Rows(self, slots.count), self.config.heads
-        plan: Plan = [Embed(self.require_decoder().embedding, slots.state[:, Field.TOKEN], rows.residual)]
-        layers = self.require_decoder().layers
-        for (own, cross, feed_forward), cache, memory in zip(layers, caches, memories, strict=True):
-            plan += rows.self_attention(
-                own, DecodeAttention(rows.queries, cache, rows.context, heads, slots, rows.keys_values, own.bias)
-            )
-            plan += rows.cross_attention(cross, DecodeAttention(rows.queries, memory, rows.context, heads, slots))
-            plan += rows.feed_forward(feed_forward)
-        return [*plan, self._head(rows, logits)]
-
-    def key_value_buffers(self, rows: int) -> Tensor:
-        """A matrix for each decoder layer, to be its memory of the source or its cache."""
-        shape = len(self.require_decoder().layers), rows, 2 * self.config.attention_width
-        return self.backend.empty(*shape, dtype=self.cache_dtype)
-
-    @property
-    def key_value_bytes(self) -> int:
-        """Of one token, over all decoder layers."""
-        return self.config.decoder_layers * 2 * self.config.attention_width * self.cache_dtype.itemsize
-
-    @property
-    def activation_bytes(self) -> int:
-        """Of one token: an estimate, with room for the backend's scratch."""
-        return 4 * (self.config.width + 4 * self.config.attention_width + 2 * self.config.feed_forward_width)
-
-    def _encoder_layers(self, source: Tokens, key_mask: Tensor | None = None) -> tuple["_Rows", Plan]:
+    def encoder(self, source: Tokens) -> Stack:
         rows = _Rows(self, len(source.ids))
         plan: Plan = [Embed(self.weights.embedding, source.ids, rows.residual)]
         for own, feed_forward in self.weights.encoder.layers:
-            plan += rows.self_attention(own, rows.attend_within(source.spans, own.bias, key_mask=key_mask))
+            plan += rows.self_attention(own, rows.attend_within(source, own.bias))
             plan += rows.feed_forward(feed_forward)
-        return rows, plan
+        return Stack(plan, rows.residual, rows.projected)
 
-    def _head(self, rows: "_Rows", logits: Tensor) -> Step:
-        decoder = self.require_decoder()
+    def encoder_output(self, encoder: Stack, out: Tensor) -> Plan:
+        return [Normalize(encoder.states, self.weights.encoder.norm, out)]
+
+    def decoder(self, target: Tokens, source: Tokens, encoder: Stack) -> Stack:
+        rows, heads = _Rows(self, len(target.ids)), self.config.heads
+        plan: Plan = [Embed(self._decoder.embedding, target.ids, rows.residual)]
+        for own, cross, feed_forward in self._decoder.layers:
+            plan += rows.self_attention(own, rows.attend_within(target, own.bias, causal=True))
+            projection, cross_kv = self._cross_kv(cross, encoder)
+            keys, values = cross_kv.chunk(2, -1)
+            attend = Attend(
+                rows.queries, keys, values, rows.context, heads, target.spans, source.spans, key_mask=source.key_mask
+            )
+            plan += rows.cross_attention(cross, *projection, attend)
+            plan += rows.feed_forward(feed_forward)
+        return Stack(plan, rows.residual, rows.projected)
+
+    def head(self, states: Tensor, logits: Tensor) -> Plan:
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
-        return rows.linear(rows.residual, decoder.head, logits, decoder.norm, fine_input=True)
+        head, norm = self._decoder.head, self._decoder.norm
+        return [Linear(states, head, logits, norm, precision=self.activation_dtype, fine_input=True)]
+
+    def kv_cache(self, rows: int) -> Tensor:
+        shape = len(self._decoder.layers), rows, 2 * self.config.attention_width
+        return self.backend.empty(*shape, dtype=self.cache_dtype)
+
+    def store_cross_kv(self, encoder: Stack, cache_rows: Tensor, kv_cache: Tensor) -> Plan:
+        plan: Plan = []
+        for (_, cross, _), cache in zip(self._decoder.layers, kv_cache, strict=True):
+            projection, cross_kv = self._cross_kv(cross, encoder)
+            plan += [*projection, StoreKV(cross_kv, cache_rows, cache)]
+        return plan
+
+    def step(self, slots: Slots, kv_cache: Tensor, logits: Tensor) -> Plan:
+        rows, heads = _Rows(self, slots.count), self.config.heads
+        plan: Plan = [Embed(self._decoder.embedding, slots.state[:, Field.TOKEN], rows.residual)]
+        for (own, cross, feed_forward), cache in zip(self._decoder.layers, kv_cache, strict=True):
+            attend = partial(DecodeAttention, rows.queries, cache, rows.context, heads, slots)
+            plan += rows.self_attention(own, attend(rows.keys_values, own.bias))
+            plan += rows.cross_attention(cross, attend())
+            plan += rows.feed_forward(feed_forward)
+        return plan + self.head(rows.residual, logits)
+
+    @property
+    def _decoder(self) -> Decoder:
+        assert self.weights.decoder is not None
+        return self.weights.decoder
+
+    def _cross_kv(self, weights: CrossAttention, encoder: Stack) -> tuple[Plan, Tensor]:
+        """One layer's, in a buffer that every layer uses in turn."""
+        out = encoder.spare.view(self.cache_dtype)[:, : 2 * self.config.attention_width]
+        return _project(encoder.states, weights.key_value, out, self.weights.encoder.norm, self.activation_dtype), out
+
+
+def _project(x: Tensor, matrices: Joined, out: Tensor, norm: Norm, precision: torch.dtype) -> Plan:
+    shares = out.split([matrix.rows for matrix in matrices], 1)
+    return [Linear(x, matrix, share, norm, precision=precision) for matrix, share in zip(matrices, shares, strict=True)]
 
 
 class _Rows:
     """The activations of a stack, reused by every layer, and the three sublayers over them."""
 
-    def __init__(self, network: Network, count: int) -> None:
+    def __init__(self, network: T5, count: int) -> None:
         config, empty, dtype = network.config, network.backend.empty, network.activation_dtype
         self._heads, inner = config.heads, config.attention_width
         # Flan-T5's residual stream reaches 330,000, and the feed-forward's hidden values are nearly as unbounded.
         self.residual = empty(count, config.width, dtype=torch.float32)
         self._hidden = empty(count, config.feed_forward_width, dtype=torch.float32 if dtype == torch.float16 else dtype)
-        self._projected = empty(count, 3 * inner, dtype=dtype)
-        self.queries, self.keys_values = self._projected[:, :inner], self._projected[:, inner:]
+        self.projected = empty(count, 3 * inner, dtype=dtype)
+        self.queries, self.keys_values = self.projected[:, :inner], self.projected[:, inner:]
         self.context = empty(count, inner, dtype=dtype)
         self.linear = partial(Linear, precision=dtype)
 
-    def attend_within(self, spans: Spans, bias: Tensor, causal: bool = False, key_mask: Tensor | None = None) -> Step:
-        keys, values = self.keys_values.chunk(2, -1)
+    def attend_within(self, tokens: Tokens, bias: Tensor, causal: bool = False) -> Step:
+        (keys, values), (_, spans, key_mask) = self.keys_values.chunk(2, -1), tokens
         return Attend(self.queries, keys, values, self.context, self._heads, spans, spans, bias, causal, key_mask)
-
-    def project(self, matrices: Joined, out: Tensor, norm: Norm) -> Plan:
-        shares = out.split([matrix.rows for matrix in matrices], 1)
-        return [self.linear(self.residual, matrix, share, norm) for matrix, share in zip(matrices, shares, strict=True)]
 
     def self_attention(self, weights: SelfAttention, attend: Step) -> Plan:
         return [
-            *self.project(weights.query_key_value, self._projected, weights.norm),
+            *_project(self.residual, weights.query_key_value, self.projected, weights.norm, self.projected.dtype),
             attend,
             self.linear(self.context, weights.output, self.residual, epilogue=add_residual),
         ]
 
-    def cross_attention(self, weights: CrossAttention, attend: Step) -> Plan:
+    def cross_attention(self, weights: CrossAttention, *attend: Step) -> Plan:
         return [
             self.linear(self.residual, weights.query, self.queries, weights.norm),
-            attend,
+            *attend,
             self.linear(self.context, weights.output, self.residual, epilogue=add_residual),
         ]
 

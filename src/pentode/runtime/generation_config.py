@@ -8,7 +8,6 @@ from typing import Any
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError, some_of
 from pentode.runtime.engine.options import MAX_TOKENS, Options, checked_options
-from pentode.runtime.models.t5.config import TOKEN_FIELDS
 
 log = logging.getLogger("pentode")
 
@@ -40,8 +39,9 @@ _WITH_BEAMS: dict[str, object] = {"num_beam_groups": 1, "renormalize_logits": Fa
 _FOR_SAMPLING = "temperature", "top_k", "top_p"
 _NEUTRAL = _APPLIED | _ALWAYS | _WHEN_GREEDY | _WHEN_SAMPLING | _WITH_BEAMS
 
-# How transformers' other settings start. They are about its caches, its outputs and its drafts.
+# How transformers' other settings start. They are its special ids, or are about its caches, outputs and drafts.
 _OTHERS = (
+    *("pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id"),
     *("_", "transformers_version", "use_", "cache_", "max_cache_len", "output_", "return_", "low_memory", "prefill_"),
     *("compile_", "disable_compile", "continuous_batching_", "remove_invalid_values", "diversity_penalty"),
     *(
@@ -65,8 +65,7 @@ def require_settings(given: object) -> None:
     """Of a user's own, in which an unknown name is a mistake."""
     if not isinstance(given, Mapping):
         raise ArgumentTypeError(f"generation_config must be a dict, not {type(given).__name__}")
-    known = {*_NEUTRAL, *TOKEN_FIELDS}
-    if unknown := [repr(name) for name in given if name not in known and not str(name).startswith(_OTHERS)]:
+    if unknown := [repr(name) for name in given if name not in _NEUTRAL and not str(name).startswith(_OTHERS)]:
         raise ArgumentError(f"generation_config has no setting {some_of(unknown)}")
 
 

@@ -1,0 +1,108 @@
+"""What callers ask of the engine. A request is one call, and has an item for each of its inputs."""
+
+import hashlib
+import struct
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pentode.core.errors import ModelError
+from pentode.ir.slots import SamplingParams
+
+Ids = Sequence[int]
+
+
+class Source(NamedTuple):
+    """The encoder's input."""
+
+    ids: Ids
+    visible: Sequence[bool] | None = None  # nothing attends to a hidden token, but it keeps its position
+
+    @property
+    def visible_length(self) -> int:
+        return len(self.ids) if self.visible is None else sum(self.visible)
+
+
+class Answer(NamedTuple):
+    ids: list[int]
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Generate:
+    """Its result is the answers of each of its sequence groups in turn, best first."""
+
+    source: Source
+    params: SamplingParams
+    beams: int = 1
+    groups: int = 1  # independent samples, which share the source's cross-attention KV cache
+    answers: int = 1  # that each group gives
+    seed: int = 0
+    index: int = 0  # of the input. With the seed it decides the random draws, and its neighbours do not.
+
+    def random_keys(self, group: int) -> tuple[int, ...]:
+        digest = hashlib.shake_128(f"{self.seed} {self.index} {group}".encode()).digest(4 * self.beams)
+        return struct.unpack(f"<{self.beams}i", digest)
+
+
+@dataclass(frozen=True, slots=True)
+class Encode:
+    """Its result is None: the encoder's output is written to `out`."""
+
+    source: Source
+    out: Tensor  # [source length, width]
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Its result is the log-probability of each target token, or else all their logits."""
+
+    source: Source
+    target: Ids
+    wants_logits: bool = False
+
+
+Item = Generate | Encode | Score
+
+
+class Request:
+    """Its items are of one kind, with one number of beams. Cancelling its future aborts it."""
+
+    def __init__(self, items: Sequence[Item], keeps_going: bool = False) -> None:
+        """If it `keeps_going`, an item's error is that item's result. Otherwise it is the whole request's."""
+        self.items, self._keeps_going = items, keeps_going
+        self.future: Future[list[Any]] = Future()
+        self.results: dict[int, Any] = {}
+        self.streamed: list[int] = []  # the ids so far of its one sequence. It is kept up only for listeners.
+        self.listeners: list[Callable[[], object]] = []
+
+    def finish(self, index: int, result: object) -> None:
+        if isinstance(result, Exception) and not self._keeps_going:
+            return self.fail(result)
+        self.results[index] = result
+        if len(self.results) == len(self.items):
+            with suppress(InvalidStateError):  # it may have been cancelled just now
+                self.future.set_result([self.results[index] for index in range(len(self.items))])
+        return None
+
+    def fail(self, error: BaseException) -> None:
+        with suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def stream(self, ids: list[int]) -> None:
+        """After a restart, a sequence first writes again what it had written."""
+        shared = min(len(ids), len(self.streamed))
+        if ids[:shared] != self.streamed[:shared]:
+            self.fail(ModelError("the answer was restarted in another batch, and came out differently: ask again"))
+        elif len(ids) > shared:
+            self.streamed = ids
+            for listener in self.listeners:
+                listener()
+
+
+def not_a_number() -> ModelError:
+    return ModelError("the model produced NaN: its weights are damaged, or need dtype bfloat16 or float32")

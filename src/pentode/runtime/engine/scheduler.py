@@ -1,0 +1,339 @@
+"""Which work runs next. An item waits, is encoded with others, and if it generates then takes a place in a batch.
+
+Requests take turns, and none may hold all the slots or all the KV cache, so a long or wide one leaves room for short
+ones. An item that is waiting for memory is not overtaken, so short ones cannot keep it out either.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from pentode.runtime.engine.batch import Batch, SequenceGroup
+from pentode.runtime.engine.kv_cache import KVCache, Span
+from pentode.runtime.engine.passes import Passes
+from pentode.runtime.engine.request import Answer, Encode, Generate, Request, Score
+from pentode.runtime.network import Network
+
+_TARGET_ROWS = 1024  # in one pass, unless a single target has more. Each holds a row of logits.
+
+
+class Limits(NamedTuple):
+    """An item that is larger than one of them is taken alone, and counts as that much."""
+
+    encoder_rows: int
+    slots: int  # for one request
+    kv_rows: int  # for one request
+    idle_bytes: int  # that the KV cache, or the encoder's buffers, may keep for later
+
+    @classmethod
+    def within(cls, budget: int, network: Network) -> "Limits":
+        """An eighth for the encoder. The rest is the KV cache's, with its slack and the room for other requests."""
+        backend, eighth = network.backend, budget // 8
+        return cls(
+            encoder_rows=max(min(backend.encoder_rows, eighth // network.activation_bytes), 1),
+            slots=max(min(backend.max_slots, eighth // (8 * network.config.vocabulary)), 1),
+            kv_rows=max(budget * 2 // 3 // max(network.kv_bytes, 1), 1),
+            idle_bytes=eighth,
+        )
+
+
+def _with_headroom(limit: int) -> int:
+    """For all requests together."""
+    return limit + limit // 8
+
+
+@dataclass(eq=False, slots=True)
+class _Encoded:
+    """An item that generates, from when its source is in the KV cache."""
+
+    index: int
+    item: Generate
+    reserved: int  # rows of the KV cache
+    width: int  # how many of its groups may run at once
+    source: Span | None = None
+    started: int = 0
+    answers: dict[int, list[Answer]] = field(default_factory=dict)  # by group
+
+    @property
+    def may_start(self) -> bool:
+        return self.started < min(self.item.groups, len(self.answers) + self.width)
+
+
+@dataclass(eq=False, slots=True)
+class _Progress:
+    """Of one request."""
+
+    request: Request
+    lane: "_Lane"
+    waiting: deque[int]  # its items, longest first, so that those of a pass are alike and the last to end are short
+    ready: deque[_Encoded] = field(default_factory=deque)  # with groups that have not started
+    encoded: dict[int, _Encoded] = field(default_factory=dict)
+    running: set[SequenceGroup] = field(default_factory=set)
+    reserved: int = 0
+
+
+@dataclass(eq=False)
+class _Lane:
+    """Requests whose items can share a pass. Its queues are in order of turn."""
+
+    batch: Batch | None
+    waiting: dict[_Progress, None] = field(default_factory=dict)
+    ready: dict[_Progress, None] = field(default_factory=dict)
+
+
+class Scheduler:
+    """If a method raises, it may be left in any state: the engine then makes another."""
+
+    def __init__(self, network: Network, limits: Limits) -> None:
+        self._network, self.limits = network, limits
+        self.kv_cache, self._passes = KVCache(network), Passes(network, limits.idle_bytes)
+        self._lanes: dict[tuple[type, int], _Lane] = {}  # in order of turn
+        self._progress: dict[Request, _Progress] = {}
+        self._reserved = 0  # rows of the KV cache that the encoded items may come to hold
+        self.in_pass: list[tuple[Request, int]] = []  # while one runs
+
+    def add(self, request: Request) -> None:
+        items = request.items
+        key = type(items[0]), items[0].beams if isinstance(items[0], Generate) else 0
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = _Lane(Batch(self._network, key[1]) if key[1] else None)
+        if not (unfinished := [index for index in range(len(items)) if index not in request.results]):
+            return request.finish(0, request.results[0])  # it was interrupted as it ended
+        progress = _Progress(request, lane, deque(sorted(unfinished, key=lambda index: -len(items[index].source.ids))))
+        self._progress[request], lane.waiting[progress] = progress, None
+        return None
+
+    def remove(self, request: Request) -> None:
+        if progress := self._progress.get(request):
+            progress.lane.waiting.pop(progress, None)
+            self._stop(progress, list(progress.running))
+            for encoded in list(progress.encoded.values()):
+                self._release(progress, encoded)
+            del self._progress[request]
+
+    def next_lane(self) -> _Lane | None:
+        """The one whose turn it is, among those that could use a pass now."""
+        may_reserve = True
+        for lane in self._lanes.values():
+            if lane.batch is None:
+                if lane.waiting:
+                    return lane
+            elif may_reserve and (progress := next(self._hungry(lane), None)):
+                if self._fits(self._encoded(progress, progress.waiting[0])):
+                    return lane
+                may_reserve = False  # or later lanes could keep it out for ever
+        return None
+
+    def run_pass(self, lane: _Lane) -> None:
+        key = next(key for key, own in self._lanes.items() if own is lane)
+        self._lanes[key] = self._lanes.pop(key)
+        taken = self._take(lane)
+        self.in_pass = [(progress.request, index) for progress, index in taken]
+        items: list[Any] = [request.items[index] for request, index in self.in_pass]
+        if lane.batch is not None:
+            self._prefill([(progress, progress.encoded[index]) for progress, index in taken])
+        else:
+            results = self._passes.encode(items) if isinstance(items[0], Encode) else self._passes.score(items)
+            for (request, index), result in zip(self.in_pass, results, strict=True):
+                request.finish(index, result)
+        self.in_pass = []
+
+    def admit(self) -> None:
+        """Give the free places to groups whose sources are encoded."""
+        for lane in self._lanes.values():
+            if lane.ready and lane.batch and (groups := self._startable(lane, lane.batch)):
+                lane.batch.admit(groups, expected=sum(1 for _ in self._upcoming(lane, len(groups))))
+
+    def decode(self) -> None:
+        """A few steps of every batch."""
+        batches = self.running_batches()
+        for batch in batches:
+            assert self.kv_cache.buffer is not None
+            batch.step(self.kv_cache.buffer)
+        for batch in batches:
+            ended = batch.collect()
+            self._free(group for group, _ in ended)
+            for group, outcome in ended:
+                self._conclude(self._progress[group.request], group, outcome)
+
+    def running_batches(self) -> list[Batch]:
+        return [lane.batch for lane in self._lanes.values() if lane.batch and lane.batch.running]
+
+    def is_filling(self) -> bool:
+        """Whether a lone request is still being encoded for its first step, which is quicker taken all together."""
+        has_stepped = any(batch.has_stepped for batch in self.running_batches())
+        return len(self._progress) == 1 and not has_stepped and self.next_lane() is not None
+
+    def active(self) -> list[tuple[Request, int, int]]:
+        """The items that hold any of the KV cache, each with how many of its groups may run at once."""
+        return [(request, x.index, x.width) for request, own in self._progress.items() for x in own.encoded.values()]
+
+    def bytes_wanted(self) -> int:
+        rows = sum(len(request.items[index].source.ids) for request, index in self.in_pass)
+        return max(8 * rows * self._network.activation_bytes, 3 * self._reserved * self._network.kv_bytes // 2)
+
+    def trim(self) -> None:
+        """When idle, give back what is too large to keep."""
+        self._passes.trim()
+        if self.kv_cache.nbytes + sum(x.batch.nbytes for x in self._lanes.values() if x.batch) > self.limits.idle_bytes:
+            self._passes.forget_kv_cache()
+            self.kv_cache, self._lanes = KVCache(self._network), {}
+
+    def _places(self, batch: Batch) -> tuple[int, int]:
+        """For one request, and for all."""
+        places = max(self.limits.slots // batch.beams, 1)
+        return places, max(_with_headroom(places), places + (self.limits.slots > 1))
+
+    def _hungry(self, lane: _Lane) -> Iterator[_Progress]:
+        """Requests that could fill a free place, if only their next source were encoded."""
+        assert lane.batch is not None
+        own_places, places = self._places(lane.batch)
+        for progress in lane.waiting if len(lane.batch.running) < places else ():
+            if not progress.ready and len(progress.running) < own_places and self._is_within_share(progress):
+                yield progress
+
+    def _is_within_share(self, progress: _Progress) -> bool:
+        """Of the KV cache, with its next item."""
+        return progress.reserved + self._encoded(progress, progress.waiting[0]).reserved <= self.limits.kv_rows
+
+    def _encoded(self, progress: _Progress, index: int) -> _Encoded:
+        item, most = progress.request.items[index], self.limits.kv_rows
+        assert isinstance(item, Generate)
+        source_rows, own_rows = len(item.source.ids), item.beams * item.params.max_new_tokens
+        width = max(min(item.groups, self.limits.slots // item.beams, (most - source_rows) // own_rows), 1)
+        return _Encoded(index, item, min(source_rows + width * own_rows, most), width)
+
+    def _fits(self, encoded: _Encoded) -> bool:
+        return self._reserved + encoded.reserved <= _with_headroom(self.limits.kv_rows)
+
+    def _take(self, lane: _Lane) -> list[tuple[_Progress, int]]:
+        """The items of one pass. They may outnumber the free places, since a large pass is quicker per row."""
+        taken: list[tuple[_Progress, int]] = []
+        rows = target_rows = 0
+        for progress, index in self._in_turn(lane):
+            item = progress.request.items[index]
+            rows += len(item.source.ids)
+            target_rows += len(item.target) if isinstance(item, Score) else 0
+            if taken and (rows > self.limits.encoder_rows or target_rows > _TARGET_ROWS):
+                break
+            if lane.batch is not None:
+                if not self._fits(encoded := self._encoded(progress, index)):
+                    break
+                progress.encoded[index] = encoded
+                progress.reserved += encoded.reserved
+                self._reserved += encoded.reserved
+            taken.append((progress, progress.waiting.popleft()))
+        for progress in dict.fromkeys(progress for progress, _ in taken):
+            del lane.waiting[progress]
+            if progress.waiting:
+                lane.waiting[progress] = None
+        return taken
+
+    def _in_turn(self, lane: _Lane) -> Iterator[tuple[_Progress, int]]:
+        """Each request's next item, again and again until it has none left or has had its share of the KV cache."""
+        for progress in lane.waiting if lane.batch is None else self._hungry(lane):
+            while progress.waiting and (lane.batch is None or self._is_within_share(progress)):
+                yield progress, progress.waiting[0]
+
+    def _prefill(self, taken: list[tuple[_Progress, _Encoded]]) -> None:
+        spans = []
+        for _, encoded in taken:
+            encoded.source = self._allocate(encoded.item.source.visible_length)
+            spans.append(encoded.source)
+        assert self.kv_cache.buffer is not None
+        self._passes.prefill([x.item.source for _, x in taken], [span.start for span in spans], self.kv_cache.buffer)
+        for (progress, encoded), span in zip(taken, spans, strict=True):
+            span.written = span.rows
+            progress.ready.append(encoded)
+            progress.lane.ready[progress] = None
+
+    def _startable(self, lane: _Lane, batch: Batch) -> list[SequenceGroup]:
+        (own_places, places), groups = self._places(batch), list[SequenceGroup]()
+        free, served = places - len(batch.running), []
+        for progress in lane.ready if free > 0 else ():
+            ready, before = progress.ready, len(groups)
+            while ready and ready[0].may_start and len(groups) < free and len(progress.running) < own_places:
+                encoded, item = ready[0], ready[0].item
+                assert encoded.source is not None
+                own = self._allocate(item.beams * item.params.max_new_tokens)
+                groups.append(
+                    SequenceGroup(progress.request, encoded.index, encoded.started, item, encoded.source, own)
+                )
+                progress.running.add(groups[-1])
+                encoded.started += 1
+                if encoded.started == item.groups:
+                    ready.popleft()
+            served += [progress] * (len(groups) > before)
+            if len(groups) == free:
+                break
+        for progress in served:
+            del lane.ready[progress]
+            if progress.ready:
+                lane.ready[progress] = None
+        return groups
+
+    def _upcoming(self, lane: _Lane, starting: int = 0) -> Iterator[Generate]:
+        """Waiting items that there would be places for. Buffers that must grow make room for them too."""
+        assert lane.batch is not None
+        own_places, places = self._places(lane.batch)
+        waiting: Iterator[Any] = (
+            progress.request.items[index]
+            for progress in lane.waiting
+            for index in islice(progress.waiting, max(own_places - len(progress.running), 0))
+        )
+        return islice(waiting, max(places - len(lane.batch.running) - starting, 0))
+
+    def _allocate(self, rows: int) -> Span:
+        if span := self.kv_cache.allocator.allocate(rows):
+            return span
+        upcoming = (item for lane in self._lanes.values() if lane.batch for item in self._upcoming(lane))
+        expected = sum(len(item.source.ids) + item.beams * item.params.max_new_tokens for item in upcoming)
+        expected += max(self._reserved - self.kv_cache.allocator.used - rows, 0)
+        capacity = self.kv_cache.capacity_for(rows, expected, _with_headroom(self.limits.kv_rows))
+        batches = [lane.batch for lane in self._lanes.values() if lane.batch]
+        if capacity != self.kv_cache.allocator.capacity:
+            self._passes.forget_kv_cache()
+            for batch in batches:
+                batch.forget_programs()
+        for batch in self.running_batches():
+            batch.mark_written()
+        origins = self.kv_cache.rearrange(capacity)
+        for batch in self.running_batches():
+            batch.follow(origins)
+        return self._allocate(rows)
+
+    def _conclude(self, progress: _Progress, group: SequenceGroup, outcome: list[Answer] | Exception) -> None:
+        if (encoded := progress.encoded.get(group.index)) is None:  # another of its groups has just failed
+            return
+        if not isinstance(outcome, Exception):
+            encoded.answers[group.number] = outcome[: group.item.answers]
+            if len(encoded.answers) < group.item.groups:
+                return
+            outcome = [answer for _, answers in sorted(encoded.answers.items()) for answer in answers]
+        self._release(progress, encoded)
+        progress.request.finish(group.index, outcome)
+
+    def _stop(self, progress: _Progress, groups: list[SequenceGroup]) -> None:
+        if groups and progress.lane.batch:
+            progress.lane.batch.remove(groups)
+        self._free(groups)
+
+    def _free(self, groups: Iterable[SequenceGroup]) -> None:
+        for group in groups:
+            self._progress[group.request].running.remove(group)
+            self.kv_cache.allocator.free(group.own)
+
+    def _release(self, progress: _Progress, encoded: _Encoded) -> None:
+        assert encoded.source is not None
+        if encoded.started > len(encoded.answers):
+            self._stop(progress, [group for group in progress.running if group.index == encoded.index])
+        if encoded.started < encoded.item.groups:
+            progress.ready.remove(encoded)
+            if not progress.ready:
+                del progress.lane.ready[progress]
+        self.kv_cache.allocator.free(encoded.source)
+        del progress.encoded[encoded.index]
+        progress.reserved -= encoded.reserved
+        self._reserved -= encoded.reserved

@@ -1,0 +1,74 @@
+"""All that the engine knows of a network. Its methods describe work as plans, and run nothing."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from pentode.backends.base import Backend
+from pentode.ir.plan import Plan, Spans
+from pentode.ir.slots import Slots
+
+
+class Tokens(NamedTuple):
+    """Sequences packed end to end."""
+
+    ids: Tensor  # int32 [rows]
+    spans: Spans
+    key_mask: Tensor | None = None  # float32 [rows]: 0, or minus infinity to hide a token from attention
+
+
+class Stack(NamedTuple):
+    """The layers of the encoder or the decoder, up to its last norm."""
+
+    plan: Plan
+    states: Tensor  # [rows, width], once the plan has run
+    spare: Tensor  # a buffer that the plan has then finished with
+
+
+class NetworkConfig(Protocol):
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def start_token(self) -> int: ...
+    @property
+    def end_tokens(self) -> tuple[int, ...]: ...
+    @property
+    def pad_token(self) -> int: ...
+
+
+class Network(ABC):
+    config: NetworkConfig
+    backend: Backend
+    has_decoder: bool
+    kv_bytes: int  # of one token, over all decoder layers
+    activation_bytes: int  # of one token: an estimate, with room for the backend's scratch
+
+    @abstractmethod
+    def encoder(self, source: Tokens) -> Stack: ...
+
+    @abstractmethod
+    def encoder_output(self, encoder: Stack, out: Tensor) -> Plan:
+        """out: [source rows, width]"""
+
+    @abstractmethod
+    def decoder(self, target: Tokens, source: Tokens, encoder: Stack) -> Stack:
+        """Teacher forcing: every position of the targets at once, with no KV cache."""
+
+    @abstractmethod
+    def head(self, states: Tensor, logits: Tensor) -> Plan:
+        """From the decoder's states. logits: float32 [rows, vocabulary]"""
+
+    @abstractmethod
+    def kv_cache(self, rows: int) -> Tensor:
+        """[decoder layers, rows, keys and values]. A row serves self-attention or cross-attention alike."""
+
+    @abstractmethod
+    def store_cross_kv(self, encoder: Stack, cache_rows: Tensor, kv_cache: Tensor) -> Plan:
+        """Each source token's cross-attention keys and values go to its row of the cache, unless that is negative."""
+
+    @abstractmethod
+    def step(self, slots: Slots, kv_cache: Tensor, logits: Tensor) -> Plan:
+        """One position of every slot. logits: float32 [slots, vocabulary]"""
