@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -96,6 +97,15 @@ def test_added_tokens(base, tmp_path, saved):
         check(tuned, tuned).tokenize("w90")
 
 
+@pytest.mark.parametrize(("rows", "has_added_tokens"), [(66, False), (68, True)])
+def test_tokens_added_in_place_of_spare_rows_need_their_tokenizer(base, tmp_path, rows, has_added_tokens):
+    (model := stock(base)).resize_token_embeddings(rows)  # from 70, for a tokenizer of 66
+    trained(model).save_pretrained(tmp_path, save_embedding_layers=True)
+    for source in (model, tmp_path):
+        with pytest.raises(ValueError, match="tokenizer=") if has_added_tokens else nullcontext():
+            assert pentode.load(source, device="cpu").tokenize("w5") == [5, 2]
+
+
 def test_the_merge_comes_before_the_rounding(base, tmp_path, run):
     tuned = trained(stock(base), target_modules="all-linear")
     tuned.save_pretrained(tmp_path / "run")
@@ -184,3 +194,5 @@ def test_an_adapter_in_the_wrong_place(base, tmp_path):
         pentode.load(run)
     with pytest.raises(TypeError, match="must be a T5"):
         pentode.load(torch.nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="T5Stack is no whole T5"):
+        pentode.load(stock(base).encoder)

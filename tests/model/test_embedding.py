@@ -90,6 +90,13 @@ def test_files_as_early_releases_wrote_them(base, tmp_path, caplog):
     assert "2 of 4 texts were cut" in caplog.text
 
 
+def test_the_modules_follow_a_gguf_that_lies_among_them(base, tmp_path):
+    wanted = theirs(saved(base, tmp_path, layers=[models.Dense(64, 8)]))
+    pentode.load(base, device="cpu").save(tmp_path / "plain.gguf")
+    (tmp_path / "model.safetensors").unlink()
+    assert_close(pentode.load(tmp_path, device="cpu").embed(TEXTS), wanted, 2e-5)
+
+
 def test_arguments_replace_the_pooling_and_the_normalizing(base, tmp_path):
     dense = models.Dense(64, 8)
     model = pentode.load(saved(base, tmp_path / "a", layers=[dense, models.Normalize()]), device="cpu")

@@ -83,20 +83,32 @@ def test_a_wider_layer_among_float8_may_have_a_scale_of_1(tmp_path):
     check(path, model)
 
 
+def write_bare_gguf(path, tensors):
+    writer = gguf.GGUFWriter(path, "")
+    writer.kv_data[0].clear()
+    for name, weight in tensors.items():
+        writer.add_tensor(name, weight.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 @pytest.mark.parametrize("prefix", ["", "text_encoders.t5xxl.transformer."])
 def test_a_gguf_with_no_metadata(tmp_path, prefix):
-    model, writer = random_t5(tmp_path, feed_forward_proj="gated-gelu"), gguf.GGUFWriter(tmp_path / "t5.gguf", "")
-    writer.kv_data[0].clear()
-    for name, weight in encoder_of(model).items():
-        writer.add_tensor(prefix + name, weight.numpy())
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
+    model = random_t5(tmp_path, feed_forward_proj="gated-gelu")
+    write_bare_gguf(tmp_path / "t5.gguf", {prefix + name: weight for name, weight in encoder_of(model).items()})
     check(tmp_path / "t5.gguf", model)
+
+
+def test_a_folder_whose_weights_are_a_gguf_means_all_of_its_files(tmp_path):
+    model = random_t5(tmp_path, feed_forward_proj="gated-silu", eos_token_id=2)
+    (tmp_path / "generation_config.json").write_text('{"num_beams": 2, "min_new_tokens": 3, "max_new_tokens": 3}')
+    write_bare_gguf(tmp_path / "model.gguf", model.state_dict())
+    (add_word_tokenizer(tmp_path, 70) / "model.safetensors").unlink()
+    check(tmp_path, model)
+    wanted = model.generate(torch.tensor([[5, 6, 2]]), num_beams=2, min_new_tokens=3, max_new_tokens=3)
+    assert pentode.load(tmp_path, device="cpu").generate("w5 w6")[0].ids == wanted[0, 1:].tolist()
 
 
 def test_a_later_call_in_the_same_buffers_leaves_no_trace(tmp_path, device):

@@ -30,6 +30,8 @@ def open_in_memory(model: Any, tokenizer: Tokenizer | None) -> tuple[Checkpoint,
             raise ModelError(f"{title(model)} has an adapter of the type {kind.value}, and Pentode merges only LORA")
         model = unwrapped(model.get_base_model())
     parse_config(model.config.to_dict(), {}, title(model))  # to refuse another kind of model before it is copied
+    if not hasattr(model, "encoder"):  # a lone stack, or a SentenceTransformer
+        raise ArgumentTypeError(f"{title(model)} is no whole T5 or T5EncoderModel: give one, or the folder it saves")
     with torch.no_grad():
         checkpoint = checkpoint_of(model, dict(_Weights().of(model, "")))
     return checkpoint, assets_of(model, tokenizer or own_tokenizer(model))
@@ -57,8 +59,10 @@ def own_tokenizer(model: Any) -> Tokenizer | None:
     """That of the checkpoint that the model was loaded from, unless the model has gained tokens since."""
     with suppress(ModelNotFoundError):
         folder = locate(getattr(model, "name_or_path", "")).folder
-        if model.config.vocab_size <= folder.settings("config.json").get("vocab_size", model.config.vocab_size):
-            return find_tokenizer(folder)
+        tokenizer, rows = find_tokenizer(folder), model.config.vocab_size
+        # T5 has spare rows, so resizing its embedding for a few added tokens makes it smaller.
+        if tokenizer and (rows == folder.settings("config.json").get("vocab_size", rows) or tokenizer.covers(rows)):
+            return tokenizer
     return None
 
 

@@ -102,19 +102,18 @@ def _open_base(location: Location, tokenizer: Tokenizer | None) -> Opened:
         return _open_gguf(file, tokenizer) if is_gguf(file) else _open_lone_encoder(file, tokenizer)
     # The small files come first, so that a wrong model is refused before its weights are downloaded.
     files, tokenizer_files = (source, source) if file else _parts_of(source)
-    if not files.find("config.json"):
-        gguf = _only_gguf(files, "config.json")
-        return _open_gguf(gguf, tokenizer or (find_tokenizer(tokenizer_files) if gguf.name == SAVED_ENCODER else None))
     fields = files.settings("config.json")
     generation = files.settings(_GENERATION_CONFIG) if files.find(_GENERATION_CONFIG) else fields
-    config = parse_config(fields, generation, files.name)
+    config = parse_config(fields, generation, files.name) if files.find("config.json") else None
     assets = Assets(
         tokenizer or find_tokenizer(tokenizer_files), settings_in(generation), read_sentence_modules(source)
     )
-    if not (weights := file or _named_weights(files, fields) or find_weights(files)):
-        return _open_gguf(
-            _only_gguf(files, "weights: expected model.safetensors, pytorch_model.bin or shards"), tokenizer
-        )
+    if not (config and (weights := file or _named_weights(files, fields) or find_weights(files))):
+        lacking = "weights: expected model.safetensors, pytorch_model.bin or shards" if config else "config.json"
+        checkpoint, own = _open_gguf(_only_gguf(files, lacking), assets.tokenizer, fields)
+        opened = Opened(checkpoint, replace(own, sentence_modules=assets.sentence_modules or own.sentence_modules))
+        has_settings = assets.generation or files.find(_GENERATION_CONFIG)
+        return _with_generation_config(opened, generation, files.name) if has_settings else opened
     checkpoint = Checkpoint(config, with_scales(read_tensors(files, weights), files.name), files.name)
     if config.scales_output is False:
         checkpoint.warn_if_headless()
@@ -126,7 +125,10 @@ def _with_adapter(base: Opened, folder: Source | None, tokenizer: Tokenizer | No
     if folder is None:
         return base
     checkpoint = adapted(base.checkpoint, peft_adapter.read_adapter(folder))
-    tokenizer = tokenizer or find_tokenizer(folder) or base.assets.tokenizer
+    inherited, rows = base.assets.tokenizer, checkpoint.config.vocabulary
+    if inherited and rows != base.checkpoint.config.vocabulary and not inherited.covers(rows):
+        inherited = None  # it would split the tokens that the fine-tune added
+    tokenizer = tokenizer or find_tokenizer(folder) or inherited
     opened = Opened(
         checkpoint,
         Assets(tokenizer, base.assets.generation, read_sentence_modules(folder) or base.assets.sentence_modules),
@@ -141,9 +143,9 @@ def _with_generation_config(opened: Opened, settings: Mapping[str, Any], where: 
     return opened._replace(assets=replace(opened.assets, generation=settings_in(settings)))
 
 
-def _open_gguf(path: Path, tokenizer: Tokenizer | None) -> Opened:
+def _open_gguf(path: Path, tokenizer: Tokenizer | None, config: Mapping[str, Any] | None = None) -> Opened:
     file, where = read_gguf(path), str(path)
-    checkpoint, settings = gguf_checkpoint(file, where), settings_in(gguf_generation_config(file, where))
+    checkpoint, settings = gguf_checkpoint(file, where, config), settings_in(gguf_generation_config(file, where))
     tokenizer = tokenizer or gguf_tokenizer(file.metadata, path)
     return Opened(checkpoint, Assets(tokenizer, settings, gguf_sentence_modules(file, where)))
 

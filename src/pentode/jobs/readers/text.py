@@ -4,14 +4,14 @@ import codecs
 import logging
 import math
 import re
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import TextIO, cast
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from pentode.core.errors import ArgumentError
 from pentode.jobs.readers.table import Table
@@ -21,11 +21,10 @@ log = logging.getLogger("pentode")
 UNDECODABLE = "it has bytes that are not text in the file's encoding"
 PIECE = 2**16  # characters read at a time, where a line may be as long as the file
 
-# In order of preference, each with the most "chaos" that charset-normalizer may find in it. Bytes are not Unicode by
-# chance, but nearly all are Windows-1252, which the library's own ranking prefers for UTF-8 such as "25°C".
+# In order of preference, each with the most "chaos" that charset-normalizer may find in it. Its own `best` will not do:
+# at any threshold, that takes UTF-8 such as "→ next" for Windows-1252.
 _ENCODINGS = {"utf_32": math.inf, "utf_16": math.inf, "utf_8": math.inf, "cp1252": 0.3}
-_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
-_WHOLE_CHARACTER = re.compile(r"[^\xd8-\xdf][\0-\x7f]")  # D8 to DF mark UTF-16's surrogates
+_MARKS = codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF8
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKING = "pentode-mark"  # surrogateescape gives up on bytes below 128, and so on UTF-16
 codecs.register_error(_MARKING, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
@@ -34,9 +33,9 @@ codecs.register_error(_MARKING, lambda error: ("\udcff", cast(UnicodeDecodeError
 class TextTable(Table):
     def __init__(self, path: Path, name: str, encoding: str | None) -> None:
         super().__init__(path, name)
-        self.encoding = encoding or _encoding_of(path, name)
         with path.open("rb") as raw:
-            self.has_byte_order_mark = raw.read(4).startswith(_MARKS)
+            mark = next(filter(raw.read(4).startswith, _MARKS), b"")
+        self.encoding, self.has_byte_order_mark = encoding or _encoding_of(path, name, mark), bool(mark)
         with self._opened(newline="") as file:
             first, following = file.readline(PIECE), file.read(1)
         if "\0" in first.rstrip("\0\r\n") + following:  # some exports pad lines with NULs
@@ -74,26 +73,16 @@ def codec_name(encoding: str) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-def _encoding_of(path: Path, name: str) -> str:
-    matches = charset_normalizer.from_bytes(
-        _sample(path), cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
-    )
-    if not (plausible := [match.encoding for match in matches if match.chaos <= _ENCODINGS[match.encoding]]):
-        raise ArgumentError(f"cannot tell how {name} is encoded: give its --encoding, such as cp1252 or utf-16-le")
-    if (encoding := min(plausible, key=list(_ENCODINGS).index)) == "cp1252":
-        log.warning("%s is not UTF-8, so it is read as Windows-1252: give --encoding if that is wrong", name)
+def _encoding_of(path: Path, name: str, mark: bytes) -> str:
+    """From the first line that is not ASCII. Plain ones would hide its chaos, and later ones may be damaged."""
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:  # so that a piece ends between characters
+        lines = filterfalse(str.isascii, iter(partial(file.readline, PIECE), ""))
+        sample = mark or next(lines, "").encode(errors="surrogateescape")
+        matches = from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False)
+        if not (plausible := [match.encoding for match in matches if match.chaos <= _ENCODINGS[match.encoding]]):
+            raise ArgumentError(f"cannot tell how {name} is encoded: give its --encoding, such as cp1252 or utf-16-le")
+        if (encoding := min(plausible, key=list(_ENCODINGS).index)) == "cp1252":
+            if not all(map(_SURROGATE.search, lines)):
+                raise ArgumentError(f"only some of {name} is UTF-8: give --encoding utf-8 to have the rest reported")
+            log.warning("%s is not UTF-8, so it is read as Windows-1252: give --encoding if that is wrong", name)
     return codec_name(encoding)
-
-
-def _sample(path: Path) -> bytes:
-    """Up to the first line that is not ASCII, however late it comes. A damaged row below then costs only itself."""
-    with path.open(encoding="latin-1", newline="") as file:  # a character for each byte
-        lines = deque[str](maxlen=4)
-        for line in iter(partial(file.readline, PIECE), ""):
-            lines.append(line)
-            if not line.isascii():
-                break
-        sample = "".join(lines)
-        while (len(sample) % 4 or not _WHOLE_CHARACTER.match(sample[-2:])) and (more := file.read(1)):
-            sample += more  # until it ends between characters in every encoding
-    return sample.encode("latin-1")

@@ -54,7 +54,7 @@ def locate(name: Name, revision: str | None = None) -> Location:
 def hub_name(name: Name) -> tuple[str, str] | None:
     """The repository and the path inside it, unless the name is a path on this machine."""
     if not isinstance(name, str | os.PathLike):
-        raise ArgumentTypeError(f"a checkpoint is named by a hub id or a path, not by {name!r}")
+        raise ArgumentTypeError(f"a checkpoint is named by a hub id or a path, not by a {type(name).__name__}")
     if name == "":
         raise ModelNotFoundError("the checkpoint's name is empty: give a hub id or a folder")
     if not isinstance(name, str) or os.path.lexists(name) or not (parts := _HUB_NAME.fullmatch(name)):

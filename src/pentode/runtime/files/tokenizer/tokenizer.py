@@ -82,6 +82,10 @@ class Tokenizer:
         unknown, whole = (len("".join(part.split()).encode()) for part in (backend.unknown_text(text), text))
         return min(unknown / max(whole, 1), 1.0)
 
+    def covers(self, rows: int) -> bool:
+        """Whether it has a token for the last row of an embedding. One that was resized for added tokens needs that."""
+        return bool(self.decode([rows - 1], skip_special_tokens=False))
+
     def digest(self) -> str:
         """It changes with anything that changes ids or text."""
         return hashlib.sha256(json.dumps(own_keys(self._parts)).encode()).hexdigest()

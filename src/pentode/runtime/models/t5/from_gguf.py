@@ -28,8 +28,11 @@ from pentode.runtime.models.t5.inferred import inferred_fields
 from pentode.runtime.models.t5.lone_encoder import from_wan, t5_among
 
 
-def gguf_checkpoint(file: Gguf, where: str) -> Checkpoint:
-    """A file that names no architecture has its source's tensor names, as stable-diffusion.cpp's and candle's do."""
+def gguf_checkpoint(file: Gguf, where: str, beside: Mapping[str, Any] | None = None) -> Checkpoint:
+    """A file that names no architecture has its source's tensor names, as stable-diffusion.cpp's and candle's do.
+
+    Only such a file needs the config.json `beside` it.
+    """
     architecture = file.metadata.get("general.architecture")
     if architecture is not None and str(architecture) not in (WHOLE, ENCODER):
         raise ModelError(f"{where} has the architecture {str(architecture)[:40]!r}: Pentode runs {WHOLE} and {ENCODER}")
@@ -45,7 +48,7 @@ def gguf_checkpoint(file: Gguf, where: str) -> Checkpoint:
     stated = ((field, file.metadata.get(key.format(architecture))) for key, field in KEYS.items())
     fields: dict[str, Any] = inferred_fields(tensors, where) | {field: x for field, x in stated if x is not None}
     fields |= {"scale_decoder_outputs": False} if is_ours else {"tie_word_embeddings": _is_tied(tensors)}
-    config = parse_config(fields, gguf_generation_config(file, where), where)
+    config = parse_config(beside if beside and not architecture else fields, gguf_generation_config(file, where), where)
     checkpoint = Checkpoint(config, tensors, where, file.release)
     checkpoint.may_hold_output_scale = is_ours
     if checkpoint.is_gated and not is_ours:
