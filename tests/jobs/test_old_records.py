@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 CASES = json.loads((Path(__file__).parents[1] / "data" / "jobs" / "version-1.json").read_text())
+DAMAGED_UTF8 = CASES["refused"].pop("other encoding")
 
 
 def restored(case):
@@ -42,6 +43,14 @@ def test_two_ways_of_reading_or_writing_are_not_mixed(job, case):
     status, _, said = job(*command, "--resume")
     assert (status, "--overwrite" in said, case["cause"] in said) == (2, True, True), said
     assert {path.name: path.read_bytes().decode("latin-1") for path in Path().iterdir()} == case["files"]
+
+
+def test_it_resumes_only_in_the_encoding_that_it_guessed(job):
+    command, _ = restored(DAMAGED_UTF8)
+    assert "give --encoding utf-8" in job(*command, "--resume")[2]
+    assert "--encoding changed" in job(*command, "--resume", "--encoding", "cp1252")[2]
+    status, _, said = job(*command, "--resume", "--encoding", "utf-8")
+    assert (status, "Resuming after 2 of" in said) == (0, True), said
 
 
 def test_the_counts_say_which_rows_they_cover(job):

@@ -25,9 +25,10 @@ FILES = "--input", "in.jsonl", "--output", "out.jsonl"
 COMMAND = "generate", *FILES, *SAMPLING
 OUT, PARTIAL, RECORD = (Path(f"out.jsonl{end}") for end in ("", ".pentode-partial", ".pentode-resume"))
 TORCHRUN = (
-    *("-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"),
+    *("-c", "import pentode.cli, pentode.jobs.job, torch.distributed.run; torch.distributed.run.main()"),
+    *("--nproc-per-node=2", "--max-restarts=1"),
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-    f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}",  # forks share the import of PyTorch
+    f"--start-method={'fork' if sys.platform == 'linux' else 'spawn'}",  # forks share those imports
     "--run-path",
 )
 

@@ -66,13 +66,21 @@ def test_every_way_to_bring_an_adapter(base, tmp_path, device, kind):
     assert (logits_of(tuned) - logits_of(stock(base))).abs().max() > 0.05
     tuned.save_pretrained(run := tmp_path / "run")
     beside = shutil.copytree(run, shutil.copytree(base, tmp_path / "beside"), dirs_exist_ok=True)
-    for source, adapter in ((run, None), (beside, None), (base, run), (beside, run), (stock(base), run), (tuned, None)):
+    # Where its files lie has no bearing on how they are merged.
+    places = [(beside, None), (base, run), (beside, run)] if kind == "plain" else []
+    for source, adapter in ((run, None), *places, (stock(base), run), (tuned, None)):
         model = check(source, tuned, device=device, adapter=adapter)
         assert model.tokenize("w5") == [5, 2]
     wanted = tuned.generate(input_ids=torch.tensor([SOURCE]), max_new_tokens=5)[0, 1:].tolist()
     assert model.generate([SOURCE], max_new_tokens=5)[0].ids == wanted
     model.save(tmp_path / "merged.gguf")
     check(tmp_path / "merged.gguf", tuned)
+
+
+def test_an_adapter_beside_the_encoder_of_a_pipeline(base, tmp_path):
+    (tuned := trained(stock(base))).save_pretrained(shutil.copytree(base, tmp_path / "text_encoder"))
+    (tmp_path / "model_index.json").write_text(json.dumps({"text_encoder": ["transformers", "T5EncoderModel"]}))
+    check(tmp_path, tuned)
 
 
 def test_an_untied_head_and_an_old_pickle(tmp_path):

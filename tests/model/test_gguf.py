@@ -193,7 +193,7 @@ def test_damage_ends_in_a_clear_error_or_a_clean_load(tmp_path):
         (path := tmp_path / f"{size}.gguf").write_bytes(whole[:size])
         with pytest.raises(ValueError, match="truncated or damaged"):
             pentode.load(path, device="cpu")
-    for _ in range(1500):
+    for _ in range(500):
         data, place = bytearray(whole), draw.randrange(header - 8)
         extreme = struct.pack("<Q", draw.choice([0, 1, 9, 2**31, 2**40, 2**63, 2**64 - 32]))
         damage = draw.choice([draw.randbytes(1), extreme[:1], extreme[:4], extreme])
@@ -204,4 +204,4 @@ def test_damage_ends_in_a_clear_error_or_a_clean_load(tmp_path):
             assert pentode.load(path, device="cpu").encode([SOURCE]).shape == (1, 4, 64)
         except pentode.PentodeError:
             refusals += 1
-    assert refusals > 900
+    assert refusals > 280

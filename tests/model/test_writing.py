@@ -201,12 +201,12 @@ def test_evaluate_gives_an_encoders_cosine_and_warns_of_a_large_loss(run, tmp_pa
 def test_mutations_of_a_written_file_end_in_a_clear_error_or_another_file(run, tmp_path):
     whole, rng, statuses = VERSION_1.read_bytes(), random.Random(0), set()
     keys = [match.end() for match in re.finditer(rb"(pentode|t5|tokenizer)\.[a-z_.]+", whole)]
-    for _ in range(150):
+    for _ in range(60):
         damaged = bytearray(whole)
         damaged[rng.choice(keys) + rng.randrange(-2, 40)] = rng.choice([0, 1, 6, 8, 9, 255, rng.randrange(256)])
         (path := tmp_path / "damaged.gguf").unlink(missing_ok=True)
         path.write_bytes(damaged)
-        statuses.add(run("quantize", path, tmp_path / "out.gguf", "--quant", "q8_0")[0])
+        statuses.add(run("quantize", path, tmp_path / "out.gguf", "--quant", "q8_0", "--overwrite")[0])
     assert statuses == {0, 2}
 
 

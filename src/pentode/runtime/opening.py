@@ -92,6 +92,8 @@ def _open_located(location: Location, adapter: Source | None, tokenizer: Tokeniz
         adapter = adapter or folder
         if not (file or (folder.find("config.json") and find_weights(folder))):
             location = base_of(folder)
+    elif not file and (inner := _parts_of(folder)[0]).find(peft_adapter.CONFIG):  # beside a pipeline's encoder
+        adapter = adapter or inner
     tokenizer = tokenizer or (find_tokenizer(adapter) if adapter else None)
     return _with_adapter(_open_base(location, tokenizer), adapter, tokenizer)
 
