@@ -1,3 +1,4 @@
+from support import collector  # noqa: F401
 from support.processes import serve
 from support.scenarios import checkpoints, steps, t5
 
