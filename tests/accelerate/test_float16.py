@@ -70,7 +70,7 @@ def test_adapters_with_checkpointing(device, quant, is_fused, is_cast):
     assert_follows_float32(ours if is_fused else keep_unfused(ours), stock, device, is_cast)
 
 
-@autocast_and_half
+@pytest.mark.parametrize("is_cast", [False, pytest.param(True, marks=pytest.mark.exhaustive)], ids=["autocast", "half"])
 def test_compiled_with_adapters_and_checkpointing(device, is_cast):
     stock = with_lora(overflowing_model(device), target_modules=["k", "v"])
     ours = pentode.accelerate(copy.deepcopy(stock), None if is_cast else "q8_0").to(

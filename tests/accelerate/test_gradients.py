@@ -142,7 +142,8 @@ def test_each_dropout_spreads_the_output_as_the_stock_one_does(pair, device, whe
     assert_same_spread(ours, stock, device)
 
 
-@pytest.mark.parametrize("family", ["T5", "UMT5"])
+# Tracing is slow, so by default each family is compiled in one of the tests below.
+@pytest.mark.parametrize("family", ["T5", pytest.param("UMT5", marks=pytest.mark.exhaustive)])
 def test_compiled_as_one_graph(device, family):
     stock, ours = stock_and_accelerated(family, device=device, num_layers=1)
     compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
@@ -158,11 +159,12 @@ def test_compiled_with_dropout_and_checkpointing(device):
     assert_slopes(torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager"), batch)
 
 
-def test_a_compiled_model_gives_logits_beside_its_loss(device):
+@pytest.mark.parametrize("family", [pytest.param("T5", marks=pytest.mark.exhaustive), "UMT5"])
+def test_a_compiled_model_gives_logits_beside_its_loss(device, family):
     def both(output):
         return output.loss + weighted(output.logits) / 100
 
-    (stock, ours), batch = stock_and_accelerated(device=device, num_layers=1), batch_of(device)
+    (stock, ours), batch = stock_and_accelerated(family, device=device, num_layers=1), batch_of(device)
     torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     assert_all_close(loss_and_gradients(compiled, batch, both), loss_and_gradients(stock, batch, both))

@@ -147,9 +147,11 @@ def test_a_packed_model_saves_and_loads_as_a_float_one(tmp_path, device):
         ours.load_state_dict(small_model(d_ff=32).state_dict())
 
 
-def test_a_packed_model_can_be_cast_and_compiled(device):
+# test_float16.py also compiles a packed model for training.
+@pytest.mark.parametrize("modes", [[False], pytest.param([True, False], marks=pytest.mark.exhaustive)], ids=str)
+def test_a_packed_model_can_be_cast_and_compiled(device, modes):
     ours, batch = with_lora(pentode.accelerate(small_model(num_layers=1), "q8_0")).to(device), batch_of(device)
-    for is_training in (True, False):
+    for is_training in modes:
         wanted = loss_and_gradients(ours.train(is_training), batch)
         assert_all_close(loss_and_gradients(torch.compile(ours, backend="aot_eager"), batch), wanted)
     assert ours.bfloat16()(**batch).loss.item() == pytest.approx(wanted["loss"].item(), rel=0.01)

@@ -3,11 +3,13 @@
 import copy
 import io
 import pickle
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 from support import optimizers
+from support.backends import BACKENDS
 from support.marks import needs_gpu
 from support.optimizers import SHAPES, drawn
 from torch.nn import Parameter
@@ -15,6 +17,7 @@ from torch.testing import assert_close
 
 import pentode
 from pentode import optim
+from pentode.backends.cpu import isa
 from pentode.kernels import call
 
 CASES = optimizers.CASES | {
@@ -22,7 +25,31 @@ CASES = optimizers.CASES | {
 }
 STORED = Path(__file__).parents[1] / "data" / "optimizer-state-v1.pt"
 
+OTHER_ISAS = set(isa.ISAS) - {next(one.name for one in isa.runnable() if one.name in BACKENDS)}
+
 every_case = pytest.mark.parametrize("case", CASES)
+
+
+def sweep(cases, variants, is_usual):
+    """Each pair compiles kernels of its own, so only the usual ones run without --exhaustive."""
+    return [
+        pytest.param(
+            case, variant, marks=() if is_usual(case, variant) else pytest.mark.exhaustive, id=f"{case}-{variant}"
+        )
+        for case, variant in product(cases, variants)
+    ]
+
+
+def on_every_backend(cases, on_every_isa):
+    pairs = sweep(cases, [*BACKENDS, "twin"], lambda case, name: name not in OTHER_ISAS or case in on_every_isa)
+    return pytest.mark.parametrize(("case", "routed_device"), pairs, indirect=["routed_device"])
+
+
+def in_dtypes(cases, *dtypes):
+    pairs = sweep(
+        cases, dtypes, lambda case, dtype: dtype != torch.float16 or case in ("Adamax", "AdagradDA", "Adafactor")
+    )
+    return pytest.mark.parametrize(("case", "dtype"), pairs)
 
 
 def start(case, device="cpu", dtype=torch.float32, shapes=SHAPES, **changes):
@@ -50,7 +77,7 @@ def test_every_class_has_a_case():
     assert {name for name, _, _ in CASES.values()} == set(optim.__all__)
 
 
-@pytest.mark.parametrize("case", optimizers.CASES)
+@on_every_backend(optimizers.CASES, on_every_isa=["Ftrl-power", "Adamax"])
 def test_the_rule(routed_device, case):
     _, settings, rule = CASES[case]
     params, optimizer = start(case, routed_device, weight_decay=0.05)
@@ -87,19 +114,18 @@ def test_pytorchs_namesakes_agree_under_a_schedule(device, name, settings, their
     assert_close(*results)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"warmup_init": True, "weight_decay": 0.3, "beta1": 0.9},
-        {"lr": 0.02, "relative_step": False, "scale_parameter": False, "clip_threshold": 0.8, "decay_rate": -0.5},
-    ],
-    ids=["defaults", "warmup", "T5"],
-)
-def test_adafactor_is_transformers(routed_device, settings):
+ADAFACTORS = {
+    "defaults": {},
+    "warmup": {"warmup_init": True, "weight_decay": 0.3, "beta1": 0.9},
+    "T5": {"lr": 0.02, "relative_step": False, "scale_parameter": False, "clip_threshold": 0.8, "decay_rate": -0.5},
+}
+
+
+@on_every_backend(ADAFACTORS, on_every_isa=["warmup"])
+def test_adafactor_is_transformers(routed_device, case):
     from transformers.optimization import Adafactor
 
-    shapes = [(70, 300), (5,), (), (2, 3, 17), (1, 9), (9, 1)]
+    settings, shapes = ADAFACTORS[case], [(70, 300), (5,), (), (2, 3, 17), (1, 9), (9, 1)]
     before = drawn(0, routed_device, shapes=shapes)
     theirs, ours = (kind([Parameter(x.clone()) for x in before], **settings) for kind in (Adafactor, optim.Adafactor))
     assert_close(train(ours, [1, 2, 3]), train(theirs, [1, 2, 3]), rtol=1e-6, atol=1e-7)
@@ -111,8 +137,7 @@ def test_adafactor_is_transformers(routed_device, settings):
     )
 
 
-@every_case
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+@in_dtypes(CASES, torch.float16, torch.bfloat16)
 def test_half_parameters_follow_float32_ones_through_a_reload(device, case, dtype):
     """At this lr, most single updates are too small for the parameter to hold."""
     wide = train(start(case, device, lr=1e-4)[1], range(1, 41))
@@ -144,11 +169,10 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("name", optim.__all__)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"])
-def test_weights_that_are_set_between_steps_stay_without_a_gradient(device, name, dtype):
+@in_dtypes(optim.__all__, torch.float32, torch.float16, torch.bfloat16)
+def test_weights_that_are_set_between_steps_stay_without_a_gradient(device, case, dtype):
     (param,) = map(Parameter, drawn(0, device, dtype, [(300,)]))
-    optimizer = getattr(optim, name)([param], **{"betas": (0, 0.9)} if name == "Adamax" else {})  # no momentum
+    optimizer = getattr(optim, case)([param], **{"betas": (0, 0.9)} if case == "Adamax" else {})  # no momentum
     for seed, edit in enumerate(EDITS, 1):
         train(optimizer, [seed])
         wanted, param.grad = edit(param.data).clone(), torch.zeros_like(param)
