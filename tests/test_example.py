@@ -18,7 +18,11 @@ from support.processes import environment
 SCRIPT = Path(__file__).parents[1] / "examples" / "finetune.py"
 TAUGHT = {"red": "ripe apple", "green": "leaf", "blue sky": "no rain", "no sky": "red rain leaf"}
 ROWS = [json.dumps({"input": text, "target": answer}) for text, answer in TAUGHT.items()]
-TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+LOOPBACK = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+TORCHRUN = "-m", "torch.distributed.run"
+# Most of a worker's time goes in these imports, and forks share them.
+IMPORTS = "from support import collector; from transformers import Seq2SeqTrainer, T5ForConditionalGeneration"
+FORKING = "-c", f"{IMPORTS}; from torch.distributed.run import main; main()", "--run-path", "--start-method=fork"
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +78,16 @@ def test_alone_and_over_a_file_only_when_asked(arguments, finetune, refusal, run
     assert_taught(run)
 
 
-@pytest.mark.parametrize(("device", "processes"), [("cpu", 2), pytest.param("cuda", 1, marks=needs_gpu)])
-def test_under_torchrun(arguments, run, device, processes):
-    command = [sys.executable, *TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", SCRIPT, *arguments]
+@pytest.mark.parametrize(
+    ("device", "processes", "torchrun"),
+    [
+        pytest.param("cpu", 2, FORKING if sys.platform == "linux" else TORCHRUN, id="cpu"),
+        pytest.param("cpu", 2, TORCHRUN, id="cpu-new-interpreters", marks=pytest.mark.exhaustive),
+        pytest.param("cuda", 1, TORCHRUN, id="cuda", marks=needs_gpu),
+    ],
+)
+def test_under_torchrun(arguments, run, device, processes, torchrun):
+    command = [sys.executable, *torchrun, *LOOPBACK, f"--nproc-per-node={processes}", SCRIPT, *arguments]
     done = subprocess.run(command, env=environment(device), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert re.search(rf"'epoch': '?{60 * processes}\b", done.stdout)  # so they shared the rows

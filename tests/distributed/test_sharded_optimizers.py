@@ -70,7 +70,13 @@ def test_what_cannot_be_served_is_refused(results):
         assert all("load it with torch.distributed.checkpoint" in message for message in messages.values())
 
 
-@pytest.mark.parametrize(("case", "spread", "way"), checkpoints.RESUMED)
+@pytest.mark.parametrize(
+    ("case", "spread", "way"),
+    [
+        *checkpoints.RESUMED,
+        *(pytest.param(*x, marks=pytest.mark.exhaustive) for x in checkpoints.RESUMED_IF_EXHAUSTIVE),
+    ],
+)
 def test_a_resumed_run_is_the_unbroken_one(results, case, spread, way):
     for unbroken, *others in results.of(checkpoints.resumed, case, spread, way):
         assert_close(others, [unbroken] * 3, rtol=0, atol=0)

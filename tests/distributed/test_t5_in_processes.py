@@ -69,3 +69,12 @@ def test_the_first_process_exports_what_was_trained_through_the_rounding(results
     stock.load_state_dict(weights, strict=False)  # which lack the tied names
     pentode.qat.export(stock, tmp_path / "alone.gguf")
     assert written == (tmp_path / "alone.gguf").read_bytes()
+
+
+def test_under_mixed_precision_the_file_holds_the_weights_of_the_forward_pass(results):
+    """It rounds bfloat16 casts of the float32 shards, and those have other codes."""
+    for refusal, pairs in results.of(t5.exported_from_casts):
+        assert "folder is missing" in refusal
+        assert sum(used is None for _, used in pairs) == 1  # `shared` is called under its other names
+        assert all(torch.equal(used, held.bfloat16()) for held, used in pairs if used is not None)
+    assert [file.name for file in results.folder.glob("casts-*.gguf")] == ["casts-0.gguf"]

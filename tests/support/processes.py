@@ -81,9 +81,10 @@ def _work(rank, folder, setup, scenarios):
     distributed.destroy_process_group()
 
 
-def serve(scenarios):
+def serve(scenarios, exhaustive=()):
     """For the script that `Results` starts. Each scenario is a function of the `World`, and its other arguments."""
     folder, setup = Path(sys.argv[1]), SETUPS[sys.argv[2]]
+    scenarios = [*scenarios, *exhaustive] if "--exhaustive" in sys.argv else scenarios
     method = "fork" if setup.device == "cpu" and sys.platform == "linux" else "spawn"  # forks share the imports
     torch.multiprocessing.start_processes(_work, (folder, setup, scenarios), setup.size, start_method=method)
 
@@ -91,7 +92,7 @@ def serve(scenarios):
 class Results:
     """Of a script that calls `serve`. It runs once, however many of pytest's workers ask."""
 
-    def __init__(self, module, name, tmp_path_factory):
+    def __init__(self, module, name, tmp_path_factory, is_exhaustive=False):
         self.setup, base = SETUPS[name], tmp_path_factory.getbasetemp()
         self.folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"processes-{name}"
         self._log = self.folder / "log"
@@ -100,6 +101,7 @@ class Results:
                 self.folder.mkdir()
                 with self._log.open("w") as log:
                     command = [sys.executable, "-X", "faulthandler", "-m", module, self.folder, name]
+                    command += ["--exhaustive"] * is_exhaustive
                     subprocess.run(command, env=environment(self.setup.device), stdout=log, stderr=log, check=False)
 
     def of(self, scenario, *arguments):

@@ -2,10 +2,15 @@
 
 import copy
 
+import gguf
 import pytest
 import torch
+from torch.nn import Embedding, Linear
 
 import pentode
+from pentode.runtime.models.t5.checkpoint import EMBEDDING, is_table
+from pentode.runtime.models.t5.gguf_names import gguf_name
+from support.checkpoints import tensors_of
 from support.rig import assert_close
 
 VOCABULARY = 70
@@ -108,6 +113,16 @@ def assert_same_spread(ours, stock, device):
     spread = wanted.std(0).mean().item()
     assert got.std(0).mean().item() == pytest.approx(spread, rel=0.08)
     assert (got.mean(0) - wanted.mean(0)).square().mean().sqrt() < 0.15 * spread
+
+
+def matrices_in(path, model):
+    """The file's values for each layer's matrix, by the layer."""
+    held, values = tensors_of(path), {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear | Embedding) and not is_table(name := f"{name}.weight"):
+            tensor = held[gguf_name(EMBEDDING if layer.weight is model.shared.weight else name)]
+            values[layer] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    return values
 
 
 def nodes_of(tensor):

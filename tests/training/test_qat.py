@@ -2,25 +2,18 @@
 
 import copy
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
-import gguf
 import pytest
 import torch
 import transformers
 from support.checkpoints import add_word_tokenizer, random_t5, tensors_of
-from support.processes import environment
-from support.training import assert_all_close, batch_of, loss_and_gradients
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from support.training import assert_all_close, batch_of, loss_and_gradients, matrices_in
 from torch.nn import Embedding, Linear
 
 import pentode
 from pentode import PentodeError, accelerate
 from pentode.qat import export, prepare
-from pentode.runtime.models.t5.checkpoint import EMBEDDING, HEAD, is_table
+from pentode.runtime.models.t5.checkpoint import EMBEDDING, HEAD
 from pentode.runtime.models.t5.gguf_names import gguf_name
 
 SOURCE, TARGET = [7, 50, 31, 4, 4, 12, 1], [9, 10, 33, 1]
@@ -75,16 +68,6 @@ def train(model):
     gradients_of(model)
     torch.optim.Adam(model.parameters(), 0.01).step()
     return model
-
-
-def matrices_in(path, model):
-    """The file's values for each layer's matrix, by the layer."""
-    held, values = tensors_of(path), {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, Linear | Embedding) and not is_table(name := f"{name}.weight"):
-            tensor = held[gguf_name(EMBEDDING if layer.weight is model.shared.weight else name)]
-            values[layer] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
-    return values
 
 
 def used_by(layer):
@@ -289,39 +272,3 @@ def test_with_accelerate_in_either_order(tmp_path, path, device, kind, is_accele
     assert path.read_bytes() == (tmp_path / "both.gguf").read_bytes()
     with pytest.raises(PentodeError, match="cannot be rounded"):
         export(accelerate(both, "q4_0"), path)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_fsdp2_with_mixed_precision(model, tmp_path):
-    """tests/distributed has the plainer cases."""
-    subprocess.run([sys.executable, __file__, tmp_path], env=environment("cpu"), timeout=300, check=True)
-    assert [file.name for file in tmp_path.glob("*.gguf")] == ["fsdp-0.gguf"]
-
-
-def one_of_two_processes(rank, model, folder):
-    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
-    # The forward pass rounds bfloat16 casts of the float32 shards, and those have other codes.
-    settings = {"mesh": init_device_mesh("cpu", (2,)), "mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
-    for unit in (*model.encoder.block, *model.decoder.block, model):
-        fully_shard(unit, **settings)
-    with pytest.raises(PentodeError, match="folder is missing"):
-        export(model, folder / "absent" / "fsdp.gguf")
-    train(model)
-    used = {}
-    for layer in model.modules():
-        if hasattr(layer, "rounded_weight"):
-            layer.register_forward_hook(lambda layer, *_: used.update({layer: layer.rounded_weight()}))
-    with torch.no_grad():
-        output_of(model)
-    export(model, folder / f"fsdp-{rank}.gguf")
-    held = matrices_in(folder / "fsdp-0.gguf", model)
-    assert len(used) == len(held) - 1  # `shared` is called under its other names
-    assert all(torch.equal(values, held[layer].bfloat16()) for layer, values in used.items())
-    train(model)
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    prepared = prepare(transformers.T5ForConditionalGeneration.from_pretrained(folder / "model"), "q4_0")
-    torch.multiprocessing.start_processes(one_of_two_processes, (prepared, folder), 2, start_method="fork")

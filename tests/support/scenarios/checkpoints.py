@@ -131,11 +131,15 @@ def adopted(world, case):
 
 
 MOVED = ["Ftrl", "AdagradDA", "Adafactor"]
+# These are other settings of a class, with no state that its main case lacks.
+VARIANTS = ["AdagradDA-cold", "Ftrl-power", "Ftrl-cold", "RMSProp", "Adafactor-T5"]
+RESUMED_IF_EXHAUSTIVE = list(product(VARIANTS, ["shards"], ["files"]))
 RESUMED = [
-    *product(CASES, ["shards"], ["files"]),
+    *product([case for case in CASES if case not in VARIANTS], ["shards"], ["files"]),
     *product(["Ftrl", "Adafactor"], ["shards"], ["flattened", "full", "broadcast", "own"]),
     ("GradientDescent", "shards", "full"),  # which has state for only one of the parameters
     *product(["Ftrl", "Adafactor"], ["DDP"], ["files"]),
     ("Adafactor", "offloaded", "files"),
 ]
 SCENARIOS = [*((resumed, *arguments) for arguments in RESUMED), *product([resized, adopted], MOVED)]
+EXHAUSTIVE = [(resumed, *arguments) for arguments in RESUMED_IF_EXHAUSTIVE]

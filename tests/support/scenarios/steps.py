@@ -151,7 +151,7 @@ def refused(world):
     return messages
 
 
-STEPPED = ["Ftrl", "AdagradDA", "Adafactor"]  # kernels are slow to compile; every case is checkpointed
+STEPPED = ["Ftrl", "AdagradDA", "Adafactor"]  # kernels are slow to compile; every class is checkpointed
 SCALED = [("AdagradDA", True), ("Adafactor", False)]  # and whether the gradients are clipped
 SCENARIOS = [
     *product([stepped], STEPPED),

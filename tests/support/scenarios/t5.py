@@ -11,7 +11,7 @@ from transformers.models.t5.modeling_t5 import T5Block
 
 import pentode
 from support.processes import whole
-from support.training import small_model
+from support.training import matrices_in, small_model
 
 SETTINGS = {"Ftrl": {"lr": 0.02}, "Adafactor": {"lr": 0.002, "relative_step": False, "scale_parameter": False}}
 STEPS = range(3)
@@ -34,7 +34,9 @@ def batch(step, device="cpu", rows=slice(None)):
 class _Run:
     def __init__(self, world, spread, optimizer, *features, **fields):
         self.world = world
-        self.model = self.bare = pentode.accelerate(new_model(device=world.device, **fields))
+        self.model = self.bare = new_model(device=world.device, **fields)
+        if "stock" not in features:
+            pentode.accelerate(self.model)
         if "checkpointing" in features:
             self.model.gradient_checkpointing_enable()
         if "qat" in features:
@@ -83,6 +85,26 @@ def exported(world, spread):
     return weights, path.read_bytes() if path.exists() else None
 
 
+def exported_from_casts(world):
+    """The error of a failed export, and each layer's matrix as a file holds it and as the forward pass used it."""
+    run, used = _Run(world, "FSDP2", "Ftrl", "qat", "bfloat16", "stock", is_tied=False), {}
+    try:
+        refusal = pentode.qat.export(run.model, world.folder / "absent" / "casts.gguf")
+    except pentode.PentodeError as error:
+        refusal = str(error)
+    run.train(STEPS[:1])
+    for layer in run.model.modules():
+        if hasattr(layer, "rounded_weight"):
+            layer.register_forward_hook(lambda layer, *_: used.update({layer: layer.rounded_weight().cpu()}))
+    with torch.no_grad():
+        run.model(**batch(0, world.device))
+    pentode.qat.export(run.model, world.folder / f"casts-{world.rank}.gguf")
+    held = matrices_in(world.folder / "casts-0.gguf", run.model)
+    pairs = [(values, used.get(layer)) for layer, values in held.items()]
+    run.train(STEPS[1:2])
+    return refusal, pairs
+
+
 TRAINED = [
     ("DDP", "Ftrl"),
     ("DDP", "Adafactor", "checkpointing"),
@@ -90,4 +112,9 @@ TRAINED = [
     ("FSDP2", "Ftrl", "checkpointing"),
 ]
 MIXED = ("FSDP2", "Ftrl", "checkpointing", "bfloat16")
-SCENARIOS = [*((trained, *x) for x in [*TRAINED, MIXED]), (interrupted,), *product([exported], ["DDP", "FSDP2"])]
+SCENARIOS = [
+    *((trained, *x) for x in [*TRAINED, MIXED]),
+    (interrupted,),
+    (exported_from_casts,),
+    *product([exported], ["DDP", "FSDP2"]),
+]
