@@ -217,14 +217,15 @@ LONG = {"min_new_tokens": 4000, "max_new_tokens": 4000}
     [(200, LONG), (1, LONG | {"do_sample": True, "num_return_sequences": 200}), (1, LONG | {"num_beams": 4})],
     ids=["many inputs", "many samples", "larger than the budget"],
 )
-def test_a_long_and_wide_request_leaves_room_for_short_ones(model, limit, count, options):
-    engine = limit(max_slots=8, memory_budget=lambda: 2**23 if count == 1 else 2**26)
-    large = added(engine, items_of(model, [[3, 4]] * count, **options))
+def test_long_and_wide_requests_leave_room_for_short_ones(model, limit, count, options):
+    engine = limit(max_slots=16, memory_budget=lambda: 2**23 if count == 1 else 2**26)
+    large = [added(engine, items_of(model, [[3, 4]] * count, **options)) for _ in range(1 if count == 1 else 2)]
     for beams in (1, 1, 4, 4):
         steps_until(engine, added(engine, items_of(model, [[5]], max_new_tokens=4, num_beams=beams)), most=8)
     steps_until(engine, added(engine, [Score(Source([5]), [6])]), most=3)
-    assert not large.future.done()
-    engine.abort(large)
+    for request in large:
+        assert not request.future.done()
+        engine.abort(request)
     assert engine._scheduler.kv_cache.allocator.used == 0
 
 

@@ -1,7 +1,8 @@
 """Which work runs next. An item waits, is encoded with others, and if it generates then takes a place in a batch.
 
-Requests take turns, and none may hold all the slots or all the KV cache, so a long or wide one leaves room for short
-ones. An item that is waiting for memory is not overtaken, so short ones cannot keep it out either.
+Requests take turns. Beyond the limits on slots and on the KV cache there is headroom, which only a request that holds
+nothing may use, so long or wide requests leave room for short ones. Nothing overtakes such a request while it waits for
+memory, so short ones cannot keep out a large one either.
 """
 
 from collections import deque
@@ -23,13 +24,13 @@ class Limits(NamedTuple):
     """An item that is larger than one of them is taken alone, and counts as that much."""
 
     encoder_rows: int
-    slots: int  # for one request
-    kv_rows: int  # for one request
+    slots: int
+    kv_rows: int
     idle_bytes: int  # that the KV cache, or the encoder's buffers, may keep for later
 
     @classmethod
     def within(cls, budget: int, network: Network) -> "Limits":
-        """An eighth for the encoder. The rest is the KV cache's, with its slack and the room for other requests."""
+        """An eighth for the encoder. The rest is the KV cache's, with its slack and its headroom."""
         backend, eighth = network.backend, budget // 8
         return cls(
             encoder_rows=max(min(backend.encoder_rows, eighth // network.activation_bytes), 1),
@@ -40,7 +41,6 @@ class Limits(NamedTuple):
 
 
 def _with_headroom(limit: int) -> int:
-    """For all requests together."""
     return limit + limit // 8
 
 
@@ -71,7 +71,6 @@ class _Progress:
     ready: deque[_Encoded] = field(default_factory=deque)  # with groups that have not started
     encoded: dict[int, _Encoded] = field(default_factory=dict)
     running: set[SequenceGroup] = field(default_factory=set)
-    reserved: int = 0
 
 
 @dataclass(eq=False)
@@ -115,15 +114,15 @@ class Scheduler:
 
     def next_lane(self) -> _Lane | None:
         """The one whose turn it is, among those that could use a pass now."""
-        may_reserve = True
+        is_blocked = False
         for lane in self._lanes.values():
             if lane.batch is None:
                 if lane.waiting:
                     return lane
-            elif may_reserve and (progress := next(self._hungry(lane), None)):
+            elif not is_blocked and (progress := next(self._hungry(lane), None)):
                 if self._fits(self._encoded(progress, progress.waiting[0])):
                     return lane
-                may_reserve = False  # or later lanes could keep it out for ever
+                is_blocked = True  # or later lanes could keep it out for ever
         return None
 
     def run_pass(self, lane: _Lane) -> None:
@@ -182,21 +181,22 @@ class Scheduler:
             self.kv_cache, self._lanes = KVCache(self._network), {}
 
     def _places(self, batch: Batch) -> tuple[int, int]:
-        """For one request, and for all."""
+        """Without the headroom, and with it."""
         places = max(self.limits.slots // batch.beams, 1)
         return places, max(_with_headroom(places), places + (self.limits.slots > 1))
 
     def _hungry(self, lane: _Lane) -> Iterator[_Progress]:
         """Requests that could fill a free place, if only their next source were encoded."""
         assert lane.batch is not None
-        own_places, places = self._places(lane.batch)
-        for progress in lane.waiting if len(lane.batch.running) < places else ():
-            if not progress.ready and len(progress.running) < own_places and self._is_within_share(progress):
+        (places, most), taken = self._places(lane.batch), len(lane.batch.running)
+        for progress in lane.waiting if taken < most else ():
+            if not progress.ready and (taken < places or not progress.running) and self._may_reserve(progress):
                 yield progress
 
-    def _is_within_share(self, progress: _Progress) -> bool:
-        """Of the KV cache, with its next item."""
-        return progress.reserved + self._encoded(progress, progress.waiting[0]).reserved <= self.limits.kv_rows
+    def _may_reserve(self, progress: _Progress) -> bool:
+        """For its next item. One that holds nothing may wait for the rows, and any other must find them free."""
+        wanted = self._encoded(progress, progress.waiting[0]).reserved
+        return not progress.encoded or self._reserved + wanted <= self.limits.kv_rows
 
     def _encoded(self, progress: _Progress, index: int) -> _Encoded:
         item, most = progress.request.items[index], self.limits.kv_rows
@@ -222,7 +222,6 @@ class Scheduler:
                 if not self._fits(encoded := self._encoded(progress, index)):
                     break
                 progress.encoded[index] = encoded
-                progress.reserved += encoded.reserved
                 self._reserved += encoded.reserved
             taken.append((progress, progress.waiting.popleft()))
         for progress in dict.fromkeys(progress for progress, _ in taken):
@@ -232,9 +231,9 @@ class Scheduler:
         return taken
 
     def _in_turn(self, lane: _Lane) -> Iterator[tuple[_Progress, int]]:
-        """Each request's next item, again and again until it has none left or has had its share of the KV cache."""
+        """Each request's next item, again and again until it has none left or may reserve no more."""
         for progress in lane.waiting if lane.batch is None else self._hungry(lane):
-            while progress.waiting and (lane.batch is None or self._is_within_share(progress)):
+            while progress.waiting and (lane.batch is None or self._may_reserve(progress)):
                 yield progress, progress.waiting[0]
 
     def _prefill(self, taken: list[tuple[_Progress, _Encoded]]) -> None:
@@ -250,11 +249,11 @@ class Scheduler:
             progress.lane.ready[progress] = None
 
     def _startable(self, lane: _Lane, batch: Batch) -> list[SequenceGroup]:
-        (own_places, places), groups = self._places(batch), list[SequenceGroup]()
-        free, served = places - len(batch.running), []
-        for progress in lane.ready if free > 0 else ():
+        free, most = (places - len(batch.running) for places in self._places(batch))
+        groups, served = list[SequenceGroup](), []
+        for progress in lane.ready if most > 0 else ():
             ready, before = progress.ready, len(groups)
-            while ready and ready[0].may_start and len(groups) < free and len(progress.running) < own_places:
+            while ready and ready[0].may_start and len(groups) < (free if progress.running else most):
                 encoded, item = ready[0], ready[0].item
                 assert encoded.source is not None
                 own = self._allocate(item.beams * item.params.max_new_tokens)
@@ -266,7 +265,7 @@ class Scheduler:
                 if encoded.started == item.groups:
                     ready.popleft()
             served += [progress] * (len(groups) > before)
-            if len(groups) == free:
+            if len(groups) == most:
                 break
         for progress in served:
             del lane.ready[progress]
@@ -277,13 +276,8 @@ class Scheduler:
     def _upcoming(self, lane: _Lane, starting: int = 0) -> Iterator[Generate]:
         """Waiting items that there would be places for. Buffers that must grow make room for them too."""
         assert lane.batch is not None
-        own_places, places = self._places(lane.batch)
-        waiting: Iterator[Any] = (
-            progress.request.items[index]
-            for progress in lane.waiting
-            for index in islice(progress.waiting, max(own_places - len(progress.running), 0))
-        )
-        return islice(waiting, max(places - len(lane.batch.running) - starting, 0))
+        waiting: Iterator[Any] = (own.request.items[index] for own in lane.waiting for index in own.waiting)
+        return islice(waiting, max(self._places(lane.batch)[0] - len(lane.batch.running) - starting, 0))
 
     def _allocate(self, rows: int) -> Span:
         if span := self.kv_cache.allocator.allocate(rows):
@@ -335,5 +329,4 @@ class Scheduler:
                 del progress.lane.ready[progress]
         self.kv_cache.allocator.free(encoded.source)
         del progress.encoded[encoded.index]
-        progress.reserved -= encoded.reserved
         self._reserved -= encoded.reserved
