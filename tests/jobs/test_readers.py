@@ -208,6 +208,7 @@ def test_a_parquet_value_that_python_lacks_costs_only_its_row(read):
         ("id\tText", "tsv"),
         ("review\tstars\ngood phone\t5", "tsv"),
         ("text;id", "csv"),
+        ("id|text\n1|a", "csv"),
         ('review,stars\n"good, cheap",5', "csv"),
     ],
 )
@@ -245,6 +246,8 @@ def test_options_settle_what_a_file_does_not_say(read):
         ("in.csv", "message\nCall me later\nSee you soon\ntext\nGood night\n", "no column 'text'"),
         ("in.csv", "message\nCall me\ntext,please\nGood night\n", "no column 'text'"),
         ("in.csv", 'id,text\n1,"Great phone\n2,Battery died\n4,The screen is 6"\n5,Fine\n', "line 2 .* line 4"),
+        ("in.csv", 'id,text\n1,"Great, cheap\n2,Battery died\n3,The screen is 6"\n', "line 2 .* line 4"),
+        ("in.csv", 'id,text\n1,"Great phone\n2, Nice, but the screen is 6"\n', "line 2 .* line 3"),
         ("in.csv", 'text,stars\n"Great phone,5\nThe screen is 6",4\n', "line 2 .* line 3"),
         ("in.tsv", 'id\ttext\n1\t"open\n2\n3\tb\n4\tshut"\n', "line 2 .* line 5"),
         ("in.json", '{\n "text": "a"\n}', "one object on each line"),

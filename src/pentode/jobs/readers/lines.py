@@ -28,7 +28,7 @@ class Lines(TextTable):
         top = [line for _, line in islice(self.lines(), HEADER_WITHIN) if line.strip()]
         if top and _JSON_OBJECT.fullmatch(top[0].strip()):
             return "jsonl"
-        return next(("tsv" if x == "\t" else "csv" for x in "\t,;" if top and _is_table(top, x)), None)
+        return next(("tsv" if x == "\t" else "csv" for x in "\t,;|" if top and _is_table(top, x)), None)
 
     def rows(self) -> Iterator[Row]:
         for number, line in self.lines():

@@ -74,7 +74,7 @@ class Records:
         (number, first), (last_number, last) = self._taken[0], self._taken[-1]
         first, is_tsv, has_lines = first.rstrip("\r\n"), self._delimiter == "\t", number < last_number
         plain = [first] if self._width == 1 else first.split(self._delimiter)
-        joins_rows = has_lines and self._look_like_rows(plain, last.split(self._delimiter))
+        joins_rows = has_lines and self._look_like_rows(plain, self._taken[1][1], last.split(self._delimiter))
         if problem == _TOO_LONG and has_lines and not (is_tsv and joins_rows):
             raise ArgumentError(f"line {number} of {self._name}: {problem}, or its quote is never closed")
         if cells and has_lines and not joins_rows:
@@ -96,8 +96,11 @@ class Records:
             return cells, problem
         return plain, _BAD_QUOTE if has_lines else problem
 
-    def _look_like_rows(self, first: list[str], last: list[str]) -> bool:
-        """Two lines, cut at every delimiter. In prose a space follows a comma, and in code a tab indents."""
+    def _look_like_rows(self, first: list[str], second: str, last: list[str]) -> bool:
+        """Its ends are cut at every delimiter. In prose a space follows a comma, and in code a tab indents."""
+        has_id = len(first) > 1 and re.fullmatch(r"\d{1,20}", first[0])
+        if has_id and second.startswith(f"{int(first[0]) + 1}{self._delimiter}"):
+            return True  # the next id, whatever commas follow it
         if not len(first) == len(last) == self._width > 1:
             return False
         is_prose = self._delimiter != "\t" and not self._is_spaced and any(x.startswith(" ") for x in last[1:])
