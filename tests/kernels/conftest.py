@@ -1,8 +1,12 @@
+import zlib
 from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
+from support.backends import COMPILED
+
+from pentode.backends.cpu import isa
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +38,12 @@ def is_exhaustive(request):
 def is_brief(backend, is_exhaustive):
     """Whether to leave out large cases, since the backend is Triton's interpreter."""
     return hasattr(backend, "routes") and backend.device.type == "cpu" and not is_exhaustive
+
+
+@pytest.fixture
+def on_one_isa(request, is_exhaustive):
+    """For cases that each compile kernels of their own: the CPU's instruction sets share them out."""
+    names, case = [one.name for one in isa.runnable() if one.name in COMPILED], request.node.name
+    if not is_exhaustive and (own := request.node.callspec.params["backend"]) in names:
+        if own != names[zlib.crc32(case.replace(own, "").encode()) % len(names)]:
+            pytest.skip("another instruction set takes this case, unless --exhaustive is given")

@@ -75,6 +75,7 @@ def test_scores_beyond_the_range_of_exp(backend):
 
 @pytest.mark.parametrize(("head_size", "dtype"), [(4, F32), (24, F32), (64, F16), (128, BF16)], ids=str)
 @pytest.mark.parametrize("cached", [True, False], ids=["cache", "source"])
+@pytest.mark.usefixtures("on_one_isa")
 def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
     check_slots(backend, cached, head_size, dtype)
     if hasattr(backend, "routes") and (head_size == 64 or backend.device.type != "cpu"):
@@ -115,6 +116,7 @@ def check_slots(backend, cached, head_size, dtype):
 
 @pytest.mark.parametrize("columns", [24, 2100])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("on_one_isa")
 def test_storing_keys_and_values(backend, columns, dtype):
     rows = torch.tensor([7, -1, 0, *range(30, 12, -1), -1])
 

@@ -34,6 +34,7 @@ def test_products_are_exact_to_float32(backend, sizes, stored_as, role):
 
 @pytest.mark.parametrize("fine_input", [False, True], ids=["rounded", "fine"])
 @pytest.mark.parametrize("stored_as", READ_ONLY, ids=format_name)
+@pytest.mark.usefixtures("on_one_isa")
 def test_products_in_the_formats_that_are_only_read(backend, is_brief, stored_as, fine_input):
     if is_brief and fine_input:
         pytest.skip("Triton's kernels never round the input, so this repeats the other case")
@@ -63,6 +64,7 @@ def test_a_fine_input_keeps_16_bits(backend, sizes, stored_as):
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=format_name)
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+@pytest.mark.usefixtures("on_one_isa")
 def test_half_precision(backend, dtype, packed):
     stored_as, tolerance = (Q4_0, 0.025) if packed else (dtype, rounding(dtype))
     for size in (SIZES[0], SIZES[4]):
@@ -71,6 +73,7 @@ def test_half_precision(backend, dtype, packed):
 
 
 @pytest.mark.parametrize("function", [activations.relu, activations.silu, activations.gelu], ids=lambda f: f.__name__)
+@pytest.mark.usefixtures("on_one_isa")
 def test_activations(backend, function):
     check(backend, linear_case((3, 70, 64), Q4_0, epilogues.activation(function, gated=False), whole=True), 1e-5)
 
@@ -94,11 +97,13 @@ def test_random_shapes(backend, seed):
     ],
     ids=lambda x: x if isinstance(x, str) else format_name(x),
 )
-def test_every_gpu_route(backend, stored_as, dtype, role, monkeypatch):
+def test_every_gpu_route(backend, is_brief, stored_as, dtype, role, monkeypatch):
     if not hasattr(backend, "routes"):
         pytest.skip("only GPU backends choose among routes")
     if stored_as in READ_ONLY and backend.device.type == "cpu":
         pytest.skip("Triton's routes share one decoder, and its interpreter is slow")
+    if is_brief and (stored_as, dtype) not in [(F32, F32), (Q4_0, F16)]:
+        pytest.skip("needs a GPU or --exhaustive")
     from pentode.backends.triton import backend as lowering
 
     rig = Rig(backend, seed=0)
@@ -167,6 +172,7 @@ def test_rows_keep_to_themselves_when_zero_or_not_a_number(backend, rows):
 
 @pytest.mark.parametrize("stored_as", [F16, Q4_0], ids=format_name)
 @pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.usefixtures("on_one_isa")
 def test_float16_leaves_room_for_a_huge_residual_and_hidden_values(backend, stored_as, rows):
     def case(rig):
         residual, hidden = rig.rows(rig.normal(rows, 64, scale=3e5)), rig.rows(rig.normal(rows, 96, scale=2e5))

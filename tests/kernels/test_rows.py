@@ -18,6 +18,7 @@ def awkward_width(stored_as):
 
 
 @STORED
+@pytest.mark.usefixtures("on_one_isa")
 def test_a_layout_loses_nothing(backend, stored_as):
     rig = Rig(backend, seed=0)
     columns = awkward_width(stored_as)
@@ -28,6 +29,7 @@ def test_a_layout_loses_nothing(backend, stored_as):
 
 
 @STORED
+@pytest.mark.usefixtures("on_one_isa")
 def test_embedding_gives_the_stored_values_exactly(backend, stored_as):
     def case(rig):
         table = rig.matrix(rig.normal(37, awkward_width(stored_as), scale=100), stored_as)

@@ -5,6 +5,7 @@ in the environment, they compile one variant of each kernel and only count the o
 """
 
 import os
+import re
 import tempfile
 from types import SimpleNamespace
 
@@ -19,6 +20,11 @@ from pentode.backends.rocm import RocmBackend
 from pentode.backends.triton.compiler import specialize_loop
 
 CPU = torch.device("cpu")
+
+
+def _family(name):
+    """Generated kernels are variants of their generator."""
+    return "formula" if "_kernel_" in name else re.sub(r"^decode_(?!attention).*", "decode", name)
 
 
 class _Offline:
@@ -39,7 +45,7 @@ class _Offline:
         if kernel in self.kernels:
             return
         name = getattr(kernel, "entry", None) or kernel.function.__name__
-        if "FIRST_VARIANTS_ONLY" in os.environ and any(name == other for other, _ in self.kernels.values()):
+        if "FIRST_VARIANTS_ONLY" in os.environ and _family(name) in {_family(x) for x, _ in self.kernels.values()}:
             self.kernels[kernel] = name, 0
             return
         binary, shared_bytes = self._compile(kernel)
