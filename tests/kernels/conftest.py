@@ -43,7 +43,7 @@ def is_brief(backend, is_exhaustive):
 @pytest.fixture
 def on_one_isa(request, is_exhaustive):
     """For cases that each compile kernels of their own: the CPU's instruction sets share them out."""
-    names, case = [one.name for one in isa.runnable() if one.name in COMPILED], request.node.name
-    if not is_exhaustive and (own := request.node.callspec.params["backend"]) in names:
-        if own != names[zlib.crc32(case.replace(own, "").encode()) % len(names)]:
-            pytest.skip("another instruction set takes this case, unless --exhaustive is given")
+    names, own = [one.name for one in isa.runnable() if one.name in COMPILED], request.node.callspec.params["backend"]
+    taker = names[zlib.crc32(request.node.name.replace(own, "").encode()) % len(names)]
+    if own in names and own != taker and not is_exhaustive:
+        pytest.skip("another instruction set takes this case, unless --exhaustive is given")

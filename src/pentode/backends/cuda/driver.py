@@ -226,7 +226,10 @@ class Chain:
 
 
 class Graph:
-    """Queues a plan on PyTorch's current stream: kernel by kernel the first time, and after that as one CUDA graph."""
+    """Queues a plan on PyTorch's current stream: kernel by kernel the first time, and after that as one CUDA graph.
+
+    Its buffers never move, so one call to the driver replaces one for each kernel.
+    """
 
     def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
         self._gpu = gpu

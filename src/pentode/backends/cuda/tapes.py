@@ -1,4 +1,8 @@
-"""Passes as tapes of calls into the driver and into cuBLAS, on PyTorch's stream and with its handle."""
+"""Passes as tapes of calls into the driver and into cuBLAS, on PyTorch's stream and with its handle.
+
+A graph cannot serve, since the addresses change. Without a tape, the host takes four times as long to queue a training
+step as an H100 takes to run it.
+"""
 
 import ctypes
 import functools
