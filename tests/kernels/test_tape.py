@@ -90,9 +90,20 @@ def test_an_operator_that_a_replay_would_leave_out_raises(name, operator):
         operator(x, scratch, out)
         return [out]
 
-    with pytest.raises(RuntimeError, match=f"uses PyTorch's {name},"):
-        Tape(copy, None, [torch.zeros(4)], failure)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"uses PyTorch's {name},"):
+            Tape(copy, None, [torch.zeros(4)], failure)
     assert active.recording is None
+
+
+def test_a_reshape_that_copies_raises_though_it_was_a_view_at_first():
+    def transposed(_, x):
+        note(out := x.new_empty(x.numel()), x.T.reshape(-1))
+        return [out]
+
+    Tape(transposed, None, [torch.zeros(1, 3)], failure)
+    with pytest.raises(RuntimeError, match="uses PyTorch's reshape,"):
+        Tape(transposed, None, [torch.zeros(2, 3)], failure)
 
 
 def test_a_pass_may_take_views_and_fill_a_cache_with_operators():

@@ -10,6 +10,7 @@ import threading
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pentode.core.errors import DeviceError
+from pentode.core.plan_cache import PlanCache
 from pentode.core.sizes import round_up
 
 Tensors = Sequence[Any]  # each is a tensor or None
@@ -37,7 +39,7 @@ class Address(int):
 class Recording(TorchFunctionMode):
     """While one is active on a thread, the backend launches nothing there, and notes its calls instead.
 
-    It also notes the memory that PyTorch's operators use. As a dispatch mode, it would send formulas the slow way.
+    Under `with`, it notes the memory that PyTorch's operators use. A dispatch mode would send formulas the slow way.
     """
 
     def __init__(self) -> None:
@@ -70,6 +72,8 @@ class _Active(threading.local):
 
 
 active = _Active()
+# Watching for operators makes a recording 1.7 times as slow, so a pass is not watched again at other lengths.
+_watched = PlanCache[bool](512)
 
 
 class Tape:
@@ -82,9 +86,11 @@ class Tape:
         self._device, self._failure = device, failure
         # The real tensors might overlap this time and not the next.
         stand_ins = [None if x is None else torch.empty_like(x) for x in tensors]
+        # Sizes of 1 decide whether a reshape copies.
+        kind = function, settings, *[x is not None and (x.dtype, *[size == 1 for size in x.shape]) for x in tensors]
         active.recording = recording = Recording()
         try:
-            with recording:
+            with nullcontext() if _watched.get(kind) else recording:
                 results = function(settings, *stand_ins)
         finally:
             active.recording = None
@@ -94,6 +100,7 @@ class Tape:
         recording.hold(owned)
         self._sizes = {start: storage.nbytes() for start, storage in recording.storages.items()}
         self._lay_out_calls(recording.calls, self._places(recording, owned))
+        _watched.add(kind, True)
 
     def __call__(self, addresses: list[int]) -> list[Tensor | None]:
         """Given where its tensors now lie."""
