@@ -15,6 +15,7 @@ from pentode.backends.cpu import amx_linear, jit
 from pentode.backends.cpu.amx_linear import FEWEST_ROWS
 from pentode.bench import peaks
 from pentode.formats import INT8, Q4_0, Q8_0, format_name
+from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.ir.plan import Linear, Norm
 from pentode.runtime.load import load_on
 
@@ -50,14 +51,22 @@ def test_a_step_with_a_field_that_they_lack_is_declined(backend):
     assert list(map(amx_linear.accepts, steps)) == [True, False, False]
 
 
-@pytest.mark.parametrize("role", ROLES)
-@pytest.mark.parametrize("stored_as", [Q8_0, Q4_0, BF16], ids=format_name)
+def case_of(*values, is_usual):
+    """Each compiles a kernel, which takes over a second."""
+    name = "-".join(x if isinstance(x, str) else format_name(x) for x in values)
+    return pytest.param(*values, id=name, marks=() if is_usual else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "role"),
+    [case_of(x, role, is_usual=role == "project" or x == BF16) for x in (Q8_0, Q4_0, BF16) for role in ROLES],
+)
 def test_products_are_exact_to_bfloat16(backend, stored_as, role):
     for size in SIZES:
         check(backend, linear_case(size, stored_as, role, BF16), rounding(BF16))
 
 
-@pytest.mark.parametrize("stored_as", [*READ_ONLY, INT8], ids=format_name)
+@pytest.mark.parametrize("stored_as", [case_of(x, is_usual=x in (Q5_K, Q6_K)) for x in (*READ_ONLY, INT8)])
 def test_every_other_format(backend, stored_as):
     check(backend, linear_case((43, 66, 512), stored_as, "residual"), rounding(BF16))
 

@@ -146,7 +146,7 @@ print(type(backend_for(torch.device("cuda", 0))).__name__, [name for name in sys
 
 @pytest.mark.parametrize(
     ("target", "product"),
-    [(isa.AMX, "tdpbf16ps"), (isa.AVX512_VNNI, r"vpdpbusd.*%zmm"), (isa.NEON, r"sdot\s.*\[\d\]")],
+    [(isa.AMX, "tdpbf16ps"), exhaustive(isa.AVX512_VNNI, r"vpdpbusd.*%zmm"), (isa.NEON, r"sdot\s.*\[\d\]")],
     ids=["amx", "avx512", "neon"],
 )
 def test_cpu_kernels(target, product):

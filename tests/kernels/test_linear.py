@@ -27,7 +27,9 @@ def sizes(is_brief):
 
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
-def test_products_are_exact_to_float32(backend, sizes, stored_as, role):
+def test_products_are_exact_to_float32(backend, sizes, stored_as, role, request):
+    if role != "project":
+        request.getfixturevalue("on_one_isa")
     for size in sizes:
         check(backend, linear_case(size, stored_as, role, whole=True), 1e-5)
 
@@ -79,6 +81,7 @@ def test_activations(backend, function):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.usefixtures("on_one_isa")
 def test_random_shapes(backend, seed):
     draw = random.Random(seed)
     stored_as = draw.choice([F32, Q8_0, Q4_0])
