@@ -13,7 +13,7 @@ if "PENTODE_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="pentode-tests-")
     os.environ["PENTODE_CACHE"] = _cache.name
 
-from support.backends import BACKENDS, COMPILED, TWIN, open_backend
+from support.backends import BACKENDS, COMPILED, SECONDARY, TWIN, open_backend
 
 from pentode.backends import cache, select
 from pentode.cli import main
@@ -21,7 +21,23 @@ from pentode.kernels import call
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also compile the GPU kernels in every combination")
+    parser.addoption("--exhaustive", action="store_true", help="also run the wide sweeps and the cross-compilation")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sweep(group): each case, or each group, takes only one secondary backend")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Compiling and interpreting are most of a sweep's time, so its other pairings wait for --exhaustive."""
+    items, seen = (yield), {name: {} for name in SECONDARY}
+    for item in items if isinstance(items, list) else []:
+        if (mark := item.get_closest_marker("sweep")) and (name := item.callspec.params["routed_device"]) in seen:
+            number = seen[name].setdefault(mark.args or item, len(seen[name]))
+            if SECONDARY[number % len(SECONDARY)] != name:
+                item.add_marker(pytest.mark.exhaustive)
+    return items
 
 
 def pytest_runtest_setup(item):

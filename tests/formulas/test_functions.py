@@ -40,6 +40,7 @@ def ulps_off(got, exact):
     return torch.where(is_special, 0, (got - exact).abs() / unit)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ULPS)
 @pytest.mark.parametrize("routed_device", BACKENDS, indirect=True)  # the twin has PyTorch's own
 def test_accuracy(routed_device, name):

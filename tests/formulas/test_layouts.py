@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from support.backends import seed_range
 from support.layouts import scrambled
 from support.marks import needs_gpu
 
@@ -27,7 +28,8 @@ def swap_and_mix(a, b, c, flag):
     return b, a, pm.where(flag, a * c, b), flag ^ (c > 2)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", seed_range(12, usual=6))
 def test_any_strides_and_nothing_written_outside(routed_device, seed):
     draw, dtype = random.Random(seed), DTYPES[seed % len(DTYPES)]
     torch.manual_seed(seed)
@@ -57,6 +59,7 @@ def test_every_length_and_alignment_of_a_flat_tensor(routed_device, dtype):
         assert_same(frame, wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(70000,), (300, 130), (3, 9000), (9000, 3), (5, 40, 37), (4, 3, 2, 70)], ids=str)
 def test_sums_that_span_tiles(routed_device, shape):
     @pentode.kernel
@@ -70,6 +73,7 @@ def test_sums_that_span_tiles(routed_device, shape):
     assert_same(sums(x, w), (y, y.sum(), y.double().mean().float(), (y > 3).sum(), *per_axis))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(1, 5), (9000, 3), (3, 40000)], ids=str)
 def test_integer_sums_and_means_are_exact(routed_device, shape):
     @pentode.kernel

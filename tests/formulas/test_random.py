@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.backends import seed_range
 from support.layouts import scrambled
 from support.rig import assert_close
 
@@ -68,7 +69,7 @@ def derivatives(results, inputs, seed):
     return [*results, *first, *pulled(first)]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seed_range(12, usual=3))
 def test_values_and_two_derivatives(routed_device, seed, request):
     # Each backend has seeds of its own: compiling is most of the time.
     seed += 100 * sum(request.node.callspec.params["routed_device"].encode())

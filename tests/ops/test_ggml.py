@@ -38,6 +38,7 @@ def check_product(a_shape, b_shape, device, offset=0, gap=0):
     assert_close(got.cpu(), exact_product(Q8_1.decode(a), Q4_0.decode(b)).float(), 2e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_random_products_of_blocks(routed_device, seed):
     draw = random.Random(torch.manual_seed(seed).initial_seed())
@@ -50,6 +51,7 @@ def test_random_products_of_blocks(routed_device, seed):
 BATCHES = [((4,), (2,)), ((1,), (3,)), ((2, 4), (2, 2)), ((2, 3), (1, 3)), ((4, 2), (2, 1)), ((1, 2, 1), (2, 1, 2))]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("of_a", "of_b"), BATCHES)
 def test_batches_of_blocks(routed_device, of_a, of_b):
     torch.manual_seed(0)
@@ -80,6 +82,7 @@ def test_t5s_shapes(device, rows, features, depth):
     check_product((rows, depth), (features, depth), device)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", GGML_FORMATS)
 def test_many_blocks_decode_as_each_does_alone(routed_device, name):
     """The golden cases check the values. These are longer than a kernel's share, and oddly placed."""

@@ -71,6 +71,7 @@ def test_pytorchs_machinery(device):
     assert_close(torch.autograd.grad(ops.bmm(x, y).sum(), (x, y)), torch.autograd.grad((x @ y).sum(), (x, y)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("hidden", "columns", "groups", "merges"),
     [(64, 48, 1, 0), (64, 48, 12, 1), (64, 48, 192, 2), (70, 33, 14, 0), (140, 33, 210, 1), (4, 6, 24, 0)],

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import operator
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from support.backends import seed_range
 from support.marks import needs_compiler, needs_gpu
 from support.rig import assert_close, rounding, whole_codes
 
@@ -46,6 +48,7 @@ def check_product(x, weight, precision=F32):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["Q4_0", "q8_0"])
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_packing_loses_only_what_ggml_does(routed_device, name, dtype):
@@ -74,6 +77,7 @@ def test_a_weight_that_rounds_past_its_dtype_is_refused():
         pack(torch.full((1, 32), 65504, dtype=F16), "q8_0")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("groups", "merges"), [(1, 0), (36, 0), (144, 0), (48, 0), (8, 1), (12, 2)])
 def test_grouped_int8_is_packed_without_loss(routed_device, groups, merges):
     matrix = torch.randn(36, 128, device=routed_device)
@@ -86,7 +90,8 @@ def test_grouped_int8_is_packed_without_loss(routed_device, groups, merges):
     )
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.sweep  # in an order that gives each of three backends every format and every dtype
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 3, 8, 6, 7, *seed_range(18, usual=9)[9:]])
 def test_random_products_and_their_gradients(routed_device, seed):
     draw, name, dtype = random.Random(seed), list(PACKED_FORMATS)[seed % 3], [F32, F16, BF16][seed // 3 % 3]
     features, depth = draw.choice([3, 31, 70, 200]), 32 * draw.randint(1, 11)
@@ -95,9 +100,15 @@ def test_random_products_and_their_gradients(routed_device, seed):
     check_product(x, pack(torch.randn(features, depth, device=routed_device), name))
 
 
-@every_format
-@pytest.mark.parametrize("rows", [1, 17, 513])
-@pytest.mark.parametrize(("features", "depth"), [(32128, 384), (384, 1472), (1472, 3968)])
+def t5s_shapes():
+    """The CPU's float64 answers are slow, so it takes a Latin square: every pair of format, rows and matrix."""
+    axes = PACKED_FORMATS, [1, 17, 513], [(32128, 384), (384, 1472), (1472, 3968)]
+    for (i, name), (j, rows), (k, matrix) in itertools.product(*map(enumerate, axes)):
+        yield pytest.param("cpu", name, rows, *matrix, marks=[pytest.mark.exhaustive] if (i + j + k) % 3 else [])
+        yield "cuda", name, rows, *matrix
+
+
+@pytest.mark.parametrize(("device", "name", "rows", "features", "depth"), list(t5s_shapes()), indirect=["device"])
 def test_t5s_shapes(device, name, rows, features, depth):
     x = torch.randn(rows, depth, device=device, dtype=BF16 if device == "cuda" else F32)
     takes_amx = isa.chosen().has_amx and rows >= amx_linear.FEWEST_ROWS

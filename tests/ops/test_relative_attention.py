@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", CASES)
 def test_values_and_gradients(routed_device, case):
     dtype, shape, settings = CASES[case]
@@ -78,7 +79,7 @@ def test_values_and_gradients(routed_device, case):
     compare(got, inputs, **settings)
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_dropout_is_the_same_in_both_passes(routed_device, causal):
     q, k, v, table = inputs = inputs_for(routed_device, F32, 2, 1, 270, 100, 100)
 
@@ -111,7 +112,7 @@ def test_gradients_when_a_log_total_has_no_room_for_the_sum(monkeypatch, twin, e
 
 
 @pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("hider", ["key_mask", "causal"])
+@pytest.mark.parametrize("hider", ["key_mask", pytest.param("causal", marks=pytest.mark.sweep)])
 def test_a_key_that_no_query_sees_may_hold_anything(routed_device, hider, queries):
     inputs = inputs_for(routed_device, F32, 2, 2, queries, 70, 16)
     is_seen = torch.arange(70, device=routed_device).expand(2, -1) < queries + 5

@@ -9,6 +9,7 @@ from support.golden import arguments_of, arrays_of, cases_of
 
 import pentode
 from pentode import ops
+from pentode.ops.operator import COMPOSITES
 
 CASES = cases_of(*ops.__all__)
 
@@ -26,7 +27,12 @@ def test_every_operator_has_cases():
     }
 
 
-@every([case for case in CASES if "outputs" in case])
+def with_marks(case):
+    """A custom operator has a kernel of its own in each backend. The others are formulas, or PyTorch's work."""
+    return pytest.param(case, marks=[pytest.mark.sweep(case["op"])] if case["op"] in COMPOSITES else [])
+
+
+@every([with_marks(case) for case in CASES if "outputs" in case])
 def test_answers(routed_device, case):
     given, wanted = arrays_of(case, routed_device)
     inputs = {name: tensor.clone() for name, tensor in given.items()}

@@ -12,7 +12,15 @@ from pentode.backends.twin import TwinBackend
 # AMX adds only products of many rows to VNNI, and has tests of its own.
 COMPILED = [*(name for name, one in isa.ISAS.items() if not one.has_amx), "cuda"]
 BACKENDS = [*COMPILED, "triton"]
+# All that run here but the best instruction set and a real GPU. They share out the cases of a test marked `sweep`.
+SECONDARY = [one.name for one in isa.runnable() if not one.has_amx][1:] + ["triton"] * (not torch.cuda.is_available())
 TWIN = TwinBackend(torch.device("cpu"))
+
+
+def seed_range(count, usual):
+    """Those past the usual ones wait for --exhaustive, unless there is a GPU to test."""
+    marks = [] if torch.cuda.is_available() else [pytest.mark.exhaustive]
+    return [*range(usual), *(pytest.param(seed, marks=marks) for seed in range(usual, count))]
 
 
 def open_backend(name):
