@@ -18,6 +18,10 @@ from pentode.ir.plan import Embed, Linear
 
 def main(card):
     backend = backends[torch.device("cpu")] = offline_backend(card)
+    for kernels in formula_kernels().values():  # first, so that a run of first variants compiles every function
+        for kernel in kernels:
+            backend.launcher(kernel)
+
     table, mask = torch.ones(32, 2, requires_grad=True), torch.ones(1, 99, dtype=torch.bool)
     for dtype, size, bias, settings in [
         (torch.bfloat16, 128, table, {"key_mask": mask, "dropout_p": 0.1}),
@@ -44,9 +48,6 @@ def main(card):
     rows, ids = torch.ones(99, 256, dtype=torch.bfloat16), torch.ones(99, dtype=torch.int32)
     backend.compile([Embed(q6_k, ids, rows), Embed(float8, ids, rows), Linear(rows, q5_k, torch.ones(99, 99))])
 
-    for kernels in formula_kernels().values():
-        for kernel in kernels:
-            backend.launcher(kernel)
     print(json.dumps({"kernels": list(backend.kernels.values())}))
 
 
