@@ -88,9 +88,10 @@ def test_alone_and_over_a_file_only_when_asked(arguments, finetune, refusal, run
 )
 def test_under_torchrun(arguments, run, device, processes, torchrun):
     command = [sys.executable, *torchrun, *LOOPBACK, f"--nproc-per-node={processes}", SCRIPT, *arguments]
+    command.append(f"--steps={120 // processes}")
     done = subprocess.run(command, env=environment(device), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert re.search(rf"'epoch': '?{60 * processes}\b", done.stdout)  # so they shared the rows
+    assert re.search(r"'epoch': '?60\b", done.stdout)  # so they shared the rows
     assert done.stdout.count("Wrote out.gguf") == 1
     assert_taught(run)
 
