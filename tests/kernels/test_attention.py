@@ -43,11 +43,13 @@ def test_cross_attention(backend):
 
 
 @pytest.mark.parametrize("head_size", [4, 24, 64, 128])
+@pytest.mark.usefixtures("on_one_isa")
 def test_head_sizes(backend, head_size):
     check(backend, attend_case([70, 9], head_size=head_size))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=format_name)
+@pytest.mark.usefixtures("on_one_isa")
 def test_half_precision(backend, dtype):
     check(backend, attend_case([150, 9], head_size=64, dtype=dtype), dtype)
 

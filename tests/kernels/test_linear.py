@@ -37,9 +37,11 @@ def test_products_are_exact_to_float32(backend, sizes, stored_as, role, request)
 @pytest.mark.parametrize("fine_input", [False, True], ids=["rounded", "fine"])
 @pytest.mark.parametrize("stored_as", READ_ONLY, ids=format_name)
 @pytest.mark.usefixtures("on_one_isa")
-def test_products_in_the_formats_that_are_only_read(backend, is_brief, stored_as, fine_input):
+def test_products_in_the_formats_that_are_only_read(backend, is_brief, is_exhaustive, stored_as, fine_input):
     if is_brief and fine_input:
         pytest.skip("Triton's kernels never round the input, so this repeats the other case")
+    if fine_input and backend.device.type == "cpu" and stored_as not in (Q5_K, Q6_K) and not is_exhaustive:
+        pytest.skip("needs a GPU or --exhaustive")
     shapes = [(1, 10, 3), (7, 34, 1)] if is_brief else [(1, 70, 3), (7, 34, 1), (19, 34, 2)]
     for rows, n, superblocks in shapes:
         size = rows, n, superblocks * stored_as.values
