@@ -215,14 +215,16 @@ def test_a_child_forked_in_mid_request_answers(cpu_model):
     assert request.cancel()
 
 
-def test_python_exits_in_mid_request():
+@pytest.mark.parametrize("ending", ["", "del model, requests"], ids=["with a model", "having just dropped it"])
+def test_python_exits_in_mid_request(ending):
     script = f"""
 import os, sys, pentode
 model = pentode.load(sys.argv[1], device="cpu")
 requests = [model.submit([5, 2], **{ENDLESS}) for _ in range(50)]
 model.submit([5, 2], max_new_tokens=2).result()
 if child := os.fork():
-    sys.exit(os.waitpid(child, 0)[1] or requests[0].done())
+    assert not (os.waitpid(child, 0)[1] or requests[0].done())
+    {ending}
 """
     done = subprocess.run(
         [sys.executable, "-W", "ignore", "-c", script, TINY], capture_output=True, text=True, timeout=120

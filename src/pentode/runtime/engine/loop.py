@@ -79,6 +79,7 @@ class EngineLoop:
                 thread = threading.Thread(target=self._run_in_background, name="pentode-engine", daemon=True)
                 thread.start()
                 self._thread = thread
+                _threads.add(thread)
             if self._wakeups.empty():
                 self._wakeups.put(None)
 
@@ -149,15 +150,16 @@ def _chosen_threads() -> int:
 
 
 _loops: weakref.WeakSet[EngineLoop] = weakref.WeakSet()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # one may outlive its loop, as it frees it
 
 
 @atexit.register
 def _stop_all() -> None:
-    """A daemon thread that is still inside a kernel when Python exits would crash it."""
+    """A daemon thread that is still in PyTorch's or a kernel's code when Python exits would crash it."""
     for loop in list(_loops):
-        if thread := loop._thread:
-            loop.stop()
-            thread.join()
+        loop.stop()
+    for thread in list(_threads):
+        thread.join()
 
 
 def _forget_parents_work() -> None:

@@ -1,7 +1,7 @@
 """Passes over whole sequences, packed end to end: to encode them, to fill the KV cache, or to score their targets."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pentode.backends.base import Backend, Program
 from pentode.core.sizes import next_power_of_two, round_up
-from pentode.ir.plan import Plan, Spans
+from pentode.ir.plan import Spans
 from pentode.runtime.engine.request import Encode, Score, Source, not_a_number
 from pentode.runtime.network import Network, Tokens
 
@@ -49,18 +49,17 @@ class PackedInput:
         """Each source's visible tokens are to take the rows of the KV cache from its start on."""
         packed = np.zeros(len(self._buffer), np.int32)
         (ids, cache_rows, key_mask), spans = packed[: 3 * self._stride].reshape(3, -1), packed[3 * self._stride :]
-        lengths = np.array([len(source.ids) for source in sources])
-        total, visible = int(lengths.sum()), slice(int(lengths.sum()))
+        lengths = [len(source.ids) for source in sources]
+        firsts, total = [0, *accumulate(lengths[:-1])], sum(lengths)
         ids[:total] = np.fromiter(chain.from_iterable(source.ids for source in sources), np.int32, total)
-        spans[: 2 * len(sources)] = np.stack([lengths.cumsum() - lengths, lengths], 1).ravel()
+        spans[0 : 2 * len(sources) : 2], spans[1 : 2 * len(sources) : 2] = firsts, lengths
         if self._shape.is_masked:
-            flags = np.concatenate([source.visible or [True] * len(source.ids) for source in sources])
-            key_mask[:total] = np.where(flags, 0, _HIDDEN)
-            lengths, visible = np.array([source.visible_length for source in sources]), np.flatnonzero(flags)  # type: ignore[assignment]
-        cache_rows[:] = -1
+            key_mask[:total] = np.where(np.concatenate([x.visible or [True] * len(x.ids) for x in sources]), 0, _HIDDEN)
         if cache_starts:
-            shifts = np.array(cache_starts) - (lengths.cumsum() - lengths)
-            cache_rows[visible] = np.arange(lengths.sum()) + shifts.repeat(lengths)
+            counts = np.array([source.visible_length for source in sources])
+            shifts = np.array(cache_starts) - (counts.cumsum() - counts)
+            cache_rows[:] = -1
+            cache_rows[:total][key_mask[:total] == 0] = np.arange(counts.sum()) + shifts.repeat(counts)
         self._buffer.copy_(self._backend.copy_to_device(packed))
 
 
@@ -78,7 +77,7 @@ class _Pass:
     """The encoder for sources of one shape, and what has so far been compiled to follow it."""
 
     def __init__(self, network: Network, shape: Shape) -> None:
-        self.network, self.input = network, PackedInput(network.backend, shape)
+        self.input = PackedInput(network.backend, shape)
         self.encoder = network.encoder(self.input.tokens)
         self.run_encoder = network.backend.compile(self.encoder.plan)
         self.nbytes = shape.rows * network.activation_bytes
@@ -97,7 +96,9 @@ class Passes:
     def prefill(self, sources: Sequence[Source], cache_starts: Sequence[int], kv_cache: Tensor) -> None:
         own = self._encoded(sources, cache_starts)
         if own.store_kv is None:
-            own.store_kv = self._compile(self._network.store_cross_kv(own.encoder, own.input.cache_rows, kv_cache))
+            own.store_kv = self._backend.compile(
+                self._network.store_cross_kv(own.encoder, own.input.cache_rows, kv_cache)
+            )
         own.store_kv()
 
     def forget_kv_cache(self) -> None:
@@ -108,29 +109,31 @@ class Passes:
         own = self._encoded([item.source for item in items])
         if own.output is None:
             out = self._backend.empty(*own.encoder.states.shape, dtype=items[0].out.dtype)
-            own.output = out, self._compile(self._network.encoder_output(own.encoder, out))
+            own.output = out, self._backend.compile(self._network.encoder_output(own.encoder, out))
         (out, program), lengths = own.output, [len(item.out) for item in items]
         program()
-        wait = self._nan_flags(out[: sum(lengths)].sum(1, dtype=torch.float32), lengths)
-        for item, rows in zip(items, out[: sum(lengths)].split(lengths), strict=True):
+        out = out[: sum(lengths)]
+        for item, rows in zip(items, out.split(lengths), strict=True):
             item.out.copy_(rows)
-        self._backend.copy_to_host(out[:1, :1])()  # the caller may be on another stream
-        return [not_a_number() if is_nan else None for is_nan in wait()]
+        return [
+            not_a_number() if is_nan else None for is_nan in self._nan_flags(out.sum(1, dtype=torch.float32), lengths)
+        ]
 
     def score(self, items: Sequence[Score]) -> list[Tensor | Exception]:
         network, own = self._network, self._encoded([item.source for item in items])
         targets, lengths = [shifted_right(network, item.target) for item in items], [len(x.target) for x in items]
-        if not own.decoder or own.decoder[0] != (shape := Shape.holding(self._backend, targets)):
-            own.decoder, shape = None, Shape.holding(self._backend, targets)
+        shape = Shape.holding(self._backend, targets)
+        if not own.decoder or own.decoder[0] != shape:
+            own.decoder = None  # first, so that its buffers are not held beside the new
             target = PackedInput(self._backend, shape)
             decoder = network.decoder(target.tokens, own.input.tokens, own.encoder)
-            own.decoder = shape, target, decoder.states, self._compile(decoder.plan)
+            own.decoder = shape, target, decoder.states, self._backend.compile(decoder.plan)
             own.nbytes = (len(own.encoder.states) + shape.rows) * network.activation_bytes
         _, target, states, run_decoder = own.decoder
         target.fill(targets)
         run_decoder()
         logits = self._backend.result((sum(lengths), network.config.vocabulary), torch.float32)
-        self._compile(network.head(states[: len(logits)], logits))()
+        self._backend.compile(network.head(states[: len(logits)], logits))()
 
         ids = self._backend.copy_to_device(np.fromiter(chain.from_iterable(item.target for item in items), np.int64))
         needs_softmax = not all(item.wants_logits for item in items)
@@ -140,7 +143,7 @@ class Passes:
         results = [
             (logits if len(items) == 1 else whole.clone()) if item.wants_logits else one for item, whole, one in parts
         ]
-        flags = self._nan_flags(chosen, lengths)()
+        flags = self._nan_flags(chosen, lengths)
         return [not_a_number() if is_nan else result for result, is_nan in zip(results, flags, strict=True)]
 
     def trim(self, spared: int = 0) -> None:
@@ -160,10 +163,8 @@ class Passes:
         own.run_encoder()
         return own
 
-    def _compile(self, plan: Plan) -> Program:
-        return self._backend.compile(plan)
-
-    def _nan_flags(self, by_row: Tensor, lengths: list[int]) -> Callable[[], list[bool]]:
-        """For each sequence. Calling it waits for all the work queued so far."""
-        wait = self._backend.copy_to_host(by_row)
-        return lambda: np.logical_or.reduceat(np.isnan(wait().numpy()), np.cumsum([0, *lengths[:-1]])).tolist()
+    def _nan_flags(self, by_row: Tensor, lengths: list[int]) -> list[bool]:
+        """For each sequence. It waits for all the work queued so far, since the caller may be on another stream."""
+        starts, wait = [0, *accumulate(lengths[:-1])], self._backend.copy_to_host(by_row)
+        flags: list[bool] = np.logical_or.reduceat(np.isnan(wait().numpy()), starts).tolist()
+        return flags
