@@ -34,6 +34,9 @@ class _Offline:
     def empty(self, *shape, dtype=torch.float32):
         return torch.zeros(shape, dtype=dtype)
 
+    def result(self, shape, dtype):
+        return torch.zeros(shape, dtype=dtype)  # no kernel fills it, and a stray NaN would fail the request
+
     def bind(self, launches):
         self.relauncher(launches)
         return lambda: None
