@@ -19,8 +19,8 @@ from gpu import random_flan_t5, report
 from workloads import MODEL, print_table, time_in_turns, workload
 
 import pentode
-from pentode.runtime.engine.batch import Search
-from pentode.runtime.engine.options import Options
+from pentode.ir.slots import SamplingParams
+from pentode.runtime.engine.request import Generate, Source
 from pentode.runtime.quantize import prompts
 
 MOST_TOKENS = 128
@@ -96,9 +96,9 @@ class EndAfter(transformers.StoppingCriteria):
 def with_lengths(model, sources, lengths):
     """Have Pentode write so many tokens for each source, and return the lengths of its answers."""
     # `generate` has one limit for all rows, so this goes in just below it.
-    searches = [Search(index, length, length, (0,)) for index, length in enumerate(lengths)]
-    rules = Options().rules(model._network.config)
-    return [len(found[0].ids) for found in model._generator.search(sources, searches, rules)]
+    params = {length: SamplingParams(min_new_tokens=length, max_new_tokens=length) for length in set(lengths)}
+    items = [Generate(Source(ids), params[length]) for ids, length in zip(sources, lengths, strict=True)]
+    return [len(answer.ids) for (answer,) in model._frontend.run(items)]
 
 
 def transformers_runner(model, sources, lengths):

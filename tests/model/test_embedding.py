@@ -145,6 +145,12 @@ def test_the_command(base, tmp_path, run, flags):
     assert_close(torch.from_numpy(np.load(tmp_path / "vectors.npy")), theirs(folder), 2e-5)
 
 
+def test_texts_as_arguments_get_the_models_own_vectors(base, tmp_path, run):
+    folder = saved(base, tmp_path / "model", **FORMS["as sentence-t5"]())
+    assert run("encode", folder, *TEXTS, "--output", tmp_path / "vectors.npy", "--device", "cpu")[0] == 0
+    assert_close(torch.from_numpy(np.load(tmp_path / "vectors.npy")), theirs(folder), 2e-5)
+
+
 @pytest.mark.hub
 def test_sentence_t5():
     name, texts = "sentence-transformers/sentence-t5-base", ["A valve glows.\n", " Zwei  Häuser", "and so on, " * 90]

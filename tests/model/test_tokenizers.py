@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import random
 import shutil
+from itertools import pairwise
 
 import pytest
 import sentencepiece
@@ -316,13 +317,11 @@ def test_streamed_pieces_join_to_the_whole_text(tmp_path, kind, cleans_up):
     ours, chained = open_tokenizer(tmp_path), [id_of(piece) for piece in f"s{SPACE}n{SPACE}'{SPACE}t"]
     for skip in (True, False):
         for ids in [chained, *random_ids([*map(id_of, pieces), 999], 500)]:
-            streamed = list(ours.decode_stream((ids[:end] for end in range(len(ids) + 1)), skip))
-            assert "".join(streamed) == ours.decode(ids, skip)
-            assert all(streamed)
+            texts = [*(ours.decode_partial(ids[:end], skip) for end in range(len(ids) + 1)), ours.decode(ids, skip)]
+            assert all(later.startswith(text) for text, later in pairwise(texts))
     ids = [id_of(piece) for piece in ("s", SPACE, "e", "t")]
-    assert "".join(ours.decode_stream([ids[:1], ids[:3], ids])) == "s et"
-    assert len(list(ours.decode_stream([ids[:1], ids[:3], ids]))) == 3
-    assert list(ours.decode_stream([])) == []
+    assert len({ours.decode_partial(ids[:end]) for end in (0, 1, 3)} | {ours.decode(ids)}) == 4
+    assert ours.decode(ids) == "s et"
 
 
 @pytest.mark.parametrize("is_converted", [True, False])

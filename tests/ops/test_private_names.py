@@ -11,16 +11,6 @@ import pentode
 
 SOURCE = Path(pentode.__file__).parent
 HOME = "core/torch_private.py"
-EXCEPTIONS = {
-    "backends/cpu/isa.py",
-    "backends/cpu/pools.py",
-    "backends/cpu/quota.py",
-    "backends/cuda/driver.py",
-    "backends/cuda/tapes.py",
-    "bench/checks.py",
-    "jobs/team.py",
-    "runtime/in_memory.py",
-}
 # Those of its objects, which no import shows. Dir cannot list the last few, which only some objects have.
 MEMBERS = {name for name in (*dir(torch.Tensor), *vars(torch.nn.Module())) if re.match("_[a-z]", name)} | {
     "_checkpoint_wrapped_module",
@@ -50,7 +40,7 @@ def private_names(source):
 
 def test_no_other_module_uses_one():
     found = {path.relative_to(SOURCE).as_posix(): private_names(path.read_text()) for path in SOURCE.rglob("*.py")}
-    assert {name: names for name, names in found.items() if names and name not in {HOME, *EXCEPTIONS}} == {}
+    assert {name: names for name, names in found.items() if names and name != HOME} == {}
 
 
 @pytest.mark.parametrize(

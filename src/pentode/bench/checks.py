@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pentode.bench.case import Case, Inputs
+from pentode.core.torch_private import tree_leaves, tree_map_only
 
 _MOST_TOLERANCE = 0.05  # however badly PyTorch does
 

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-import pentode
 from pentode.cli import job
 from pentode.cli.options import Adapter, Device, Dtype, ModelName, Quant, Revision, Texts, TokenizerName, load_arguments
 from pentode.core.errors import ArgumentError
@@ -41,7 +40,10 @@ def encode(
         bool | None, job.flag(help="Scale each vector to length 1.", show_default="the model's")
     ] = None,
 ) -> None:
-    """Write the encoder's output for each text, padded with zeros, or one pooled vector for each row of a file."""
+    """Write the encoder's output for each text, padded with zeros, or one pooled vector for each row of a file.
+
+    A sentence-transformers model always gives its own vectors.
+    """
     given = dict(locals())
     if not texts or pooling or normalize is not None:
         from pentode.jobs.tasks import Encode  # PyTorch loads here, and not for --help
@@ -59,8 +61,13 @@ def encode(
     import safetensors.torch
     import torch
 
-    loaded = pentode.load(model, **load_arguments(given))
-    embeddings = loaded.encode(texts).cpu()
+    from pentode.jobs.loading import Loading
+    from pentode.runtime.model import Model
+
+    loading = Loading(model, **load_arguments(given))
+    opened = loading.open()
+    loaded = Model(*loading.parts(opened))
+    embeddings = (loaded.embed(texts) if opened.assets.sentence_modules else loaded.encode(texts)).cpu()
     with whole_file(output) as file:
         if suffix == ".npy":
             np.save(file, (embeddings.float() if embeddings.dtype == torch.bfloat16 else embeddings).numpy())

@@ -19,6 +19,22 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Libraries and devices
+
+EXTENSION_FILE = torch._C.__file__  # a search from it finds the OpenMP and the MKL that PyTorch is linked with
+enable_amx = torch.cpu._init_amx
+device_guard = torch.cuda._DeviceGuard
+
+
+def current_raw_stream(index: int | None) -> int:
+    """A CUDA device's, which is 0 for its default one. A build for CPUs lacks the function."""
+    return int(torch._C._cuda_getCurrentRawStream(index))  # type: ignore[arg-type]
+
+
+def current_blas_handle() -> int:
+    return int(torch._C._cuda_getCurrentBlasHandle())
+
+
 # The dispatcher and tensor subclasses
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -89,6 +105,7 @@ def dynamo_error() -> type[Exception]:
 # Modules
 
 COMPILED_MODULE = "_orig_mod"  # where torch.compile keeps the module that it wraps
+CHECKPOINTED_MODULE = "_checkpoint_wrapped_module"  # and checkpoint_wrapper
 
 save_own_state: Callable[..., None] = Module._save_to_state_dict
 

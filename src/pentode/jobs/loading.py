@@ -17,6 +17,7 @@ from pentode.core.errors import PentodeError
 from pentode.core.facts import dtype_name
 from pentode.formats import FORMATS, WritableFormat, named_format
 from pentode.runtime.files import peft_adapter
+from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.locate import FILE_SUFFIXES, hub_name
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.source import Folder
@@ -24,6 +25,7 @@ from pentode.runtime.files.stored import Float8, Merged, Stored, data_of
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.load import network_of, resolve_dtype
 from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.models.t5.network import T5
 from pentode.runtime.opening import Opened, open_checkpoint
 
 
@@ -51,8 +53,12 @@ class Loading:
         )
 
     def load(self, opened: Opened) -> Frontend:
+        return Frontend(*self.parts(opened))
+
+    def parts(self, opened: Opened) -> tuple[T5, Assets, torch.dtype]:
+        """Of a Frontend, or of a Model."""
         device, quant, dtype = self._placement()
-        return Frontend(network_of(opened.checkpoint, backend_for(device), quant, dtype), opened.assets, dtype)
+        return network_of(opened.checkpoint, backend_for(device), quant, dtype), opened.assets, dtype
 
     def identity(self, opened: Opened) -> dict[str, Any]:
         """What decides its answers, wherever its files lie."""

@@ -24,7 +24,7 @@ from pentode.kernels.lowered import Lowered
 
 Arguments = Sequence[Any]  # one for each parameter, in order
 
-_kernels: weakref.WeakValueDictionary[int, "Kernel"] = weakref.WeakValueDictionary()
+_kernels: weakref.WeakValueDictionary[str, "Kernel"] = weakref.WeakValueDictionary()
 
 
 class _Planned(NamedTuple):
@@ -40,7 +40,7 @@ class Kernel:
         if not inspect.isfunction(function):
             raise ArgumentTypeError(f"kernel takes a function written with def or lambda, not {function!r}")
         self._function, self._inplace = function, (inplace,) if isinstance(inplace, str) else tuple(inplace)
-        self._title, self._id = function.__name__, id(self)
+        self._title, self._id = function.__name__, hex(id(self))  # torch.compile could make an int symbolic
         parameters = inspect.signature(function).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             raise ArgumentTypeError(f"{self._title}: a kernel's parameters need names, so it cannot take **keywords")
@@ -178,7 +178,7 @@ def forwarder(function: Any, target: Callable[[tuple[Any, ...]], Any]) -> Any:
 
 
 @constant_when_compiled
-def _traced_text(kernel_id: int, types: tuple[object, ...]) -> tuple[str, bool]:
+def _traced_text(kernel_id: str, types: tuple[object, ...]) -> tuple[str, bool]:
     formula, returns_tuple = _kernels[kernel_id]._trace(types)
     return formula.text, returns_tuple
 

@@ -106,7 +106,7 @@ class Request:
             ids = final.ids if final else queued.streamed
             # The same pieces however far ahead the engine is. Each decodes all before it, so late ones are longer.
             while (end := read + 1 + read // 256) <= len(ids) and not queued.future.cancelled():
-                if piece := tokenizer._decode_partial(ids[: (read := end)], self._skips)[shown:]:
+                if piece := tokenizer.decode_partial(ids[: (read := end)], self._skips)[shown:]:
                     shown += len(piece)
                     yield piece
             if final is None:

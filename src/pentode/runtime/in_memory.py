@@ -10,6 +10,7 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 from pentode.core.errors import ArgumentTypeError, ModelError, ModelNotFoundError
+from pentode.core.torch_private import CHECKPOINTED_MODULE, COMPILED_MODULE, submodules
 from pentode.formats import GGML_FORMATS
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.locate import locate
@@ -20,7 +21,7 @@ from pentode.runtime.generation_config import settings_in
 from pentode.runtime.models.t5.checkpoint import Checkpoint
 from pentode.runtime.models.t5.config import parse_config
 
-WRAPPED = "_orig_mod", "_checkpoint_wrapped_module"  # where torch.compile and checkpoint_wrapper keep a module
+WRAPPED = COMPILED_MODULE, CHECKPOINTED_MODULE
 
 
 def open_in_memory(model: Any, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Assets]:
@@ -38,8 +39,10 @@ def open_in_memory(model: Any, tokenizer: Tokenizer | None) -> tuple[Checkpoint,
 
 
 def unwrapped(model: Any) -> Any:
-    while isinstance(model, DataParallel | DistributedDataParallel) or "_orig_mod" in getattr(model, "_modules", ()):
-        model = model._modules.get("_orig_mod", model._modules.get("module"))
+    if isinstance(model, DataParallel | DistributedDataParallel):
+        return unwrapped(model.module)
+    if isinstance(model, Module) and COMPILED_MODULE in submodules(model):
+        return unwrapped(submodules(model)[COMPILED_MODULE])
     if not (isinstance(model, Module) and hasattr(getattr(model, "config", None), "to_dict")):
         raise ArgumentTypeError(f"the model must be a T5, mT5 or UMT5 of transformers, not {type(model).__name__}")
     return model
@@ -128,7 +131,7 @@ def _on_host(weight: Any) -> Stored:
 
 def _chosen_copy(wrapper: Any, path: str) -> Module:
     """Of PEFT's modules_to_save."""
-    if "modules_to_save" not in wrapper._modules:
+    if "modules_to_save" not in submodules(wrapper):
         raise ModelError(
             f"{path[:-1]} is in PEFT's {type(wrapper).__name__}, which Pentode cannot merge: {MERGE_IN_PEFT}"
         )

@@ -7,6 +7,7 @@ from functools import cache
 import torch
 from llvmlite import binding as llvm
 
+from pentode.core import torch_private
 from pentode.core.errors import DeviceError
 
 
@@ -48,7 +49,7 @@ def runnable() -> list[Isa]:
     host = _host_features()
     present = [isa for isa in ISAS.values() if all(host.get(feature) for feature in isa.features)]
     # Linux lends the matrix units only to a process that asks, and it may refuse.
-    return [isa for isa in present if not isa.has_amx or torch.cpu._init_amx()]
+    return [isa for isa in present if not isa.has_amx or torch_private.enable_amx()]
 
 
 def _host_features() -> dict[str, bool]:

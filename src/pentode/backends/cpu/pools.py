@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from pentode.core import torch_private
+
 Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # calls through it release the GIL
 
 
@@ -59,7 +61,7 @@ class OpenMp:
 @cache
 def _openmp() -> OpenMp | None:
     try:
-        return OpenMp(ctypes.CDLL(torch._C.__file__))  # found among the libraries that PyTorch links
+        return OpenMp(ctypes.CDLL(torch_private.EXTENSION_FILE))
     except (AttributeError, OSError):
         return None
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from pentode.core import torch_private
+
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -57,4 +59,4 @@ def _is_chosen(count: int) -> bool:
 @cache
 def _mkl_exchange() -> "ctypes._NamedFuncPointer | None":
     """Sets the calling thread's count, and returns the one before."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None)
+    return getattr(ctypes.CDLL(torch_private.EXTENSION_FILE), "MKL_Set_Num_Threads_Local", None)

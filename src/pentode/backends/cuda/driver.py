@@ -21,6 +21,7 @@ from pentode.backends.cuda.tapes import record_launch
 from pentode.backends.tape import Address, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
 from pentode.backends.triton.launch import Launch, Tiled
+from pentode.core import torch_private
 
 _ADDRESS, _INTEGER, _FLOAT = ctypes.c_uint64, ctypes.c_int64, ctypes.c_float  # a 32-bit integer is the low half
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
@@ -83,7 +84,7 @@ class Gpu:
 
     def stream(self) -> int:
         """PyTorch's current one."""
-        return int(torch._C._cuda_getCurrentRawStream(self.device.index))
+        return torch_private.current_raw_stream(self.device.index)
 
     def upload(self, words: np.ndarray) -> Tensor:
         """Queue a copy, without waiting for the stream. It may be captured in a user's CUDA graph."""

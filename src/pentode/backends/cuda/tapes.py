@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.tape import Address, Pass, Recording, Tape, Tensors
+from pentode.core import torch_private
 from pentode.core.errors import ArgumentError
 
 _MOST_TAPES = 2048
@@ -42,12 +43,12 @@ def replay(gpu: Any, function: Pass, settings: Hashable, tensors: Tensors) -> Te
         return replay(gpu, function, settings, [x if _is_aligned(x) else x.clone() for x in tensors])
     key = function, settings, *[x is not None and (x.shape, x.dtype, x.device) for x in tensors]
     queue = _queues[gpu.device]
-    with queue.lock, gpu, torch.cuda._DeviceGuard(gpu.device.index):
+    with queue.lock, gpu, torch_private.device_guard(gpu.device.index):
         if (tape := queue.tapes.get(key)) is None:
             if len(queue.tapes) >= _MOST_TAPES:
                 queue.tapes.clear()
             tape = queue.tapes[key] = Tape(function, settings, tensors, _failure)
-        queue.stream.value, queue.handle.value = gpu.stream(), torch._C._cuda_getCurrentBlasHandle()
+        queue.stream.value, queue.handle.value = gpu.stream(), torch_private.current_blas_handle()
         # PyTorch has just set the mode, to say whether TF32 is allowed, and sets it again for its own next call.
         _cublas().cublasGetMathMode(queue.handle, ctypes.byref(mode := ctypes.c_int()))
         _cublas().cublasSetMathMode(queue.handle, mode.value | _NO_ROUNDED_PARTIAL_SUMS)

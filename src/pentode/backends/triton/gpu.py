@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.triton.backend import TritonBackend
 from pentode.backends.triton.decode_attention import decode_attention_launches
 from pentode.backends.triton.launch import Launch, Scratch
+from pentode.core import torch_private
 from pentode.ir.plan import DecodeAttention, Linear, Plan
 
 
@@ -49,10 +50,13 @@ class GpuBackend(TritonBackend):
         return int(torch.cuda.get_device_properties(self.device).total_memory) // 4
 
     def on_engine_stream(self) -> AbstractContextManager[object]:
+        if self._is_on_default_stream():
+            return nullcontext()
         return torch.cuda.stream(torch.cuda.default_stream(self.device))
 
     def hand_over(self, tensor: Tensor) -> Tensor:
-        tensor.record_stream(torch.cuda.current_stream(self.device))  # or freeing it would not wait for that stream
+        if not self._is_on_default_stream():
+            tensor.record_stream(torch.cuda.current_stream(self.device))  # or freeing it would not wait for that stream
         return tensor
 
     def copy_to_device(self, values: np.ndarray) -> Tensor:
@@ -68,6 +72,9 @@ class GpuBackend(TritonBackend):
             return copy
 
         return wait
+
+    def _is_on_default_stream(self) -> bool:
+        return torch_private.current_raw_stream(self.device.index) == 0
 
     def _load_every_route(self, step: Linear) -> None:
         """Compile for other numbers of rows too, so that no later length or batch size has to wait."""

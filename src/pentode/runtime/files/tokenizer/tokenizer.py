@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -60,16 +60,16 @@ class Tokenizer:
             texts = backend.decode(sequences, skip_special_tokens)
         return list(map(_cleaned_up, texts)) if settings.clean_up_tokenization_spaces else texts
 
-    def decode_stream(self, growing: Iterable[list[int]], skip_special_tokens: bool = True) -> Iterator[str]:
-        """Pieces that join to the text of the last list. Each list continues the one before."""
-        ids: list[int] = []
-        shown = 0
-        for ids in growing:
-            if piece := self._decode_partial(ids, skip_special_tokens)[shown:]:
-                yield piece
-                shown += len(piece)
-        if piece := self.decode(ids, skip_special_tokens)[shown:]:
-            yield piece
+    def decode_partial(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        """The start of `decode`'s text that no later token can change."""
+        backend, settings = self._parts
+        with blaming(self._where):
+            text = backend.decode_partial(ids, skip_special_tokens)
+        if not settings.clean_up_tokenization_spaces:
+            return text
+        # A space waits until what follows it shows whether it stays.
+        undecided = text.find(" ", len(text.rstrip(_UNFINISHED)))
+        return _cleaned_up(text if undecided < 0 else text[:undecided])
 
     def unknown_share(self, text: str, ids: Sequence[int]) -> float:
         """How much of a text, which gave these ids, became the unknown token: from 0 to 1.
@@ -94,16 +94,6 @@ class Tokenizer:
         """For a model whose embedding has so many rows."""
         with blaming(self._where):
             return own_keys(self._parts) | ggml_keys(self._parts, rows)
-
-    def _decode_partial(self, ids: list[int], skip_special_tokens: bool) -> str:
-        backend, settings = self._parts
-        with blaming(self._where):
-            text = backend.decode_partial(ids, skip_special_tokens)
-        if not settings.clean_up_tokenization_spaces:
-            return text
-        # A space waits until what follows it shows whether it stays.
-        undecided = text.find(" ", len(text.rstrip(_UNFINISHED)))
-        return _cleaned_up(text if undecided < 0 else text[:undecided])
 
 
 def _cleaned_up(text: str) -> str:
