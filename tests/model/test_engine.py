@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -312,6 +313,20 @@ def test_only_a_request_that_cannot_fit_alone_fails(model, limit, monkeypatch):
     for request, own in zip(requests, wanted, strict=True):
         steps_until(engine, request, most=30)
         assert_same(model, request.future.result(0)[0], own)
+
+
+def test_sequences_that_outlast_a_shortage_of_memory_still_end(model, limit, monkeypatch):
+    clock, step = itertools.count(step=10), Batch.step
+
+    def step_in_little_memory(self, kv_cache):
+        if len(self.running) > 1:
+            raise torch.OutOfMemoryError("no room")
+        step(self, kv_cache)
+
+    monkeypatch.setattr(Batch, "step", step_in_little_memory)
+    monkeypatch.setattr("pentode.runtime.engine.engine.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    engine = limit(steps_per_copy=1)
+    steps_until(engine, added(engine, items_of(model, [[3], [4]], min_new_tokens=30, max_new_tokens=30)), most=300)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import multiprocessing
 import subprocess
 import sys
@@ -17,7 +18,9 @@ from support.marks import needs_gpu
 
 import pentode
 from pentode.backends import cpu
+from pentode.backends.cpu import team
 from pentode.runtime.engine.batch import Batch
+from pentode.runtime.engine.engine import Engine
 
 SHORT = {"min_new_tokens": 12, "max_new_tokens": 12}
 ENDLESS = {"min_new_tokens": 16384, "max_new_tokens": 16384}
@@ -147,21 +150,72 @@ def test_a_caller_that_leaves_cancels_its_request(model, monkeypatch, how):
     assert len(steps) - before <= 2
 
 
-def test_ctrl_c_in_mid_step_costs_only_the_callers_own_request(model, monkeypatch):
-    (wanted,), step, others = model.generate("w7", **SHORT), Batch.step, []
+def test_the_main_thread_hands_over_when_another_request_arrives(model, monkeypatch):
+    """So Ctrl-C never interrupts a step of another caller's."""
+    (wanted,), step, others, on_main = model.generate("w7", **SHORT), Batch.step, [], []
 
-    def interrupted(self, cache):
+    def joined(self, cache):
         step(self, cache)
         if threading.current_thread() is threading.main_thread():
-            if len(self.running) > 1:
-                raise KeyboardInterrupt
+            on_main.append(len(self.running))
             others.append(model.submit("w7", **SHORT))
 
-    monkeypatch.setattr(Batch, "step", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        model.generate("w9", **ENDLESS)
-    assert "".join(others[0]) == wanted.text
-    eventually(lambda: is_idle(model))
+    monkeypatch.setattr(Batch, "step", joined)
+    assert ids_of(model.generate("w7", **SHORT)) == [wanted.ids]
+    assert (on_main, "".join(others[0])) == ([1], wanted.text)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from a generator that is closing
+def test_ctrl_c_around_any_call_leaves_the_engine_working(cpu_model):
+    loop, options = cpu_model._frontend.loop, {"max_new_tokens": 1}
+    wanted = cpu_model.generate("w7", **options)
+    files = "loop.py", "engine.py", "request.py", "threading.py", "_base.py", "contextlib.py"
+
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and frame.f_code.co_filename.endswith(files) and next(events) == chosen:
+            raise KeyboardInterrupt
+
+    for chosen in itertools.count():
+        events, kept = itertools.count(), None
+        try:
+            sys.setprofile(interrupt)
+            cpu_model.generate("w7", **options)
+        except KeyboardInterrupt as error:
+            kept = error  # as a shell keeps it
+        finally:
+            sys.setprofile(None)
+        assert (team._here.team, torch.is_grad_enabled()) == (None, True), kept
+        assert cpu_model.submit("w7", **options).result(60) == wanted
+        eventually(lambda: not (loop._stepping.locked() or loop._engine.requests or loop._inbox))
+        if next(events) <= chosen:
+            break
+    assert chosen > 50
+
+
+def test_an_error_outside_a_step_fails_its_requests_and_not_the_thread(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "step", lambda self: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.submit("w7", **SHORT).result(60)
+    eventually(lambda: not model._frontend.loop._stepping.locked())
+    assert ids_of(model.submit("w7", **SHORT).result(60)) == ids_of(model.generate("w7", **SHORT))
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, MemoryError, ZeroDivisionError])
+def test_an_error_that_is_kept_does_not_keep_the_kv_cache(model, monkeypatch, kind):
+    caches = []
+
+    def failing(self, cache):
+        caches.append(weakref.ref(cache))
+        try:
+            raise OSError
+        except OSError:
+            raise kind from None
+
+    monkeypatch.setattr(Batch, "step", failing)
+    with pytest.raises(kind) as kept:
+        model.generate("w7", **SHORT)
+    assert (kept.type, {cache() for cache in caches}) == (kind, {None})
 
 
 def test_a_plain_script_starts_no_thread_and_an_idle_engine_keeps_none(model, monkeypatch):

@@ -7,6 +7,7 @@ unfinished item again.
 import errno
 import logging
 import time
+import traceback
 from contextlib import ExitStack
 
 import torch
@@ -17,7 +18,7 @@ from pentode.runtime.network import Network
 
 log = logging.getLogger("pentode")
 
-_SHORTAGE_SECONDS = 60  # for which a budget stays lowered, if the engine is never idle
+_SHORTAGE_SECONDS = 60  # for which a budget stays lowered at first, if the engine is never idle
 
 
 class Engine:
@@ -25,7 +26,7 @@ class Engine:
         self._network = network
         self.requests: dict[Request, None] = {}  # unfinished, in order of arrival
         self._budget: int | None = None  # while memory is short
-        self._shortage_ends = 0.0
+        self._shortage_ends, self._shortage_seconds = 0.0, _SHORTAGE_SECONDS
         self._scheduler: Scheduler | None = None  # None while it is being changed, so an interruption leaves none
         self._stepping: ExitStack | None = None
 
@@ -47,19 +48,18 @@ class Engine:
         scheduler = self._borrow()
         if self._budget is not None and time.monotonic() > self._shortage_ends:
             self._end_shortage(scheduler)
+            self._shortage_seconds *= 2  # or a sequence that takes longer could be restarted for ever
         try:
-            scheduler.admit()
-            if lane := scheduler.next_lane():
-                self._keep_threads(lane.batch is not None)
-                scheduler.run_pass(lane)
-                scheduler.admit()
-            if scheduler.running_batches() and not (lane and scheduler.is_filling()):
-                self._keep_threads(True)
-                scheduler.decode()
+            has_worked = self._work(scheduler)
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)
             self._recover(scheduler, error)
-        else:
-            self._scheduler = scheduler
+            del scheduler  # the error keeps this frame, and must not keep the buffers
+            return
+        self._scheduler = scheduler
+        if not has_worked:  # Ctrl-C may have come between a request's end and its abort
+            for request in [request for request in self.requests if request.future.done()]:
+                self.abort(request)
 
     def pause(self) -> None:
         """The thread that has taken steps calls this before it does anything else."""
@@ -69,8 +69,21 @@ class Engine:
         if self._scheduler and not self.requests:
             scheduler = self._borrow()
             self._end_shortage(scheduler)
+            self._shortage_seconds = _SHORTAGE_SECONDS
             scheduler.trim()
             self._scheduler = scheduler
+
+    def _work(self, scheduler: Scheduler) -> bool:
+        """Whether there was any."""
+        scheduler.admit()
+        if lane := scheduler.next_lane():
+            self._keep_threads(lane.batch is not None)
+            scheduler.run_pass(lane)
+            scheduler.admit()
+        if (batches := scheduler.running_batches()) and not (lane and scheduler.is_filling()):
+            self._keep_threads(True)
+            scheduler.decode()
+        return bool(lane or batches)
 
     def _borrow(self) -> Scheduler:
         scheduler, self._scheduler = self._scheduler, None
@@ -102,12 +115,12 @@ class Engine:
 
     def _recover(self, scheduler: Scheduler, error: Exception) -> None:
         active = scheduler.active()
-        suspects = scheduler.in_pass or [(request, index) for request, index, _ in active]
+        suspects = dict.fromkeys(scheduler.in_pass or [(request, index) for request, index, _ in active])
         if not _is_out_of_memory(error):
-            for request in dict(suspects) or self.requests:
+            for request in [request for request, _ in suspects] or self.requests:
                 request.fail(error)
             return
-        error = error.with_traceback(None)  # whose frames hold the buffers
+        error.__traceback__ = error.__context__ = None  # a job keeps it as a result, and needs no frames
         others = [x for x in active if x[:2] not in suspects or x[2] > 1]
         if len(suspects) == 1 and not others and self._budget is not None:  # so no old buffer was in its way
             self._budget, ((request, index),) = None, suspects
@@ -119,7 +132,7 @@ class Engine:
         budget = self._network.backend.memory_budget() if self._budget is None else self._budget
         self._budget, self._shortage_ends = (
             min(budget, scheduler.bytes_wanted()) // 2,
-            time.monotonic() + _SHORTAGE_SECONDS,
+            time.monotonic() + self._shortage_seconds,
         )
         # They go first, so that one which cannot fit even alone is soon found out.
         self.requests = dict.fromkeys(request for request, _ in suspects) | self.requests

@@ -1,13 +1,15 @@
 """Runs an engine for callers on any threads.
 
-The main thread takes the steps itself if the engine is free, so a plain script has no other thread, no second team of
-OpenMP's, and a prompt Ctrl-C. All other work is for a background thread, which ends soon after the last request does.
+The main thread takes the steps itself while its request is the only one, so a plain script has no other thread, no
+second team of OpenMP's, and a prompt Ctrl-C. All other work is for a background thread, where Ctrl-C cannot reach it.
+That thread ends soon after the last request does.
 """
 
 import atexit
 import ctypes
 import os
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -31,23 +33,24 @@ class EngineLoop:
 
     def submit(self, request: Request) -> None:
         """Returns at once."""
-        self._post(request)
-        self._wake()
+        try:
+            self._post(request)
+            self._wake()
+        except BaseException:
+            self._withdraw(request)
+            raise
 
     def run(self, request: Request) -> list[Any]:
         """Waits for its results."""
         try:
-            is_main = threading.current_thread() is threading.main_thread()
-            if is_main and not self._stepping.locked():
-                self._post(request)
+            self._post(request)
+            if threading.current_thread() is threading.main_thread():
                 self._run_here(request)
-            else:
-                self.submit(request)
+            if self._inbox or not request.future.done():
+                self._wake()
             return request.future.result()
         except BaseException:
-            request.future.cancel()
-            if self._engine.requests or self._inbox:
-                self._wake()  # to free what it holds
+            self._withdraw(request)
             raise
 
     def stop(self) -> None:
@@ -70,30 +73,40 @@ class EngineLoop:
             if own := held():
                 inbox.append(own)
 
-        inbox.append(request)
         request.future.add_done_callback(post_again)
+        inbox.append(request)
+
+    def _withdraw(self, request: Request) -> None:
+        request.future.cancel()
+        if self._engine.requests or self._inbox:
+            self._wake()  # to free what it holds
 
     def _wake(self) -> None:
         with self._starting:
             if self._thread is None:
                 thread = threading.Thread(target=self._run_in_background, name="pentode-engine", daemon=True)
+                _threads.add(thread)
                 thread.start()
                 self._thread = thread
-                _threads.add(thread)
             if self._wakeups.empty():
                 self._wakeups.put(None)
 
     def _run_here(self, request: Request) -> None:
-        is_ours = False
+        """Until it ends or another arrives. Ctrl-C may come just before or after any call."""
+        is_ours: list[bool] = []
         try:
-            if is_ours := self._stepping.acquire(blocking=False):
-                self._take_steps(until=request.future.done)
+            is_ours.extend(map(self._stepping.acquire, [False]))  # one call both takes the lock and records that
+            if is_ours == [True] and not self._engine.requests:
+                self._take_steps(until=lambda: bool(self._inbox), only=request)
                 self._engine.trim()
+        except BaseException as error:
+            if is_ours == [True]:
+                self._engine.pause()  # again, since only this thread can leave its parallel region
+            traceback.clear_frames(error.__traceback__)  # they hold the KV cache, and any context that was not left
+            raise
         finally:
-            if is_ours:
+            if is_ours == [True]:
                 self._stepping.release()
-        if self._engine.requests or self._inbox:
-            self._wake()
 
     def _run_in_background(self) -> None:
         while True:
@@ -103,34 +116,39 @@ class EngineLoop:
             except Empty:
                 is_idle = True
             with self._stepping:
-                self._take_steps(until=lambda: self._is_stopping, follows_threads=True)
-                if self._is_stopping:
-                    for request in [*self._engine.requests, *self._inbox.copy()]:
-                        request.future.cancel()
-                    self._read_inbox()
-                if is_idle or self._is_stopping:
-                    self._engine.trim()
+                try:
+                    self._take_steps(until=lambda: self._is_stopping)
+                    if self._is_stopping:
+                        for request in [*self._engine.requests, *self._inbox.copy()]:
+                            request.future.cancel()
+                        self._read_inbox()
+                    if is_idle or self._is_stopping:
+                        self._engine.trim()
+                except Exception as error:  # that the engine could not recover from. Its callers would wait for ever.
+                    requests, self._engine = self._engine.requests, Engine(self._network)
+                    for request in [*requests, *self._inbox.copy()]:
+                        request.fail(error)
             with self._starting:
                 if self._is_stopping or (is_idle and self._wakeups.empty()):
                     self._thread = None
                     return
 
-    def _take_steps(self, until: Callable[[], bool], follows_threads: bool = False) -> None:
+    def _take_steps(self, until: Callable[[], bool], only: Request | None = None) -> None:
         engine, threads = self._engine, 0
         # Buffers made in inference mode could not be refilled outside it.
         with self._network.backend.on_engine_stream(), torch.inference_mode(False), torch.no_grad():
             try:
-                while self._read_inbox() and not until():
-                    if follows_threads and threads != (threads := _chosen_threads()):
+                while self._read_inbox(only) and not until():
+                    if only is None and threads != (threads := _chosen_threads()):
                         engine.pause()
                         _chosen_threads()  # again, since a count that is set inside a parallel region ends with it
                     engine.step()
             finally:
                 engine.pause()
 
-    def _read_inbox(self) -> bool:
+    def _read_inbox(self, only: Request | None = None) -> bool:
         """Whether there is any work."""
-        while self._inbox:
+        while self._inbox and only in (None, self._inbox[0]):
             request = self._inbox[0]  # it stays there if Ctrl-C comes now
             try:
                 if request.future.done():
@@ -158,7 +176,7 @@ def _stop_all() -> None:
     """A daemon thread that is still in PyTorch's or a kernel's code when Python exits would crash it."""
     for loop in list(_loops):
         loop.stop()
-    for thread in list(_threads):
+    for thread in filter(threading.Thread.is_alive, list(_threads)):
         thread.join()
 
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -69,6 +71,13 @@ class Score:
 Item = Generate | Encode | Score
 
 
+class _Condition(threading.Condition):
+    """The standard one takes its lock in Python code, so Ctrl-C can leave it held, and the engine waiting for it."""
+
+    __enter__: Any = property(attrgetter("_lock.__enter__"))
+    __exit__: Any = property(attrgetter("_lock.__exit__"))
+
+
 class Request:
     """Its items are of one kind, with one number of beams. Cancelling its future aborts it."""
 
@@ -76,6 +85,7 @@ class Request:
         """If it `keeps_going`, an item's error is that item's result. Otherwise it is the whole request's."""
         self.items, self._keeps_going = items, keeps_going
         self.future: Future[list[Any]] = Future()
+        self.future._condition = _Condition()
         self.results: dict[int, Any] = {}
         self.streamed: list[int] = []  # the ids so far of its one sequence. It is kept up only for listeners.
         self.listeners: list[Callable[[], object]] = []

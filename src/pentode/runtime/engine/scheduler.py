@@ -5,7 +5,7 @@ nothing may use, so long or wide requests leave room for short ones. Nothing ove
 memory, so short ones cannot keep out a large one either.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -75,11 +75,14 @@ class _Progress:
 
 @dataclass(eq=False)
 class _Lane:
-    """Requests whose items can share a pass. Its queues are in order of turn."""
+    """Requests whose items can share a pass. Its queues are in order of turn.
+
+    They are not plain dicts, which find their first key only by passing every key that was removed before it.
+    """
 
     batch: Batch | None
-    waiting: dict[_Progress, None] = field(default_factory=dict)
-    ready: dict[_Progress, None] = field(default_factory=dict)
+    waiting: OrderedDict[_Progress, None] = field(default_factory=OrderedDict)
+    ready: OrderedDict[_Progress, None] = field(default_factory=OrderedDict)
 
 
 class Scheduler:
