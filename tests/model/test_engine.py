@@ -230,6 +230,15 @@ def test_long_and_wide_requests_leave_room_for_short_ones(model, limit, count, o
     assert engine._scheduler.kv_cache.allocator.used == 0
 
 
+def test_short_requests_overtake_a_long_one_that_waits_for_memory(model, limit):
+    engine, options = limit(max_slots=16, memory_budget=lambda: 2**23), LONG | {"num_beams": 4}
+    large = [added(engine, items_of(model, [[3, 4]], **options)) for _ in range(3)]
+    for beams in (1, 1, 4, 4):
+        steps_until(engine, added(engine, items_of(model, [[5]], max_new_tokens=4, num_beams=beams)), most=8)
+    assert [request for request, *_ in engine._scheduler.active()] == large[:1]
+    assert engine._scheduler._overtaken == 0
+
+
 def test_a_flood_of_short_requests_does_not_keep_out_a_large_one(model, limit):
     engine, large = limit(max_slots=8, memory_budget=lambda: 2**19), None
     for step in range(200):

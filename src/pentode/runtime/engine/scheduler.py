@@ -1,8 +1,8 @@
 """Which work runs next. An item waits, is encoded with others, and if it generates then takes a place in a batch.
 
 Requests take turns. Beyond the limits on slots and on the KV cache there is headroom, which only a request that holds
-nothing may use, so long or wide requests leave room for short ones. Nothing overtakes such a request while it waits for
-memory, so short ones cannot keep out a large one either.
+nothing may use, so long or wide requests leave room for short ones. Those that overtake such a request while it waits
+for memory hold no more than the headroom in all, so short ones cannot keep out a large one either.
 """
 
 from collections import OrderedDict, deque
@@ -18,6 +18,7 @@ from pentode.runtime.engine.request import Answer, Encode, Generate, Request, Sc
 from pentode.runtime.network import Network
 
 _TARGET_ROWS = 1024  # in one pass, unless a single target has more. Each holds a row of logits.
+_LOOKAHEAD = 16  # requests of a lane that may overtake. Every step considers them while the KV cache is full.
 
 
 class Limits(NamedTuple):
@@ -53,6 +54,7 @@ class _Encoded:
     reserved: int  # rows of the KV cache
     width: int  # how many of its groups may run at once
     source: Span | None = None
+    has_overtaken: bool = False
     started: int = 0
     answers: dict[int, list[Answer]] = field(default_factory=dict)  # by group
 
@@ -94,6 +96,8 @@ class Scheduler:
         self._lanes: dict[tuple[type, int], _Lane] = {}  # in order of turn
         self._progress: dict[Request, _Progress] = {}
         self._reserved = 0  # rows of the KV cache that the encoded items may come to hold
+        self._overtaken = 0  # of those, the rows of items that overtook another
+        self._overtaker: _Progress | None = None  # if `next_lane` chose its lane for that one alone
         self.in_pass: list[tuple[Request, int]] = []  # while one runs
 
     def add(self, request: Request) -> None:
@@ -117,15 +121,20 @@ class Scheduler:
 
     def next_lane(self) -> _Lane | None:
         """The one whose turn it is, among those that could use a pass now."""
-        is_blocked = False
+        is_blocked, self._overtaker = False, None
         for lane in self._lanes.values():
             if lane.batch is None:
                 if lane.waiting:
                     return lane
-            elif not is_blocked and (progress := next(self._hungry(lane), None)):
-                if self._fits(self._encoded(progress, progress.waiting[0])):
-                    return lane
-                is_blocked = True  # or later lanes could keep it out for ever
+            elif lane.waiting:
+                for progress in islice(self._hungry(lane), _LOOKAHEAD):
+                    if not self._fits(encoded := self._encoded(progress, progress.waiting[0])):
+                        is_blocked = True
+                    elif not is_blocked:
+                        return lane
+                    elif not progress.encoded and self._overtaken + encoded.reserved <= self.limits.kv_rows // 8:
+                        self._overtaker = progress
+                        return lane
         return None
 
     def run_pass(self, lane: _Lane) -> None:
@@ -225,7 +234,9 @@ class Scheduler:
                 if not self._fits(encoded := self._encoded(progress, index)):
                     break
                 progress.encoded[index] = encoded
+                encoded.has_overtaken = progress is self._overtaker
                 self._reserved += encoded.reserved
+                self._overtaken += encoded.reserved * encoded.has_overtaken
             taken.append((progress, progress.waiting.popleft()))
         for progress in dict.fromkeys(progress for progress, _ in taken):
             del lane.waiting[progress]
@@ -235,6 +246,9 @@ class Scheduler:
 
     def _in_turn(self, lane: _Lane) -> Iterator[tuple[_Progress, int]]:
         """Each request's next item, again and again until it has none left or may reserve no more."""
+        if self._overtaker:
+            yield self._overtaker, self._overtaker.waiting[0]
+            return
         for progress in lane.waiting if lane.batch is None else self._hungry(lane):
             while progress.waiting and (lane.batch is None or self._may_reserve(progress)):
                 yield progress, progress.waiting[0]
@@ -333,3 +347,4 @@ class Scheduler:
         self.kv_cache.allocator.free(encoded.source)
         del progress.encoded[encoded.index]
         self._reserved -= encoded.reserved
+        self._overtaken -= encoded.reserved * encoded.has_overtaken
