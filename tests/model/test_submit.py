@@ -192,6 +192,22 @@ def test_ctrl_c_around_any_call_leaves_the_engine_working(cpu_model):
     assert chosen > 50
 
 
+def test_ctrl_c_as_a_caller_starts_to_wait_is_raised_as_it_is(cpu_model):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "_release_save":
+            raise KeyboardInterrupt
+
+    request = running(cpu_model)
+    try:
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            request.result()
+    finally:
+        sys.setprofile(None)
+    request.cancel()
+    eventually(lambda: is_idle(cpu_model))
+
+
 def test_an_error_outside_a_step_fails_its_requests_and_not_the_thread(model, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "step", lambda self: 1 / 0)

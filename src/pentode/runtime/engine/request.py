@@ -77,6 +77,14 @@ class _Condition(threading.Condition):
     __enter__: Any = property(attrgetter("_lock.__enter__"))
     __exit__: Any = property(attrgetter("_lock.__exit__"))
 
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        except BaseException:
+            if not self._is_owned():  # type: ignore[attr-defined]
+                self.acquire()  # or leaving the block would raise a RuntimeError in place of the interrupt
+            raise
+
 
 class Request:
     """Its items are of one kind, with one number of beams. Cancelling its future aborts it."""
