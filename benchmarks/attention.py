@@ -27,7 +27,7 @@ def compare_both_ways(title, functions, baseline, device):
 
 def attention(batch, length, device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    q, k, v, pull = (0.4 * torch.randn(batch, HEADS, length, 64, device=device, dtype=dtype) for _ in range(4))
+    q, k, v, grad_output = (0.4 * torch.randn(batch, HEADS, length, 64, device=device, dtype=dtype) for _ in range(4))
     table = torch.randn(32, HEADS, device=device)
     dense = ops.relative_position_bias(table.to(dtype), length, is_bidirectional=True)
     buckets = ops.relative_position_bucket(torch.arange(-length, length, device=device), is_bidirectional=True).int()
@@ -53,7 +53,8 @@ def attention(batch, length, device):
     inputs = [x.requires_grad_() for x in (q, k, v, table)]
     rival = "FlexAttention" if device == "cuda" else "SDPA, learnt bias"
     steps = {
-        name: lambda f=f: torch.autograd.grad(f(), inputs, pull) for name, f in (("pentode", ours), (rival, learnt))
+        name: lambda f=f: torch.autograd.grad(f(), inputs, grad_output)
+        for name, f in (("pentode", ours), (rival, learnt))
     }
     for got, wanted in zip(steps["pentode"](), steps[rival](), strict=True):
         assert (got - wanted).float().norm() <= 0.03 * wanted.float().norm()

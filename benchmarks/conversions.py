@@ -126,6 +126,6 @@ def gguf_file(folder, mix):
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}", None) or sys.exit(f"llama.cpp has no {mix}")
         if llama_cpp.llama_model_quantize(os.fsencode(gguf_file(folder, "F16")), os.fsencode(target), settings):
-            raise SystemExit(f"llama.cpp cannot quantise to {mix}")
+            raise SystemExit(f"llama.cpp cannot quantize to {mix}")
 
     return _once(folder / "llama.cpp" / f"{mix}.gguf", convert if mix == "F16" else quantize)

@@ -1,6 +1,6 @@
 """Pentode beside its rivals on a CPU, with flan-t5-base. `benchmarks/rivals` installs them, and runs this.
 
-Quantised sides are timed in turns, and then those in float32. A ratio is against the fastest rival of the same kind.
+Quantized sides are timed in turns, and then those in float32. A ratio is against the fastest rival of the same kind.
 Every answer is checked against transformers in float32, and a wrong one of Pentode's makes the exit status 1.
 """
 
@@ -33,7 +33,7 @@ def contests(options):
         yield path.name, rival, {f"pentode-{path.name}": partial(Pentode, path)}
     if options.gguf:
         return
-    for kind, is_float in ("quantised", False), ("float32", True):
+    for kind, is_float in ("quantized", False), ("float32", True):
         rivals = {
             name: partial(load, folder, precision, threads)
             for name, (load, precision) in RIVALS.items()

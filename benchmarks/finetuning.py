@@ -15,7 +15,7 @@ import pentode
 SHAPES = {"cuda": ["16x512x128", "2x4096x256"], "cpu": ["8x64x16", "2x512x128", "1x2048x128"]}
 PRECISIONS = {
     "bfloat16": (torch.bfloat16, False),
-    "autocast": (torch.float32, True),  # float32 parameters, and products in bfloat16
+    "autocast": (torch.float32, True),  # float32 parameters, and matmuls in bfloat16
     "float32": (torch.float32, False),
 }
 

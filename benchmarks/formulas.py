@@ -51,15 +51,15 @@ def tiny(cases):
 
 
 def learnt_ranges(device):
-    """Per-channel fake quantisation of a T5-XXL matrix, forward and backward: alone, and as ten layers of one model."""
-    pull = torch.randn(10240, 4096, device=device)
+    """Per-channel fake quantization of a T5-XXL matrix, forward and backward: alone, and as ten layers of one model."""
+    grad_output = torch.randn(10240, 4096, device=device)
     for axis, layers in itertools.product((0, 1), (1, 10) if device == "cuda" else (1,)):
-        xs = [torch.randn_like(pull, requires_grad=True) for _ in range(layers)]
+        xs = [torch.randn_like(grad_output, requires_grad=True) for _ in range(layers)]
         settings = {
             "range": "learnt",
             "min": -2,
             "max": 2,
-            "channels": pull.shape[axis],
+            "channels": grad_output.shape[axis],
             "axis": axis,
             "device": device,
         }
@@ -72,7 +72,7 @@ def learnt_ranges(device):
         }
 
         def step(forwards, inputs):
-            torch.autograd.grad([forward() for forward in forwards], inputs, [pull] * len(forwards))
+            torch.autograd.grad([forward() for forward in forwards], inputs, [grad_output] * len(forwards))
 
         runners = {name: repeated(step, [f, xs + tensors_in(ends)], 1, device) for name, (f, ends) in sides.items()}
         # Autograd hands a GPU's backward pass to another thread, and one short layer cannot hide its waking.

@@ -1,4 +1,4 @@
-"""The share of a job's time that is not the model's: the whole job, beside its windows already tokenised.
+"""The share of a job's time that is not the model's: the whole job, beside its windows already tokenized.
 
 The rows are those of batching.py, in flan-t5-base's shapes with random weights and q8_0. Every answer has their mean
 length.

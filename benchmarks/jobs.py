@@ -15,7 +15,7 @@ import atexit, json, os, time
 from pentode.cli import main
 os.environ["TOKENIZERS_PARALLELISM"] = "false"  # so that its time is this thread's
 from pentode.runtime.files.tokenizer import Tokenizer
-from pentode.jobs import desk, job, journal, source, tasks
+from pentode.jobs import coordinator, job, journal, source, tasks
 
 spent = {"model": 0.0, "tokenizer": 0.0, "rest": 0.0}
 
@@ -30,7 +30,8 @@ def timed(owner, name, account, clock):
     setattr(owner, name, outer)
 
 timed(tasks.Task, "run", "model", time.perf_counter)
-for owner, name in [(source.Source, "_table"), (job, "digest"), (desk.Desk, "take"), (desk.Desk, "give"),
+for owner, name in [(source.Source, "_table"), (job, "digest"),
+                    (coordinator.Coordinator, "take"), (coordinator.Coordinator, "give"),
                     (tasks.Task, "prepare"), (tasks.Generate, "finish"), (journal.FileJournal, "publish")]:
     timed(owner, name, "rest", time.thread_time)
 for name in ("encode_many", "decode_many"):

@@ -13,7 +13,7 @@ from workloads import MODEL, shortfall
 from pentode.bench.report import hardware
 from pentode.runtime.files.output import whole_file
 
-# The most error that is not wrong, in float32 and quantised. An unrelated answer has about 1.
+# The most error that is not wrong, in float32 and quantized. An unrelated answer has about 1.
 EXACT, ROUNDED = 1e-3, 0.3
 
 

@@ -1,4 +1,4 @@
-"""Batched products beside torch.bmm, and grouped int8 beside a copy of as many bytes.
+"""Batched matmuls beside torch.bmm, and grouped int8 beside a copy of as many bytes.
 
 python benchmarks/matrices.py [--device cuda]
 """
@@ -22,10 +22,10 @@ def products(batch, m, n, k, device):
         "bmm": partial(ops.bmm, x, y),
         "torch.bmm": partial(torch.bmm, x, y),
     }
-    compare(f"{batch} products of {m} x {k} by {k} x {n}", functions, "torch.bmm", device)
+    compare(f"{batch} matmuls of {m} x {k} by {k} x {n}", functions, "torch.bmm", device)
 
 
-def dequantising(groups, dtype, device):
+def dequantizing(groups, dtype, device):
     rows, columns = (12288, 20480) if device == "cuda" else (6144, 10240)
     codes = torch.randint(-128, 128, (rows, columns), dtype=torch.int8, device=device)
     expand = partial(ops.dequantize, codes, torch.rand(groups, device=device), columns, rows, groups, 0, dtype)
@@ -43,7 +43,7 @@ def main():
         products(*shape, device)
     # Groups of whole columns, of parts of a column, and of neither.
     for groups, dtype in [(64, torch.float32), (64, torch.float16), (20480 * 48, torch.float16), (96, torch.float16)]:
-        dequantising(groups, dtype, device)
+        dequantizing(groups, dtype, device)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Products with packed weights, and GGML's dequantisers.
+"""Products with packed weights, and GGML's dequantizers.
 
     python benchmarks/quantized.py [--device cuda]
 
@@ -18,7 +18,7 @@ from workloads import compare, random_blocks
 import pentode
 from pentode import ops
 from pentode.backends.select import backend_for
-from pentode.backends.work import Product
+from pentode.backends.work import PackedMatmul
 from pentode.formats import GGML_FORMATS
 
 FEATURES, DEPTH, COPIES = 10240, 4096, 10
@@ -47,11 +47,11 @@ def random_k_quant(name):
 
 def multiply(x, weights, format):
     out = x.new_empty(len(x), FEATURES)
-    backend_for(x.device).perform(Product(x, weights, out, GGML_FORMATS[format]))
+    backend_for(x.device).perform(PackedMatmul(x, weights, out, GGML_FORMATS[format]))
     return out
 
 
-def gpu_products():
+def gpu_matmuls():
     dense = copies(torch.randn(FEATURES, DEPTH, dtype=torch.bfloat16, device="cuda") / 64)
     packed = {name: copies(pentode.pack(dense[0], name)) for name in ("q4_0", "q8_0")}
     raw = copies(packed["q4_0"][0].to_bytes())
@@ -97,7 +97,7 @@ def mat_mul_n_bits(weight):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def cpu_products():
+def cpu_matmuls():
     weights = copies(pentode.pack(torch.randn(FEATURES, DEPTH) / 64, "q4_0"))
     sessions = [mat_mul_n_bits(weight) for weight in weights]
     for rows in (1, 32, 128, 512):
@@ -122,7 +122,7 @@ def cpu_streaming():
         compare(f"1 row times {title}", reads, "read", "cpu", calls=COPIES)
 
 
-def dequantising(name, block_format, device):
+def dequantizing(name, block_format, device):
     blocks = (2**28 if device == "cuda" else 2**25) // block_format.values
     data = torch.randint(0, 64, (blocks * block_format.block_bytes,), dtype=torch.uint8, device=device)
     expand = partial(ops.ggml_dequantize, data, name)
@@ -134,10 +134,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     device = parser.parse_args().device
-    for products in [gpu_products] if device == "cuda" else [cpu_products, cpu_streaming]:
+    for products in [gpu_matmuls] if device == "cuda" else [cpu_matmuls, cpu_streaming]:
         products()
     for name, block_format in GGML_FORMATS.items():
-        dequantising(name, block_format, device)
+        dequantizing(name, block_format, device)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fine-tune a T5 on a JSONL file, and write a quantised GGUF that `pentode generate` runs.
+"""Fine-tune a T5 on a JSONL file, and write a quantized GGUF that `pentode generate` runs.
 
     pip install 'transformers[torch]'
     python examples/finetune.py examples/dates.jsonl dates.gguf

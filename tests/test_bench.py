@@ -153,7 +153,7 @@ def test_a_model_is_timed_beside_transformers(bench, device, tmp_path):
         assert (verdicts(result), result["quality"]) == ({OURS: True, "transformers": True}, {})
 
 
-def test_a_quantised_model_has_its_quality(bench, tmp_path):
+def test_a_quantized_model_has_its_quality(bench, tmp_path):
     random_t5(folder := tmp_path / "model", vocab_size=96)
     status, output, _, results = bench("--model", add_word_tokenizer(folder), "--quant", "q8_0")
     assert (status, verdicts(results["decode"])) == (0, {OURS: True, "transformers": True})

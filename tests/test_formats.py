@@ -21,13 +21,13 @@ def arrays(case):
 
 
 @cases("ggml_quantize")
-def test_the_reference_codec_quantises_as_ggml_does(case):
+def test_the_reference_codec_quantizes_as_ggml_does(case):
     values, wanted = arrays(case)
     assert torch.equal(WRITTEN[case["attrs"]["qtype"].lower()].encode(values), wanted)
 
 
 @cases("ggml_dequantize")
-def test_the_reference_codec_dequantises_as_ggml_does(case):
+def test_the_reference_codec_dequantizes_as_ggml_does(case):
     data, wanted = arrays(case)
     got = GGML_FORMATS[case["attrs"]["qtype"].lower()].decode(data)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)

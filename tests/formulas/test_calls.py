@@ -93,10 +93,10 @@ def test_a_planned_backward_pass_follows_new_values_and_layouts(device):
     formula = pentode.kernel(lambda x, bias, scale: (x * x * scale + bias, pm.sum(x * scale, per=0), x > 0))
     for scale in range(1, 7):
         x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 4), (4,)))
-        pulls = torch.randn(4, 4, device=device), torch.randn(8, device=device)[::2]
-        pulls = (pulls[0].T if scale > 2 else pulls[0], pulls[1])[: 1 + (scale < 5)]
+        grad_outputs = torch.randn(4, 4, device=device), torch.randn(8, device=device)[::2]
+        grad_outputs = (grad_outputs[0].T if scale > 2 else grad_outputs[0], grad_outputs[1])[: 1 + (scale < 5)]
         results = formula(x, bias, scale), (x * x * scale + bias, (x * scale).sum(1))
-        assert_close(*(torch.autograd.grad(y[: len(pulls)], (x, bias), pulls) for y in results))
+        assert_close(*(torch.autograd.grad(y[: len(grad_outputs)], (x, bias), grad_outputs) for y in results))
 
 
 def test_an_integer_that_does_not_fit_is_refused():

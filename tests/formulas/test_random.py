@@ -61,12 +61,12 @@ def random_case(seed):
 def derivatives(results, inputs, seed):
     random = torch.Generator().manual_seed(seed)
 
-    def pulled(values):
+    def gradients_of_sum(values):
         seeds = [(torch.rand(value.shape, generator=random) + 0.5).to(value) for value in values]
         return torch.autograd.grad(values, inputs, seeds, create_graph=True)
 
-    first = pulled(results)
-    return [*results, *first, *pulled(first)]
+    first = gradients_of_sum(results)
+    return [*results, *first, *gradients_of_sum(first)]
 
 
 @pytest.mark.parametrize("seed", seed_range(12, usual=3))

@@ -8,7 +8,7 @@ import torch
 from support.amx import amx_backend
 from support.checkpoints import random_t5
 from support.formats import READ_ONLY
-from support.products import ROLES, check, linear_case
+from support.matmuls import ROLES, check, linear_case
 from support.rig import Rig, assert_close, extended, rounding, with_twin
 
 from pentode.backends.cpu import amx_linear, jit
@@ -61,7 +61,7 @@ def case_of(*values, is_usual):
     ("stored_as", "role"),
     [case_of(x, role, is_usual=role == "project" or x == BF16) for x in (Q8_0, Q4_0, BF16) for role in ROLES],
 )
-def test_products_are_exact_to_bfloat16(backend, stored_as, role):
+def test_matmuls_are_exact_to_bfloat16(backend, stored_as, role):
     for size in SIZES:
         check(backend, linear_case(size, stored_as, role, BF16), rounding(BF16))
 
@@ -93,7 +93,7 @@ def test_a_weight_of_zero_hides_any_input(backend, stored_as):
     assert (out == 0).all()
 
 
-def test_the_peak_probe_does_every_product_that_it_counts(backend):
+def test_the_peak_probe_does_every_matmul_that_it_counts(backend):
     out = torch.empty(32, 32)
     backend._run(peaks.multiply_squares.task(1, operand=torch.ones(1024, dtype=BF16), out=out, steps=3, source=b""))
     assert (out == 3 * 32).all()

@@ -26,7 +26,7 @@ MODEL_KERNELS = {
     *("gemv", "gemm", "look_up", "normalize"),
     *("attend", "decode_attention", "sample", "advance", "advance_beams", "store_kv"),
 }
-OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_product"}
+OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_matmul"}
 NVRTC_KERNELS = {"int8_matmul", "round_rows", "stream_matmul", "warpgroup_matmul"}
 
 
@@ -127,7 +127,7 @@ def test_an_empty_nvrtc_log_is_not_written_into_pythons_shared_bytes():
     from pentode.backends.cuda import compilers
 
     assert compilers._run_nvrtc(
-        compilers.CudaKernel("block_product.cu", "", (("Word", "short"), ("WARPS", 4))), 80
+        compilers.CudaKernel("block_matmul.cu", "", (("Word", "short"), ("WARPS", 4))), 80
     ).startswith(b"\x7fELF")
     assert [bytes([value])[0] for value in range(256)] == list(range(256))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.backends import open_backend
 from support.formats import READ_ONLY
-from support.products import ROLES, check, linear_case
+from support.matmuls import ROLES, check, linear_case
 from support.rig import Rig, rounding, with_twin
 
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
@@ -27,7 +27,7 @@ def sizes(is_brief):
 
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("stored_as", [F32, Q8_0, Q4_0], ids=format_name)
-def test_products_are_exact_to_float32(backend, sizes, stored_as, role, request):
+def test_matmuls_are_exact_to_float32(backend, sizes, stored_as, role, request):
     if role != "project":
         request.getfixturevalue("on_one_isa")
     for size in sizes:
@@ -37,7 +37,7 @@ def test_products_are_exact_to_float32(backend, sizes, stored_as, role, request)
 @pytest.mark.parametrize("fine_input", [False, True], ids=["rounded", "fine"])
 @pytest.mark.parametrize("stored_as", READ_ONLY, ids=format_name)
 @pytest.mark.usefixtures("on_one_isa")
-def test_products_in_the_formats_that_are_only_read(backend, is_brief, is_exhaustive, stored_as, fine_input):
+def test_matmuls_in_the_formats_that_are_only_read(backend, is_brief, is_exhaustive, stored_as, fine_input):
     if is_brief and fine_input:
         pytest.skip("Triton's kernels never round the input, so this repeats the other case")
     if fine_input and backend.device.type == "cpu" and stored_as not in (Q5_K, Q6_K) and not is_exhaustive:

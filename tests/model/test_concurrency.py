@@ -87,7 +87,7 @@ def test_python_threads_stand_in_for_openmp(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("has_openmp", [True, False])
-def test_a_crew_runs_every_chunk_once_and_leaves_after_an_error(has_openmp, monkeypatch):
+def test_a_team_runs_every_chunk_once_and_leaves_after_an_error(has_openmp, monkeypatch):
     @jit.kernel
     def count(chunk, counts):
         counts[chunk.index] += 1

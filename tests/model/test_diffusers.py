@@ -220,12 +220,12 @@ def test_a_move_does_not_take_other_weights(tmp_path):
         encoder.to(torch.float16)(IDS)
 
 
-def test_quantising_again_is_not_silent(t5, caplog):
+def test_quantizing_again_is_not_silent(t5, caplog):
     encoder = load(t5.folder, quant="q8_0")
     assert_close(encoder(IDS)[0], load(t5.gguf)(IDS)[0], FLOAT)
     assert "again" not in caplog.text
     encoder.to("meta").to_empty(device=DEVICE)(IDS)
-    assert "Each move quantises" in caplog.text
+    assert "Each move quantizes" in caplog.text
 
 
 @needs_gpu

@@ -70,7 +70,7 @@ def test_a_real_model_in_q4_0_agrees_with_the_cpu(dtype):
     cpu, gpu = pentode.load(source, device="cpu", quant="q4_0"), pentode.load(source, quant="q4_0", dtype=dtype)
     assert mean_kl(log_probabilities(cpu, rows), log_probabilities(gpu, rows)) < 1e-3
     sources = [row["source_ids"] for row in rows]
-    for batch in (sources[:1], sources, sources * 5, sources * 20):  # each takes another route for its products
+    for batch in (sources[:1], sources, sources * 5, sources * 20):  # each takes another route for its matmuls
         results = gpu.generate(batch, max_new_tokens=32)
         for result, scores in zip(results, cpu.score(batch, [result.ids for result in results]), strict=True):
             # The CPU's 8-bit activations alone move a token's log-probability by up to 0.1.
@@ -103,6 +103,6 @@ def test_a_residual_beyond_float16(tmp_path, device, quant, tolerance):
 def test_sizes_that_fill_no_block_stay_dense_and_say_so(tmp_path, device, caplog):
     reference = random_t5(tmp_path, d_ff=51)
     model = pentode.load(tmp_path, device=device, quant="q8_0", dtype="float32")
-    assert device != "cpu" or "51 columns stay unquantised" in caplog.text  # it is said once, and the CPU comes first
+    assert device != "cpu" or "51 columns stay unquantized" in caplog.text  # it is said once, and the CPU comes first
     wanted = reference(torch.tensor([[4, 5, 1]]), labels=torch.tensor([[6, 1]])).logits[0]
     assert_close(model.logits([4, 5, 1], [6, 1]).cpu(), wanted, 0.05)

@@ -20,7 +20,7 @@ def blocks(stored_as, *shape):
     return stored_as.join(header.half(), torch.randint(0, 256, (*count, stored_as.code_bytes), dtype=torch.uint8))
 
 
-def exact_product(a, b):
+def exact_matmul(a, b):
     for axis in range(a.dim() - 2):
         b = b.repeat_interleave(max(a.shape[axis] // b.shape[axis], 1), axis)
     return a.double() @ b.double().mT
@@ -32,20 +32,18 @@ def shifted(x, offset, gap, device):
     return frame[offset:].view(*x.shape[:-1], -1)[..., : x.shape[-1]].copy_(x)
 
 
-def check_product(a_shape, b_shape, device, offset=0, gap=0):
+def check_matmul(a_shape, b_shape, device, offset=0, gap=0):
     a, b = blocks(Q8_1, *a_shape), blocks(Q4_0, *b_shape)
     got = ops.ggml_gemm(shifted(a, offset, gap, device), shifted(b, offset, gap, device), "Q8_1", "q4_0")
-    assert_close(got.cpu(), exact_product(Q8_1.decode(a), Q4_0.decode(b)).float(), 2e-6)
+    assert_close(got.cpu(), exact_matmul(Q8_1.decode(a), Q4_0.decode(b)).float(), 2e-6)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
-def test_random_products_of_blocks(routed_device, seed):
+def test_random_matmuls_of_blocks(routed_device, seed):
     draw = random.Random(torch.manual_seed(seed).initial_seed())
-    rows, features, depth = draw.choice([1, 2, 7, 9, 33, 70]), draw.randint(1, 70), 32 * draw.choice([1, 3, 8, 46])
-    check_product(
-        (rows, depth), (features, depth), routed_device, draw.choice([0, 0, 1, 2, 8]), draw.choice([0, 0, 3, 4])
-    )
+    rows, n, k = draw.choice([1, 2, 7, 9, 33, 70]), draw.randint(1, 70), 32 * draw.choice([1, 3, 8, 46])
+    check_matmul((rows, k), (n, k), routed_device, draw.choice([0, 0, 1, 2, 8]), draw.choice([0, 0, 3, 4]))
 
 
 BATCHES = [((4,), (2,)), ((1,), (3,)), ((2, 4), (2, 2)), ((2, 3), (1, 3)), ((4, 2), (2, 1)), ((1, 2, 1), (2, 1, 2))]
@@ -55,7 +53,7 @@ BATCHES = [((4,), (2,)), ((1,), (3,)), ((2, 4), (2, 2)), ((2, 3), (1, 3)), ((4, 
 @pytest.mark.parametrize(("of_a", "of_b"), BATCHES)
 def test_batches_of_blocks(routed_device, of_a, of_b):
     torch.manual_seed(0)
-    check_product((*of_a, 3, 64), (*of_b, 5, 64), routed_device)
+    check_matmul((*of_a, 3, 64), (*of_b, 5, 64), routed_device)
 
 
 @pytest.mark.parametrize(("of_a", "of_b"), BATCHES)
@@ -63,23 +61,23 @@ def test_batches_of_floats_and_their_gradients(device, of_a, of_b):
     torch.manual_seed(0)
     a, b = (torch.randn(*shape, device=device, requires_grad=True) for shape in ((*of_a, 3, 9), (*of_b, 5, 9)))
     with torch.autocast(device):
-        got, wanted = ops.ggml_gemm(a, b), exact_product(a, b).float()
-    pull = torch.randn_like(got)
-    for ours, exact in zip(*((y, *torch.autograd.grad(y, (a, b), pull)) for y in (got, wanted)), strict=True):
+        got, wanted = ops.ggml_gemm(a, b), exact_matmul(a, b).float()
+    grad_output = torch.randn_like(got)
+    for ours, exact in zip(*((y, *torch.autograd.grad(y, (a, b), grad_output)) for y in (got, wanted)), strict=True):
         assert_close(ours, exact, 1e-5)
 
 
 def test_float16_is_summed_in_float32(device):
     torch.manual_seed(0)
     a, b = (torch.randn(rows, 2**16, device=device).half() for rows in (4, 16))
-    torch.testing.assert_close(ops.ggml_gemm(a, b).double(), exact_product(a, b), rtol=6e-4, atol=2e-3)
+    torch.testing.assert_close(ops.ggml_gemm(a, b).double(), exact_matmul(a, b), rtol=6e-4, atol=2e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 17, 513])
-@pytest.mark.parametrize(("features", "depth"), [(32128, 384), (250, 1472), (130, 3968)])
-def test_t5s_shapes(device, rows, features, depth):
+@pytest.mark.parametrize(("n", "k"), [(32128, 384), (250, 1472), (130, 3968)])
+def test_t5s_shapes(device, rows, n, k):
     torch.manual_seed(0)
-    check_product((rows, depth), (features, depth), device)
+    check_matmul((rows, k), (n, k), device)
 
 
 @pytest.mark.sweep
@@ -121,7 +119,7 @@ def test_offsets_pass_two_billion():
     b = period.repeat(times, 1)
     for rows in (2, 40):
         a = blocks(Q8_1, rows, 4096).cuda()
-        wanted = exact_product(Q8_1.decode(a), Q4_0.decode(period)).float().repeat(1, times)
+        wanted = exact_matmul(Q8_1.decode(a), Q4_0.decode(period)).float().repeat(1, times)
         assert_close(ops.ggml_gemm(a, b, "q8_1", "q4_0"), wanted, 2e-6)
     values = ops.ggml_dequantize(b, "q4_0")
     assert torch.equal(values[-1000:], Q4_0.decode(period))
@@ -141,16 +139,16 @@ def test_sizes_may_be_symbols():
 
 
 def test_pytorchs_machinery(device):
-    def quantised_product(x, weights):
+    def quantized_matmul(x, weights):
         return ops.ggml_gemm(ops.ggml_quantize(x, "Q8_1"), weights, "Q8_1", "Q4_0"), ops.ggml_dequantize(
             weights, "Q4_0"
         )
 
-    compiled = torch.compile(quantised_product, fullgraph=True, backend="aot_eager", dynamic=True)
+    compiled = torch.compile(quantized_matmul, fullgraph=True, backend="aot_eager", dynamic=True)
     weights = blocks(Q4_0, 5, 64).to(device)
     for rows in range(2, 12):
         x = torch.randn(rows, 64, device=device)
-        torch.testing.assert_close(compiled(x, weights), quantised_product(x, weights))
+        torch.testing.assert_close(compiled(x, weights), quantized_matmul(x, weights))
     inputs = ops.ggml_quantize(x, "Q8_1")
     calls = {"ggml_quantize": (x, "q8_1"), "ggml_dequantize": (weights, "q4_0"), "ggml_gemm": (inputs, weights)}
     for name, arguments in calls.items():

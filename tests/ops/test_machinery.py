@@ -160,8 +160,11 @@ def test_gradients_are_pytorchs(device, name):
         (0.1 + 0.8 * torch.rand(5, 7, device=device)).requires_grad_() for _ in inspect.signature(ours).parameters
     ]
     got, wanted = ours(*inputs), theirs(*(x.double() for x in inputs)).float()
-    pull = torch.randn_like(got)
-    assert_close([got, *torch.autograd.grad(got, inputs, pull)], [wanted, *torch.autograd.grad(wanted, inputs, pull)])
+    grad_output = torch.randn_like(got)
+    assert_close(
+        [got, *torch.autograd.grad(got, inputs, grad_output)],
+        [wanted, *torch.autograd.grad(wanted, inputs, grad_output)],
+    )
 
 
 @pytest.mark.parametrize(
@@ -169,11 +172,11 @@ def test_gradients_are_pytorchs(device, name):
     [case for case in cases_of(*(name for name in COMPOSITES if name.endswith("_gradient"))) if "outputs" in case],
     ids=lambda case: case["id"],
 )
-def test_autograd_gives_fake_quantisations_golden_gradients(device, case):
+def test_autograd_gives_fake_quantizations_golden_gradients(device, case):
     inputs, wanted = arrays_of(case, device)
-    pull = inputs.pop("input_gradients")
+    grad_output = inputs.pop("input_gradients")
     y = getattr(ops, case["op"].removesuffix("_gradient"))(
         *mapped(torch.Tensor.requires_grad_, inputs).values(), **case["attrs"]
     )
-    got = torch.autograd.grad(y, list(inputs.values()), pull)
+    got = torch.autograd.grad(y, list(inputs.values()), grad_output)
     assert_close(got, tuple(wanted.values()), rtol=case["rtol"], atol=case["atol"])

@@ -1,4 +1,4 @@
-"""Batched products and grouped int8, beyond their golden cases."""
+"""Batched matmuls and grouped int8, beyond their golden cases."""
 
 import random
 
@@ -10,7 +10,7 @@ from pentode import ops
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_products_write_only_their_matrices(device, seed):
+def test_random_matmuls_write_only_their_matrices(device, seed):
     draw, dtype = random.Random(seed), [torch.float32, torch.float16, torch.bfloat16][seed % 3]
     m, n, k, batch = (draw.choice([1, 2, 5, 17]) for _ in range(4))
     flags, alpha, beta = [draw.choice("NT") for _ in range(2)], draw.choice([0, 1, -2]), draw.choice([0, 1, 0.5])

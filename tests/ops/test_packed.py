@@ -38,13 +38,18 @@ def values_of(weight):
     return PACKED_FORMATS[weight.format].decode(weight.to_bytes()).double()
 
 
-def check_product(x, weight, precision=F32):
+def check_matmul(x, weight, precision=F32):
     """With x overwritten by values that 8-bit blocks hold exactly."""
     x.copy_(whole_codes(x[..., 0].numel(), x.shape[-1]).view(x.shape))
-    got, pull = ops.quantized_linear(x.requires_grad_(), weight), x.new_empty(*x.shape[:-1], len(weight)).normal_()
+    got, grad_output = (
+        ops.quantized_linear(x.requires_grad_(), weight),
+        x.new_empty(*x.shape[:-1], len(weight)).normal_(),
+    )
     assert_close(got, (x.double() @ values_of(weight).T).to(x.dtype), rounding(x.dtype, precision))
     assert_close(
-        torch.autograd.grad(got, x, pull)[0], (pull.double() @ values_of(weight)).to(x.dtype), rounding(x.dtype)
+        torch.autograd.grad(got, x, grad_output)[0],
+        (grad_output.double() @ values_of(weight)).to(x.dtype),
+        rounding(x.dtype),
     )
 
 
@@ -92,12 +97,12 @@ def test_grouped_int8_is_packed_without_loss(routed_device, groups, merges):
 
 @pytest.mark.sweep  # in an order that gives each of three backends every format and every dtype
 @pytest.mark.parametrize("seed", [0, 1, 2, 4, 5, 3, 8, 6, 7, *seed_range(18, usual=9)[9:]])
-def test_random_products_and_their_gradients(routed_device, seed):
+def test_random_matmuls_and_their_gradients(routed_device, seed):
     draw, name, dtype = random.Random(seed), list(PACKED_FORMATS)[seed % 3], [F32, F16, BF16][seed // 3 % 3]
-    features, depth = draw.choice([3, 31, 70, 200]), 32 * draw.randint(1, 11)
+    n, k = draw.choice([3, 31, 70, 200]), 32 * draw.randint(1, 11)
     batch = draw.choice([(), (1,), (2, 3), (9,), (20,), (5, 9), (150,)])
-    x = torch.randn(*batch, depth + 3).to(routed_device, dtype)[..., draw.choice([slice(3, None), slice(depth)])]
-    check_product(x, pack(torch.randn(features, depth, device=routed_device), name))
+    x = torch.randn(*batch, k + 3).to(routed_device, dtype)[..., draw.choice([slice(3, None), slice(k)])]
+    check_matmul(x, pack(torch.randn(n, k, device=routed_device), name))
 
 
 def t5s_shapes():
@@ -108,21 +113,21 @@ def t5s_shapes():
         yield "cuda", name, rows, *matrix
 
 
-@pytest.mark.parametrize(("device", "name", "rows", "features", "depth"), list(t5s_shapes()), indirect=["device"])
-def test_t5s_shapes(device, name, rows, features, depth):
-    x = torch.randn(rows, depth, device=device, dtype=BF16 if device == "cuda" else F32)
+@pytest.mark.parametrize(("device", "name", "rows", "n", "k"), list(t5s_shapes()), indirect=["device"])
+def test_t5s_shapes(device, name, rows, n, k):
+    x = torch.randn(rows, k, device=device, dtype=BF16 if device == "cuda" else F32)
     takes_amx = isa.chosen().has_amx and rows >= amx_linear.FEWEST_ROWS
-    check_product(x, pack(torch.randn(features, depth, device=device), name), BF16 if takes_amx else F32)
+    check_matmul(x, pack(torch.randn(n, k, device=device), name), BF16 if takes_amx else F32)
 
 
 @needs_gpu
 @pytest.mark.parametrize("seed", range(12))
-def test_random_large_products(seed):
+def test_random_large_matmuls(seed):
     """Only these sizes have several tiles in a thread block, and several waves."""
     draw, name, dtype = random.Random(seed), list(PACKED_FORMATS)[seed % 3], [F16, BF16][seed % 2]
     weight = pack(torch.randn(draw.randint(2000, 12000), 32 * draw.randint(1, 140), device="cuda"), name)
     for low, high in [(1, 8), (9, 16), (17, 32), (33, 200), (201, 900)]:
-        check_product(torch.empty(draw.randint(low, high), weight.shape[1], device="cuda", dtype=dtype), weight)
+        check_matmul(torch.empty(draw.randint(low, high), weight.shape[1], device="cuda", dtype=dtype), weight)
 
 
 @needs_gpu
@@ -137,7 +142,7 @@ def test_offsets_pass_two_billion(rows, dtype):
 
 
 @needs_gpu
-def test_a_product_may_have_two_billion_elements():
+def test_a_matmul_may_have_two_billion_elements():
     x, weight = whole_codes(90, 64).to("cuda", BF16), pack(torch.randn(2**19, 64, device="cuda"), "q4_0")
     last = ops.quantized_linear(x.repeat(46, 1), weight)[-90:]
     assert_close(last, (x.double() @ values_of(weight).T).to(BF16), rounding(BF16))
@@ -148,7 +153,7 @@ def test_weights_are_expanded_a_slab_at_a_time(routed_device, monkeypatch):
     monkeypatch.setattr(backend, "most_expanded", 1)
     monkeypatch.setattr(backend, "rows_for_blas", 1, raising=False)
     weight = pack(torch.randn(300, 64, device=routed_device), "q4_0")
-    check_product(torch.randn(5, 64, device=routed_device, dtype=F16), weight)
+    check_matmul(torch.randn(5, 64, device=routed_device, dtype=F16), weight)
 
 
 def test_empty_tensors_and_repeated_rows(routed_device):

@@ -42,9 +42,9 @@ def inputs_for(device, dtype, batch, heads, queries, keys, size, buckets=32):
 
 def compare(got, inputs, **settings):
     exact = [x if x is None else x.detach().double().requires_grad_() for x in inputs]
-    wanted, pull = dense_attention(*exact, **settings), torch.randn_like(got)
-    ours = got, *torch.autograd.grad(got, [x for x in inputs if x is not None], pull)
-    answers = wanted, *torch.autograd.grad(wanted, [x for x in exact if x is not None], pull.double())
+    wanted, grad_output = dense_attention(*exact, **settings), torch.randn_like(got)
+    ours = got, *torch.autograd.grad(got, [x for x in inputs if x is not None], grad_output)
+    answers = wanted, *torch.autograd.grad(wanted, [x for x in exact if x is not None], grad_output.double())
     for result, answer in zip(ours, answers, strict=True):
         assert_close(result, answer.to(result.dtype), 3 * rounding(got.dtype))  # of the weights, the result and its own
 
@@ -98,7 +98,7 @@ def test_dropout_is_the_same_in_both_passes(routed_device, causal):
 
 @pytest.mark.parametrize("twin", [False, True])
 @pytest.mark.parametrize("extreme", ["scores", "bias"])
-def test_gradients_when_a_log_total_has_no_room_for_the_sum(monkeypatch, twin, extreme):
+def test_gradients_when_a_logsumexp_has_no_room_for_the_sum(monkeypatch, twin, extreme):
     if twin:
         monkeypatch.setitem(backends, TWIN.device, TWIN)
     q, k, v, table = (x.detach().clone() for x in inputs_for("cpu", F32, 1, 2, 140, 9, 16))
@@ -125,8 +125,8 @@ def test_a_key_that_no_query_sees_may_hold_anything(routed_device, hider, querie
 def test_a_key_that_takes_all_the_weight_leaves_the_scores_no_gradient():
     q, k, v, table = inputs_for("cpu", F32, 1, 2, 9, 9, 16)
     out = ops.relative_attention(1e4 * q, 1e4 * k, v, table)
-    along_v, *others = torch.autograd.grad(out, (v, q, k, table), pull := torch.randn_like(out))
-    assert_close(along_v, torch.eye(9)[(q @ k.mT).argmax(-1)].mT @ pull, rounding(F32))
+    grad_v, *others = torch.autograd.grad(out, (v, q, k, table), grad_output := torch.randn_like(out))
+    assert_close(grad_v, torch.eye(9)[(q @ k.mT).argmax(-1)].mT @ grad_output, rounding(F32))
     assert not any(x.any() for x in others)
 
 
@@ -224,10 +224,10 @@ def test_the_dense_bias_and_its_gradient(routed_device, queries, keys, offset):
     module = pentode.nn.RelativePositionBias(3, is_bidirectional=True, device=routed_device)
     got, wanted = module(queries, keys, offset), dense_bias(module.weight, queries, keys, True, offset=offset)
     assert torch.equal(got, wanted)
-    pull = torch.randint_like(got, 4).requires_grad_()
-    ours, theirs = (torch.autograd.grad(y, module.weight, pull, create_graph=True)[0] for y in (got, wanted))
+    grad_output = torch.randint_like(got, 4).requires_grad_()
+    ours, theirs = (torch.autograd.grad(y, module.weight, grad_output, create_graph=True)[0] for y in (got, wanted))
     assert torch.equal(ours, theirs)
-    assert torch.equal(torch.autograd.grad(ours, pull, module.weight)[0], wanted)
+    assert torch.equal(torch.autograd.grad(ours, grad_output, module.weight)[0], wanted)
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=needs_compiler)])

@@ -9,7 +9,7 @@ import torch
 from pentode.backends.cpu import CpuBackend, isa
 from pentode.backends.twin import TwinBackend
 
-# AMX adds only products of many rows to VNNI, and has tests of its own.
+# AMX adds only matmuls of many rows to VNNI, and has tests of its own.
 COMPILED = [*(name for name, one in isa.ISAS.items() if not one.has_amx), "cuda"]
 BACKENDS = [*COMPILED, "triton"]
 # All that run here but the best instruction set and a real GPU. They share out the cases of a test marked `sweep`.

@@ -56,7 +56,7 @@ if __name__ == "__main__":
     check_the_install()
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         tiny = add_word_tokenizer(copy_of_tiny(Path(scratch)))
-        quantised = pentode.load(tiny, quant="q8_0")
-        check_against_transformers(quantised)
-        check_the_commands(tiny, quantised)
+        quantized = pentode.load(tiny, quant="q8_0")
+        check_against_transformers(quantized)
+        check_the_commands(tiny, quantized)
     print(f"pentode {pentode.__version__} ran its main job from {sys.prefix}")

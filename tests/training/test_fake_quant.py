@@ -21,11 +21,11 @@ def test_a_fixed_range_rounds_as_the_operator_does(device):
 def test_learnt_ranges_get_the_operators_gradients(device, axis):
     x = torch.randn(5, 5, 5, device=device, requires_grad=True)
     module = FakeQuant(range="learnt", min=-torch.rand(5), max=1, channels=5, axis=axis, narrow_range=True).to(device)
-    inputs, pull = (x, module.min, module.max), torch.randn_like(x)
+    inputs, grad_output = (x, module.min, module.max), torch.randn_like(x)
     wanted = ops.fake_quant_with_min_max_vars_per_channel(x.movedim(axis, -1), *inputs[1:], 8, True).movedim(-1, axis)
     got = module(x)
     assert torch.equal(got, wanted)
-    assert_close(torch.autograd.grad(got, inputs, pull), torch.autograd.grad(wanted, inputs, pull))
+    assert_close(torch.autograd.grad(got, inputs, grad_output), torch.autograd.grad(wanted, inputs, grad_output))
 
 
 def test_a_range_is_learnt_and_may_cross_on_the_way():

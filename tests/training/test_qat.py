@@ -1,4 +1,4 @@
-"""`pentode.qat`. The gguf package's reader and dequantiser are the oracle."""
+"""`pentode.qat`. The gguf package's reader and dequantizer are the oracle."""
 
 import copy
 import pickle
@@ -102,7 +102,7 @@ def test_each_kind_of_model_runs_as_it_was_trained(tmp_path, path, device, kind)
     if kind == "headless":
         trained = trained @ model.shared.rounded_weight().T / 8
     ran = loaded.encode([SOURCE])[0] if "encoder" in kind else loaded.logits(SOURCE, TARGET)
-    assert (ran - trained).norm() < 0.04 * trained.norm()  # its products round their input to 8 bits
+    assert (ran - trained).norm() < 0.04 * trained.norm()  # its matmuls round their input to 8 bits
 
 
 def test_an_untrained_model_gives_the_file_of_the_quantize_command(model, tmp_path, path, run):

@@ -130,7 +130,7 @@ class Backend(ABC):
         """Room for the partial sums that this backend's `AttentionBackward` makes."""
         _, heads, queries, _ = work.queries.shape
         distances = range(work.query_offset + queries - 1, work.query_offset - work.keys.shape[2], -1)
-        return BiasGradient(work.log_totals.new_empty(1, heads, 1, len(distances)), (distances,))
+        return BiasGradient(work.logsumexp.new_empty(1, heads, 1, len(distances)), (distances,))
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         """Makes many results of one layout."""

@@ -37,7 +37,7 @@ class Attention(NamedTuple):
     keys: Tensor
     values: Tensor
     out: Tensor
-    log_totals: Tensor  # float32 [batch, heads, queries]: of each softmax's denominator, or infinity if that is 0
+    logsumexp: Tensor  # float32 [batch, heads, queries]: of each softmax's denominator, or infinity if that is 0
     line: Tensor | None  # [heads, 2 * reach + 1], as `bias_line` makes it but of any float dtype
     key_mask: Tensor | None  # float32 [batch, keys]: 0, or minus infinity to hide the key
     noise: Tensor | None  # int32 [batch, heads, queries + keys]
@@ -102,20 +102,20 @@ class Decoding(NamedTuple):
     format: BlockFormat
 
 
-class BlockProduct(NamedTuple):
+class BlockMatmul(NamedTuple):
     """out[i] = a[i] @ b[i // (len(a) // len(b))].T, on canonical blocks whose addresses are even."""
 
-    a: Tensor  # Q8_1 [batch, rows, bytes]
-    b: Tensor  # Q4_0 [a divisor of the batch, features, bytes]
-    out: Tensor  # float32 [batch, rows, features], contiguous
+    a: Tensor  # Q8_1 [batch, M, bytes]
+    b: Tensor  # Q4_0 [a divisor of the batch, N, bytes]
+    out: Tensor  # float32 [batch, M, N], contiguous
 
 
-class Product(NamedTuple):
+class PackedMatmul(NamedTuple):
     """out = x @ weights.T, rounded as a `Linear` step in x's dtype may be."""
 
-    x: Tensor  # [rows, columns], each row on a 16-byte boundary
+    x: Tensor  # [M, K], each row on a 16-byte boundary
     weights: Tensor  # a `Matrix`'s data
-    out: Tensor  # [rows, features], contiguous
+    out: Tensor  # [M, N], contiguous
     format: BlockFormat
 
     @property
@@ -149,7 +149,7 @@ class Normalization(NamedTuple):
         return Normalize(self.x, Norm(self.weight, self.epsilon), self.out)
 
 
-MatrixWork = Encoding | Decoding | BlockProduct | Product | Expansion | Normalization
+MatrixWork = Encoding | Decoding | BlockMatmul | PackedMatmul | Expansion | Normalization
 Work = MatrixWork | Attention | AttentionBackward | DenseBias  # none has an empty tensor
 
 

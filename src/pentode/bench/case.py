@@ -41,7 +41,7 @@ class Case:
     plain: Callable[..., Any]
     inputs: Callable[[Setting], Inputs]
     in_place: bool = False
-    product: Literal["dense", "packed"] | None = None  # the weights, if it multiplies matrices
+    matmul: Literal["dense", "packed"] | None = None  # the weights, if it multiplies matrices
     in_graph: bool = False  # on a GPU, where a call may take less time than Python needs to launch it
     slack: float = 0.0  # error that the operator's definition allows, beyond rounding
 

@@ -1,4 +1,4 @@
-"""Every case. Those of products, blocks, attention and the other operators that are not formulas are written here."""
+"""Every case. Those of matmuls, blocks, attention and the other operators that are not formulas are written here."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from pentode.ops.packed import pack
 
 _HEADS, _HEAD_SIZE, _BUCKETS, _MAX_DISTANCE = 12, 64, 32, 128
 _ROWS = 1, 32, 512  # one sequence's step, a batch's, and an encoder's pass
-_ROUNDED_INPUT = 0.02  # a packed product may round its input to 8 bits
+_ROUNDED_INPUT = 0.02  # a packed matmul may round its input to 8 bits
 
 
 def _bucket(relative: Tensor, buckets: int, max_distance: int, bidirectional: bool) -> Tensor:
@@ -42,7 +42,7 @@ def _attention(batch: int, queries: int, s: Setting) -> Inputs:
 def _position_cases() -> Iterator[Case]:
     attend = partial(F.scaled_dot_product_attention, scale=1.0)
     for name, inputs in ("encode", lambda s: _attention(1, s.width // 2, s)), ("decode", partial(_attention, 8, 1)):
-        yield Case(f"relative_attention.{name}", attend, inputs, product="dense", in_graph=True)
+        yield Case(f"relative_attention.{name}", attend, inputs, matmul="dense", in_graph=True)
     yield Case(
         "relative_position_bias",
         _bias,
@@ -60,13 +60,13 @@ def _layer(rows: int, s: Setting) -> tuple[Tensor, Tensor]:
     return s.normal(rows, s.width), s.normal(s.width * 5 // 2, s.width, deviation=s.width**-0.5)
 
 
-def _packed_product(block_format: BlockFormat, rows: int, s: Setting) -> Inputs:
+def _packed_matmul(block_format: BlockFormat, rows: int, s: Setting) -> Inputs:
     x, weight = _layer(rows, s)
     packed = pack(weight, block_format.name)
     return Inputs([x, packed], [x, block_format.decode(packed.to_bytes()).to(s.dtype)], [x, weight])
 
 
-def _block_product(rows: int, s: Setting) -> Inputs:
+def _block_matmul(rows: int, s: Setting) -> Inputs:
     x, weight = _layer(rows, s)
     a, b = Q8_1.encode(x), Q4_0.encode(weight)
     return Inputs([a, b, Q8_1.name, Q4_0.name], [Q8_1.decode(a).to(s.dtype), Q4_0.decode(b).to(s.dtype)], [x, weight])
@@ -76,7 +76,7 @@ def _batches(count: int, s: Setting) -> list[Tensor]:
     return [s.normal(16, s.width // 4, s.width // 4) for _ in range(count)]
 
 
-def _strided_product(s: Setting) -> Inputs:
+def _strided_matmul(s: Setting) -> Inputs:
     """BLAS's matrices are column-major, so the factors change places."""
     x, y, out = _batches(3, s)
     batch, n, _ = x.shape
@@ -84,23 +84,21 @@ def _strided_product(s: Setting) -> Inputs:
     return Inputs(["N", "N", n, n, n, 1, *a, *b, 0, *c, batch], [y, x, out])
 
 
-def _product_cases() -> Iterator[Case]:
+def _matmul_cases() -> Iterator[Case]:
     for block_format in PACKED_FORMATS.values():
         for rows in _ROWS:
-            name, inputs = f"quantized_linear.{block_format}.rows{rows}", partial(_packed_product, block_format, rows)
-            yield Case(name, F.linear, inputs, product="packed", in_graph=True, slack=_ROUNDED_INPUT)
+            name, inputs = f"quantized_linear.{block_format}.rows{rows}", partial(_packed_matmul, block_format, rows)
+            yield Case(name, F.linear, inputs, matmul="packed", in_graph=True, slack=_ROUNDED_INPUT)
     for rows in _ROWS:
-        yield Case(
-            f"ggml_gemm.q4_0.rows{rows}", F.linear, partial(_block_product, rows), product="packed", in_graph=True
-        )
-    yield Case("ggml_gemm.float", lambda a, b: a @ b.mT, lambda s: Inputs(_batches(2, s)), product="dense")
-    yield Case("bmm", torch.bmm, lambda s: Inputs(_batches(2, s)), product="dense")
+        yield Case(f"ggml_gemm.q4_0.rows{rows}", F.linear, partial(_block_matmul, rows), matmul="packed", in_graph=True)
+    yield Case("ggml_gemm.float", lambda a, b: a @ b.mT, lambda s: Inputs(_batches(2, s)), matmul="dense")
+    yield Case("bmm", torch.bmm, lambda s: Inputs(_batches(2, s)), matmul="dense")
     yield Case(
         "gemm_strided_batched",
         lambda y, x, out: torch.bmm(x, y, out=out),
-        _strided_product,
+        _strided_matmul,
         in_place=True,
-        product="dense",
+        matmul="dense",
     )
 
 
@@ -163,6 +161,6 @@ _CASES = [
     ),
     *_position_cases(),
     *_codec_cases(),
-    *_product_cases(),
+    *_matmul_cases(),
 ]
 CASES = {case.name: case for case in _CASES}

@@ -37,7 +37,7 @@ class Reference:
 
 
 def quality(case: Case, inputs: Inputs) -> dict[str, float]:
-    """How near a product of quantised values is to that of the values that they were rounded from."""
+    """How near a matmul of quantized values is to that of the values that they were rounded from."""
     if not inputs.unquantized:
         return {}
     pair = case.operator(*inputs.ours), case.plain(*(x.float() for x in inputs.unquantized))

@@ -52,8 +52,8 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     return Limits(_best_rates(list(_streams(device)), device), arithmetic)
 
 
-def product_arithmetic(device: torch.device, dtype: torch.dtype, is_packed: bool) -> str:
-    """The limit on a product. With enough rows to meet it, a GPU and AMX decode packed weights to floats."""
+def matmul_arithmetic(device: torch.device, dtype: torch.dtype, is_packed: bool) -> str:
+    """The limit on a matmul. With enough rows to meet it, a GPU and AMX decode packed weights to floats."""
     if is_packed and device.type == "cpu":
         return "bfloat16" if isa.chosen().has_amx else "int8"
     return dtype_name(dtype)

@@ -1,4 +1,4 @@
-"""Time a model beside transformers, check their answers, and measure what quantisation lost."""
+"""Time a model beside transformers, check their answers, and measure what quantization lost."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from pentode.backends.select import backend_for
 from pentode.backends.twin import TwinBackend
-from pentode.bench.limits import product_arithmetic
+from pentode.bench.limits import matmul_arithmetic
 from pentode.bench.result import OURS, Result, Side
 from pentode.bench.rival import RIVAL, load_rival, rival_runner
 from pentode.bench.timing import Runner, Spread, repeated, seconds_of, time_in_turns
@@ -49,7 +49,7 @@ class ModelBench:
         self._is_packed = has_blocks or quant is not None
         self._is_exact = dtype == torch.float32 and not self._is_packed
         self.names = list(self._workloads)
-        self.notes = ["The file is already quantised, so quality is against its own weights in float32."] * has_blocks
+        self.notes = ["The file is already quantized, so quality is against its own weights in float32."] * has_blocks
 
     def run(self, names: list[str], announce: Callable[[str], None]) -> list[Result]:
         """In stages, each of which loads what it compares with and then frees it: a large model has little room."""
@@ -78,7 +78,7 @@ class ModelBench:
                 inputs=str(self._workloads[name]),
                 cost=costs[name],
                 traffic="read",
-                arithmetic=product_arithmetic(self._device, self._dtype, self._is_packed),
+                arithmetic=matmul_arithmetic(self._device, self._dtype, self._is_packed),
                 sides=sides[name],
                 tolerance=_EXACT if self._is_exact else _ROUNDED,
                 quality=qualities.get(name, {}),

@@ -7,7 +7,7 @@ import torch
 
 from pentode.bench.case import Case, Setting
 from pentode.bench.checks import Reference, cloned, quality, tensors_in
-from pentode.bench.limits import product_arithmetic, working_set
+from pentode.bench.limits import matmul_arithmetic, working_set
 from pentode.bench.result import OURS, Result, Side
 from pentode.bench.timing import Rotation, repeated, seconds_of, time_calls
 from pentode.core.errors import DeviceError, first_line
@@ -45,7 +45,7 @@ def time_case(case: Case, setting: Setting, compiles: bool) -> Result:
         inputs=", ".join(map(_described, tensors_in(inputs.ours))),
         cost=cost,
         traffic=_traffic(case, inputs.ours, cost),
-        arithmetic=product_arithmetic(device, setting.dtype, case.product == "packed") if case.product else "float32",
+        arithmetic=matmul_arithmetic(device, setting.dtype, case.matmul == "packed") if case.matmul else "float32",
         sides={side: Side(times[side], firsts[side], reference.error(*call)) for side, call in calls.items()},
         tolerance=reference.tolerance,
         quality=quality(case, inputs),

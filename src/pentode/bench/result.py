@@ -26,7 +26,7 @@ class Result:
     arithmetic: str
     sides: dict[str, Side]
     tolerance: float
-    quality: dict[str, float]  # what quantisation lost
+    quality: dict[str, float]  # what quantization lost
 
     @property
     def seconds(self) -> float:

@@ -68,7 +68,7 @@ def shortfall(logits: Tensor, answers: list[list[int]], end_tokens: Sequence[int
 
 
 def workload_cost(network: T5, work: Workload) -> Cost:
-    """The operations of products and attention, and the bytes of weights: a batch reads them once for each step."""
+    """The operations of matmuls and attention, and the bytes of weights: a batch reads them once for each step."""
     config, weights, steps = network.config, network.weights, work.new_tokens
     lengths = [len(source) for source in work.sources]
     of_input: list[Matrix] = []

@@ -13,7 +13,7 @@ def inspect(model: ModelName, revision: Revision = None, adapter: Adapter = None
 
 
 def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[tuple[str, Rows]]:
-    from pentode.runtime.models.t5 import census
+    from pentode.runtime.models.t5 import costs
     from pentode.runtime.opening import open_checkpoint  # these load here, and not for --help
 
     checkpoint, assets = open_checkpoint(name, revision=revision, adapter=adapter)
@@ -38,19 +38,19 @@ def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[
     if modules := assets.sentence_modules:
         yield "sentence-transformers", [("modules", ", ".join(module.kind for module in modules.modules))]
 
-    def size(tally: census.Tally) -> str:
+    def size(tally: costs.Tally) -> str:
         tensors = f"{tally.tensors} tensor{'s' * (tally.tensors > 1)}"
         return f"{scaled(tally.nbytes, 'B')}: {tally.weights:,} weights in {tensors}"
 
-    tallies = census.by_format(checkpoint) | {"total": census.total(checkpoint)}
+    tallies = costs.by_format(checkpoint) | {"total": costs.total(checkpoint)}
     yield "size", [(kind, size(tally)) for kind, tally in tallies.items()]
 
-    def cost(tally: census.Tally) -> str:
+    def cost(tally: costs.Tally) -> str:
         return f"{scaled(2 * tally.weights, 'FLOP')} over {scaled(tally.nbytes, 'B')} of weights"
 
-    of_input, of_output = census.per_token(checkpoint)
-    costs = [("input", cost(of_input))]
+    of_input, of_output = costs.per_token(checkpoint)
+    rows = [("input", cost(of_input))]
     if has_decoder:
         cached = 2 * config.decoder_layers * config.attention_width
-        costs += [("output", cost(of_output)), ("cache", f"{cached:,} values, for either")]
-    yield "cost of a token", costs
+        rows += [("output", cost(of_output)), ("cache", f"{cached:,} values, for either")]
+    yield "cost of a token", rows

@@ -10,7 +10,7 @@ from pentode.core.errors import ArgumentError
 
 ModelName = Annotated[str, Argument(help="A Hugging Face hub id, a folder, a GGUF or an encoder's one file.")]
 Texts = Annotated[list[str] | None, Argument(help="Inputs. With none, they come from --input or standard input.")]
-Quant = Annotated[str | None, Option(help="Quantise while loading: q8_0 or q4_0.")]
+Quant = Annotated[str | None, Option(help="Quantize while loading: q8_0 or q4_0.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The GPU if there is one.")]
 Dtype = Annotated[str | None, Option(help="float32 (the CPU's default), bfloat16 (a GPU's) or float16.")]
 TokenizerName = Annotated[str | None, Option(help="A hub id, folder or tokenizer file, if not the model's own.")]

@@ -31,14 +31,14 @@ def quantize(
     generation_config: GenerationConfig = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a quantised GGUF that Pentode and llama.cpp run."""
+    """Write a quantized GGUF that Pentode and llama.cpp run."""
     from rich.console import Console  # these load here, and not for --help
     from rich.progress import Progress
 
     from pentode.backends.select import backend_for, resolve_device
     from pentode.formats import FORMATS, named_format
     from pentode.runtime.files.output import require_writable
-    from pentode.runtime.models.t5 import census
+    from pentode.runtime.models.t5 import costs
     from pentode.runtime.opening import open_checkpoint
     from pentode.runtime.quantize import quality
     from pentode.runtime.quantize.calibration import calibrated_blocks
@@ -72,9 +72,9 @@ def quantize(
                 calibrated[name] = blocks
                 progress.advance(task)
             progress.remove_task(task)
-        task = progress.add_task("Quantising", total=len(checkpoint.names))
+        task = progress.add_task("Quantizing", total=len(checkpoint.names))
         write_quantized(path, checkpoint, assets, block_format, calibrated, lambda: progress.advance(task))
-    sizes = {"original": census.total(checkpoint).nbytes, block_format.name: path.stat().st_size}
+    sizes = {"original": costs.total(checkpoint).nbytes, block_format.name: path.stat().st_size}
     print_sections([("size", [(name, scaled(nbytes, "B")) for name, nbytes in sizes.items()])])
 
     if evaluate:

@@ -1,4 +1,4 @@
-"""Quantised formats: a description of each that Pentode reads, and the reference codec of those that it writes."""
+"""Quantized formats: a description of each that Pentode reads, and the reference codec of those that it writes."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -32,7 +32,7 @@ __all__ = [
 
 T = TypeVar("T")
 
-FORMATS = {block_format.name: block_format for block_format in (Q4_0, Q8_0)}  # that a model may be quantised to
+FORMATS = {block_format.name: block_format for block_format in (Q4_0, Q8_0)}  # that a model may be quantized to
 PACKED_FORMATS = FORMATS | {INT8.name: INT8}  # of a PackedTensor
 GGML_FORMATS = {one.name: one for one in (Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q3_K, Q4_K, Q5_K, Q6_K)}
 

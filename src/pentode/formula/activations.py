@@ -1,4 +1,4 @@
-"""T5's activations, said with the few primitives that a product's epilogue may use."""
+"""T5's activations, said with the few primitives that a matmul's epilogue may use."""
 
 import math
 from collections.abc import Callable, Mapping

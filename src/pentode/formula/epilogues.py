@@ -1,4 +1,4 @@
-"""Formulas that finish a matrix product. Their parameter names say what they read.
+"""Formulas that finish a matmul. Their parameter names say what they read.
 
 `product` is an element of the product; `residual` is what the output held before; `gate` and `up` are the product's
 columns 2j and 2j + 1, which make output column j.

@@ -48,7 +48,7 @@ class MovableEncoder(torch.nn.Module):
             self._loads += 1
             if self._quant and self._loads == 2:
                 log.warning(
-                    "Each move quantises %s again, which is slow: write a GGUF with `pentode quantize` and load that",
+                    "Each move quantizes %s again, which is slow: write a GGUF with `pentode quantize` and load that",
                     self.checkpoint.where,
                 )
             device, dtype = self._place = self.placement.device, self.placement.dtype

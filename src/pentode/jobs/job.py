@@ -11,7 +11,7 @@ import torch
 
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import Template
-from pentode.jobs.desk import Desk
+from pentode.jobs.coordinator import Coordinator
 from pentode.jobs.formats import OutputFormat, output_format, require_pyarrow
 from pentode.jobs.journal import Journal, open_journal
 from pentode.jobs.loading import Loading
@@ -21,7 +21,7 @@ from pentode.jobs.readers.text import codec_name
 from pentode.jobs.record import Record
 from pentode.jobs.source import Source, digest
 from pentode.jobs.tasks import Encode, Task
-from pentode.jobs.team import RemoteDesk, Team
+from pentode.jobs.team import RemoteCoordinator, Team
 from pentode.jobs.upgrade import with_recorded_options
 from pentode.jobs.worker import work
 from pentode.jobs.writers.npy import NpyWriter
@@ -136,9 +136,9 @@ class Job:
             log.warning("Resuming after %d of %d rows", journal.record.rows, count)
         try:
             with showing_progress(journal.record.rows, count, prints_rows=path is None) as wrote:
-                desk = Desk(self.templates, writer, journal, team.size, wrote)
-                with team.serving(desk):
-                    work(model, self.task, desk)
+                coordinator = Coordinator(self.templates, writer, journal, team.size, wrote)
+                with team.serving(coordinator):
+                    work(model, self.task, coordinator)
         except KeyboardInterrupt:
             if path and journal.record.rows:
                 log.warning("Stopped after %d of %d rows: go on with --resume", journal.record.rows, count)
@@ -148,9 +148,9 @@ class Job:
         opened = self.loading.open()
         identity, model = self._shared_identity(opened), self._load(opened)
         del opened
-        desk = RemoteDesk(identity)
-        work(model, desk.task, desk)
-        desk.leave()
+        coordinator = RemoteCoordinator(identity)
+        work(model, coordinator.task, coordinator)
+        coordinator.leave()
 
     def _load(self, opened: Opened) -> Frontend:
         model = self.loading.load(opened)

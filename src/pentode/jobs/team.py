@@ -1,4 +1,4 @@
-"""The processes of one torchrun. The first holds the desk, and the others reach it through gloo."""
+"""The processes of one torchrun. The first holds the coordinator, and the others reach it through gloo."""
 
 import multiprocessing
 import os
@@ -19,7 +19,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from pentode.backends.select import resolve_device
 from pentode.core.errors import ArgumentError, DeviceError, first_line
-from pentode.jobs.desk import Desk, Window
+from pentode.jobs.coordinator import Coordinator, Window
 from pentode.jobs.tasks import Outcome, Task
 
 _PATIENCE = timedelta(days=7)  # a dead process closes its connections, so no clock needs to notice it
@@ -76,16 +76,16 @@ class Team:
             _send(task, rank)
 
     @contextmanager
-    def serving(self, desk: Desk) -> Iterator[None]:
+    def serving(self, coordinator: Coordinator) -> Iterator[None]:
         """With a thread for each other process, which ends when that one has given back all it took."""
         with ThreadPoolExecutor(self.size, "pentode-serving") as threads:
-            served = [threads.submit(_serve, desk, rank) for rank in range(1, self.size)]
+            served = [threads.submit(_serve, coordinator, rank) for rank in range(1, self.size)]
             try:
                 yield
                 for thread in served:
                     thread.result()
             except BaseException as error:
-                desk.abandon(error)
+                coordinator.abandon(error)
                 raise
 
     def _round(self, store: Store) -> str:
@@ -103,8 +103,8 @@ class Team:
         return name
 
 
-class RemoteDesk:
-    """The first process's desk, from another."""
+class RemoteCoordinator:
+    """The first process's coordinator, from another."""
 
     def __init__(self, model: dict[str, Any]) -> None:
         self.task: Task = self._ask(model)
@@ -117,7 +117,7 @@ class RemoteDesk:
         self._ask(("give", first, outcomes))
 
     def abandon(self, error: BaseException) -> None:
-        """The connection closes with this process, which tells the desk."""
+        """The connection closes with this process, which tells the coordinator."""
 
     def leave(self) -> None:
         self._ask(("leave",))
@@ -138,13 +138,13 @@ def _is_torchrun_worker() -> bool:
     return not hasattr(os, "getsid") or os.getsid(0) == os.getpid() or multiprocessing.parent_process() is not None
 
 
-def _serve(desk: Desk, rank: int) -> None:
+def _serve(coordinator: Coordinator, rank: int) -> None:
     try:
         while (message := _receive(rank))[0] != "leave":
-            _send(getattr(desk, message[0])(*message[1:]), rank)
+            _send(getattr(coordinator, message[0])(*message[1:]), rank)
         _send(None, rank)
     except BaseException as error:
-        desk.abandon(error)
+        coordinator.abandon(error)
         raise
 
 

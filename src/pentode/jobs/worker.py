@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-from pentode.jobs.desk import Counter
+from pentode.jobs.coordinator import Windows
 from pentode.jobs.tasks import Failure, Outcome, Task, Tokenized
 from pentode.runtime.frontend import Frontend
 
@@ -18,15 +18,15 @@ _GROWTH = 8
 _SWITCH_SECONDS = 1e-4
 
 
-def work(model: Frontend, task: Task, counter: Counter) -> None:
+def work(model: Frontend, task: Task, windows: Windows) -> None:
     rows, most = _CPU_ROWS if model.device.type == "cpu" else _GPU_ROWS
 
     def fetch(rows: int) -> tuple[int, list[Tokenized | Failure]] | None:
-        window = counter.take(rows)
+        window = windows.take(rows)
         return window and (window.first, task.prepare(model, window.requests))
 
     def deliver(first: int, outcomes: list[Outcome]) -> None:
-        counter.give(first, task.finish(model, outcomes))
+        windows.give(first, task.finish(model, outcomes))
 
     with _without_pauses(), ThreadPoolExecutor(1, "pentode-rows") as beside:
         try:
@@ -45,7 +45,7 @@ def work(model: Frontend, task: Task, counter: Counter) -> None:
             if leaving:
                 leaving.result()
         except BaseException as error:
-            counter.abandon(error)  # or the thread might wait for its turn for ever
+            windows.abandon(error)  # or the thread might wait for its turn for ever
             raise
 
 

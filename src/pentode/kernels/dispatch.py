@@ -23,7 +23,7 @@ library.define("formula(str text, Tensor[] operands) -> Tensor[]")
 library.define("formula_(str text, Tensor(a!)[] written, Tensor[] others) -> ()")
 
 
-class _Outline(NamedTuple):
+class _Signature(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     written: tuple[int, ...]
     overwriting: str  # the formula of the results that overwrite, if there are any
@@ -31,7 +31,7 @@ class _Outline(NamedTuple):
 
 
 @constant_when_compiled
-def _outline(text: str) -> tuple[Any, ...]:
+def _signature(text: str) -> tuple[Any, ...]:
     formula = parse(text)
     parts = formula.results[: len(formula.overwrites)], formula.results[len(formula.overwrites) :]
     texts = (replace(formula, results=results).text if results else "" for results in parts)
@@ -40,16 +40,16 @@ def _outline(text: str) -> tuple[Any, ...]:
 
 def dispatch(text: str, operands: Sequence[Operand]) -> list[Tensor]:
     """The results of each run of operands, one run after another. Dynamo can trace this."""
-    outline = _Outline(*_outline(text))
-    width, written = len(outline.dtypes), outline.written
-    tensors = [as_tensor(x, outline.dtypes[index % width], operands) for index, x in enumerate(operands)]
+    signature = _Signature(*_signature(text))
+    width, written = len(signature.dtypes), signature.written
+    tensors = [as_tensor(x, signature.dtypes[index % width], operands) for index, x in enumerate(operands)]
     # An operator that mutates returns nothing, so any new results come first, from the old values.
-    made: list[Tensor] = list(torch.ops.pentode.formula(outline.making, tensors)) if outline.making else []
+    made: list[Tensor] = list(torch.ops.pentode.formula(signature.making, tensors)) if signature.making else []
     if not written:
         return made
     others = [x for index, x in enumerate(tensors) if index % width not in written]
     overwritten = [tensors[start + place] for start in range(0, len(tensors), width) for place in written]
-    torch.ops.pentode.formula_(outline.overwriting, overwritten, others)
+    torch.ops.pentode.formula_(signature.overwriting, overwritten, others)
     rows = len(tensors) // width
     parts = (overwritten, len(written)), (made, len(made) // rows)
     return [x for row in range(rows) for part, size in parts for x in part[row * size : (row + 1) * size]]

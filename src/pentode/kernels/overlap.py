@@ -59,13 +59,13 @@ def _span(tensor: Tensor) -> int:
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:
-    def outline(tensor: Tensor) -> np.ndarray:
+    def footprint(tensor: Tensor) -> np.ndarray:
         """An array at the same addresses, which is never read."""
         strides = tuple(step * tensor.itemsize for step in tensor.stride())
         layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"|V{tensor.itemsize}", "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__={"data": (tensor.data_ptr(), True), **layout}))
 
     try:
-        return np.shares_memory(outline(a), outline(b), max_work=_MOST_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(footprint(a), footprint(b), max_work=_MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -1,4 +1,4 @@
-"""A module that rounds as a quantised model will, so that training can allow for it."""
+"""A module that rounds as a quantized model will, so that training can allow for it."""
 
 from collections.abc import Callable
 from typing import Literal, Self

@@ -87,7 +87,7 @@ class QuantizedLinear(torch.nn.Linear):
         if isinstance(stored, PackedTensor) and stored.format == own.format:
             stored = stored.to_bytes()
         if not isinstance(stored, Tensor) or stored.dtype != torch.uint8:
-            raise ArgumentError(f"it must be {own.format} blocks. To quantise floats, use QuantizedLinear.from_linear.")
+            raise ArgumentError(f"it must be {own.format} blocks. To quantize floats, use QuantizedLinear.from_linear.")
         if stored.shape != shape:
             raise ArgumentError(f"{own.format} blocks for this layer are {list(shape)}, not {list(stored.shape)}")
         return PackedTensor.from_bytes(stored if keeps_device else stored.to(own.device), own.format, own.dtype)

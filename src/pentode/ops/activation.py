@@ -26,11 +26,17 @@ def activated(gate: Expr, up: Expr | None, activation: str, dtype: torch.dtype, 
 
 @kernel
 def activation_gradients(
-    pull: Expr, gate: Expr, up: Expr | None, activation: str, dtype: torch.dtype, gate_dtype: torch.dtype, *dropout: Any
+    grad_output: Expr,
+    gate: Expr,
+    up: Expr | None,
+    activation: str,
+    dtype: torch.dtype,
+    gate_dtype: torch.dtype,
+    *dropout: Any,
 ) -> tuple[Expr, ...]:
     """The result of `activated` again, then the gradients of the gate and of `up`, if there is one."""
     inputs = (gate,) if up is None else (gate, up)
-    gradients = gradients_of(lambda *own: _hidden(activation, dropout, *own), pull, *inputs)
+    gradients = gradients_of(lambda *own: _hidden(activation, dropout, *own), grad_output, *inputs)
     return cast(_hidden(activation, dropout, *inputs), dtype), *(cast(x, gate_dtype) for x in gradients)
 
 

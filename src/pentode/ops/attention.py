@@ -150,7 +150,7 @@ class _Inputs(NamedTuple):
     def of(arguments: Sequence[Any]) -> "_Inputs":
         return _Inputs._make((*arguments[:6], Settings._make(arguments[6:])))
 
-    def work(self, out: Tensor, log_totals: Tensor) -> Attention:
+    def work(self, out: Tensor, logsumexp: Tensor) -> Attention:
         """Keys past a causal mask's last query are cut off. They may hold NaN, which a weight of 0 would not cancel."""
         q, k, v, table, hidden, noise, settings = self
         queries = q.shape[2]
@@ -161,7 +161,7 @@ class _Inputs(NamedTuple):
         line = None if table is None else settings.line_of(table, queries, k.shape[2])
         hidden, noise = (None if x is None else x.contiguous() for x in (hidden, noise))
         q, k, v = map(_dense_rows, (q, k, v))
-        return settings.work(q, k, v, out, log_totals, line, hidden, noise, skips_hidden=hidden is not None)
+        return settings.work(q, k, v, out, logsumexp, line, hidden, noise, skips_hidden=hidden is not None)
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -171,34 +171,34 @@ def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = _Inputs.of(arguments)
     require_positions(_TITLE, given.q.shape[2], given.k.shape[2], given.settings.offset)
-    out, log_totals = _allocate(given.q)
+    out, logsumexp = _allocate(given.q)
     if not (given.q.numel() and given.k.numel()):
-        return out.zero_(), log_totals.fill_(math.inf)
-    backend_for(out.device).perform(given.work(out, log_totals))
-    return out, log_totals
+        return out.zero_(), logsumexp.fill_(math.inf)
+    backend_for(out.device).perform(given.work(out, logsumexp))
+    return out, logsumexp
 
 
 def _allocate_gradients(
-    pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *arguments: Any
+    grad_output: Tensor, out: Tensor, logsumexp: Tensor, wants_table: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
     q, k, v, table, *_ = arguments
     return _like(q), _like(k), _like(v), table.new_empty(table.shape) if wants_table else q.new_empty(0)
 
 
 def _run_backward(
-    pull: Tensor, out: Tensor, log_totals: Tensor, wants_table: bool, *arguments: Any
+    grad_output: Tensor, out: Tensor, logsumexp: Tensor, wants_table: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
     given = _Inputs.of(arguments)
-    along_q, along_k, along_v, along_table = _allocate_gradients(pull, out, log_totals, wants_table, *arguments)
-    if not (along_q.numel() and along_k.numel()):
-        return along_q.zero_(), along_k.zero_(), along_v.zero_(), along_table.zero_()
-    work = given.work(_dense_rows(out), log_totals.contiguous())
-    written = along_q, along_k, along_v
-    if (seen := work.keys.shape[2]) < along_k.shape[2]:
-        along_k[:, :, seen:] = along_v[:, :, seen:] = 0
-        written = along_q, along_k[:, :, :seen], along_v[:, :, :seen]
-    grad_table = given.settings.backward(work, (_dense_rows(pull), *written), given.table if wants_table else None)
-    return along_q, along_k, along_v, along_table if grad_table is None else grad_table
+    grad_q, grad_k, grad_v, grad_table = _allocate_gradients(grad_output, out, logsumexp, wants_table, *arguments)
+    if not (grad_q.numel() and grad_k.numel()):
+        return grad_q.zero_(), grad_k.zero_(), grad_v.zero_(), grad_table.zero_()
+    work = given.work(_dense_rows(out), logsumexp.contiguous())
+    written = grad_q, grad_k, grad_v
+    if (seen := work.keys.shape[2]) < grad_k.shape[2]:
+        grad_k[:, :, seen:] = grad_v[:, :, seen:] = 0
+        written = grad_q, grad_k[:, :, :seen], grad_v[:, :, :seen]
+    computed = given.settings.backward(work, (_dense_rows(grad_output), *written), given.table if wants_table else None)
+    return grad_q, grad_k, grad_v, grad_table if computed is None else computed
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -208,12 +208,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, pull: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if pull is None:
+def _differentiate(ctx: Any, grad_output: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
         return (None,) * 12
-    (out, log_totals, *inputs), wants_table = ctx.saved_tensors, ctx.needs_input_grad[3]
-    *gradients, along_table = _backward(pull, out, log_totals, wants_table, *inputs, *ctx.settings)
-    return *gradients, along_table if wants_table else None, *[None] * 8
+    (out, logsumexp, *inputs), wants_table = ctx.saved_tensors, ctx.needs_input_grad[3]
+    *gradients, grad_table = _backward(grad_output, out, logsumexp, wants_table, *inputs, *ctx.settings)
+    return *gradients, grad_table if wants_table else None, *[None] * 8
 
 
 def _refuse_second_derivative(*_: object) -> NoReturn:
@@ -244,7 +244,7 @@ _forward = custom_op(
 )
 _backward = custom_op(
     f"{_TITLE}_backward",
-    f"(Tensor gradient, Tensor out, Tensor log_totals, bool wants_table, {_ARGUMENTS})"
+    f"(Tensor gradient, Tensor out, Tensor logsumexp, bool wants_table, {_ARGUMENTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _run_backward,
     fake=_allocate_gradients,

@@ -1,4 +1,4 @@
-"""Batched products. The arithmetic is the vendor's BLAS, on views that copy nothing."""
+"""Batched matmuls. The arithmetic is the vendor's BLAS, on views that copy nothing."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""TensorFlow's fake quantisation, to the bit: the order of the operations matters. Its gradients are derived."""
+"""TensorFlow's fake quantization, to the bit: the order of the operations matters. Its gradients are derived."""
 
 from functools import partial
 

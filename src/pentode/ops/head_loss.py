@@ -1,6 +1,6 @@
 """The output head and its cross-entropy, over a slab of rows at a time.
 
-A slab's gradients are made at once, from its logits, so it takes the three products that the plain form does. They are
+A slab's gradients are made at once, from its logits, so it takes the three matmuls that the plain form does. They are
 kept in float32 as those of the summed loss, and the backward pass only scales them: float16 could not hold the mean's.
 """
 
@@ -21,11 +21,11 @@ from pentode.ops.operator import custom_op
 
 IGNORED = -100
 _SLAB_BYTES = 2**26
-_LEAST_ROWS = 256  # with fewer, adding to the weight's gradient would take longer than the products
+_LEAST_ROWS = 256  # with fewer, adding to the weight's gradient would take longer than the matmuls
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """cross_entropy(hidden @ weight.T, labels) in float32, without labels of -100. Products are in `hidden`'s dtype."""
+    """cross_entropy(hidden @ weight.T, labels) in float32, without labels of -100. Matmuls are in `hidden`'s dtype."""
     require_tensor("labels", labels, [torch.int64])
     if labels.shape != hidden.shape[:1]:
         raise ArgumentError(f"there are {labels.numel()} labels for the decoder's {hidden.shape[0]} positions")
@@ -46,17 +46,17 @@ def _run(hidden: Tensor, weight: Tensor, labels: Tensor, wants_hidden: bool, wan
     backend, counts = backend_for(hidden.device), labels != IGNORED
     _check_labels(labels, counts, vocabulary := len(weight))
     shapes = _shapes(hidden, weight, wants_hidden, wants_weight)
-    along_hidden, along_weight = (backend.result(shape, torch.float32) for shape in shapes)
+    grad_hidden, grad_weight = (backend.result(shape, torch.float32) for shape in shapes)
     # On a GPU every row is taken, since finding those that count would make the host wait.
     rows: Any = counts.nonzero()[:, 0] if labels.is_cpu else slice(None)
     x, targets, weight = hidden[rows], labels[rows, None].int(), weight.to(hidden.dtype)
-    along_x, total = x.new_empty(x.shape, dtype=torch.float32), x.new_zeros((), dtype=torch.float32)
+    grad_x, total = x.new_empty(x.shape, dtype=torch.float32), x.new_zeros((), dtype=torch.float32)
 
     slabs = max(ceil_div(len(x), max(_SLAB_BYTES // (vocabulary * x.itemsize), _LEAST_ROWS)), 1)
     buffer = backend.result((ceil_div(len(x), slabs), vocabulary), x.dtype)
     tokens = torch.arange(vocabulary, dtype=torch.int32, device=x.device)
-    parts = zip(*(one.tensor_split(slabs) for one in (x, targets, along_x)), strict=True)
-    for index, (inputs, wanted, along_inputs) in enumerate(parts):
+    parts = zip(*(one.tensor_split(slabs) for one in (x, targets, grad_x)), strict=True)
+    for index, (inputs, wanted, grad_inputs) in enumerate(parts):
         backend.multiply(inputs, weight.T, logits := buffer[: len(inputs)])
         peaks = logits.amax(1, keepdim=True)
         sums, chosen = (one[:, None] for one in _row_sums(logits, peaks, tokens, wanted))
@@ -64,13 +64,13 @@ def _run(hidden: Tensor, weight: Tensor, labels: Tensor, wants_hidden: bool, wan
         if wants_hidden or wants_weight:
             _softmax_gradient(logits, peaks, sums, tokens, wanted)
         if wants_hidden:
-            backend.multiply(logits, weight, along_inputs)
+            backend.multiply(logits, weight, grad_inputs)
         if wants_weight:
-            backend.multiply(logits.T, inputs, along_weight, accumulates=index > 0)
+            backend.multiply(logits.T, inputs, grad_weight, accumulates=index > 0)
     if wants_hidden:
-        along_hidden.zero_()[rows] = along_x
+        grad_hidden.zero_()[rows] = grad_x
     count = counts.sum(dtype=torch.float32)
-    return total / count, count, along_hidden, along_weight
+    return total / count, count, grad_hidden, grad_weight
 
 
 @kernel
@@ -90,8 +90,8 @@ def _softmax_gradient(logit: Expr, peak: Expr, total: Expr, token: Expr, target:
 
 
 @kernel
-def _of_the_mean(gradient: Expr, pull: Expr, count: Expr, dtype: torch.dtype) -> Expr:
-    return cast(gradient * (pull / maximum(count, 1)), dtype)
+def _of_the_mean(gradient: Expr, grad_output: Expr, count: Expr, dtype: torch.dtype) -> Expr:
+    return cast(gradient * (grad_output / maximum(count, 1)), dtype)
 
 
 def _check_labels(labels: Tensor, counts: Tensor, vocabulary: int) -> None:
@@ -110,14 +110,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.dtypes = [x.dtype if is_wanted else None for x, is_wanted in zip(inputs[:2], inputs[3:], strict=True)]
 
 
-def _differentiate(ctx: Any, pull: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise ArgumentError("the fused head has no second derivative, so it cannot take create_graph=True")
-    if pull is None:
+    if grad_output is None:
         return (None,) * 5
     count, *gradients = ctx.saved_tensors
     pairs = zip(gradients, ctx.dtypes, strict=True)
-    return *(dtype and _of_the_mean(x, pull, count, dtype) for x, dtype in pairs), None, None, None
+    return *(dtype and _of_the_mean(x, grad_output, count, dtype) for x, dtype in pairs), None, None, None
 
 
 def _flops(hidden: torch.Size, weight: torch.Size, labels: torch.Size, *wanted: bool, **_: object) -> int:

@@ -63,20 +63,20 @@ def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x.reshape(x.shape), grad_weight, None, None
 
 
-def norm_gradients(x: Tensor, weight: Tensor, eps: float, pull: Tensor, bypass: Tensor | None = None) -> Any:
+def norm_gradients(x: Tensor, weight: Tensor, eps: float, grad_output: Tensor, bypass: Tensor | None = None) -> Any:
     """Of x [rows, columns] and of the weight.
 
     `bypass` is the gradient of a residual connection round the norm, and joins x's. With it, the norm's result is
-    returned too, in the dtype of `pull`, so that a sublayer need not have kept it.
+    returned too, in the dtype of `grad_output`, so that a sublayer need not have kept it.
     """
-    squares, products = _row_means(x, weight, pull)
+    squares, products = _row_means(x, weight, grad_output)
     means = squares.unsqueeze(1), products.unsqueeze(1)
-    return _norm_backward(x, weight, eps, pull, bypass, *means, x.dtype, weight.dtype, pull.dtype)
+    return _norm_backward(x, weight, eps, grad_output, bypass, *means, x.dtype, weight.dtype, grad_output.dtype)
 
 
 @kernel
-def _row_means(x: Expr, weight: Expr, pull: Expr) -> tuple[Expr, Expr]:
-    return mean(cast(x * x, torch.float32), per=0), mean(cast(x * weight * pull, torch.float32), per=0)
+def _row_means(x: Expr, weight: Expr, grad_output: Expr) -> tuple[Expr, Expr]:
+    return mean(cast(x * x, torch.float32), per=0), mean(cast(x * weight * grad_output, torch.float32), per=0)
 
 
 @kernel
@@ -84,7 +84,7 @@ def _norm_backward(
     x: Expr,
     weight: Expr,
     eps: Expr,
-    pull: Expr,
+    grad_output: Expr,
     bypass: Expr | None,
     squares: Expr,
     products: Expr,
@@ -94,11 +94,11 @@ def _norm_backward(
 ) -> tuple[Expr, ...]:
     factor = rsqrt(squares + eps)
     unit = x * factor
-    along_x = (pull * weight - unit * (products * factor)) * factor
-    along_weight = sum(stored_as(pull * unit, weight_dtype), per=weight)
+    grad_x = (grad_output * weight - unit * (products * factor)) * factor
+    grad_weight = sum(stored_as(grad_output * unit, weight_dtype), per=weight)
     if bypass is None:
-        return cast(along_x, x_dtype), along_weight
-    return cast(along_x + bypass, x_dtype), along_weight, cast(unit * weight, out_dtype)
+        return cast(grad_x, x_dtype), grad_weight
+    return cast(grad_x + bypass, x_dtype), grad_weight, cast(unit * weight, out_dtype)
 
 
 _rms_norm = custom_op(

@@ -54,8 +54,8 @@ def apply_adagrad_da(
 ) -> tuple[Expr, Expr, Expr]:
     """Adagrad by dual averaging: var is rebuilt from the accumulators, and its old value is not read."""
     total, squares = grad_accum + grad, grad_squared_accum + grad * grad
-    pull = where(l1 > 0, _shrink(total, l1 * global_step), total)
-    return -lr * pull / (l2 * global_step * lr + sqrt(squares)), total, squares
+    shrunk = where(l1 > 0, _shrink(total, l1 * global_step), total)
+    return -lr * shrunk / (l2 * global_step * lr + sqrt(squares)), total, squares
 
 
 @_step_with_epsilon
@@ -195,9 +195,9 @@ def _shrink(x: Expr, threshold: Expr) -> Expr:
 
 
 def _ftrl(
-    var: Expr, accum: Expr, linear: Expr, grad: Expr, pull: Expr, lr: Expr, l1: Expr, l2: Expr, lr_power: Expr
+    var: Expr, accum: Expr, linear: Expr, grad: Expr, shrunk_grad: Expr, lr: Expr, l1: Expr, l2: Expr, lr_power: Expr
 ) -> tuple[Expr, Expr, Expr]:
     new_accum = accum + grad * grad
     curvature, per_lr = ftrl_curvature(new_accum, lr_power), 1 / lr
-    linear = linear + pull - (curvature - ftrl_curvature(accum, lr_power)) * per_lr * var
+    linear = linear + shrunk_grad - (curvature - ftrl_curvature(accum, lr_power)) * per_lr * var
     return where(abs(linear) <= l1, 0, (sign(linear) * l1 - linear) / (curvature * per_lr + 2 * l2)), new_accum, linear

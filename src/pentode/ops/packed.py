@@ -31,7 +31,7 @@ _CURES = {"split": ", or give it to FSDP2 in ignored_params", "view": ", or give
 
 
 class PackedTensor(Tensor):
-    """A quantised matrix [out_features, in_features] that passes for a float one. Make it with `pentode.pack`.
+    """A quantized matrix [out_features, in_features] that passes for a float one. Make it with `pentode.pack`.
 
     It can be moved, copied, saved, made a parameter and given to `torch.nn.functional.linear`. It is never trained.
     """
@@ -138,7 +138,7 @@ class PackedTensor(Tensor):
 
 
 def pack(tensor: Tensor, format: str, *, groups: int | None = None, merge_count: int = 0) -> PackedTensor:
-    """Quantise a linear layer's weight [out_features, in_features] to "q4_0", "q8_0" or "int8".
+    """Quantize a linear layer's weight [out_features, in_features] to "q4_0", "q8_0" or "int8".
 
     For "int8", `groups` and `merge_count` are those of `ops.quantize_grouped(tensor.T, ...)`: by default, a row each.
     A weight that would not come back finite is refused.
@@ -167,13 +167,13 @@ def quantized_linear(x: Tensor, weight: PackedTensor) -> Tensor:
     """x @ weight.T, in x's dtype or autocast's. It has x's gradient, and may round x to 8-bit blocks."""
     require_tensor("quantized_linear: x", x, FLOATS)
     require_type("quantized_linear: weight", weight, PackedTensor)
-    features, columns = weight._sizes
+    out_features, columns = weight._sizes
     require_device("quantized_linear: x", x, weight._laid_out)
     if not x.dim() or x.shape[-1] != columns:
         raise ArgumentError(f"quantized_linear: x is {list(x.shape)}, but the weight has {columns} columns")
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return packed_kernels.multiply(x, weight._laid_out, weight.format, features)
+    return packed_kernels.multiply(x, weight._laid_out, weight.format, out_features)
 
 
 def linear(input: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Tensor:

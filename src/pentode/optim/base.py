@@ -84,7 +84,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             for group in groups:
                 stored.check_label(self._title(), group)
                 self._settings(group)
-            restored.update(stored.restore(self._title(), given["state"], groups, self.param_groups, self._outline))
+            restored.update(
+                stored.restore(self._title(), given["state"], groups, self.param_groups, self._expected_state)
+            )
             return {"state": {}, "param_groups": groups}
 
         def give(_: object) -> None:
@@ -120,9 +122,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _spread(self, param: Tensor, state: State) -> State:
         return {name: shards.spread_like(param, x, self._lost_axes.get(name)) for name, x in state.items()}
 
-    def _outline(self, param: Tensor, group: Group) -> State:
+    def _expected_state(self, param: Tensor, group: Group) -> State:
         """The first state, on the meta device."""
-        return self._spread(param, self._start(stored.outline(local_shard(param)), group))
+        return self._spread(param, self._start(stored.meta_like(local_shard(param)), group))
 
     def _kinds_of(self, defaults: Group) -> dict[str, object]:
         names = (name for name in defaults if name not in stored.NOT_SETTINGS)

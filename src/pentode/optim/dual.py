@@ -61,13 +61,13 @@ class Ftrl(FusedOptimizer):
         # each step start from the weights as they are, so a new lr changes the steps to come and not those taken.
         x.accum += grad * grad
         rate = minimum(x.lr / maximum(ftrl_curvature(x.accum, x.lr_power) + 2 * x.l2 * x.lr, SMALLEST_NORMAL), 1e30)
-        pull = grad + 2 * x.l2_shrinkage * x.var
+        shrunk_grad = grad + 2 * x.l2_shrinkage * x.var
         slack = where(x.var == 0, x.slack, sign(x.var) * x.l1)  # the stored one may be of another weight
-        point = x.var + rate * (slack - pull)
+        point = x.var + rate * (slack - shrunk_grad)
         is_zero = abs(point) <= rate * x.l1
-        at_zero = clamp(where(x.var == 0, 0, x.var / rate) + (slack - pull), -x.l1, x.l1)
+        at_zero = clamp(where(x.var == 0, 0, x.var / rate) + (slack - shrunk_grad), -x.l1, x.l1)
         x.slack = where(is_zero, at_zero, sign(point) * x.l1)
-        x.var = where(is_zero, 0, x.var + rate * ((slack - x.slack) - pull))
+        x.var = where(is_zero, 0, x.var + rate * ((slack - x.slack) - shrunk_grad))
 
     _stages, _takes_sparse = (_update,), True
 
@@ -121,9 +121,9 @@ def _counted(x: Values) -> tuple[Expr, Expr]:
 def _solve(x: Values, centre: Expr | int, time: Expr) -> tuple[Expr, Expr]:
     """How far the solution lags behind the centre, and L1's subgradient there. `time` is the sum of the rates."""
     root, bound, shrinkage = _rough_sqrt(x.accum), x.l1 * time, x.l2 * time
-    pull = root * centre - x.travel
-    is_zero = abs(pull) <= bound
-    slack = where(is_zero, pull, _signed(bound, pull))
+    dual = root * centre - x.travel
+    is_zero = abs(dual) <= bound
+    slack = where(is_zero, dual, _signed(bound, dual))
     return where(is_zero, centre, _rough_divide(x.travel + slack + shrinkage * centre, shrinkage + root)), slack
 
 

@@ -53,7 +53,7 @@ def restore(
     }
 
 
-def outline(param: Tensor) -> Tensor:
+def meta_like(param: Tensor) -> Tensor:
     return torch.empty_like(param, dtype=torch.float32, device="meta")
 
 
@@ -62,7 +62,7 @@ def _copied(what: str, stored: Mapping[str, Any], param: Tensor, expected: State
         raise ArgumentError(f"{what} must have the state {sorted(expected)}, but differs in {sorted(odd)}")
     state = {}
     for name, value in stored.items():
-        like = expected[name] if name in expected else shards.spread_like(param, outline(local_shard(param)))
+        like = expected[name] if name in expected else shards.spread_like(param, meta_like(local_shard(param)))
         is_number = isinstance(value, int | float) and not like.dim()  # transformers counts steps in Python
         if not (is_number or (isinstance(value, Tensor) and value.shape == like.shape)):
             raise ArgumentError(f"{what}: the stored {name} must be a tensor of shape {list(like.shape)}")

@@ -9,8 +9,8 @@ from torch.nn import Module
 from pentode.core.errors import ModelError
 from pentode.formats import FORMATS, WritableFormat
 from pentode.qat.layers import Rounded
+from pentode.qat.naming import matrix_layers
 from pentode.qat.ranks import on_first_rank
-from pentode.qat.survey import matrix_layers
 from pentode.runtime.files.tokenizer import open_tokenizer
 from pentode.runtime.in_memory import assets_of, checkpoint_of, own_tokenizer, unwrapped
 from pentode.runtime.models.t5.weights import quantized_format

@@ -7,7 +7,7 @@ from torch.nn import Linear, Module
 from pentode.core.errors import ModelError
 from pentode.formats import BLOCK, FORMATS, named_format
 from pentode.qat.layers import Rounded, RoundedEmbedding, RoundedLinear
-from pentode.qat.survey import matrix_layers
+from pentode.qat.naming import matrix_layers
 from pentode.runtime.in_memory import unwrapped
 from pentode.runtime.models.t5.weights import quantized_format
 
@@ -26,7 +26,7 @@ def prepare(model: M, quant: str) -> M:
         if (stored_as := quantized_format(name, layer.weight.shape[1], block_format))
     ]
     if not chosen:
-        raise ModelError(f"no matrix of this model can be quantised: none has rows of whole blocks of {BLOCK}")
+        raise ModelError(f"no matrix of this model can be quantized: none has rows of whole blocks of {BLOCK}")
     for layer, stored_as in chosen:
         if not isinstance(layer, Rounded):
             layer.__class__ = RoundedLinear if isinstance(layer, Linear) else RoundedEmbedding

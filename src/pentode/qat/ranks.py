@@ -7,7 +7,7 @@ from torch import Tensor, distributed
 from torch.nn import Module
 
 from pentode.core.errors import ModelError, PentodeError, first_line
-from pentode.qat.survey import plain_name
+from pentode.qat.naming import plain_name
 
 
 def on_first_rank(model: Module, use: Callable[[dict[str, Tensor]], None]) -> None:

@@ -39,11 +39,11 @@ def load(
     Args:
         source: A folder or a file, on this machine or on the Hugging Face hub; or a transformers or PEFT model.
         device: The GPU if there is one, unless given.
-        quant: "q8_0" or "q4_0" to quantise while loading. With "q4_0" the head and the embedding are Q8_0.
-        dtype: Of the arithmetic on what is not quantised: float32 on the CPU and bfloat16 on a GPU, unless given.
+        quant: "q8_0" or "q4_0" to quantize while loading. With "q4_0" the head and the embedding are Q8_0.
+        dtype: Of the arithmetic on what is not quantized: float32 on the CPU and bfloat16 on a GPU, unless given.
         tokenizer: A hub id, a folder, a tokenizer's file or a transformers tokenizer, in place of the checkpoint's own.
         revision: A branch, tag or commit of a source on the hub.
-        adapter: The folder or hub id of a LoRA, to merge before quantising.
+        adapter: The folder or hub id of a LoRA, to merge before quantizing.
         generation_config: Settings in place of the checkpoint's. The special ids that it omits stay as they are.
     """
     block_format = None if quant is None else named_format(quant, FORMATS)

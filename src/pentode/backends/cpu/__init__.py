@@ -14,7 +14,7 @@ from pentode.backends.cpu import amx_linear, memory
 from pentode.backends.cpu import isa as instruction_sets
 from pentode.backends.cpu.advance import advance_beams_task, advance_task
 from pentode.backends.cpu.attention import attend_batch_task, attend_task
-from pentode.backends.cpu.block_product import block_product_tasks
+from pentode.backends.cpu.block_matmul import block_matmul_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
 from pentode.backends.cpu.decode_attention import decode_attention_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
@@ -40,14 +40,14 @@ from pentode.backends.twin.attention import differentiate
 from pentode.backends.work import (
     Attention,
     AttentionBackward,
-    BlockProduct,
+    BlockMatmul,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
     MatrixWork,
     Normalization,
-    Product,
+    PackedMatmul,
     Work,
 )
 from pentode.core.sizes import ceil_div
@@ -63,7 +63,7 @@ class CpuBackend(Backend):
     def __init__(self, isa: instruction_sets.Isa | None = None) -> None:
         self.isa = isa or instruction_sets.chosen()
         self._arena, self._calls = memory.Arena(), PreparedCalls()
-        self._products_loaded: set[Hashable] = set()
+        self._matmuls_loaded: set[Hashable] = set()
         thread_count()  # now, so that PyTorch's share of loading a model keeps to the quota too
 
     def compile(self, plan: steps.Plan) -> Program:
@@ -99,7 +99,7 @@ class CpuBackend(Backend):
                 self._calls(self._prepare, work, thread_count())
 
     def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
-        # Steps run one after another, so all products share one buffer for their activations.
+        # Steps run one after another, so all matmuls share one buffer for their activations.
         shapes = [self._records_shape(step, threads) for step in plan if isinstance(step, steps.Linear)]
         records = self.empty(max(map(prod, shapes), default=0), dtype=torch.int8)
         return [task for step in plan for task in self._tasks(step, records, threads)]
@@ -183,9 +183,9 @@ class CpuBackend(Backend):
                 return [encode_task(work)]
             case Decoding():
                 return [decode_task(work)]
-            case BlockProduct():
-                return block_product_tasks(work, integer_tile(PackedPanels(self.isa.lanes, Q4_0), self.isa), threads)
-            case Product():
+            case BlockMatmul():
+                return block_matmul_tasks(work, integer_tile(PackedPanels(self.isa.lanes, Q4_0), self.isa), threads)
+            case PackedMatmul():
                 records = work.x.new_empty(prod(self._records_shape(work.step, threads)), dtype=torch.int8)
                 return self._tasks(work.step, records, threads)
             case Expansion():
@@ -203,10 +203,10 @@ class CpuBackend(Backend):
         on_amx = partial(amx_linear.amx_tasks, step, self._panels(step.weight.format), records, threads)
         # Both ways are compiled at once, so that another number of rows compiles nothing.
         dtypes = step.x.dtype, step.out.dtype, step.norm and step.norm.weight.dtype
-        if (kind := (step.weight.format, step.epilogue, step.fine_input, *dtypes)) not in self._products_loaded:
+        if (kind := (step.weight.format, step.epilogue, step.fine_input, *dtypes)) not in self._matmuls_loaded:
             for task in *in_registers(), *on_amx():
                 address_of(task.variant, self.isa)
-            self._products_loaded.add(kind)
+            self._matmuls_loaded.add(kind)
         return on_amx() if self._takes_amx(step) else in_registers()
 
     def _takes_amx(self, step: steps.Linear) -> bool:
@@ -226,7 +226,7 @@ class CpuBackend(Backend):
         if isinstance(panels, PackedPanels) and step.weight.has_integer_codes:
             if not step.fine_input:
                 return integer_tile(panels, self.isa)
-            if not self.isa.is_arm:  # whose 16-bit products are slower than its floats
+            if not self.isa.is_arm:  # whose 16-bit matmuls are slower than its floats
                 return WordTile(panels, self.isa)
         return FloatTile(panels, self.isa)
 

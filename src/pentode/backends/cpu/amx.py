@@ -1,4 +1,4 @@
-"""Intel's matrix units: a 32 x 32 square of float32 sums, to which a step adds a product of bfloat16 32 deep.
+"""Intel's matrix units: a 32 x 32 square of float32 sums, to which a step adds a matmul of bfloat16 with K = 32.
 
 Their eight registers are 16 rows of 64 bytes. Four hold the square, and two hold each operand:
 

@@ -1,6 +1,6 @@
 """A linear step of many rows on the matrix units: round the rows to bands of 32, then sweep those over the panels.
 
-The first band to meet a panel decodes it to bfloat16, a few blocks ahead of its own products, which run meanwhile.
+The first band to meet a panel decodes it to bfloat16, a few blocks ahead of its own matmuls, which run meanwhile.
 """
 
 from torch import Tensor
@@ -19,7 +19,7 @@ from pentode.formats import BLOCK
 from pentode.formula import Formula
 from pentode.ir.plan import Linear
 
-FEWEST_ROWS = 12  # for fewer, decoding costs more than the integer tile's products
+FEWEST_ROWS = 12  # for fewer, decoding costs more than the integer tile's matmuls
 _BANDS_IN_L2 = 2**20  # bytes that a chunk reuses for each of its panels
 _LEAD = 2  # blocks. The matrix units cannot load what is still on its way to the cache.
 _RING = 4  # blocks that a lone band decodes into, so that they stay in L1

@@ -1,6 +1,6 @@
 """Flash attention over whole sequences.
 
-A lane is a query. Scores and outputs are held transposed, so both products are the float register tile, the softmax
+A lane is a query. Scores and outputs are held transposed, so both matmuls are the float register tile, the softmax
 needs no horizontal step, and the bias of a key and a vector of queries is one load from the bias line.
 """
 
@@ -32,7 +32,7 @@ from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import fma, reciprocal_or_zero
 from pentode.backends.cpu.panels import VECTORS, DensePanels
 from pentode.backends.cpu.pointer import Pointer
-from pentode.backends.cpu.softmax import NO_SCORE, log_total, weight
+from pentode.backends.cpu.softmax import NO_SCORE, logsumexp, weight
 from pentode.backends.cpu.tiles import float_tile_height, rank_one_update, zero_sums
 from pentode.backends.work import MIXERS, Attention
 from pentode.core.sizes import ceil_div, round_up
@@ -118,7 +118,7 @@ def attend_batch_task(work: Attention) -> Task:
 
 def batch_arguments(work: Attention) -> dict[str, Any]:
     """All but dropout's."""
-    as_given = "queries", "keys", "values", "out", "log_totals", "line", "key_mask", "scale", "causal"
+    as_given = "queries", "keys", "values", "out", "logsumexp", "line", "key_mask", "scale", "causal"
     _, heads, queries, head_size = work.queries.shape
     return {name: getattr(work, name) for name in as_given} | {
         "strides": torch.tensor([x.stride()[1:3] for x in work[:4]], device="cpu"),
@@ -148,7 +148,7 @@ def attend_batch(
     keys: Pointer,
     values: Pointer,
     out: Pointer,
-    log_totals: Pointer,
+    logsumexp: Pointer,
     line: Pointer | None,
     key_mask: Pointer | None,
     noise: Pointer | None,
@@ -174,7 +174,7 @@ def attend_batch(
     scoring = _Scoring(first + offset, line and line.row(head), key_mask and key_mask.row(sequence), causal, dropout)
     state.sweep(count, keys, values, key_count, scoring)
     state.finish(out.row(first), count, boost)
-    state.store_log_totals(log_totals + pair * query_count + first, count)
+    state.store_logsumexp(logsumexp + pair * query_count + first, count)
 
 
 @dataclass(frozen=True)
@@ -264,7 +264,7 @@ class _State:
         """Fold the block of keys into one tile of queries."""
         for key in loop(0, key_count, self._height):
             rows = [self._keys.row(key + i) for i in range(self._height)]
-            products = self._product(rows, 1, self._tile(self._queries, first), self._head_size)
+            products = self._matmul(rows, 1, self._tile(self._queries, first), self._head_size)
             for i, scores in enumerate(products):
                 self._scores.row(key + i).store(scores)
 
@@ -286,7 +286,7 @@ class _State:
 
         def weigh_values(dimension: Index, height: int) -> None:
             columns = [self._values + dimension + i for i in range(height)]
-            for i, part in enumerate(self._product(columns, self._values.stride, self._scores, key_count)):
+            for i, part in enumerate(self._matmul(columns, self._values.stride, self._scores, key_count)):
                 output = self._tile(self._outputs, first).row(dimension + i)
                 output.store(fma(output.load(self.width), decay, part))
 
@@ -303,15 +303,15 @@ class _State:
             for dimension in range(self._head_size):
                 row[dimension] = transposed.row(dimension)[0] * factor
 
-    def store_log_totals(self, out: Pointer, count: Value) -> None:
+    def store_logsumexp(self, out: Pointer, count: Value) -> None:
         for query in loop(0, count):
-            out[query] = log_total(self._maxima[query], self._totals[query])
+            out[query] = logsumexp(self._maxima[query], self._totals[query])
 
-    def _product(self, scalars: list[Pointer], step: Index, vectors: Pointer, depth: Index) -> list[Value]:
+    def _matmul(self, scalars: list[Pointer], step: Index, vectors: Pointer, k_size: Index) -> list[Value]:
         """For each of `scalars`, the sum over k of scalars[k * step] * vectors.row(k)."""
         sums = zero_sums(len(scalars), self._panels.lanes)
-        whole = depth - depth % _UNROLL
-        for start, stop, count in ((0, whole, _UNROLL), (whole, depth, 1)):
+        whole = k_size - k_size % _UNROLL
+        for start, stop, count in ((0, whole, _UNROLL), (whole, k_size, 1)):
             for first in loop(start, stop, count):
                 for k in (first + i for i in range(count)):
                     rank_one_update(sums, (row[k * step] for row in scalars), self._panels.across(vectors.row(k)))

@@ -30,7 +30,7 @@ def attend_few(
     keys: Pointer,
     values: Pointer,
     out: Pointer,
-    log_totals: Pointer,
+    logsumexp: Pointer,
     line: Pointer | None,
     key_mask: Pointer | None,
     strides: Pointer,
@@ -73,4 +73,4 @@ def attend_few(
 
     for query in loop(0, query_count):
         out.row(query).store(running.result(query))
-        log_totals[chunk.index * query_count + query] = running.log_total(query)
+        logsumexp[chunk.index * query_count + query] = running.logsumexp(query)

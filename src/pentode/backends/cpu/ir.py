@@ -1,7 +1,7 @@
 """A small language over LLVM's vector IR.
 
 A kernel is a Python function that runs once, at compile time. Arithmetic on a `Value` emits an instruction; `loop` and
-`when` emit control flow; and plain Python loops and conditions unroll and specialise. Vectors may have any length.
+`when` emit control flow; and plain Python loops and conditions unroll and specialize. Vectors may have any length.
 Scalars spread across vectors, integers are signed, and floats are never reassociated.
 """
 

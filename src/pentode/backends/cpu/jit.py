@@ -1,6 +1,6 @@
 """From a kernel and its arguments to machine code.
 
-As in Triton, a call specialises the kernel. Tensors become `Pointer`s and numbers annotated `Value` are passed at run
+As in Triton, a call specializes the kernel. Tensors become `Pointer`s and numbers annotated `Value` are passed at run
 time; dtypes and every other argument are compiled in. Sizes that depend on the input must therefore be `Value`s.
 """
 

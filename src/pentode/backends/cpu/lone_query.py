@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pentode.backends.cpu.ir import F32, Value, constant, maximum, target, vector
 from pentode.backends.cpu.maths import fma, reciprocal_or_zero
 from pentode.backends.cpu.pointer import Pointer, local
-from pentode.backends.cpu.softmax import NO_SCORE, log_total, weight
+from pentode.backends.cpu.softmax import NO_SCORE, logsumexp, weight
 
 KEYS = 8  # in a block
 MOST_RUNNING = 16
@@ -53,8 +53,8 @@ class Running:
     def result(self, query: Value) -> Value:
         return self._outputs.row(query).load(self._size) * reciprocal_or_zero(self._total(query))
 
-    def log_total(self, query: Value) -> Value:
-        return log_total(self._maxima[query], self._total(query))
+    def logsumexp(self, query: Value) -> Value:
+        return logsumexp(self._maxima[query], self._total(query))
 
     def _total(self, query: Value) -> Value:
         return self._totals.row(query).load(KEYS).sum()

@@ -1,4 +1,4 @@
-"""RMS normalisation, alone or on the way into a product."""
+"""RMS normalization, alone or on the way into a matmul."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ def rows_per_chunk(columns: int) -> int:
 def row_blocks(
     row: Pointer, columns: Value, weight: Pointer | None, epsilon: Value
 ) -> Iterator[tuple[Value, Value, Value | None]]:
-    """A row in blocks of 32, normalised if there is a weight: each block's offset, values and mask."""
+    """A row in blocks of 32, normalized if there is a weight: each block's offset, values and mask."""
     if weight is not None:
         squares = Variable(constant(0, F32, BLOCK))
         for offset, mask in sweep(columns, BLOCK):

@@ -1,6 +1,6 @@
 """The CPU's layout of a matrix.
 
-A panel is two vectors' worth of rows, interleaved so that a lane is a row: products then need no horizontal sums.
+A panel is two vectors' worth of rows, interleaved so that a lane is a row: matmuls then need no horizontal sums.
 Along a panel come blocks of 32 columns, with zeros past the matrix's edges:
 
     dense     values [32][rows]
@@ -209,7 +209,7 @@ class PackedPanels(CodedPanels):
 
 
 class StagedPanels(CodedPanels):
-    """Decoded as far as an integer product can use it, for many rows to share."""
+    """Decoded as far as an integer matmul can use it, for many rows to share."""
 
     @property
     def block_bytes(self) -> int:

@@ -112,7 +112,7 @@ class Pointer:
 
 
 def local(dtype: torch.dtype, *shape: int) -> Pointer:
-    """An uninitialised array on the stack."""
+    """An uninitialized array on the stack."""
     return Pointer(stack_slot(llvm_type(I8), prod(shape) * dtype.itemsize), dtype, prod(shape[1:]))
 
 

@@ -13,5 +13,5 @@ def weight(score: Value, largest: Value) -> Value:
     return exp_of_negative(score - largest, _NEGLIGIBLE)
 
 
-def log_total(largest: Value, total: Value) -> Value:
+def logsumexp(largest: Value, total: Value) -> Value:
     return select(total.equals(0.0), math.inf, largest + log(total))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.cuda import block_product, halves, int8_matmul, persistent
+from pentode.backends.cuda import block_matmul, halves, int8_matmul, persistent
 from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
 from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Graph, Launcher
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_matmul import stream_routes
-from pentode.backends.cuda.tapes import record_product, replay
+from pentode.backends.cuda.tapes import record_matmul, replay
 from pentode.backends.cuda.warpgroup_matmul import warpgroup_routes
 from pentode.backends.tape import Pass, Tensors, active
 from pentode.backends.triton.compiler import specialize_loop
@@ -21,7 +21,7 @@ from pentode.backends.triton.gpu import GpuBackend
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
-from pentode.backends.work import BlockProduct, MatrixWork
+from pentode.backends.work import BlockMatmul, MatrixWork
 from pentode.ir.plan import Linear, Plan
 
 log = logging.getLogger("pentode")
@@ -70,7 +70,7 @@ class CudaBackend(GpuBackend):
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
         if active.recording is not None:
-            record_product(active.recording, a, b, out, scale, accumulates)
+            record_matmul(active.recording, a, b, out, scale, accumulates)
         elif out.dtype == a.dtype:
             super().multiply(a, b, out, scale, accumulates)
         else:
@@ -86,8 +86,8 @@ class CudaBackend(GpuBackend):
         return self._gpu.upload(words)
 
     def launches(self, work: MatrixWork) -> list[Launch]:
-        if isinstance(work, BlockProduct) and work.out.shape[1] <= block_product.MOST_ROWS:
-            return block_product.block_product_launches(work)
+        if isinstance(work, BlockMatmul) and work.out.shape[1] <= block_matmul.MOST_ROWS:
+            return block_matmul.block_matmul_launches(work)
         return super().launches(work)
 
     def lower_plan(self, plan: Plan, scratch: Scratch) -> list[Launch]:

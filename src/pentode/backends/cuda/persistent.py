@@ -40,7 +40,7 @@ class _Gemv(NamedTuple):
     codec: str | None
     n: int
     k: int
-    epsilon: float | None  # if it normalises
+    epsilon: float | None  # if it normalizes
     epilogue: Formula
     rows: int  # for a warp
 

@@ -61,7 +61,7 @@ def record_launch(recording: Recording, gpu: Any, function: Any, shape: Sequence
     recording.call(_driver().cuLaunchKernel, ctypes.c_void_p(int(function)), *shape, stream, words, None)
 
 
-def record_product(recording: Recording, a: Tensor, b: Tensor, out: Tensor, scale: float, accumulates: bool) -> None:
+def record_matmul(recording: Recording, a: Tensor, b: Tensor, out: Tensor, scale: float, accumulates: bool) -> None:
     """cuBLAS's matrices are column-major, so it is asked for out.T = b.T @ a.T."""
     if a.shape[1] != b.shape[0] or out.shape != (a.shape[0], b.shape[1]) or a.dtype != b.dtype:
         raise ArgumentError(f"a matrix of {list(a.shape)} cannot be multiplied by one of {list(b.shape)}")

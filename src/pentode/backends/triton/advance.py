@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
-from pentode.backends.triton.common import INFINITY, take_turn
+from pentode.backends.triton.common import INFINITY, release_and_await
 from pentode.backends.triton.fields import (
     DONE,
     FIELDS,
@@ -43,7 +43,7 @@ def advance(
     SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     slots = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
     state, exists = state + slots * FIELDS, slots < count
     live = tl.load(state + DONE, mask=exists, other=1) == 0
@@ -87,7 +87,7 @@ def advance_beams(
     CANDIDATES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     first, width, candidates = tl.program_id(0) * beams, capacity + 1, (1 + ENDS) * beams
     if tl.load(state + first * FIELDS + DONE) != 0:
         return

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.triton.common import take_turn
+from pentode.backends.triton.common import release_and_await
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.softmax import load_rows, store_rows, sweep_keys, tile_for
 from pentode.core.sizes import ceil_div
@@ -48,7 +48,7 @@ def attend(
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     first, head, sequence = tl.program_id(0) * TILE, tl.program_id(1), tl.program_id(2)
     query_row, query_count = tl.load(query_spans + 2 * sequence).to(tl.int64), tl.load(query_spans + 2 * sequence + 1)
     key_row, key_count = tl.load(key_spans + 2 * sequence).to(tl.int64), tl.load(key_spans + 2 * sequence + 1)

@@ -13,7 +13,7 @@ from pentode.backends.loops import Job, Runner
 from pentode.backends.triton import batched_attention, loops, planes
 from pentode.backends.triton.advance import advance_beams_launch, advance_launch
 from pentode.backends.triton.attention import attend_launch
-from pentode.backends.triton.block_product import block_product_launches
+from pentode.backends.triton.block_matmul import block_matmul_launches
 from pentode.backends.triton.decode_attention import decode_attention_launch
 from pentode.backends.triton.decoding import decode_launches
 from pentode.backends.triton.dense_bias import dense_bias_launches
@@ -28,14 +28,14 @@ from pentode.backends.work import (
     Attention,
     AttentionBackward,
     BiasGradient,
-    BlockProduct,
+    BlockMatmul,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
     MatrixWork,
     Normalization,
-    Product,
+    PackedMatmul,
     Work,
 )
 from pentode.core.sizes import next_power_of_two, round_up
@@ -52,7 +52,7 @@ class TritonBackend(Backend):
     steps_per_copy = 4
     copies_in_flight = 1
     most_expanded = LARGEST_EXPANSION
-    rows_for_blas = 512  # from here on, a product is quickest as an expansion and the vendor's BLAS
+    rows_for_blas = 512  # from here on, a matmul is quickest as an expansion and the vendor's BLAS
 
     @abstractmethod
     def bind(self, launches: list[Launch]) -> Program: ...
@@ -69,9 +69,9 @@ class TritonBackend(Backend):
 
     def perform(self, work: Work) -> None:
         match work:
-            case Product() if len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
-                for features, weights in self.slabs(work.step.weight, work.x.dtype):
-                    torch.mm(work.x, weights.T, out=work.out[:, features])
+            case PackedMatmul() if len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
+                for out_features, weights in self.slabs(work.step.weight, work.x.dtype):
+                    torch.mm(work.x, weights.T, out=work.out[:, out_features])
             case Attention():
                 self.queue(batched_attention.forward_launches, work)
             case AttentionBackward():
@@ -83,7 +83,7 @@ class TritonBackend(Backend):
 
     def empty_bias_gradient(self, work: Attention) -> BiasGradient:
         slots = batched_attention.Slots(work)
-        return BiasGradient(work.log_totals.new_empty(slots.shape), slots.distances)
+        return BiasGradient(work.logsumexp.new_empty(slots.shape), slots.distances)
 
     def launches(self, work: MatrixWork) -> list[Launch]:
         match work:
@@ -91,9 +91,9 @@ class TritonBackend(Backend):
                 return encode_launches(work)
             case Decoding():
                 return decode_launches(work)
-            case BlockProduct():
-                return block_product_launches(work)
-            case Product():
+            case BlockMatmul():
+                return block_matmul_launches(work)
+            case PackedMatmul():
                 return self.lower(work.step, Scratch(work.x.device))
             case Expansion():
                 return [expand_launch(work.matrix, work.out, work.first)]

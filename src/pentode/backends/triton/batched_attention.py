@@ -1,6 +1,6 @@
 """`relative_attention`: its forward kernel, and one backward kernel for the queries and one for the keys.
 
-The two each compute the weights again. That costs two more products than adding to the queries' gradient by atomics
+The two each compute the weights again. That costs two more matmuls than adding to the queries' gradient by atomics
 would, and gives the same bits from run to run. They pipeline only the far parts of the sweep: pipelining the band too
 slows long sequences by a sixth.
 """
@@ -44,11 +44,11 @@ def forward_launches(work: Attention) -> list[Launch]:
 
 
 def backward_launches(work: Attention, gradients: Gradients) -> list[Launch]:
-    mean_pulls = work.log_totals.new_empty(work.log_totals.shape)
-    both, slots = _strided(pull=gradients.out) | {"mean_pulls": mean_pulls}, Slots(work)
-    for_queries = _strided(out=work.out, along_queries=gradients.queries)
+    deltas = work.logsumexp.new_empty(work.logsumexp.shape)
+    both, slots = _strided(grad_out=gradients.out) | {"deltas": deltas}, Slots(work)
+    for_queries = _strided(out=work.out, grad_queries=gradients.queries)
     for_queries |= {"partials": gradients.bias, "lead": slots.lead, "slots": slots.count}
-    for_keys = _strided(along_keys=gradients.keys, along_values=gradients.values)
+    for_keys = _strided(grad_keys=gradients.keys, grad_values=gradients.values)
     return [
         _launch(query_gradients, work, work.queries, both | for_queries),
         _launch(key_gradients, work, work.keys, both | for_keys),
@@ -92,7 +92,7 @@ def _launch(kernel: Any, work: Attention, tiled: Tensor, own: dict[str, Any]) ->
     (batch, heads, queries, head_size), (padded, side) = work.queries.shape, _tile(work)
     arguments = dict(
         _strided(queries=work.queries, keys=work.keys, values=work.values) | own,
-        log_totals=work.log_totals,
+        logsumexp=work.logsumexp,
         line=work.line,
         key_mask=work.key_mask,
         noise=work.noise,
@@ -129,7 +129,7 @@ def attend_batch(
     keys: tl.tensor, keys_batch: tl.tensor, keys_head: tl.tensor, keys_row: tl.tensor,
     values: tl.tensor, values_batch: tl.tensor, values_head: tl.tensor, values_row: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
-    log_totals: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
+    logsumexp: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, SKIPS_HIDDEN: tl.constexpr,
@@ -153,7 +153,7 @@ def attend_batch(
         query_noise, key_noise, threshold, CAUSAL, HEAD_SIZE, SKIPS_HIDDEN,
     )  # fmt: skip
     store_rows(out + sequence * out_batch + head * out_head, out_row, first, query_count, context * boost, HEAD_SIZE)
-    tl.store(log_totals + pair * query_count + rows, logs, mask=rows < query_count)
+    tl.store(logsumexp + pair * query_count + rows, logs, mask=rows < query_count)
 
 
 @triton.jit
@@ -172,10 +172,10 @@ def query_gradients(
     keys: tl.tensor, keys_batch: tl.tensor, keys_head: tl.tensor, keys_row: tl.tensor,
     values: tl.tensor, values_batch: tl.tensor, values_head: tl.tensor, values_row: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_row: tl.tensor,
-    pull: tl.tensor, pull_batch: tl.tensor, pull_head: tl.tensor, pull_row: tl.tensor,
-    along_queries: tl.tensor, along_queries_batch: tl.tensor, along_queries_head: tl.tensor,
-    along_queries_row: tl.tensor,
-    log_totals: tl.tensor, mean_pulls: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
+    grad_out: tl.tensor, grad_out_batch: tl.tensor, grad_out_head: tl.tensor, grad_out_row: tl.tensor,
+    grad_queries: tl.tensor, grad_queries_batch: tl.tensor, grad_queries_head: tl.tensor,
+    grad_queries_row: tl.tensor,
+    logsumexp: tl.tensor, deltas: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     partials: tl.tensor, lead: tl.tensor, slots: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
@@ -187,7 +187,7 @@ def query_gradients(
     keys += sequence * keys_batch + head * keys_head
     values += sequence * values_batch + head * values_head
     out += sequence * out_batch + head * out_head
-    pull += sequence * pull_batch + head * pull_head
+    grad_out += sequence * grad_out_batch + head * grad_out_head
     rows, position = first + tl.arange(0, TILE), first + offset
     if line is not None:
         line += head * (2 * reach + 1)
@@ -201,11 +201,11 @@ def query_gradients(
         tl.debug_barrier()
 
     q = load_rows(queries, queries_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
-    g = load_rows(pull, pull_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
+    g = load_rows(grad_out, grad_out_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     y = load_rows(out, out_row, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     means = tl.sum(g.to(tl.float32) * y.to(tl.float32), 1)
-    tl.store(mean_pulls + pair * query_count + rows, means, mask=rows < query_count)
-    logs = tl.load(log_totals + pair * query_count + rows, mask=rows < query_count, other=INFINITY) * LOG2E
+    tl.store(deltas + pair * query_count + rows, means, mask=rows < query_count)
+    logs = tl.load(logsumexp + pair * query_count + rows, mask=rows < query_count, other=INFINITY) * LOG2E
 
     unmasked, end = keys_seen(position, key_count, TILE, CAUSAL)
     total = tl.zeros((TILE, PADDED), tl.float32)
@@ -224,22 +224,23 @@ def query_gradients(
                 scores = masked(scores, across < end - at, position - at, down, across, CAUSAL)
             if key_mask is not None:
                 scores += load_run(key_mask + sequence * key_count, indices, end, 0, part == EDGE)[None, :]
-            along = products(g, load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden))
+            v = load_rows(values, values_row, at, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
+            grad_scores = products(g, v)
             if noise is not None:
                 key_noise = load_run(noise + query_count, indices, end, 0, part == EDGE)
-                along = tl.where(is_kept(query_noise, key_noise, threshold), along * boost, 0.0)
-            along = tl.exp2(scores - shifts[:, None]) * (along - means[:, None])
-            total = dot(rounded(along, k.dtype), k, total, "tf32x3")
+                grad_scores = tl.where(is_kept(query_noise, key_noise, threshold), grad_scores * boost, 0.0)
+            grad_scores = tl.exp2(scores - shifts[:, None]) * (grad_scores - means[:, None])
+            total = dot(rounded(grad_scores, k.dtype), k, total, "tf32x3")
             if partials is not None:
                 if part == NEAR or part == EDGE:
                     slot = tl.minimum(tl.maximum(at - first - lead, 0) // TILE, slots - 2)
-                    _store_diagonals(partials + slot * 2 * TILE, along)
+                    _store_diagonals(partials + slot * 2 * TILE, grad_scores)
                 else:
-                    far_sums += tl.sum(along, 1)
+                    far_sums += tl.sum(grad_scores, 1)
         if partials is not None and (part == BEFORE or part == AFTER):
             tl.store(partials + (2 * slots - 2 + (part == AFTER)) * TILE + tl.arange(0, TILE), far_sums)
-    along_queries += sequence * along_queries_batch + head * along_queries_head
-    store_rows(along_queries, along_queries_row, first, query_count, total * scale, HEAD_SIZE)
+    grad_queries += sequence * grad_queries_batch + head * grad_queries_head
+    store_rows(grad_queries, grad_queries_row, first, query_count, total * scale, HEAD_SIZE)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -247,10 +248,10 @@ def key_gradients(
     queries: tl.tensor, queries_batch: tl.tensor, queries_head: tl.tensor, queries_row: tl.tensor,
     keys: tl.tensor, keys_batch: tl.tensor, keys_head: tl.tensor, keys_row: tl.tensor,
     values: tl.tensor, values_batch: tl.tensor, values_head: tl.tensor, values_row: tl.tensor,
-    pull: tl.tensor, pull_batch: tl.tensor, pull_head: tl.tensor, pull_row: tl.tensor,
-    along_keys: tl.tensor, along_keys_batch: tl.tensor, along_keys_head: tl.tensor, along_keys_row: tl.tensor,
-    along_values: tl.tensor, along_values_batch: tl.tensor, along_values_head: tl.tensor, along_values_row: tl.tensor,
-    log_totals: tl.tensor, mean_pulls: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
+    grad_out: tl.tensor, grad_out_batch: tl.tensor, grad_out_head: tl.tensor, grad_out_row: tl.tensor,
+    grad_keys: tl.tensor, grad_keys_batch: tl.tensor, grad_keys_head: tl.tensor, grad_keys_row: tl.tensor,
+    grad_values: tl.tensor, grad_values_batch: tl.tensor, grad_values_head: tl.tensor, grad_values_row: tl.tensor,
+    logsumexp: tl.tensor, deltas: tl.tensor, line: tl.tensor, key_mask: tl.tensor, noise: tl.tensor,
     heads: tl.tensor, query_count: tl.tensor, key_count: tl.tensor, offset: tl.tensor, reach: tl.tensor,
     threshold: tl.tensor, scale: tl.tensor, boost: tl.tensor,
     CAUSAL: tl.constexpr, HEAD_SIZE: tl.constexpr, PADDED: tl.constexpr, TILE: tl.constexpr, SKIPS_HIDDEN: tl.constexpr,
@@ -260,7 +261,7 @@ def key_gradients(
     queries += sequence * queries_batch + head * queries_head
     keys += sequence * keys_batch + head * keys_head
     values += sequence * values_batch + head * values_head
-    pull += sequence * pull_batch + head * pull_head
+    grad_out += sequence * grad_out_batch + head * grad_out_head
     rows = first + tl.arange(0, TILE)
     if line is not None:
         line += head * (2 * reach + 1)
@@ -282,23 +283,23 @@ def key_gradients(
         for at in tl.range(start, stop, TILE, num_stages=1 if part == NEAR or part == EDGE else None):
             indices = at + tl.arange(0, TILE)
             q = load_rows(queries, queries_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
-            logs = load_run(log_totals + pair * query_count, indices, query_count, INFINITY, part == EDGE)
+            logs = load_run(logsumexp + pair * query_count, indices, query_count, INFINITY, part == EDGE)
             near = near_bias(part, line, reach, at + offset - first, across, down, scale)
             scores = products(k, q, near) * (scale * LOG2E) - (logs * LOG2E - bias)[None, :]
             if CAUSAL and part != AFTER:
                 scores = tl.where(at + offset - first + across >= down, scores, -INFINITY)
             if key_mask is not None:
                 scores += hidden[:, None]
-            g = load_rows(pull, pull_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
-            weights, along = tl.exp2(scores), products(v, g)
+            g = load_rows(grad_out, grad_out_row, at, query_count, TILE, HEAD_SIZE, PADDED, part == EDGE)
+            weights, grad_scores = tl.exp2(scores), products(v, g)
             dropped = weights
             if noise is not None:
                 kept = is_kept(key_noise, load_run(noise, indices, query_count, 0, part == EDGE), threshold)
-                dropped, along = tl.where(kept, weights, 0.0), tl.where(kept, along * boost, 0.0)
+                dropped, grad_scores = tl.where(kept, weights, 0.0), tl.where(kept, grad_scores * boost, 0.0)
             value_total = dot(rounded(dropped, g.dtype), g, value_total, "tf32x3")
-            means = load_run(mean_pulls + pair * query_count, indices, query_count, 0, part == EDGE)
-            key_total = dot(rounded(weights * (along - means[None, :]), q.dtype), q, key_total, "tf32x3")
-    along_keys += sequence * along_keys_batch + head * along_keys_head
-    along_values += sequence * along_values_batch + head * along_values_head
-    store_rows(along_keys, along_keys_row, first, key_count, key_total * scale, HEAD_SIZE)
-    store_rows(along_values, along_values_row, first, key_count, value_total * boost, HEAD_SIZE)
+            means = load_run(deltas + pair * query_count, indices, query_count, 0, part == EDGE)
+            key_total = dot(rounded(weights * (grad_scores - means[None, :]), q.dtype), q, key_total, "tf32x3")
+    grad_keys += sequence * grad_keys_batch + head * grad_keys_head
+    grad_values += sequence * grad_values_batch + head * grad_values_head
+    store_rows(grad_keys, grad_keys_row, first, key_count, key_total * scale, HEAD_SIZE)
+    store_rows(grad_values, grad_values_row, first, key_count, value_total * boost, HEAD_SIZE)

@@ -24,7 +24,7 @@ def await_previous(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
-def take_turn(OVERLAP: tl.constexpr) -> None:
+def release_and_await(OVERLAP: tl.constexpr) -> None:
     release_next(OVERLAP)
     await_previous(OVERLAP)
 

@@ -1,4 +1,4 @@
-"""From a launch to a specialised Triton kernel, for NVIDIA or AMD. Compiling needs neither a GPU nor a C compiler."""
+"""From a launch to a specialized Triton kernel, for NVIDIA or AMD. Compiling needs neither a GPU nor a C compiler."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _AMD_STAGES = 2  # more would not fit 64 KB of local memory
 
 @dataclass(frozen=True)
 class TritonKernel:
-    """A Triton function, specialised. Only what `do_not_specialize` leaves out may depend on the input's size."""
+    """A Triton function, specialized. Only what `do_not_specialize` leaves out may depend on the input's size."""
 
     function: Any
     signature: tuple[tuple[str, str, Hashable], ...]  # name, type, and the constant or whether 16 divides the value

@@ -72,7 +72,7 @@ class Gemm:
             weight = Matrix(weight.rows, weight.columns, x.dtype, expanded)
         arguments = dict(
             rows_of(x=x) | weight_arguments(weight) | _output_arguments(step),
-            # One TF32 product has float16's precision and float32's range; three come close to float32.
+            # One TF32 matmul has float16's precision and float32's range; three come close to float32.
             PRECISION="tf32x3" if step.precision == torch.float32 else "tf32",
             ROWS=self.rows,
             TILE_N=self.tile_n,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.triton.common import await_previous, dot, release_next, rounded, store_rounded, take_turn
+from pentode.backends.triton.common import await_previous, dot, release_and_await, release_next, rounded, store_rounded
 from pentode.backends.triton.weights import load_weights
 
 
@@ -77,7 +77,7 @@ def gemm(
     OVERLAP: tl.constexpr,
 ) -> None:
     """On the tensor cores, in the dtype of x."""
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     # Neighbouring programs take a band of 8 row tiles across the weights, so both operands stay in L2.
     per_band = 8 * tl.cdiv(n, TILE_N)
     band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pentode.backends.triton.common import store_rounded, take_turn
+from pentode.backends.triton.common import release_and_await, store_rounded
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.weights import load_weights, weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
@@ -44,7 +44,7 @@ def look_up(
     OVERLAP: tl.constexpr,
 ) -> None:
     """out[i] = weights[ids[i]], or weights[first_row + i] if there are no ids."""
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     rows, first = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1) * WIDTH
     wanted = tl.minimum(rows, count - 1)
     if ids is not None:
@@ -81,7 +81,7 @@ def normalize(
     OVERLAP: tl.constexpr,
 ) -> None:
     """The first WIDTH columns stay in registers; any others are read twice."""
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     x, out = x + row * x_stride + lanes, out + row * out_stride + lanes
     head = tl.load(x, mask=lanes < columns, other=0).to(tl.float32)

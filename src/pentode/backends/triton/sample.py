@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pentode.backends.sampling_arguments import sample_arguments
-from pentode.backends.triton.common import INFINITY, take_turn
+from pentode.backends.triton.common import INFINITY, release_and_await
 from pentode.backends.triton.fields import (
     DO_SAMPLE,
     DONE,
@@ -57,7 +57,7 @@ def sample(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Threads read what others wrote in the pass before, hence the barriers."""
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
     state, float_state = state + slot * FIELDS, float_state + slot * FIELDS
     if tl.load(state + DONE) != 0:

@@ -108,7 +108,7 @@ def near_bias(
     keys: tl.tensor,
     scale: tl.tensor,
 ) -> tl.tensor:
-    """What the products start from. Added afterwards, it would pull the softmax out of the tensor cores' layout.
+    """What the matmuls start from. Added afterwards, it would pull the softmax out of the tensor cores' layout.
 
     `corner` is the distance of the tile's first query and key. Only it is clamped, thanks to the line's margin.
     """
@@ -184,5 +184,5 @@ def sweep_keys(
             v = load_rows(values, values_stride, first, end, TILE, HEAD_SIZE, PADDED, part == EDGE, hidden)
             context = dot(rounded(weights, v.dtype), v, context * decay[:, None], "tf32x3")
     sees_nothing = totals == 0
-    log_totals = tl.where(sees_nothing, INFINITY, (maxima + tl.log2(totals)) / LOG2E)
-    return context / tl.where(sees_nothing, 1.0, totals)[:, None], log_totals
+    logsumexp = tl.where(sees_nothing, INFINITY, (maxima + tl.log2(totals)) / LOG2E)
+    return context / tl.where(sees_nothing, 1.0, totals)[:, None], logsumexp

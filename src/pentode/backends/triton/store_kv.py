@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.triton.common import take_turn
+from pentode.backends.triton.common import release_and_await
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.ir.plan import StoreKV
@@ -27,7 +27,7 @@ def store_kv(
     WIDTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    take_turn(OVERLAP)
+    release_and_await(OVERLAP)
     row, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     destination = tl.load(cache_rows + row).to(tl.int64)
     values = tl.load(new_kv + row * new_kv_stride + lanes, mask=lanes < columns)

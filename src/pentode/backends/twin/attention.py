@@ -1,4 +1,4 @@
-"""Attention and its gradients a block of queries at a time, so in linear memory, with the products left to BLAS.
+"""Attention and its gradients a block of queries at a time, so in linear memory, with the matmuls left to BLAS.
 
 A block's queries are taken in reverse. Its bias is then a view of one line: each row starts one further along.
 """
@@ -38,7 +38,7 @@ def attend(work: Attention) -> None:
         for block in _blocks(work):
             weights, peaks, totals = _softmax_parts(block.scores)
             kept_weights = weights if block.kept is None else weights * block.kept * work.boost
-            block.put(work.log_totals, (peaks + totals.log())[..., 0])
+            block.put(work.logsumexp, (peaks + totals.log())[..., 0])
             block.put(work.out, kept_weights @ block.values / totals)
 
 
@@ -49,21 +49,21 @@ def differentiate(work: Attention, gradients: Gradients) -> None:
         for block in _blocks(work):
             # Not from the log totals: beside scores of -1e9, float32 has no room for the logarithm of their sum.
             weights, _, totals = _softmax_parts(block.scores)
-            pull = block.taken(gradients.out) / totals
-            (count, height, seen), along_weights = weights.shape, pull @ block.values.mT
+            grad_out = block.taken(gradients.out) / totals
+            (count, height, seen), grad_weights = weights.shape, grad_out @ block.values.mT
             kept = None if block.kept is None else block.kept * work.boost
             if kept is not None:
-                along_weights *= kept
+                grad_weights *= kept
             # Padded with zeros, so that a view with a stride one less has each distance in a column.
             padded = weights.new_empty(count, height, seen + height)
             padded[..., seen:] = 0
-            along_scores = torch.mul(along_weights, weights, out=padded[..., :seen])
+            grad_scores = torch.mul(grad_weights, weights, out=padded[..., :seen])
             # Nor from the result, whose rounding would not cancel where one key takes all the weight.
-            along_scores.addcmul_(weights, along_scores.sum(-1, keepdim=True) / totals, value=-1)
+            grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True) / totals, value=-1)
 
-            block.put(gradients.queries, along_scores @ block.keys * work.scale)
-            key_totals[block.heads][:, :seen] += along_scores.mT @ block.queries
-            value_totals[block.heads][:, :seen] += (weights if kept is None else weights * kept).mT @ pull
+            block.put(gradients.queries, grad_scores @ block.keys * work.scale)
+            key_totals[block.heads][:, :seen] += grad_scores.mT @ block.queries
+            value_totals[block.heads][:, :seen] += (weights if kept is None else weights * kept).mT @ grad_out
             if by_distance is not None:
                 width = seen + height - 1
                 skewed = padded.as_strided((count, height, width), (padded.stride(0), width, 1))
@@ -81,7 +81,7 @@ def _softmax_parts(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _blocks(work: Attention) -> Iterator[_Block]:
     (batch, heads, queries, _), keys, offset = work.queries.shape, work.keys.shape[2], work.query_offset
-    line = work.log_totals.new_zeros(heads, 1) if work.line is None else work.line.float()
+    line = work.logsumexp.new_zeros(heads, 1) if work.line is None else work.line.float()
     line = along_keys(line, queries, keys, offset)
     if work.causal:
         line[:, offset + queries :] = -torch.inf

@@ -6,13 +6,13 @@ from pentode.backends.twin import attention, layers
 from pentode.backends.work import (
     Attention,
     AttentionBackward,
-    BlockProduct,
+    BlockMatmul,
     Decoding,
     DenseBias,
     Encoding,
     Expansion,
     Normalization,
-    Product,
+    PackedMatmul,
     Work,
 )
 from pentode.formats import Q4_0, Q8_1
@@ -27,10 +27,10 @@ def perform(work: Work) -> None:
                 out.copy_(work.format.encode(values))
         case Decoding():
             work.out.copy_(work.format.decode(work.data))
-        case BlockProduct():
+        case BlockMatmul():
             a, b = Q8_1.decode(work.a.contiguous()), Q4_0.decode(work.b.contiguous())
             work.out.copy_((a.view(len(b), -1, a.shape[2]) @ b.mT).view_as(work.out))
-        case Product():
+        case PackedMatmul():
             layers.linear(work.step)
         case Expansion():
             work.out.copy_(work.format.decode(work.weights[work.first :][: len(work.out)]))

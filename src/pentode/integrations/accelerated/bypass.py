@@ -68,7 +68,7 @@ def linear_of(layer: Any) -> FoundLinear | None:
     return FoundLinear(forms.Linear(weight._sizes, weight.format), [weight._laid_out], weight.dtype)
 
 
-def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """That of a linear layer's result, given that of its weight."""
     kind = device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else dtype

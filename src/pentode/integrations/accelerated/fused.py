@@ -18,7 +18,7 @@ from pentode.integrations.accelerated.bypass import (
     is_bare,
     is_patched,
     linear_of,
-    product_dtype,
+    matmul_dtype,
     rate_of,
 )
 from pentode.integrations.accelerated.layers import AttentionCall
@@ -67,8 +67,8 @@ def _operands(sublayer: Any, layer: Any, names: Iterable[str], x: Tensor) -> tup
         last_dtype = found.dtype
     if x.dim() != 3 or not _are_plain(tensors):
         return None
-    dtype = product_dtype(tensors[1].dtype, x.device)
-    last_dtype = torch.float32 if dtype == torch.float16 else product_dtype(last_dtype, x.device)  # see widening.py
+    dtype = matmul_dtype(tensors[1].dtype, x.device)
+    last_dtype = torch.float32 if dtype == torch.float16 else matmul_dtype(last_dtype, x.device)  # see widening.py
     return forms.Residual(norm.variance_epsilon, rate, tuple(linears), dtype, last_dtype), tensors
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from pentode.core.facts import FLOATS
 from pentode.core.torch_private import constant_when_compiled
-from pentode.integrations.accelerated.bypass import Forward, product_dtype, weight_of
+from pentode.integrations.accelerated.bypass import Forward, matmul_dtype, weight_of
 from pentode.integrations.accelerated.logits import deferred_logits
 from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import without_default_cache
@@ -31,7 +31,7 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
     if given.get("decoder_input_ids") is None and given.get("decoder_inputs_embeds") is None:
         given = given | {"decoder_input_ids": model._shift_right(labels)}
     source = sys.modules[stock.__module__]
-    headless, scaling_flag = _outline(stock.__module__)
+    headless, scaling_flag = _inspect_family(stock.__module__)
     # The model with no head has the same modules, and takes the same arguments.
     results = dict(getattr(source, headless).forward(model, **given | {"return_dict": True}).items())
     hidden = results.pop("last_hidden_state")
@@ -45,7 +45,7 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
 
 
 @constant_when_compiled
-def _outline(source: str) -> tuple[str, str | None]:
+def _inspect_family(source: str) -> tuple[str, str | None]:
     """The class with no head, and the config's flag for scaling the head's input: it varies by family and release."""
     family = source.rpartition("modeling_")[2].upper()
     stock = inspect.unwrap(getattr(sys.modules[source], f"{family}ForConditionalGeneration").forward)
@@ -54,7 +54,7 @@ def _outline(source: str) -> tuple[str, str | None]:
 
 
 def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    hidden = hidden.to(weight.device, product_dtype(weight.dtype, weight.device))
+    hidden = hidden.to(weight.device, matmul_dtype(weight.dtype, weight.device))
     rows, labels = hidden.flatten(0, -2), labels.to(hidden.device).flatten()
     if not is_compiling() and 2 * len(rows) <= weight.shape[1]:
         # So few logits take less memory and time than the copy of the head that would defer them.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pentode.core.errors import ModelError
 from pentode.core.facts import FLOATS
-from pentode.integrations.accelerated.bypass import Forward, activation_of, product_dtype, rate_of
+from pentode.integrations.accelerated.bypass import Forward, activation_of, matmul_dtype, rate_of
 from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import HIDDEN_KEYS
 from pentode.integrations.accelerated.widening import WidenedAttention, call_in_float32
@@ -77,7 +77,7 @@ def dense(layer: Any, stock: Forward, hidden_states: Tensor) -> Any:
     if is_float16:
         return call_in_float32(layer.wo, activate(gate, up, activation, rate, torch.float32))
     last = layer.wo.weight
-    dtype = product_dtype(last.dtype, gate.device) if isinstance(last, Tensor) and last.dtype in FLOATS else gate.dtype
+    dtype = matmul_dtype(last.dtype, gate.device) if isinstance(last, Tensor) and last.dtype in FLOATS else gate.dtype
     return layer.wo(activate(gate, up, activation, rate, dtype))
 
 
@@ -90,4 +90,4 @@ def norm(layer: Any, stock: Forward, hidden_states: Tensor) -> Any:
 
 def _is_float16(x: Tensor) -> bool:
     """Whether the linear layers that read it compute in float16. Autocast leaves float64 alone."""
-    return x.dtype in FLOATS and product_dtype(x.dtype, x.device) == torch.float16
+    return x.dtype in FLOATS and matmul_dtype(x.dtype, x.device) == torch.float16

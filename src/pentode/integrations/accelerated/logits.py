@@ -97,7 +97,7 @@ class _Defer(torch.autograd.Function):
         return logits
 
     @staticmethod
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        along_weight = pull.flatten(0, -2).T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None
-        return pull @ weight.to(pull.dtype), along_weight
+        grad_weight = grad_output.flatten(0, -2).T @ hidden.flatten(0, -2) if ctx.needs_input_grad[1] else None
+        return grad_output @ weight.to(grad_output.dtype), grad_weight

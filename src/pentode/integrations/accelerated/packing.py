@@ -36,7 +36,7 @@ class PackedLinear(QuantizedLinear):
             return super().forward(input)
         weight, kind = self.weight, input.device.type
         x = input.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else input
-        out: Tensor = _ExpandedProduct.apply(x, weight._laid_out, weight.format, weight._sizes)
+        out: Tensor = _ExpandedMatmul.apply(x, weight._laid_out, weight.format, weight._sizes)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -53,7 +53,7 @@ class PackedLinear(QuantizedLinear):
         return super()._loaded(stored, keeps_device)
 
 
-class _ExpandedProduct(torch.autograd.Function):
+class _ExpandedMatmul(torch.autograd.Function):
     """For training. `quantized_linear` may round its input to 8 bits, which moves gradients by several per cent."""
 
     @staticmethod
@@ -63,9 +63,9 @@ class _ExpandedProduct(torch.autograd.Function):
         return linear(x, unpack(laid_out, format, *sizes, x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor | None, ...]:
-        along_x = torch.ops.pentode.quantized_linear_backward(pull, *ctx.saved_tensors, ctx.format, ctx.width)
-        return along_x, None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = torch.ops.pentode.quantized_linear_backward(grad_output, *ctx.saved_tensors, ctx.format, ctx.width)
+        return grad_x, None, None, None
 
 
 def packed_layers(parents: Iterable[Module], quant: str) -> list[tuple[Module, str, Module]]:
@@ -80,7 +80,7 @@ def packed_layers(parents: Iterable[Module], quant: str) -> list[tuple[Module, s
             raise ModelError(f"accelerate: the model is already packed, as {weight.format}")
         if not isinstance(weight, PackedTensor) and (type(weight) is not torch.nn.Parameter or weight.is_meta):
             raise ModelError(
-                f"accelerate: {name} is offloaded, sharded or quantised, and only plain weights are packed"
+                f"accelerate: {name} is offloaded, sharded or quantized, and only plain weights are packed"
             )
     fitting = [place for place in chosen if place[2].in_features % BLOCK == 0]
     if not fitting:

@@ -26,7 +26,7 @@ def call_in_float32(layer: Any, x: Tensor) -> Any:
         # torch.compile cannot enter a mode inside a checkpoint, so a plain layer does without.
         if _is_half(weight := weight_of(layer)):
             return linear(x, weight.float())
-        with _WidenedProducts(x):
+        with _WidenedMatmuls(x):
             return layer(x)
 
 
@@ -43,7 +43,7 @@ class WidenedAttention:
         return call_in_float32(self._layer.o, context)
 
 
-class _WidenedProducts(TorchFunctionMode):
+class _WidenedMatmuls(TorchFunctionMode):
     """Autocast to float32, which PyTorch has only for GPUs."""
 
     def __init__(self, x: Tensor) -> None:

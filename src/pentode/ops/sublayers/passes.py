@@ -29,8 +29,8 @@ def attend(form: forms.Attention, hidden_keys: Any, line: Any, *inputs: Any) -> 
     (wq, wk, wv, wo), normed = frame.projections, frame.normalize()
     source = frame.source(normed)
     q, k, v = wq(normed), wk(source), wv(source)
-    context, log_totals = _blank(q), q.new_empty(frame.batch, form.heads, frame.x.shape[1], dtype=torch.float32)
-    kept = q, k, v, context, log_totals
+    context, logsumexp = _blank(q), q.new_empty(frame.batch, form.heads, frame.x.shape[1], dtype=torch.float32)
+    kept = q, k, v, context, logsumexp
     backend_for(q.device).perform(_attention(form, frame, hidden_keys, line, *kept))
     return frame.finish(wo(cast_to(context, form.residual.last_dtype))), *kept
 
@@ -38,22 +38,22 @@ def attend(form: forms.Attention, hidden_keys: Any, line: Any, *inputs: Any) -> 
 def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradient: Tensor, *saved: Any) -> Results:
     """Of the table, the memory, x, the norm's weight and the layers' tensors."""
     form, (wants_table, wants_memory, _, _, *wanted) = settings
-    table, q, k, v, context, log_totals, hidden_keys, line, *inputs = saved
+    table, q, k, v, context, logsumexp, hidden_keys, line, *inputs = saved
     frame = _Frame(form.residual, *inputs)
     wq, wk, wv, wo = frame.projections
 
-    along_context = cast_to(wo.receive(frame.pull_in(gradient)).input_gradient(), q.dtype)
-    along = along_context, _blank(q), _blank(k), _blank(v)
-    gradients = [_by_head(one, frame.batch, form.heads) for one in along]
-    work = _attention(form, frame, hidden_keys, line, q, k, v, context, log_totals)
-    along_table = form.settings.backward(work, gradients, table if wants_table else None)
+    grad_context = cast_to(wo.receive(frame.branch_gradient(gradient)).input_gradient(), q.dtype)
+    grads = grad_context, _blank(q), _blank(k), _blank(v)
+    gradients = [_by_head(one, frame.batch, form.heads) for one in grads]
+    work = _attention(form, frame, hidden_keys, line, q, k, v, context, logsumexp)
+    grad_table = form.settings.backward(work, gradients, table if wants_table else None)
 
-    first = [projection.receive(pull) for projection, pull in zip((wq, wk, wv), along[1:], strict=True)]
-    along_x, along_gain, normed = frame.pull_out(first if frame.memory is None else [wq], gradient)
-    along_memory = _input_gradient([wk, wv]).view(frame.memory.shape) if wants_memory else None
+    first = [projection.receive(grad_output) for projection, grad_output in zip((wq, wk, wv), grads[1:], strict=True)]
+    grad_x, grad_gain, normed = frame.input_gradients(first if frame.memory is None else [wq], gradient)
+    grad_memory = _input_gradient([wk, wv]).view(frame.memory.shape) if wants_memory else None
     source = frame.source(normed)
     read = normed, source, source, cast_to(context, form.residual.last_dtype)
-    return along_table, along_memory, along_x, along_gain, *frame.own_gradients(read, wanted)
+    return grad_table, grad_memory, grad_x, grad_gain, *frame.own_gradients(read, wanted)
 
 
 def feed_forward(form: forms.FeedForward, *inputs: Any) -> Results:
@@ -71,11 +71,13 @@ def feed_forward_gradients(
     (form, (_, _, *wanted)), (gate, up, *inputs) = settings, saved
     frame = _Frame(form.residual, *inputs)
     (*first, last), dropout = frame.projections, frame.noise.dropout(form.dropout, gate.shape)
-    pull = last.receive(frame.pull_in(gradient)).input_gradient()
-    hidden, *along = activation_gradients(pull, gate, up, form.activation, pull.dtype, gate.dtype, *dropout)
-    first = [projection.receive(one) for projection, one in zip(first, along, strict=True)]
-    along_x, along_gain, normed = frame.pull_out(first, gradient)
-    return along_x, along_gain, *frame.own_gradients([*[normed] * len(first), hidden], wanted)
+    grad_output = last.receive(frame.branch_gradient(gradient)).input_gradient()
+    hidden, *grads = activation_gradients(
+        grad_output, gate, up, form.activation, grad_output.dtype, gate.dtype, *dropout
+    )
+    first = [projection.receive(one) for projection, one in zip(first, grads, strict=True)]
+    grad_x, grad_gain, normed = frame.input_gradients(first, gradient)
+    return grad_x, grad_gain, *frame.own_gradients([*[normed] * len(first), hidden], wanted)
 
 
 class _Frame:
@@ -114,15 +116,15 @@ class _Frame:
         out: Tensor = add_dropped(self.x, branch.view(self.x.shape), *self._dropout)
         return out
 
-    def pull_in(self, gradient: Tensor) -> Tensor:
+    def branch_gradient(self, gradient: Tensor) -> Tensor:
         """From the gradient of the sublayer's result to that of f's."""
         return dropped_as(gradient, self._form.last_dtype, self._dropout).flatten(0, 1)
 
-    def pull_out(self, readers: Sequence[Projection], gradient: Tensor) -> tuple[Tensor, ...]:
+    def input_gradients(self, readers: Sequence[Projection], gradient: Tensor) -> tuple[Tensor, ...]:
         """From the layers that read the norm: the gradients of x and of the norm's weight, and the norm's result."""
         rows, bypass = self.x.flatten(0, 1), gradient.flatten(0, 1)
-        along_x, *rest = norm_gradients(rows, self._gain, self._form.epsilon, _input_gradient(readers), bypass)
-        return along_x.view(self.x.shape), *rest
+        grad_x, *rest = norm_gradients(rows, self._gain, self._form.epsilon, _input_gradient(readers), bypass)
+        return grad_x.view(self.x.shape), *rest
 
     def own_gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
         flags = iter(wanted)

@@ -24,38 +24,44 @@ class Projection:
         self._gradient_dtypes = [torch.float32 if x.dtype == torch.float32 else self._weight.dtype for x in given]
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = product(x, self._weight.T)
+        out = matmul(x, self._weight.T)
         if self._adapter:
             down, up = self._adapter
-            _accumulate(out, product(self._dropped(x), down.T), up.T, self._scale)
+            _accumulate(out, matmul(self._dropped(x), down.T), up.T, self._scale)
         return out
 
-    def receive(self, pull: Tensor) -> "Projection":
+    def receive(self, grad_output: Tensor) -> "Projection":
         """The gradient of its result."""
-        self._pull = pull
+        self._grad_output = grad_output
         if self._adapter:
-            self._narrow_pull = product(pull, self._adapter[1], scale=self._scale)
+            self._grad_low_rank = matmul(grad_output, self._adapter[1], scale=self._scale)
         return self
 
     def input_gradient(self, total: Tensor | None = None) -> Tensor:
         """Added to that from other layers with the same input, which it may overwrite."""
-        total = product(self._pull, self._weight) if total is None else _accumulate(total, self._pull, self._weight)
+        total = (
+            matmul(self._grad_output, self._weight)
+            if total is None
+            else _accumulate(total, self._grad_output, self._weight)
+        )
         if not self._adapter:
             return total
         if self._dropout is NO_DROPOUT:
-            return _accumulate(total, self._narrow_pull, self._adapter[0])
-        added: Tensor = add_dropped(total, product(self._narrow_pull, self._adapter[0]), *self._dropout)
+            return _accumulate(total, self._grad_low_rank, self._adapter[0])
+        added: Tensor = add_dropped(total, matmul(self._grad_low_rank, self._adapter[0]), *self._dropout)
         return added
 
     def own_gradients(self, x: Tensor, wanted: Iterator[bool]) -> Iterator[Tensor | None]:
         """It takes a flag for each of its tensors."""
         dtypes = self._gradient_dtypes
-        yield product(self._pull.T, x, dtypes[0]) if next(wanted) else None
+        yield matmul(self._grad_output.T, x, dtypes[0]) if next(wanted) else None
         if self._adapter:
             x = self._dropped(x)
-            yield product(self._narrow_pull.T, x, dtypes[1]) if next(wanted) else None
+            yield matmul(self._grad_low_rank.T, x, dtypes[1]) if next(wanted) else None
             yield (
-                product(self._pull.T, product(x, self._adapter[0].T), dtypes[2], self._scale) if next(wanted) else None
+                matmul(self._grad_output.T, matmul(x, self._adapter[0].T), dtypes[2], self._scale)
+                if next(wanted)
+                else None
             )
 
     def _dropped(self, x: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ def cast_to(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype == dtype else cast_all([(x, dtype)])[0]
 
 
-def product(a: Tensor, b: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
+def matmul(a: Tensor, b: Tensor, dtype: torch.dtype | None = None, scale: float = 1.0) -> Tensor:
     backend = backend_for(a.device)
     backend.multiply(a, b, out := backend.result((a.shape[0], b.shape[1]), dtype or a.dtype), scale)
     return out

@@ -1,1 +1,1 @@
-"""Quantised files, and what their rounding costs."""
+"""Quantized files, and what their rounding costs."""

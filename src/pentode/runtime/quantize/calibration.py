@@ -20,8 +20,8 @@ from pentode.runtime.files.stored import format_of
 from pentode.runtime.models.t5.checkpoint import BY_TOKEN, Checkpoint
 from pentode.runtime.quantize.compensation import compensated_blocks
 from pentode.runtime.quantize.convert import require_sound
+from pentode.runtime.quantize.lazy_network import LazyNetwork
 from pentode.runtime.quantize.objective import Residual, objective_of
-from pentode.runtime.quantize.outline import Outline
 from pentode.runtime.quantize.samples import samples_of
 
 
@@ -34,17 +34,17 @@ def calibrated_blocks(
             cure = "calibrate from the original weights"
             raise ArgumentError(f"{checkpoint.where} has {name} already in {quant.name}: {cure}")
     require_sound(checkpoint, quant)
-    samples, outline = samples_of(checkpoint, prompts, backend), Outline(checkpoint, backend.device)
-    for exact, rounded in zip(outline.plan(*samples), outline.plan(*samples), strict=True):
+    samples, network = samples_of(checkpoint, prompts, backend), LazyNetwork(checkpoint, backend.device)
+    for exact, rounded in zip(network.plan(*samples), network.plan(*samples), strict=True):
         if isinstance(exact, Embed) and isinstance(rounded, Embed):
-            rounded.out.copy_(exact.out.copy_(outline.embedded(exact)))
+            rounded.out.copy_(exact.out.copy_(network.embedded(exact)))
         elif isinstance(exact, Linear) and isinstance(rounded, Linear):
-            weights = outline.values(exact.weight)
+            weights = network.values(exact.weight)
             if exact.weight.columns % BLOCK:
                 _run(backend, weights, exact, rounded)
             else:
                 blocks = _round_and_run(backend, weights, exact, rounded, quant).cpu()
-                yield from ((name, blocks[rows]) for name, rows in outline.parts(exact.weight).items())
+                yield from ((name, blocks[rows]) for name, rows in network.parts(exact.weight).items())
         else:
             backend.compile([exact, rounded])()
 

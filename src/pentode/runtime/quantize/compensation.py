@@ -9,7 +9,7 @@ from torch import Tensor
 from pentode.formats import BLOCK, WritableFormat
 from pentode.formats.writable import reciprocal_or_zero
 
-_BATCH = 64  # columns whose feedback from all earlier ones is one product
+_BATCH = 64  # columns whose feedback from all earlier ones is one matmul
 _SWEEPS = 2  # of refinement. The first takes about 5% off the squared error.
 _SEARCHED_VALUES = 2**18  # at a time
 # How many steps inside or outside an end of the codes a block's largest value is tried.
@@ -65,10 +65,10 @@ def _refine(weights: Tensor, scales: Tensor, codes: Tensor, hessian: Tensor, qua
     for index in [*range(len(scales))] * _SWEEPS:
         block = slice(index * BLOCK, (index + 1) * BLOCK)
         own, scale, within, slopes = codes[block], scales[index], hessian[block, block], hessian[block] @ errors
-        pull = within @ own
-        best = scale + (slopes * own).sum(0) * reciprocal_or_zero((pull * own).sum(0))
+        projected = within @ own
+        best = scale + (slopes * own).sum(0) * reciprocal_or_zero((projected * own).sum(0))
         best = best.to(quant.scale_dtype).nan_to_num().float()  # or the largest scale, if it overflows
-        slopes.addcmul_(pull, scale - best)
+        slopes.addcmul_(projected, scale - best)
         inverse = reciprocal_or_zero(scale.copy_(best))
 
         # In steps of the scale: where each code would be if it need not be whole, and how the others move that.
@@ -81,4 +81,4 @@ def _refine(weights: Tensor, scales: Tensor, codes: Tensor, hessian: Tensor, qua
 
 def _code_range(quant: WritableFormat) -> tuple[int, int]:
     highest = (1 << quant.bits - 1) - 1
-    return max(-highest - 1, -127), highest  # the 8-bit products negate codes, so -128 is never written
+    return max(-highest - 1, -127), highest  # the 8-bit matmuls negate codes, so -128 is never written

@@ -1,4 +1,4 @@
-"""From a checkpoint to a quantised GGUF, a few rows at a time."""
+"""From a checkpoint to a quantized GGUF, a few rows at a time."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

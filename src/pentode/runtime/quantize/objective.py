@@ -16,9 +16,9 @@ _TINY = 1e-20
 
 
 class Residual(NamedTuple):
-    """Of a product that is added to the residual stream."""
+    """Of a matmul that is added to the residual stream."""
 
-    drift: Tensor  # the original's stream less the rounded model's, before the product
+    drift: Tensor  # the original's stream less the rounded model's, before the matmul
     exact: Tensor  # the original's, after it
 
 

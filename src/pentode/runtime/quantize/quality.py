@@ -1,4 +1,4 @@
-"""How far a quantised model is from its original, on the built-in prompts."""
+"""How far a quantized model is from its original, on the built-in prompts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Quality(NamedTuple):
 
 
 def load_expanded(checkpoint: Checkpoint, tokenizer: Tokenizer | None, device: str | None) -> Model:
-    """With no blocks: products with those round their input too, and a reference should not. It decodes greedily."""
+    """With no blocks: matmuls with those round their input too, and a reference should not. It decodes greedily."""
     backend = backend_for(resolve_device(device))
     return model_of(checkpoint, Assets(tokenizer), backend, None, backend.default_dtype, expands=True)
 

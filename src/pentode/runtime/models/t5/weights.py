@@ -78,7 +78,7 @@ class Weights:
 
 
 def quantized_format(name: str, columns: int, quant: WritableFormat) -> WritableFormat | None:
-    """Of one matrix in a model that is quantised to `quant`. None if it must stay dense."""
+    """Of one matrix in a model that is quantized to `quant`. None if it must stay dense."""
     if columns % BLOCK:
         _warn_unquantized(columns)
         return None
@@ -203,4 +203,4 @@ class _Loader:
 
 @cache
 def _warn_unquantized(columns: int) -> None:
-    log.warning("Matrices with %d columns stay unquantised: a row must be whole blocks of %d", columns, BLOCK)
+    log.warning("Matrices with %d columns stay unquantized: a row must be whole blocks of %d", columns, BLOCK)

@@ -26,8 +26,8 @@ def matrix_layers(model: Any) -> list[tuple[str, Linear | Embedding]]:
         if isinstance(layer, Linear | Embedding) and not is_table(name):
             _require_plain(name, layer)
             layers.append((name, layer))
-    outline = {_name_in_file(name): torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
-    Checkpoint(config, outline, title(model))
+    shapes = {_name_in_file(name): torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}
+    Checkpoint(config, shapes, title(model))
     return layers
 
 

@@ -1,4 +1,4 @@
-"""GGML's matrix product, on floats or on raw blocks, and its facts and cost from sizes that may be symbols."""
+"""GGML's matmul, on floats or on raw blocks, and its facts and cost from sizes that may be symbols."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.select import backend_for
-from pentode.backends.work import BlockProduct
+from pentode.backends.work import BlockMatmul
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name
 from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_1
@@ -144,7 +144,7 @@ def _fill(a: Tensor, b: Tensor, out: Tensor) -> None:
     """Kernels have one batch axis. Others join it where the pairs stay right, and are otherwise taken one by one."""
     if a.dim() <= 3 or a.shape[:-3] == b.shape[:-3] or prod(b.shape[1:-2]) == 1:
         flat = [x.reshape(-1, *x.shape[-2:]) for x in (a, b, out)]
-        backend_for(a.device).perform(BlockProduct(*flat))
+        backend_for(a.device).perform(BlockMatmul(*flat))
     else:
         for index in range(len(a)):
             _fill(a[index], b[index // (len(a) // len(b))], out[index])

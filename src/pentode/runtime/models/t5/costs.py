@@ -1,4 +1,4 @@
-"""What a checkpoint weighs, and what a token costs in its matrix products."""
+"""What a checkpoint weighs, and what a token costs in its matmuls."""
 
 from collections.abc import Iterable
 from math import prod

@@ -9,7 +9,7 @@ from support.rig import assert_close, whole_codes, with_twin
 F32 = torch.float32
 GATED_GELU = epilogues.activation(activations.gelu_tanh, gated=True)
 
-# The products of a T5 layer: whether there is a norm, and the epilogue.
+# The matmuls of a T5 layer: whether there is a norm, and the epilogue.
 ROLES = {"project": (True, epilogues.plain), "residual": (False, epilogues.add_residual), "gate": (True, GATED_GELU)}
 
 

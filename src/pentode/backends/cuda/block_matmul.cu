@@ -52,7 +52,7 @@ using Weights = Staged<16, Q4_BYTES>;
 using Inputs = Staged<8, Q8_BYTES>;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
-block_product(const char* a, long long a_batch, long long a_stride, const char* b, long long b_batch,
+block_matmul(const char* a, long long a_batch, long long a_stride, const char* b, long long b_batch,
               long long b_stride, float* out, int tokens, int n, int blocks, int sharers) {
   __shared__ union { struct { Weights weights; Inputs inputs; }; float sums[8][16]; } warps[WARPS];
   auto& own = warps[threadIdx.x / 32];

@@ -26,8 +26,8 @@ class Window(NamedTuple):
     """Of its rows that have a text."""
 
 
-class Counter(Protocol):
-    """A desk as its workers see it, from this process or another."""
+class Windows(Protocol):
+    """A coordinator as its workers see it, from this process or another."""
 
     def take(self, most: int) -> Window | None: ...
 
@@ -36,7 +36,7 @@ class Counter(Protocol):
     def abandon(self, error: BaseException) -> None: ...
 
 
-class Desk:
+class Coordinator:
     """Threads share it. A window waits with its worker until all before it are written, so nothing piles up here."""
 
     def __init__(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from pentode.backends.triton.launch import Launch
-from pentode.backends.work import BlockProduct
+from pentode.backends.work import BlockMatmul
 from pentode.core.sizes import ceil_div
 from pentode.formats import Q4_0, Q8_1
 
@@ -14,7 +14,7 @@ _Q4_BYTES, _Q8_BYTES = tl.constexpr(Q4_0.block_bytes), tl.constexpr(Q8_1.block_b
 _Q4_HEADER, _Q8_HEADER = tl.constexpr(Q4_0.header_bytes), tl.constexpr(Q8_1.header_bytes)
 
 
-def block_product_arguments(work: BlockProduct) -> dict[str, Any]:
+def block_matmul_arguments(work: BlockMatmul) -> dict[str, Any]:
     a, b, (batch, tokens, n) = work.a, work.b, work.out.shape
     return {
         "a": a,
@@ -31,15 +31,15 @@ def block_product_arguments(work: BlockProduct) -> dict[str, Any]:
     }
 
 
-def block_product_launches(work: BlockProduct) -> list[Launch]:
+def block_matmul_launches(work: BlockMatmul) -> list[Launch]:
     batch, tokens, n = work.out.shape
     height, width = (16, 32) if tokens <= 16 else (64, 64)
     programs = batch * ceil_div(tokens, height) * ceil_div(n, width)
-    return [Launch(block_product, (programs,), dict(block_product_arguments(work), HEIGHT=height, WIDTH=width))]
+    return [Launch(block_matmul, (programs,), dict(block_matmul_arguments(work), HEIGHT=height, WIDTH=width))]
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks", "sharers"])
-def block_product(
+def block_matmul(
     a: tl.tensor, a_batch: tl.tensor, a_stride: tl.tensor,
     b: tl.tensor, b_batch: tl.tensor, b_stride: tl.tensor,
     out: tl.tensor, tokens: tl.tensor, n: tl.tensor, blocks: tl.tensor, sharers: tl.tensor,

@@ -19,7 +19,7 @@ from pentode.runtime.models.t5.network import T5
 from pentode.runtime.models.t5.weights import Part, load_weights
 
 
-class Outline:
+class LazyNetwork:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint, self._device = checkpoint, device
         blanks = {n: x if is_table(n) else torch.zeros(()).expand(x.shape) for n, x in checkpoint.tensors.items()}

@@ -9,13 +9,13 @@ from pentode.backends.cpu.linear import Sweep, finish, records_shape, share_out
 from pentode.backends.cpu.norm import rows_per_chunk
 from pentode.backends.cpu.panels import VECTORS, Panels
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, local
-from pentode.backends.work import BlockProduct
+from pentode.backends.work import BlockMatmul
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import BLOCK, Q4_0, Q8_1
 from pentode.formula import epilogues
 
 
-def block_product_tasks(work: BlockProduct, tile: IntegerTile, threads: int) -> list[Task]:
+def block_matmul_tasks(work: BlockMatmul, tile: IntegerTile, threads: int) -> list[Task]:
     (batch, rows, n), columns = work.out.shape, Q4_0.values_in(work.b.shape[2])
     records = work.a.new_empty(records_shape(batch * rows, columns, tile), dtype=torch.int8)
     panels, blocks = ceil_div(n, tile.panels.rows), columns // BLOCK
