@@ -155,6 +155,7 @@ def test_torch_settings_change_nothing(model):
     try:
         assert model.generate("w7", seed=0, num_beams=2, **SAMPLING) == wanted
         assert model.logits([7, 2], [5]).dtype == torch.float32
+        assert model.embed("w7", pooling="mean").dtype == torch.float32
     finally:
         torch.set_default_dtype(torch.float32)
 

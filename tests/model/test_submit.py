@@ -204,7 +204,16 @@ def test_ctrl_c_as_a_caller_starts_to_wait_is_raised_as_it_is(cpu_model):
             request.result()
     finally:
         sys.setprofile(None)
-    request.cancel()
+    eventually(lambda: is_idle(cpu_model))
+
+
+def test_ctrl_c_cancels_the_request_whose_text_is_awaited(cpu_model):
+    request = running(cpu_model)
+    next(pieces := iter(request))
+    with pytest.raises(KeyboardInterrupt):
+        pieces.throw(KeyboardInterrupt)
+    with pytest.raises(CancelledError):
+        request.result(60)
     eventually(lambda: is_idle(cpu_model))
 
 

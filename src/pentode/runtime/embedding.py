@@ -17,7 +17,7 @@ Layer = Callable[[Tensor], Tensor]
 
 
 def _mean(states: Tensor, weights: Tensor, power: float = 1.0) -> Tensor:
-    return (states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True).clamp(min=1) ** power
+    return (states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True).clamp(min=1).float() ** power
 
 
 def _at(states: Tensor, positions: Tensor) -> Tensor:

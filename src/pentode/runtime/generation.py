@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, Literal
@@ -47,7 +47,8 @@ class Request:
     def result(self, timeout: float | None = None) -> list[Generation]:
         """What `generate` gives for this input. After a TimeoutError, the request goes on."""
         self._require_own_process()
-        (answers,) = self._queued.future.result(timeout)
+        with self._cancelled_by(KeyboardInterrupt):
+            (answers,) = self._queued.future.result(timeout)
         return generations(self._frontend, answers, self._skips)
 
     def done(self) -> bool:
@@ -67,11 +68,12 @@ class Request:
     def __iter__(self) -> Iterator[str]:
         """Pieces of its text as they are written. With beams, the text comes only at the end."""
         news: SimpleQueue[None] = SimpleQueue()
-        for piece in self._pieces(lambda: news.put(None)):
-            if piece:
-                yield piece
-            else:
-                news.get()
+        with self._cancelled_by(KeyboardInterrupt):
+            for piece in self._pieces(lambda: news.put(None)):
+                if piece:
+                    yield piece
+                else:
+                    news.get()
 
     async def __aiter__(self) -> AsyncIterator[str]:
         loop, news = asyncio.get_running_loop(), asyncio.Event()
@@ -80,14 +82,19 @@ class Request:
             with suppress(RuntimeError):  # the event loop has closed
                 loop.call_soon_threadsafe(news.set)
 
-        try:
+        with self._cancelled_by(asyncio.CancelledError):
             for piece in self._pieces(notify):
                 if piece:
                     yield piece
                 else:
                     await news.wait()
                     news.clear()
-        except asyncio.CancelledError:
+
+    @contextmanager
+    def _cancelled_by(self, interruption: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except interruption:
             self.cancel()
             raise
 

@@ -31,6 +31,7 @@ class PythonThreads:
             for helper in helpers:
                 helper.start()
             yield
+            dismiss()  # twice, since Ctrl-C may come as either call starts
         finally:
             dismiss()
             for helper in filter(threading.Thread.is_alive, helpers):
@@ -53,9 +54,12 @@ class OpenMp:
         try:  # Ctrl-C is raised just after a call returns
             self._start(function, words, threads)
             yield
-        finally:
             dismiss()
-            self._end()
+        finally:
+            try:
+                dismiss()
+            finally:
+                self._end()
 
 
 @cache
