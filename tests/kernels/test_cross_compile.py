@@ -1,6 +1,6 @@
 """Code for hardware that this machine may lack must at least compile.
 
-Without --exhaustive, that is one variant of each GPU kernel, for one card.
+Without --exhaustive, that is one variant of each of a model's GPU kernels, for one card.
 """
 
 import json
@@ -62,7 +62,8 @@ def test_every_triton_kernel_is_listed_here():
     )
 
 
-@pytest.mark.parametrize("card", ["sm_80", exhaustive("gfx942"), exhaustive("gfx90a")])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("card", ["sm_80", "gfx942", "gfx90a"])
 def test_operator_kernels(report_of, card):
     names = names_that_fit(report_of("cross_compile_operators.py", card), card)
     assert names >= OPERATOR_KERNELS

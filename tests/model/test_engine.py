@@ -253,6 +253,19 @@ def test_a_flood_of_short_requests_does_not_keep_out_a_large_one(model, limit):
     assert 5 < step < 40
 
 
+@pytest.mark.parametrize(("count", "first_width"), [(3, 3), (9, 4)])
+def test_requests_that_arrive_together_wait_only_a_few_passes_to_start_together(model, limit, count, first_width):
+    engine = limit(encoder_rows=5)
+    for item in items_of(model, [[3] * 5] * count, min_new_tokens=20, max_new_tokens=20):
+        engine.add(Request([item]))
+    for _ in range(first_width):
+        assert not (engine._scheduler.running_batches() and engine._scheduler.running_batches()[0].has_stepped)
+        engine.step()
+    engine.pause()
+    (batch,) = engine._scheduler.running_batches()
+    assert (batch.has_stepped, len(batch.running)) == (True, first_width)
+
+
 def test_calls_that_only_score_share_a_pass(model, limit, monkeypatch):
     passes, score = [], Passes.score
     monkeypatch.setattr(Passes, "score", lambda self, items: (passes.append(len(items)), score(self, items))[1])

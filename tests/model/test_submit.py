@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from pentode.backends import cpu
 from pentode.backends.cpu import team
 from pentode.runtime.engine.batch import Batch
 from pentode.runtime.engine.engine import Engine
+from pentode.runtime.engine.loop import EngineLoop
 
 SHORT = {"min_new_tokens": 12, "max_new_tokens": 12}
 ENDLESS = {"min_new_tokens": 16384, "max_new_tokens": 16384}
@@ -215,6 +217,20 @@ def test_ctrl_c_cancels_the_request_whose_text_is_awaited(cpu_model):
     with pytest.raises(CancelledError):
         request.result(60)
     eventually(lambda: is_idle(cpu_model))
+
+
+@pytest.mark.parametrize(("waiting", "arriving", "naps"), [(1, 0, 0), (2, 0, 1), (2, 3, 4)])
+def test_an_idle_engine_waits_while_a_burst_lasts(cpu_model, monkeypatch, waiting, arriving, naps):
+    loop, slept = EngineLoop(cpu_model._frontend.network), []
+
+    def sleep(seconds):
+        loop._inbox.extend([None] * (len(slept) < arriving))
+        slept.append(seconds)
+
+    monkeypatch.setattr("pentode.runtime.engine.loop.time", SimpleNamespace(sleep=sleep, monotonic=lambda: 0.0))
+    loop._inbox.extend([None] * waiting)
+    loop._await_burst()
+    assert len(slept) == naps
 
 
 def test_an_error_outside_a_step_fails_its_requests_and_not_the_thread(model, monkeypatch):

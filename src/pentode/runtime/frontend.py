@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from pentode.core.errors import ArgumentError, ModelError
 from pentode.ir.slots import SamplingParams, candidate_count
 from pentode.runtime.embedding import Embedder, embedder_of
 from pentode.runtime.engine.loop import EngineLoop
-from pentode.runtime.engine.options import Options
+from pentode.runtime.engine.options import Options, checked_options
 from pentode.runtime.engine.request import Answer, Encode, Generate, Ids, Item, Request, Score, Source, not_a_number
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.generation_config import resolve_options
@@ -20,6 +20,14 @@ from pentode.runtime.inputs import InputReader
 from pentode.runtime.network import Network
 
 _PADDED_ROWS = 2**14  # that are pooled at once
+_KEPT_OPTIONS = 64
+
+
+@lru_cache(_KEPT_OPTIONS)
+def _sampling_params(options: Options, vocabulary: int) -> SamplingParams:
+    values = {name: getattr(options, name) for name in SamplingParams.__dataclass_fields__}
+    values["top_k"] = options.top_k if options.top_k < vocabulary else 0
+    return SamplingParams(**values)
 
 
 class Frontend:
@@ -28,6 +36,8 @@ class Frontend:
     def __init__(self, network: Network, assets: Assets, dtype: torch.dtype) -> None:
         self.network, self.assets, self.dtype, self.device = network, assets, dtype, network.backend.device
         self.reader, self.loop = InputReader(assets.tokenizer, network.config), EngineLoop(network)
+        # Resolving options is half the cost of a `submit`, and most calls repeat another's.
+        self._resolved = lru_cache(_KEPT_OPTIONS)(lambda **given: resolve_options(assets.generation, given))
         weakref.finalize(self, self.loop.stop).atexit = False
         network.backend.copy_to_host(network.backend.empty(1))()  # the weights may be on their way, on another stream
 
@@ -42,16 +52,14 @@ class Frontend:
 
     def options(self, arguments: Mapping[str, Any]) -> Options:
         self.require_decoder()
-        return resolve_options(self.assets.generation, arguments)
+        return self._resolved(**checked_options(arguments))
 
     def sampling_params(self, options: Options) -> SamplingParams:
         config = self.network.config
         if candidate_count(options.num_beams, len(config.end_tokens)) > config.vocabulary:
             most = config.vocabulary // (1 + len(config.end_tokens))
             raise ArgumentError(f"num_beams can be at most {most}, for a vocabulary of {config.vocabulary} tokens")
-        values = {name: getattr(options, name) for name in SamplingParams.__dataclass_fields__}
-        values["top_k"] = options.top_k if options.top_k < config.vocabulary else 0
-        return SamplingParams(**values)
+        return _sampling_params(options, config.vocabulary)
 
     def generation(self, sources: Sequence[Source], options: Options, indices: Sequence[int]) -> list[Generate]:
         """With the seed, an input's index decides its random draws. A seed that is not given is drawn here and now."""

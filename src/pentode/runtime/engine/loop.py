@@ -9,6 +9,7 @@ import atexit
 import ctypes
 import os
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
@@ -23,6 +24,7 @@ from pentode.runtime.engine.request import Request
 from pentode.runtime.network import Network
 
 _LINGER_SECONDS = 1.0  # for which the thread, and the buffers of a large batch, wait for more requests
+_BURST_GAP_SECONDS, _BURST_SECONDS = 1e-4, 0.02  # the longest gap within a burst, and the longest wait for its end
 
 
 class EngineLoop:
@@ -117,6 +119,8 @@ class EngineLoop:
                 is_idle = True
             with self._stepping:
                 try:
+                    if not self._engine.requests:
+                        self._await_burst()
                     self._take_steps(until=lambda: self._is_stopping)
                     if self._is_stopping:
                         for request in [*self._engine.requests, *self._inbox.copy()]:
@@ -132,6 +136,12 @@ class EngineLoop:
                 if self._is_stopping or (is_idle and self._wakeups.empty()):
                     self._thread = None
                     return
+
+    def _await_burst(self) -> None:
+        """Requests that start together share their encoder passes and all their steps. A lone one does not wait."""
+        deadline, seen = time.monotonic() + _BURST_SECONDS, 1
+        while seen < (seen := len(self._inbox)) and time.monotonic() < deadline:
+            time.sleep(_BURST_GAP_SECONDS)
 
     def _take_steps(self, until: Callable[[], bool], only: Request | None = None) -> None:
         engine, threads = self._engine, 0

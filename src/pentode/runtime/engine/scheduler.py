@@ -18,6 +18,7 @@ from pentode.runtime.engine.request import Answer, Encode, Generate, Request, Sc
 from pentode.runtime.network import Network
 
 _TARGET_ROWS = 1024  # in one pass, unless a single target has more. Each holds a row of logits.
+_FILLING_PASSES = 4  # before a first step, when another request may be waiting for it
 _LOOKAHEAD = 16  # requests of a lane that may overtake. Every step considers them while the KV cache is full.
 
 
@@ -98,6 +99,7 @@ class Scheduler:
         self._reserved = 0  # rows of the KV cache that the encoded items may come to hold
         self._overtaken = 0  # of those, the rows of items that overtook another
         self._overtaker: _Progress | None = None  # if `next_lane` chose its lane for that one alone
+        self._passes_ahead = 0  # since nothing was running
         self.in_pass: list[tuple[Request, int]] = []  # while one runs
 
     def add(self, request: Request) -> None:
@@ -140,6 +142,7 @@ class Scheduler:
     def run_pass(self, lane: _Lane) -> None:
         key = next(key for key, own in self._lanes.items() if own is lane)
         self._lanes[key] = self._lanes.pop(key)
+        self._passes_ahead = self._passes_ahead + 1 if self.running_batches() else 1
         taken = self._take(lane)
         self.in_pass = [(progress.request, index) for progress, index in taken]
         items: list[Any] = [request.items[index] for request, index in self.in_pass]
@@ -173,9 +176,10 @@ class Scheduler:
         return [lane.batch for lane in self._lanes.values() if lane.batch and lane.batch.running]
 
     def is_filling(self) -> bool:
-        """Whether a lone request is still being encoded for its first step, which is quicker taken all together."""
-        has_stepped = any(batch.has_stepped for batch in self.running_batches())
-        return len(self._progress) == 1 and not has_stepped and self.next_lane() is not None
+        """Whether more is to be encoded before a first step, since sequences that start together need fewer steps."""
+        if any(batch.has_stepped for batch in self.running_batches()):
+            return False
+        return (len(self._progress) == 1 or self._passes_ahead < _FILLING_PASSES) and self.next_lane() is not None
 
     def active(self) -> list[tuple[Request, int, int]]:
         """The items that hold any of the KV cache, each with how many of its groups may run at once."""
