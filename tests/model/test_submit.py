@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -293,6 +294,19 @@ def test_the_engines_thread_follows_set_num_threads(cpu_model, monkeypatch):
     finally:
         torch.set_num_threads(original)
     assert request.cancel()
+
+
+def test_the_engines_thread_has_all_threads_when_none_were_chosen():
+    script = """
+import sys, torch, pentode
+from pentode.backends import cpu
+model, used, run = pentode.load(sys.argv[1], device="cpu"), set(), cpu.Schedule.run
+cpu.Schedule.run = lambda self: (used.add(torch.get_num_threads()), run(self))
+model.submit([5, 2], min_new_tokens=9, max_new_tokens=9).result()
+assert used == {torch.get_num_threads()}, used
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    subprocess.run([sys.executable, "-c", script, TINY], env=environment, check=True, timeout=300)
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

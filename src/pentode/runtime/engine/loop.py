@@ -24,6 +24,7 @@ from pentode.runtime.engine.request import Request
 from pentode.runtime.network import Network
 
 _LINGER_SECONDS = 1.0  # for which the thread, and the buffers of a large batch, wait for more requests
+_RECOUNT_SECONDS = 0.25  # within which `torch.set_num_threads` reaches a busy engine
 _BURST_GAP_SECONDS, _BURST_SECONDS = 1e-4, 0.02  # the longest gap within a burst, and the longest wait for its end
 
 
@@ -144,14 +145,16 @@ class EngineLoop:
             time.sleep(_BURST_GAP_SECONDS)
 
     def _take_steps(self, until: Callable[[], bool], only: Request | None = None) -> None:
-        engine, threads = self._engine, 0
+        engine, recount = self._engine, 0.0
         # Buffers made in inference mode could not be refilled outside it.
         with self._network.backend.on_engine_stream(), torch.inference_mode(False), torch.no_grad():
             try:
                 while self._read_inbox(only) and not until():
-                    if only is None and threads != (threads := _chosen_threads()):
-                        engine.pause()
-                        _chosen_threads()  # again, since a count that is set inside a parallel region ends with it
+                    if only is None and time.monotonic() > recount:
+                        # OpenMP keeps a count for each thread, so this one must fetch the one that the user last set.
+                        engine.pause()  # inside a parallel region, PyTorch's default count would be 1
+                        torch.init_num_threads()
+                        recount = time.monotonic() + _RECOUNT_SECONDS
                     engine.step()
             finally:
                 engine.pause()
@@ -169,12 +172,6 @@ class EngineLoop:
                 request.fail(error)
             self._inbox.popleft()
         return bool(self._engine.requests)
-
-
-def _chosen_threads() -> int:
-    """OpenMP keeps a count for each thread. This one's becomes the last that any gave to `torch.set_num_threads`."""
-    torch.init_num_threads()
-    return torch.get_num_threads()
 
 
 _loops: weakref.WeakSet[EngineLoop] = weakref.WeakSet()
