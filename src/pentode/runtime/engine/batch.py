@@ -97,7 +97,7 @@ class Batch:
             self._snapshots.clear()
 
     def step(self, kv_cache: Tensor) -> None:
-        """A few positions, and then a snapshot."""
+        """A few positions, and then a snapshot. A device that the host waits for anyway is first asked for news."""
         self._narrow()
         if steps := min(self._backend.steps_per_copy, self._steps_left):
             key = self._width * self.beams, self._sampling > 0
@@ -106,7 +106,7 @@ class Batch:
             for _ in range(steps):
                 self._programs[key]()
             self._clock, self.has_stepped = self._clock + steps, True
-        if steps or not self._snapshots:
+        if (steps or not self._snapshots) and (self._backend.copies_in_flight or self._has_news()):
             self._snapshots.append(self._snapshot())
 
     def collect(self) -> list[tuple[SequenceGroup, list[Answer] | Exception]]:
@@ -163,7 +163,7 @@ class Batch:
 
         ends, candidates = len(config.end_tokens), candidate_count(self.beams, len(config.end_tokens))
         self._slots = Slots(integers(len(Field)), floats(), integers(capacity + 1), integers(capacity), integers(ends))
-        self._slots.state.zero_()[:, Field.DONE] = 1
+        self._done = self._slots.state.zero_()[:, Field.DONE].fill_(1)
         self._slots.history[:, 0] = config.start_token
         self._slots.end_tokens[:] = self._backend.copy_to_device(np.array(config.end_tokens, np.int32))
         self._candidates = Candidates(integers(candidates), floats(candidates), floats(candidates))
@@ -208,7 +208,7 @@ class Batch:
 
     def _stop(self, places: Sequence[int]) -> None:
         rows = self._backend.copy_to_device(self._slots_of(places).ravel())
-        self._slots.state[:, Field.DONE].index_fill_(0, rows, 1)
+        self._done.index_fill_(0, rows, 1)
 
     def _narrow(self) -> None:
         """Along a ladder of widths, since each is a program to compile. The KV cache stays where it is."""
@@ -229,6 +229,17 @@ class Batch:
                 group.place = place
         self._width = width
 
+    def _has_news(self) -> bool:
+        """A step leaves the host's caches cold, and a snapshot then takes a tenth as long as a lone sequence's step."""
+        done, scores, beams = self._done.tolist(), self._slots.scores.tolist(), self.beams
+        return any(
+            done[place * beams]
+            or group.request.listeners
+            or self._last_steps[place] <= self._clock
+            or any(map(math.isnan, scores[place * beams : (place + 1) * beams]))
+            for place, group in self.running.items()
+        )
+
     def _snapshot(self) -> _Snapshot:
         """One copy of each slot's done flag, its answer's length, its own and its answer's score, and the tokens."""
         count, slots, finished = self._width * self.beams, self._slots, self._finished
@@ -236,7 +247,7 @@ class Batch:
         tokens, lengths, scores = (
             vars(finished).values() if finished else (slots.history, slots.state[:, Field.POSITION], slots.scores)
         )
-        columns = slots.state[:, Field.DONE], lengths, slots.scores.view(torch.int32), scores.view(torch.int32)
+        columns = self._done, lengths, slots.scores.view(torch.int32), scores.view(torch.int32)
         table = torch.cat([*(column[:count, None] for column in columns), tokens[:count, : longest + 1]], 1)
         is_due = self._last_steps[: self._width] <= self._clock
         return _Snapshot(dict(self.running), is_due, self._backend.copy_to_host(table))
