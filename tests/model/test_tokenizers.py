@@ -276,7 +276,8 @@ def test_vocab_json_with_merges_against_transformers(tmp_path, prefix):
     theirs, texts = transformers.AutoTokenizer.from_pretrained(tmp_path), texts_of([*AWKWARD, " <mask>"])
     for ours in (open_tokenizer(tmp_path / "vocab.json"), through_gguf(open_tokenizer(theirs), tmp_path)):
         assert ours.encode_many(texts) == theirs(texts).input_ids
-        assert ours.encode_many(texts, 5) == theirs(texts, truncation=True, max_length=5).input_ids
+        cut = [ours.truncate(ids, 5) for ids in ours.encode_many(texts)]
+        assert cut == theirs(texts, truncation=True, max_length=5).input_ids
         assert_same_text(ours, theirs, random_ids(range(302)))
 
 
@@ -290,9 +291,10 @@ def test_truncation_against_transformers(tmp_path, side):
     theirs, ours = transformers.T5Tokenizer.from_pretrained(tmp_path), through_gguf(open_tokenizer(tmp_path), tmp_path)
     texts = texts_of(WORDS[:8], " ", 30)
     for most in (1, 2, 7):
-        assert ours.encode_many(texts, most) == theirs(texts, truncation=True, max_length=most).input_ids
+        cut = [ours.truncate(ids, most) for ids in ours.encode_many(texts)]
+        assert cut == theirs(texts, truncation=True, max_length=most).input_ids
     with pytest.raises(ValueError, match="cannot be cut to 0 tokens"):
-        ours.encode("the", 0)
+        ours.truncate(ours.encode("the"), 0)
 
 
 def letters_and_bytes():

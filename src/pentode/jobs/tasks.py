@@ -163,7 +163,7 @@ class Generate(Task):
         texts = iter(model.reader.require_tokenizer().decode_many(ids, self.skip_special_tokens))
 
         def values(answers: list[Answer]) -> list[Any]:
-            reasons = ["stop" if model.has_stopped(answer) else "length" for answer in answers]
+            reasons = list(map(model.finish_reason, answers))
             parts = [(next(texts), answer.score, reason) for answer, reason in zip(answers, reasons, strict=True)]
             return (Cut if "length" in reasons else list)(x for part in parts for x in part[: 3 if self.details else 1])
 

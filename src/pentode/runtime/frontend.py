@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -73,9 +73,8 @@ class Frontend:
     def run(self, items: Sequence[Item], keeps_going: bool = False) -> list[Any]:
         return self.loop.run(Request(items, keeps_going)) if items else []
 
-    def has_stopped(self, answer: Answer) -> bool:
-        """At an end token, and not at the limit of tokens."""
-        return bool(answer.ids) and answer.ids[-1] in self.network.config.end_tokens
+    def finish_reason(self, answer: Answer) -> Literal["stop", "length"]:
+        return "stop" if answer.ids and answer.ids[-1] in self.network.config.end_tokens else "length"
 
     def score(
         self, sources: Sequence[Source], targets: Sequence[Ids], wants_logits: bool = False, keeps_going: bool = False

@@ -31,7 +31,7 @@ def generations(frontend: Frontend, answers: Sequence[Answer], skip_special_toke
     tokenizer, ids = frontend.reader.tokenizer, [answer.ids for answer in answers]
     texts = tokenizer.decode_many(ids, skip_special_tokens) if tokenizer else [None] * len(answers)
     return [
-        Generation(text, answer.ids, answer.score, "stop" if frontend.has_stopped(answer) else "length")
+        Generation(text, answer.ids, answer.score, frontend.finish_reason(answer))
         for text, answer in zip(texts, answers, strict=True)
     ]
 

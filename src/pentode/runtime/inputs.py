@@ -127,9 +127,9 @@ class InputReader:
             raise ArgumentError(f"{what} has {len(row)} characters and the limit is {MAX_CHARACTERS}: split it")
         ids = self.require_tokenizer().encode(row)
         self._notice_unknown(row, ids)
-        return (
-            Truncated(self.require_tokenizer().encode(row, max_tokens)) if max_tokens and len(ids) > max_tokens else ids
-        )
+        if max_tokens and len(ids) > max_tokens:
+            return Truncated(self.require_tokenizer().truncate(ids, max_tokens))
+        return ids
 
     def _checked(self, ids: list[int], what: str) -> list[int]:
         if len(ids) > MAX_TOKENS:

@@ -95,9 +95,10 @@ class Engine:
         return scheduler
 
     def _limits(self) -> Limits:
-        return Limits.within(
-            self._network.backend.memory_budget() if self._budget is None else self._budget, self._network
-        )
+        return Limits.within(self._allowed_bytes(), self._network)
+
+    def _allowed_bytes(self) -> int:
+        return self._network.backend.memory_budget() if self._budget is None else self._budget
 
     def _end_shortage(self, scheduler: Scheduler) -> None:
         if self._budget is not None:
@@ -129,11 +130,8 @@ class Engine:
         if len(suspects) > 1 or others:
             count = max(len(suspects), sum(width for *_, width in active))
             log.warning("Memory ran out with %d sequences at a time, so going on with fewer", count)
-        budget = self._network.backend.memory_budget() if self._budget is None else self._budget
-        self._budget, self._shortage_ends = (
-            min(budget, scheduler.bytes_wanted()) // 2,
-            time.monotonic() + self._shortage_seconds,
-        )
+        self._budget = min(self._allowed_bytes(), scheduler.bytes_wanted()) // 2
+        self._shortage_ends = time.monotonic() + self._shortage_seconds
         # They go first, so that one which cannot fit even alone is soon found out.
         self.requests = dict.fromkeys(request for request, _ in suspects) | self.requests
 

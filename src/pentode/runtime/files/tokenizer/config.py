@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, Self, TypeVar
 
 from pentode.core.errors import ModelError
-from pentode.runtime.files.source import Source, read_json
+from pentode.runtime.files.source import Source
 from pentode.runtime.files.tokenizer.added import AddedToken
 from pentode.runtime.files.tokenizer.backend import Settings
 
@@ -29,8 +29,7 @@ class TokenizerConfig:
     @classmethod
     def read(cls, source: Source) -> Self:
         def values_of(filename: str) -> dict[str, Any]:
-            path = source.find(filename)
-            return {key: value for key, value in read_json(path).items() if value is not None} if path else {}
+            return {key: value for key, value in source.settings(filename).items() if value is not None}
 
         values = values_of("tokenizer_config.json")
         if "auto_map" in values:

@@ -66,7 +66,7 @@ def _from_source(source: Source, config: TokenizerConfig) -> Tokenizer | None:
         _require_class(config, "RobertaTokenizer", "BartTokenizer")
         with blaming(where := f"{path} or {merges.name}"):
             return Tokenizer(roberta_parts(path, merges, config), where)
-    if (path := source.find("config.json")) and read_json(path).get("tokenizer_class") == _BYT5:
+    if source.settings("config.json").get("tokenizer_class") == _BYT5:
         return _from_bytes(config)
     return None
 

@@ -29,26 +29,29 @@ class Tokenizer:
             self._source = parts = source() if callable(source) else source  # so that what it read is freed
         return parts
 
-    def encode(self, text: str, max_tokens: int | None = None) -> list[int]:
-        """With the end token, and any start token. `max_tokens` counts those, and keeps them."""
+    def encode(self, text: str) -> list[int]:
+        """With the end token, and any start token."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ArgumentError(f"the text is not valid Unicode at character {error.start}: give it as UTF-8") from None
-        return self.encode_many([text], max_tokens)[0]
+        return self.encode_many([text])[0]
 
-    def encode_many(self, texts: Sequence[str], max_tokens: int | None = None) -> list[list[int]]:
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
         """Of valid Unicode, in one call that lets other threads run."""
         backend, settings = self._parts
-        start, end = settings.start_ids, settings.end_ids
         with blaming(self._where):  # damage to its normalization rules shows only here
             sequences = backend.encode(texts)
-        if max_tokens is not None:
-            if (room := max_tokens - len(start + end)) < 0:
-                raise ArgumentError(f"a text cannot be cut to {max_tokens} tokens: the least is {len(start + end)}")
-            from_left = settings.truncation_side == "left"
-            sequences = [ids[max(len(ids) - room, 0) :] if from_left else ids[:room] for ids in sequences]
-        return [start + ids + end for ids in sequences]
+        return [settings.start_ids + ids + settings.end_ids for ids in sequences]
+
+    def truncate(self, ids: list[int], max_tokens: int) -> list[int]:
+        """What `encode` gave. `max_tokens` counts the start and end tokens, and keeps them."""
+        settings = self._parts.settings
+        start, end = settings.start_ids, settings.end_ids
+        if (room := max_tokens - len(start + end)) < 0:
+            raise ArgumentError(f"a text cannot be cut to {max_tokens} tokens: the least is {len(start + end)}")
+        text = ids[len(start) : len(ids) - len(end)]
+        return start + (text[max(len(text) - room, 0) :] if settings.truncation_side == "left" else text[:room]) + end
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The ids of spare embedding rows give no text."""
