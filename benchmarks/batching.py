@@ -19,7 +19,6 @@ from gpu import random_flan_t5, report
 from workloads import MODEL, print_table, time_in_turns, workload
 
 import pentode
-from pentode.ir.slots import SamplingParams
 from pentode.runtime.engine.request import Generate, Source
 from pentode.runtime.quantize import prompts
 
@@ -96,9 +95,13 @@ class EndAfter(transformers.StoppingCriteria):
 def with_lengths(model, sources, lengths):
     """Have Pentode write so many tokens for each source, and return the lengths of its answers."""
     # `generate` has one limit for all rows, so this goes in just below it.
-    params = {length: SamplingParams(min_new_tokens=length, max_new_tokens=length) for length in set(lengths)}
+    frontend = model._frontend
+    options = {
+        length: frontend.options({"min_new_tokens": length, "max_new_tokens": length}) for length in set(lengths)
+    }
+    params = {length: frontend.controls.sampling_params(own, True) for length, own in options.items()}
     items = [Generate(Source(ids), params[length]) for ids, length in zip(sources, lengths, strict=True)]
-    return [len(answer.ids) for (answer,) in model._frontend.run(items)]
+    return [len(answer.ids) for (answer,) in frontend.run(items)]
 
 
 def transformers_runner(model, sources, lengths):

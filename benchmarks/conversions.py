@@ -88,7 +88,7 @@ def ctranslate2_models(folder, precision):
     return convert(name, TransformersConverter), convert(f"{name}-encoder", EncoderConverter)
 
 
-def ctranslate2_translators(checkpoint, device, compute_types):
+def ctranslate2_translators(checkpoint, device, compute_types, **settings):
     """One for each compute type, from a T5 checkpoint that has no tokenizer. Token 7 is spelt "7"."""
     import ctranslate2
     import tokenizers
@@ -103,7 +103,9 @@ def ctranslate2_translators(checkpoint, device, compute_types):
 
     with tempfile.TemporaryDirectory() as scratch:
         converted = Converter(str(checkpoint)).convert(f"{scratch}/model")
-        return {kind: ctranslate2.Translator(converted, device, compute_type=kind) for kind in compute_types}
+        return {
+            kind: ctranslate2.Translator(converted, device, compute_type=kind, **settings) for kind in compute_types
+        }
 
 
 def gguf_file(folder, mix):

@@ -18,7 +18,7 @@ import pentode
 from pentode.jobs.columns import input_template
 from pentode.jobs.job import Destination, Job
 from pentode.jobs.source import Source
-from pentode.jobs.tasks import Generate
+from pentode.jobs.tasks.generate import Generate
 from pentode.jobs.team import Team
 from pentode.runtime.files.assets import Assets
 

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from pentode.kernels import kernel
     from pentode.ops.analysis import cost, facts
     from pentode.ops.packed import PackedTensor, pack
-    from pentode.runtime.generation import Generation, Request
+    from pentode.runtime.generation import Generation
     from pentode.runtime.load import load
     from pentode.runtime.model import Model
+    from pentode.runtime.scoring import Ranked
+    from pentode.runtime.submitted import Request
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Model",
     "PackedTensor",
     "PentodeError",
+    "Ranked",
     "Request",
     "accelerate",
     "cost",
@@ -43,7 +46,8 @@ _HOMES = {
     "Model": "pentode.runtime.model",
     "PackedTensor": "pentode.ops.packed",
     "PentodeError": "pentode.core.errors",
-    "Request": "pentode.runtime.generation",
+    "Ranked": "pentode.runtime.scoring",
+    "Request": "pentode.runtime.submitted",
     "accelerate": "pentode.integrations.accelerated",
     "cost": "pentode.ops.analysis",
     "facts": "pentode.ops.analysis",

@@ -20,7 +20,7 @@ TEXTS = ["Café, s'il vous plaît", "two\nlines", 'a "word"']
 
 def text_of(cells):
     with suppress(PentodeError):
-        return Template("{}").fill(cells)
+        return Template("{}").fill(cells).whole
     return ""
 
 
@@ -266,4 +266,4 @@ def test_an_unreadable_file_names_its_cause(read, name, content, cause):
 
 def test_only_the_template_has_fields():
     template = Template("{{{}}} {a.b:c}", "text")
-    assert template.fill({"text": "{a.b:c} {0}", "a.b:c": "}{"}) == "{{a.b:c} {0}} }{"
+    assert template.fill({"text": "{a.b:c} {0}", "a.b:c": "}{"}).whole == "{{a.b:c} {0}} }{"

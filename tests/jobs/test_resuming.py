@@ -18,7 +18,7 @@ from support.processes import environment
 from pentode.jobs import worker
 from pentode.jobs.journal import FileJournal, open_journal
 from pentode.jobs.loading import Loading
-from pentode.jobs.tasks import Task
+from pentode.jobs.tasks.task import Task
 from pentode.jobs.writers.parquet import ParquetWriter
 
 FILES = "--input", "in.jsonl", "--output", "out.jsonl"

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from support.jobs import read_rows
 
-from pentode.jobs.tasks import Task
+from pentode.jobs.tasks.task import Task
 
 TABLES = pytest.mark.parametrize(("suffix", "delimiter"), [("csv", ","), ("tsv", "\t")])
 
@@ -37,7 +37,7 @@ def prompts(monkeypatch):
     prepare, seen = Task.prepare, []
 
     def recording(task, model, requests):
-        seen.extend(request.texts[0] for request in requests)
+        seen.extend(request.texts[0].whole for request in requests)
         return prepare(task, model, requests)
 
     monkeypatch.setattr(Task, "prepare", recording)

@@ -87,7 +87,7 @@ def test_files_as_early_releases_wrote_them(base, tmp_path, caplog):
     (folder / "modules.json").write_text(json.dumps(listed))
     texts = [text.upper() for text in TEXTS]
     assert_close(pentode.load(folder, device="cpu").embed(texts), theirs(folder, texts), 2e-5)
-    assert "2 of 4 texts were cut" in caplog.text
+    assert "2 of 4 inputs were cut" in caplog.text
 
 
 def test_the_modules_follow_a_gguf_that_lies_among_them(base, tmp_path):

@@ -15,6 +15,9 @@ from pentode.runtime.engine.engine import Engine
 from pentode.runtime.engine.kv_cache import Allocator, KVCache
 from pentode.runtime.engine.passes import Passes
 from pentode.runtime.engine.request import Request, Score, Source
+from pentode.runtime.generation import Generator
+from pentode.runtime.inputs import rows_of
+from pentode.runtime.scoring import teacher_forced
 
 OPTIONS = {
     "greedy": {"no_repeat_ngram_size": 2},
@@ -69,8 +72,9 @@ def sources_of(seed, count):
 
 
 def items_of(model, sources, **options):
-    frontend = model._frontend
-    return frontend.generation([*map(Source, sources)], frontend.options(options), range(len(sources)))
+    generator, count = Generator(model._frontend, model._frontend.options(options)), len(sources)
+    prompts = generator.prompts(rows_of(sources, "input"), range(count), generator.prefixes(count))
+    return [item for prompt in prompts for item in prompt.items]
 
 
 def alone(model, sources, **options):
@@ -81,6 +85,7 @@ def assert_same(model, got, wanted):
     assert [one.ids for one in got] == [one.ids for one in wanted]
     tolerance = 0 if model.device.type == "cpu" else 1e-3
     assert [one.score for one in got] == pytest.approx([one.score for one in wanted], rel=0, abs=tolerance)
+    assert all(x.logprobs == pytest.approx(y.logprobs, rel=0, abs=tolerance) for x, y in zip(got, wanted, strict=True))
 
 
 def steps_until(engine, request, most):
@@ -125,7 +130,7 @@ def test_a_place_is_not_left_empty_while_a_row_waits(model, limit, widths):
 def random_items(model, draw):
     sources = sources_of(draw.random(), draw.choice([1, 1, 1, 6]))
     if draw.random() < 0.15:
-        return [Score(Source(ids), ids[:7]) for ids in sources]
+        return [Score(Source(ids), [ids[:7], [4], ids] * draw.choice([1, 9])) for ids in sources]
     beams, most = draw.choice([1, 1, 1, 2, 3]), draw.choice([1, 5, 20, 20, 300])
     options = {"num_beams": beams, "max_new_tokens": most, "min_new_tokens": draw.randint(0, min(most, 20))}
     options |= {"do_sample": draw.random() < 0.6 or most > 20, "seed": draw.randrange(99)}
@@ -136,6 +141,15 @@ def random_items(model, draw):
     }
     if options["do_sample"]:
         options |= {"temperature": draw.choice([1, 3]), "top_k": draw.choice([0, 7]), "top_p": draw.choice([0.95, 1])}
+    options |= draw.choice(
+        [
+            *[{}] * 4,
+            {"prefix": [[draw.randrange(2, POISON) for _ in range(draw.choice([0, 1, 25]))] for _ in sources]},
+            {"bad_words_ids": [[draw.randrange(2, POISON), 4]], "eos_token_id": draw.choice([1, [1, 5]])},
+            {"encoder_repetition_penalty": 1.4, "encoder_no_repeat_ngram_size": 5, "forced_eos_token_id": [1, 6, 7]},
+            {"prefix_allowed_tokens_fn": lambda index, ids: [x for x in range(1, POISON) if x != ids[-1] + index]},
+        ]
+    )
     options["num_return_sequences"] = draw.randint(1, beams if beams > 1 else 4 if options["do_sample"] else 1)
     return items_of(model, sources, **options)
 
@@ -153,6 +167,7 @@ def test_random_arrivals_and_cancellations_in_little_memory(
         return rearrange(cache, capacity)
 
     monkeypatch.setattr(KVCache, "rearrange", counted)
+    monkeypatch.setattr("pentode.runtime.engine.table_pool._FEWEST_WORDS", 16)
     lag = {"steps_per_copy": steps_per_copy, "copies_in_flight": copies_in_flight}
     engine, requests = limit(memory_budget=lambda: budget, max_slots=12, fewest_slots=1, narrowing=0.75, **lag), []
     while len(requests) < len(arrivals) or engine.requests:
@@ -179,6 +194,7 @@ def test_random_arrivals_and_cancellations_in_little_memory(
 
 def test_compacting_the_cache_in_mid_sequence_changes_no_answer(model, limit, monkeypatch):
     sources, options = sources_of(6, 20), {"num_beams": 2, "do_sample": True, "seed": 0, "max_new_tokens": 20}
+    options["prefix"] = [ids[:3] * (len(ids) % 2) for ids in sources]
     wanted, moved, rearrange = alone(model, sources, **options), [], KVCache.rearrange
     allocate, refusals = Allocator.allocate, itertools.cycle([True, False])
 
@@ -223,7 +239,7 @@ def test_long_and_wide_requests_leave_room_for_short_ones(model, limit, count, o
     large = [added(engine, items_of(model, [[3, 4]] * count, **options)) for _ in range(1 if count == 1 else 2)]
     for beams in (1, 1, 4, 4):
         steps_until(engine, added(engine, items_of(model, [[5]], max_new_tokens=4, num_beams=beams)), most=8)
-    steps_until(engine, added(engine, [Score(Source([5]), [6])]), most=3)
+    steps_until(engine, added(engine, [Score(Source([5]), [[6]])]), most=3)
     for request in large:
         assert not request.future.done()
         engine.abort(request)
@@ -268,15 +284,20 @@ def test_requests_that_arrive_together_wait_only_a_few_passes_to_start_together(
 
 def test_calls_that_only_score_share_a_pass(model, limit, monkeypatch):
     passes, score = [], Passes.score
-    monkeypatch.setattr(Passes, "score", lambda self, items: (passes.append(len(items)), score(self, items))[1])
+    monkeypatch.setattr(Passes, "score", lambda self, *given: (passes.append(len(given[0])), score(self, *given))[1])
     engine = limit()
-    requests = [added(engine, [Score(Source(ids), [4, 5], wants_logits=len(ids) > 9)]) for ids in sources_of(7, 9)]
+    requests = [
+        added(engine, [Score(Source(ids), [[4, 5]], "logits" if len(ids) > 9 else "logprobs")])
+        for ids in sources_of(7, 9)
+    ]
     steps_until(engine, requests[-1], most=1)
     assert passes == [9]
     for request in requests:
         ((item,), (got,)) = request.items, request.future.result(0)
-        logits = model.logits(item.source.ids, item.target)
-        torch.testing.assert_close(got, logits if item.wants_logits else logits.log_softmax(-1)[[0, 1], [4, 5]])
+        logits = model.logits(item.source.ids, item.targets[0])
+        torch.testing.assert_close(
+            got, logits if item.wants == "logits" else logits.log_softmax(-1)[[0, 1], [4, 5]].cpu().numpy()
+        )
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
@@ -299,8 +320,8 @@ def test_nan_fails_only_its_own_input_in_a_pass(model):
     states, errors = model._frontend.encode(sources, keeps_going=True)
     assert [error is None for error in errors] == [True, False, True]
     torch.testing.assert_close(states[2, :1], model.encode([[5]])[0])
-    first, poisoned, last = model._frontend.score(sources, [[6, 7]] * 3, keeps_going=True)
-    torch.testing.assert_close([first, last], model.score([[3, 4], [5]], [[6, 7]] * 2))
+    first, poisoned, last = teacher_forced(model._frontend, [(x, [[6, 7]]) for x in sources], keeps_going=True)
+    torch.testing.assert_close([first, last], [x.cpu().numpy() for x in model.score([[3, 4], [5]], [6, 7])])
     assert "produced NaN" in str(poisoned)
 
 

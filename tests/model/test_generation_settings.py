@@ -11,6 +11,7 @@ from support.checkpoints import add_word_tokenizer, ending_t5
 
 import pentode
 from pentode.runtime.generation_config import _NEUTRAL, _OTHERS, resolve_options, settings_in
+from pentode.runtime.options import checked_options
 
 SOURCES = [[5, 9, 33, 1], [40, 41, 7, 7, 7, 20, 63, 12, 1], [66, 1]]
 SPECIAL = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
@@ -112,12 +113,23 @@ def test_what_is_not_a_setting(saved, plain):
         ({"do_sample": True}, {"temperature": 0}, {"do_sample": False}),
         ({"temperature": 0.0}, {"do_sample": True}, {"temperature": 1}),
         ({"num_beams": "many", "max_length": "long"}, {"num_beams": 2, "max_new_tokens": 3}, {"num_beams": 2}),
-        ({"min_p": 0.1, "num_beam_groups": 2}, {}, {"do_sample": False}),
+        ({"max_new_tokens": 5, "min_length": 30}, {"max_length": 9}, {"max_new_tokens": 8, "min_new_tokens": 8}),
+        (
+            {"min_length": 56, "no_repeat_ngram_size": 1},
+            {"choices": ["a"]},
+            {"min_new_tokens": 0, "no_repeat_ngram_size": 0},
+        ),
+        (
+            {"bad_words_ids": [[5]], "prefix": "summarize: "},
+            {"bad_words_ids": []},
+            {"bad_words_ids": (), "prefix": None},
+        ),
+        ({"typical_p": 0.1, "num_beam_groups": 2}, {}, {"do_sample": False}),
     ],
     ids=str,
 )
 def test_a_setting_yields_to_an_argument(settings, arguments, wanted):
-    options = resolve_options(settings, arguments)
+    options = resolve_options(settings, checked_options(arguments))
     assert {name: getattr(options, name) for name in wanted} == wanted
 
 
@@ -156,9 +168,8 @@ def test_a_stream_inherits_all_but_the_beams(saved):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"sequence_bias": [[[5], -9.0]]},
-        {"encoder_repetition_penalty": 1.2},
-        {"forced_bos_token_id": 0},
+        {"guidance_scale": 1.5},
+        {"bad_words_ids": [5]},
         {"typical_p": 0.5, "do_sample": True},
         {"num_beam_groups": 2, "num_beams": 2},
         {"num_beams": 1000},

@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import shutil
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
@@ -20,6 +21,7 @@ import pentode
 from pentode.runtime.files.gguf_writer import write_gguf
 from pentode.runtime.files.locate import locate
 from pentode.runtime.files.tokenizer import embedded_tokenizer, gguf_tokenizer, open_tokenizer
+from pentode.runtime.inputs import InputReader, rows_of
 
 TEXTS = texts_of(AWKWARD)
 USER_DEFINED = {"user_defined_symbols": ["<2de>", "<n>", "①"]}
@@ -276,12 +278,17 @@ def test_vocab_json_with_merges_against_transformers(tmp_path, prefix):
     theirs, texts = transformers.AutoTokenizer.from_pretrained(tmp_path), texts_of([*AWKWARD, " <mask>"])
     for ours in (open_tokenizer(tmp_path / "vocab.json"), through_gguf(open_tokenizer(theirs), tmp_path)):
         assert ours.encode_many(texts) == theirs(texts).input_ids
-        cut = [ours.truncate(ids, 5) for ids in ours.encode_many(texts)]
+        cut = truncated(ours, texts, 5)
         assert cut == theirs(texts, truncation=True, max_length=5).input_ids
         assert_same_text(ours, theirs, random_ids(range(302)))
 
 
 # Around any vocabulary
+
+
+def truncated(tokenizer, texts, most):
+    reader = InputReader(tokenizer, SimpleNamespace(vocabulary=10**6, pad_token=-1, end_tokens=()))
+    return [source.ids for source in reader.sources(rows_of(texts, "text", max_tokens=most))]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -291,10 +298,8 @@ def test_truncation_against_transformers(tmp_path, side):
     theirs, ours = transformers.T5Tokenizer.from_pretrained(tmp_path), through_gguf(open_tokenizer(tmp_path), tmp_path)
     texts = texts_of(WORDS[:8], " ", 30)
     for most in (1, 2, 7):
-        cut = [ours.truncate(ids, most) for ids in ours.encode_many(texts)]
+        cut = truncated(ours, texts, most)
         assert cut == theirs(texts, truncation=True, max_length=most).input_ids
-    with pytest.raises(ValueError, match="cannot be cut to 0 tokens"):
-        ours.truncate(ours.encode("the"), 0)
 
 
 def letters_and_bytes():

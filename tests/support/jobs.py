@@ -6,7 +6,7 @@ import os
 import signal
 from pathlib import Path
 
-from pentode.jobs.tasks import Task
+from pentode.jobs.tasks.task import Task
 
 SAMPLING = "--do-sample", "--max-new-tokens", "6"
 

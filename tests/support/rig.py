@@ -5,7 +5,7 @@ from dataclasses import make_dataclass
 import torch
 
 from pentode.ir.plan import Spans
-from pentode.ir.slots import Field, SamplingParams, Slots
+from pentode.ir.slots import Field, Slots
 from support.backends import TWIN
 from support.formats import READ_ONLY, random_blocks
 
@@ -51,11 +51,8 @@ class Rig:
         starts = [sum(lengths[:i]) for i in range(len(lengths))]
         return Spans(self.place(torch.tensor([starts, lengths], dtype=torch.int32).T.contiguous()), max(lengths))
 
-    def slots(self, count, capacity, cache_indirection=None, scores=None, end_tokens=(1,), params=({},), **fields):
-        """`params` are keywords of `SamplingParams`, for equal runs of slots."""
+    def slots(self, count, capacity, cache_indirection=None, scores=None, **fields):
         state = torch.zeros(count, len(Field), dtype=torch.int32)
-        rows = [SamplingParams(max_new_tokens=capacity, **own).fields.tolist() for own in params]
-        state[:, Field.MIN_TOKENS :] = torch.tensor(rows).repeat_interleave(count // len(rows), 0)
         for name, values in fields.items():
             state[:, Field[name.upper()]] = torch.as_tensor(values)
         if cache_indirection is None:
@@ -64,8 +61,8 @@ class Rig:
             self.place(state),
             self.place(torch.zeros(count) if scores is None else scores),
             self.place(torch.zeros(count, capacity + 1), torch.int32),
+            self.place(torch.zeros(count, capacity + 1)),
             self.place(cache_indirection, torch.int32),
-            self.place(torch.tensor([end_tokens] * count), torch.int32),
         )
 
     def run(self, *steps):

@@ -9,29 +9,27 @@ def sample_arguments(step: Sample) -> dict[str, Any]:
     return _shared(step) | {
         "logits": step.logits,
         "processed": step.scratch,
-        "float_state": step.slots.float_state,
-        "scores": step.candidates.scores,
+        "gathered": step.gathered,
+        "tables": step.tables,
         "ranks": step.candidates.ranks,
         "vocabulary": step.logits.shape[1],
         "candidates": step.candidates.count,
-        "fewest_kept": step.fewest_kept,
         "MAY_SAMPLE": step.may_sample,
+        "HAS_CONTROLS": step.has_controls,
     }
 
 
 def advance_arguments(step: Advance | AdvanceBeams) -> dict[str, Any]:
-    return _shared(step) | {"gains": step.candidates.scores, "scores": step.slots.scores}
+    return _shared(step) | {"scores": step.slots.scores, "past_logprobs": step.slots.logprobs}
 
 
 def advance_beams_arguments(step: AdvanceBeams) -> dict[str, Any]:
     return advance_arguments(step) | {
-        "float_state": step.slots.float_state,
         "ranks": step.candidates.ranks,
         "cache_indirection": step.slots.cache_indirection,
-        "finished_tokens": step.finished.tokens,
-        "finished_lengths": step.finished.lengths,
-        "finished_scores": step.finished.scores,
+        **{f"finished_{name}": buffer for name, buffer in vars(step.finished).items()},
         "beams": step.beams,
+        "candidates": step.candidates.count,
     }
 
 
@@ -40,6 +38,7 @@ def _shared(step: Sample | Advance | AdvanceBeams) -> dict[str, Any]:
         "state": step.slots.state,
         "history": step.slots.history,
         "tokens": step.candidates.tokens,
-        "end_tokens": step.slots.end_tokens,
-        "ENDS": step.slots.end_tokens.shape[1],
+        "ends": step.candidates.ends,
+        "logprobs": step.candidates.logprobs,
+        "gains": step.candidates.scores,
     }

@@ -43,7 +43,7 @@ class ModelBench:
         self._workloads = {
             name: workload(lengths, new_tokens, words=min(config.vocabulary, WORDS), end_token=config.end_tokens[0])
             for name, (lengths, new_tokens) in SHAPES.items()
-            if self._checkpoint.has_decoder or not new_tokens
+            if self._checkpoint.has_head or not new_tokens
         }
         has_blocks = any(isinstance(tensor, Blocks) for tensor in self._checkpoint.tensors.values())
         self._is_packed = has_blocks or quant is not None
@@ -89,7 +89,7 @@ class ModelBench:
     def _time(self, model: Model, names: list[str], announce: Callable[[str], None]) -> dict[str, _Timed]:
         rival, timed = None, {}
         try:
-            rival = load_rival(self._source, self._checkpoint.has_decoder, self._device, self._dtype)
+            rival = load_rival(self._source, self._checkpoint.has_head, self._device, self._dtype)
         except ModelError as reason:
             self.notes.append(f"There is no rival: {reason}.")
         for name in names:

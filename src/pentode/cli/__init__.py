@@ -10,22 +10,22 @@ import typer
 
 from pentode import __version__
 from pentode.cli.bench import bench
+from pentode.cli.classify import classify
 from pentode.cli.doctor import doctor
 from pentode.cli.encode import encode
+from pentode.cli.examples import HELP, epilog
 from pentode.cli.generate import generate
 from pentode.cli.inspect import inspect
 from pentode.cli.quantize import quantize
+from pentode.cli.rank import rank
 from pentode.cli.score import score
 from pentode.core.errors import PentodeError, first_line
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-app.command()(generate)
-app.command()(encode)
-app.command()(score)
-app.command()(quantize)
-app.command()(inspect)
-app.command()(bench)
-app.command()(doctor)
+# Rich's help cuts long flags short, and shows a type beside each switch.
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (generate, score, rank, classify, encode, quantize, inspect, bench, doctor):
+    summary, examples = HELP[command.__name__]
+    app.command(short_help=summary, epilog=epilog(examples))(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -34,7 +34,7 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(epilog=epilog([HELP["generate"][1][0], "COMMAND --help"]))
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:

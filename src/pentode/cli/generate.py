@@ -1,86 +1,77 @@
 """pentode generate"""
 
-import inspect
-import io
 import logging
-import sys
-from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import pentode
 from pentode.cli import job
-from pentode.cli.options import (
-    Adapter,
-    Device,
-    Dtype,
-    GenerationConfig,
-    ModelName,
-    Quant,
-    Revision,
-    Texts,
-    TokenizerName,
-    load_arguments,
-)
-from pentode.runtime.engine.options import DECLARATIONS, Options, checked_options
+from pentode.cli.flags import with_flags
+from pentode.cli.options import MODEL_FLAGS, GenerationConfig, ModelName, Texts, load_arguments, parsed_json
+from pentode.cli.tables import print_lines
+from pentode.core.errors import ArgumentError
+from pentode.jobs.columns import prefix_template
+from pentode.runtime.option_kinds import Json
+from pentode.runtime.options import DECLARATIONS, Options, checked_options
 
 log = logging.getLogger("pentode")
 
 
-def _with_generation_options(command: Callable[..., None]) -> Callable[..., None]:
-    """A flag for each, in place of the command's `**options`. None stands for one that is not given."""
-    *own, _ = inspect.signature(command).parameters.values()
-    for name, (kind, help, *_) in DECLARATIONS.items():
-        default = getattr(Options, name)
-        flag = Option(help=help, show_default=default is not None and f"the model's, or {default}")
-        annotation: Any = Annotated[kind | None, flag]
-        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-    vars(command)["__signature__"] = inspect.Signature(own)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
-    return command
+def _option_flag(name: str) -> Any:
+    (_, kind), help = DECLARATIONS[name]
+    default = getattr(Options, name)
+    shown = default not in (None, ()) and f"the model's, or {default}"
+    flag = Option(help=help, show_default=shown, metavar={Json: "JSON", list[str]: "TEXT"}.get(kind))
+    read_as: Any = str if kind is Json else kind
+    return Annotated[read_as | None, flag]
 
 
-@_with_generation_options
+_OPTION_FLAGS = {name: _option_flag(name) for name, (kind, _) in DECLARATIONS.items() if kind.flag}
+
+
+@with_flags(MODEL_FLAGS, _OPTION_FLAGS, job.FLAGS)
 def generate(
     model: ModelName,
     texts: Texts = None,
-    quant: Quant = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    tokenizer: TokenizerName = None,
-    revision: Revision = None,
-    adapter: Adapter = None,
     generation_config: GenerationConfig = None,
     skip_special_tokens: Annotated[bool, Option(help="Leave tokens such as <extra_id_0> out of the text.")] = True,
-    input: job.Input = None,
-    output: job.Output = None,
-    column: job.Column = None,
-    template: job.Prompt = None,
-    output_column: job.OutputColumn = None,
-    input_format: job.ReadAs = None,
-    output_format: job.WriteAs = None,
-    encoding: job.Encoding = None,
-    header: job.Header = None,
-    resume: job.Resume = False,
-    overwrite: job.Overwrite = False,
+    choices_file: Annotated[Path | None, Option(metavar="FILE", help="Choices in UTF-8, one to a line.")] = None,
+    prefix_column: Annotated[str | None, job.flag(help="A column that holds each row's prefix.")] = None,
     details: Annotated[bool, job.flag("--details", help="Also write each answer's score and finish reason.")] = False,
-    **options: Any,
+    logprobs: Annotated[bool, job.flag("--logprobs", help="Also write each token's log-probability.")] = False,
+    **flags: Any,
 ) -> None:
     """Print a model's answer to each text, one to a line, or answer each row of a file."""
-    given = dict(locals())
-    arguments = checked_options({name: x for name, x in options.items() if x is not None})  # before any download
-    if not texts or job.first_given(given, [*job.JOB_FLAGS, "details"]):
-        from pentode.jobs.tasks import Generate  # PyTorch loads here, and not for --help
+    given, arguments = flags | locals(), _arguments(flags, choices_file)  # they are checked before any download
+    # A job would print a document's answer on one line.
+    job_flags = [name for name in job.FLAGS if name != "template" or not flags["split"]]
+    if not texts or job.first_given(given, [*job_flags, "prefix_column", "details", "logprobs"]):
+        from pentode.jobs.tasks.generate import Generate  # PyTorch loads here, and not for --help
 
-        job.run_job(given, Generate(arguments, details, skip_special_tokens))
+        task = Generate(arguments, details, logprobs, skip_special_tokens, prefix_column is not None)
+        job.run_job(given, task, [job.prompt(flags), *prefix_template(prefix_column)])
         return
     loaded = pentode.load(model, **load_arguments(given))
-    answers = loaded.generate(texts, skip_special_tokens=skip_special_tokens, **arguments)
-
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not cost the answer
-    for answer in answers:
-        print(answer.text)
+    answers = loaded.generate(texts, skip_special_tokens=skip_special_tokens, template=flags["template"], **arguments)
+    print_lines(answer.text or "" for answer in answers)
     if cut := [answer for answer in answers if answer.finish_reason == "length"]:
-        log.warning("%d of %d answers stopped at --max-new-tokens %d", len(cut), len(answers), len(cut[0].ids))
+        is_plain = not arguments.keys() & {"prefix", "split"}
+        limit = f"--max-new-tokens {len(cut[0].ids)}" if is_plain else "the length limit"
+        log.warning("%d of %d answers stopped at %s", len(cut), len(answers), limit)
+
+
+def _arguments(flags: dict[str, Any], choices_file: Path | None) -> dict[str, Any]:
+    arguments = {name: flags[name] for name in _OPTION_FLAGS if flags[name] not in (None, [])}
+    for name in (name for name in arguments if DECLARATIONS[name].kind.flag is Json):
+        arguments[name] = parsed_json(arguments[name], f"--{name.replace('_', '-')} must be JSON, as --help shows")
+    if choices_file is not None:
+        try:
+            lines = choices_file.expanduser().read_text("utf-8-sig").split("\n")
+        except UnicodeError as error:
+            raise ArgumentError(f"{choices_file} must be UTF-8: {error}") from None
+        if any("\0" in line for line in lines):
+            raise ArgumentError(f"{choices_file} must be UTF-8, and has zero bytes as UTF-16 does")
+        arguments["choices"] = [*arguments.get("choices", ()), *filter(None, map(str.strip, lines))]
+    return checked_options(arguments)

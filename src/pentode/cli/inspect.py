@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from pentode.cli.options import Adapter, ModelName, Revision
 from pentode.cli.tables import Rows, print_sections, scaled
+from pentode.core.errors import some_of
 
 
 def inspect(model: ModelName, revision: Revision = None, adapter: Adapter = None) -> None:
@@ -30,7 +31,10 @@ def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[
         ("feed-forward", f"{config.feed_forward_width}, {'gated ' * checkpoint.is_gated}{config.activation}"),
         ("position bias", f"{config.buckets} buckets to distance {config.max_distance}, a table for {tables}"),
         ("vocabulary", f"{config.vocabulary}, with {'a' if tokenizer else 'no'} tokenizer"),
-        ("head", head if has_decoder else "none"),
+        (
+            "head",
+            head if checkpoint.has_head else f"classifies as {some_of(config.labels, 20)}" if has_decoder else "none",
+        ),
     ]
     yield "architecture", architecture
     if assets.generation:
@@ -50,7 +54,7 @@ def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[
 
     of_input, of_output = costs.per_token(checkpoint)
     rows = [("input", cost(of_input))]
-    if has_decoder:
+    if checkpoint.has_head:
         cached = 2 * config.decoder_layers * config.attention_width
         rows += [("output", cost(of_output)), ("cache", f"{cached:,} values, for either")]
     yield "cost of a token", rows

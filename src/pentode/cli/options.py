@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from pentode.core.errors import ArgumentError
+from pentode.runtime.options import DECLARATIONS
 
 ModelName = Annotated[str, Argument(help="A Hugging Face hub id, a folder, a GGUF or an encoder's one file.")]
 Texts = Annotated[list[str] | None, Argument(help="Inputs. With none, they come from --input or standard input.")]
@@ -19,18 +20,33 @@ Adapter = Annotated[str | None, Option(help="The folder or hub id of a LoRA to m
 GenerationConfig = Annotated[
     str | None, Option(metavar="JSON", help="Generation settings in place of the model's own; '{}' for none.")
 ]
+MaxInputTokens = Annotated[int | None, Option(help=DECLARATIONS["max_input_tokens"].help)]
+MODEL_FLAGS = {
+    "quant": Quant,
+    "device": Device,
+    "dtype": Dtype,
+    "tokenizer": TokenizerName,
+    "revision": Revision,
+    "adapter": Adapter,
+}
 
 
 def load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `pentode.load`, from a command's arguments."""
-    arguments = {name: given[name] for name in ("device", "quant", "dtype", "tokenizer", "revision", "adapter")}
+    arguments = {name: given[name] for name in MODEL_FLAGS}
     return arguments | {"generation_config": parsed_settings(given.get("generation_config"))}
 
 
 def parsed_settings(text: str | None) -> Any:
+    return (
+        None
+        if text is None
+        else parsed_json(text, "--generation-config must be a JSON object, such as '{\"num_beams\": 4}'")
+    )
+
+
+def parsed_json(text: str, complaint: str) -> Any:
     try:
-        return None if text is None else json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ArgumentError(
-            f"--generation-config must be a JSON object, such as '{{\"num_beams\": 4}}': {error}"
-        ) from None
+        raise ArgumentError(f"{complaint}: {error}") from None

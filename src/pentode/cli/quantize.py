@@ -78,7 +78,7 @@ def quantize(
     print_sections([("size", [(name, scaled(nbytes, "B")) for name, nbytes in sizes.items()])])
 
     if evaluate:
-        measure = quality.of_answers if checkpoint.has_decoder else quality.of_embeddings
+        measure = quality.of_answers if checkpoint.has_head else quality.of_embeddings
         original = quality.load_expanded(checkpoint, text_codec, device)
         measured = measure(original, pentode.load(path, device=device), PROMPTS)
         print_sections([(f"against the original, on {len(PROMPTS)} prompts", measured.formatted())])

@@ -1,5 +1,7 @@
 """How the commands lay out what they report."""
 
+import io
+import sys
 from collections.abc import Container, Iterable, Sequence
 from math import floor, log10
 
@@ -32,3 +34,10 @@ def scaled(count: int, unit: str) -> str:
     rounded = float(f"{count:.3g}")
     power = min((len(str(int(rounded))) - 1) // 3, 4)
     return f"{rounded / 1000**power:g} {' kMGT'[power].strip()}{unit}"
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that lacks a character must not cost the answer
+    for line in lines:
+        print(line)

@@ -113,7 +113,7 @@ class StoreKV:
 
     new_kv: Tensor  # [rows, 2 * heads * head size]: keys, then values
     cache_rows: Tensor  # int32 [rows]
-    kv_cache: Tensor  # of the same width and dtype
+    kv_cache: Tensor  # of the same width
 
 
 @dataclass(frozen=True)
@@ -139,19 +139,17 @@ class Sample:
     """Apply each slot's logits processors, and find its best tokens. Ties go to the lowest id.
 
     A candidate's score is its log-probability under the model. For beams, as in transformers, it is that
-    log-probability after penalties and temperature.
+    log-probability after the processors. Logits that are not numbers give a score of NaN.
     """
 
     logits: Tensor  # float32 [slots, vocabulary]
     scratch: Tensor  # the same shape
+    gathered: Tensor  # more scratch, in the shape of `Slots.logprobs`
+    tables: Tensor  # int32: those of every slot, after two zeros
     slots: Slots
     candidates: Candidates
     may_sample: bool = True  # without it no slot has DO_SAMPLE, and a smaller kernel will do
-
-    @property
-    def fewest_kept(self) -> int:
-        """Top-k and top-p leave a beam at least one token besides the end tokens."""
-        return 1 if self.candidates.count == 1 else 1 + self.slots.end_tokens.shape[1]
+    has_controls: bool = True  # likewise for `SamplingParams.has_controls`
 
 
 @dataclass(frozen=True)
@@ -164,7 +162,10 @@ class Advance:
 
 @dataclass(frozen=True)
 class AdvanceBeams:
-    """One round of beam search. The beams of an input are adjacent slots, and are done together."""
+    """One round of beam search. The beams of an input are adjacent slots, and are done together.
+
+    If too few candidates go on, the last beams keep their own past, with token 0 and a score of minus infinity.
+    """
 
     candidates: Candidates
     slots: Slots

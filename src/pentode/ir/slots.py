@@ -1,8 +1,9 @@
 """The state of decoding, which lives on the device. A slot is one sequence being written, or one beam of it."""
 
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import cached_property
 from typing import Literal
 
@@ -15,26 +16,56 @@ class Field(IntEnum):
     """The columns of `Slots.state`."""
 
     TOKEN = 0  # the decoder's next input
-    POSITION = 1  # tokens written so far
-    DONE = 2  # once set, no step reads or writes the slot
-    SOURCE_START = 3  # the span of the KV cache that cross-attention reads
-    SOURCE_LENGTH = 4
-    RANDOM_KEY = 5  # from the seed and the input's index; with position and token it decides each draw
-    # From here on, the slot's `SamplingParams`. Those from TEMPERATURE on are float32.
-    MIN_TOKENS = 6
-    MAX_TOKENS = 7
-    DO_SAMPLE = 8
-    TOP_K = 9
-    NGRAM_SIZE = 10
-    STOPS_EARLY = 11
-    HOPES_FOR_LONGEST = 12  # a running beam is judged at the length limit, rather than at its present length
-    TEMPERATURE = 13
-    TOP_P = 14
-    REPETITION_PENALTY = 15
-    LENGTH_PENALTY = 16
+    POSITION = auto()  # tokens so far, with those of the prefix
+    DONE = auto()  # 0, ENDED or PAUSED. Unless it is 0, no step reads or writes the slot.
+    SOURCE_START = auto()  # the span of the KV cache that cross-attention reads
+    SOURCE_LENGTH = auto()
+    RANDOM_KEY = auto()  # from the seed and the input's index; with position and token it decides each draw
+    PREFIX_LENGTH = auto()
+    # Where the tokens before TOKEN have led, in CHOICES and in STOP_STRINGS. A beam inherits both.
+    CHOICE_NODE = auto()
+    STOP_STATE = auto()
+
+    # The slot's `SamplingParams`. Lengths leave out the prefix.
+    MIN_TOKENS = auto()
+    MAX_TOKENS = auto()
+    DO_SAMPLE = auto()
+    TOP_K = auto()
+    NGRAM_SIZE = auto()
+    SOURCE_NGRAM_SIZE = auto()
+    DECAY_START = auto()
+    RENORMALIZES = auto()
+    PAUSES = auto()  # after each token, for the host to give the list of allowed tokens as CHOICES
+    STOPS_EARLY = auto()
+    HOPES_FOR_LONGEST = auto()  # a running beam is judged at the length limit, rather than at its present length
+    # These are float32.
+    TEMPERATURE = auto()
+    TOP_P = auto()
+    LOG_MIN_P = auto()
+    REPETITION_PENALTY = auto()
+    SOURCE_PENALTY = auto()
+    LENGTH_PENALTY = auto()
+    LOG_DECAY = auto()
+
+    # Where the slot's tables start in `Sample.tables`, or 0 for none. ir/tables.py has their layouts.
+    END_TOKENS = auto()  # a list
+    FORCED_FIRST = auto()  # a list
+    FORCED_LAST = auto()  # a list
+    BANNED_FIRST = auto()  # a list
+    SOURCE_IDS = auto()  # a list: the input
+    SOURCE_TOKENS = auto()  # a list: the input's tokens, each once
+    BIASES = auto()  # a trie, from the last token backwards. A ban is a bias of minus infinity.
+    CHOICES = auto()  # a trie, from the first token after the prefix on
+    STOP_STRINGS = auto()  # an automaton
+    SPELLINGS = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+PARAMETER_FIELDS, TABLE_FIELDS = slice(Field.MIN_TOKENS, Field.END_TOKENS), slice(Field.END_TOKENS, len(Field))
+ENDED, PAUSED = 1, 2
+MOST_LOG_GROWTH = 41.0  # of an end token's score. Over the least temperature, it then stays inside float32.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class SamplingParams:
     """How a slot's next token is chosen. The names are those of transformers."""
 
@@ -43,29 +74,54 @@ class SamplingParams:
     do_sample: bool = False
     top_k: int = 0  # 0 keeps every token
     no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
     early_stopping: bool | Literal["never"] = False
     temperature: float = 1.0
     top_p: float = 1.0
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
+    encoder_repetition_penalty: float = 1.0
     length_penalty: float = 1.0
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    renormalize_logits: bool = False
+    pauses: bool = False
+    tables: Mapping[Field, np.ndarray]  # END_TOKENS, and any others
 
     @cached_property
     def fields(self) -> np.ndarray:
-        """The columns from `Field.MIN_TOKENS` on."""
-        stopping = self.early_stopping is True, self.early_stopping == "never" and self.length_penalty > 0
-        integers = self.min_new_tokens, self.max_new_tokens, self.do_sample, self.top_k, self.no_repeat_ngram_size
-        floats = struct.pack("4f", self.temperature, self.top_p, self.repetition_penalty, self.length_penalty)
-        return np.array([*integers, *stopping, *struct.unpack("4i", floats)], np.int32)
+        """The columns `PARAMETER_FIELDS`."""
+        start, factor = self.exponential_decay_length_penalty or (self.max_new_tokens, 1.0)
+        integers = (
+            *(self.min_new_tokens, self.max_new_tokens, self.do_sample, self.top_k, self.no_repeat_ngram_size),
+            *(self.encoder_no_repeat_ngram_size, start, self.renormalize_logits, self.pauses),
+            *(self.early_stopping is True, self.early_stopping == "never" and self.length_penalty > 0),
+        )
+        floats = (
+            *(self.temperature, self.top_p, np.log(self.min_p) if self.min_p else -np.inf, self.repetition_penalty),
+            *(1 / self.encoder_repetition_penalty, self.length_penalty, np.log(factor)),
+        )
+        return np.array([*integers, *struct.unpack("7i", struct.pack("7f", *floats))], np.int32)
+
+    @cached_property
+    def has_controls(self) -> bool:
+        """Whether it needs more of `Sample` than most do."""
+        of_source = self.encoder_no_repeat_ngram_size or self.encoder_repetition_penalty != 1
+        rare = self.exponential_decay_length_penalty, self.renormalize_logits, self.pauses, of_source
+        return len(self.tables) > 1 or any(rare)
+
+    @property
+    def end_count(self) -> int:
+        return len(self.tables[Field.END_TOKENS]) - 1
 
 
 @dataclass(frozen=True)
 class Slots:
     state: Tensor  # int32 [slots, len(Field)]
-    scores: Tensor  # float32 [slots]: the running sum of log-probabilities
-    history: Tensor  # int32 [slots, capacity + 1]: the start token, then those written
+    scores: Tensor  # float32 [slots]: the running sum of `Candidates.scores`. Minus infinity if it had no candidate.
+    history: Tensor  # int32 [slots, capacity + 1]: the start token, the prefix, then those written
+    logprobs: Tensor  # float32, of the same shape: of each token that was written
     # int32 [slots, capacity]: the row of the KV cache for each position. Beams reorder this and never the cache.
     cache_indirection: Tensor
-    end_tokens: Tensor  # int32 [slots, end tokens]: any of them ends the sequence
 
     @property
     def count(self) -> int:
@@ -88,9 +144,11 @@ def candidate_count(beams: int, end_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The best next tokens of each slot, best first."""
+    """The best next tokens of each slot, best first. Once all are banned, the rest are token 0 at minus infinity."""
 
     tokens: Tensor  # int32 [slots, candidate_count]
+    ends: Tensor  # int32: whether it is an end token, or completes a stop string
+    logprobs: Tensor  # float32: under the model
     scores: Tensor  # float32: what choosing the token adds to the slot's score
     ranks: Tensor  # float32: what beams compete on, which is the score plus any sampling noise
 
@@ -104,7 +162,8 @@ class Hypotheses:
     """Beam search's finished sequences: a row for each slot, unordered among one input's beams."""
 
     tokens: Tensor  # int32 [slots, capacity + 1], laid out as `Slots.history`
-    lengths: Tensor  # int32 [slots]
+    logprobs: Tensor  # float32, of the same shape
+    lengths: Tensor  # int32 [slots], with the prefix
     scores: Tensor  # float32 [slots], over length ** length_penalty: minus infinity while the row is vacant
 
 

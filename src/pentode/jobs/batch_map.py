@@ -4,19 +4,39 @@ import hashlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from inspect import signature
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
-from pentode.jobs.columns import input_template, matching, require_column, require_used, target_templates
+from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError, require_known
+from pentode.jobs.columns import (
+    Template,
+    input_template,
+    matching,
+    prefix_template,
+    rank_template,
+    require_column,
+    require_used,
+    target_templates,
+)
 from pentode.jobs.loading import Loading
-from pentode.jobs.tasks import Encode, Failure, Generate, Outcome, Request, Score, Task
+from pentode.jobs.tasks.encode import Encode
+from pentode.jobs.tasks.generate import Generate
+from pentode.jobs.tasks.scoring import Classify, Rank, Score
+from pentode.jobs.tasks.task import Failure, Kind, Outcome, Request, Task
 from pentode.jobs.writers.npy import matrix_of
-from pentode.runtime.engine.options import Options
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.generation_config import require_settings
+from pentode.runtime.option_kinds import texts
+from pentode.runtime.options import RANK_TEMPLATE, checked_options
+
+_KEYWORDS = {  # of each task, besides max_input_tokens and the options of generation
+    "generate": ("details", "logprobs", "skip_special_tokens", "prefix_column"),
+    "score": ("target", "target_column", "target_template"),
+    "rank": ("query", "query_column", "labels"),
+    "classify": ("labels", "hypothesis_template", "details"),
+    "encode": ("pooling", "normalize"),
+}
 
 
 class _Loaded(NamedTuple):
@@ -49,16 +69,15 @@ class BatchMap:
 
     Args:
         source, device, quant, dtype, tokenizer, revision, adapter, generation_config: As for `load`.
-        task: "generate", "score" or "encode".
+        task: "generate", "score", "rank", "classify" or "encode".
         column, template, output_column: As the commands' flags.
-        options: For "generate", `details` and the options of `Model.generate`. For "score", `target` (a string or
-            several), `target_column` or `target_template`. For "encode", `pooling` and `normalize`.
+        options: The command's own flags, such as `num_beams`, `target_column`, `query`, `labels` or `pooling`.
     """
 
     def __init__(
         self,
         source: str | os.PathLike[str],
-        task: Literal["generate", "score", "encode"] = "generate",
+        task: Literal["generate", "score", "rank", "classify", "encode"] = "generate",
         *,
         column: str | None = None,
         template: str | None = None,
@@ -85,8 +104,7 @@ class BatchMap:
             None if adapter is None else _name(adapter),
             generation_config,
         )
-        self._templates = [input_template(column, template)]
-        self._task = self._task_of(task, column, options)
+        self._task, self._templates = _task_of(task, column, template, options)
         require_used(column, self._templates)
         self._column = output_column or self._task.usual_column
         self._loaded: _Loaded | None = None
@@ -120,24 +138,6 @@ class BatchMap:
             self._loaded = None
         return self.__dict__ | {"_loaded": None, "_versions": versions}
 
-    def _task_of(self, name: str, column: str | None, options: dict[str, Any]) -> Task:
-        known = {
-            "generate": [*signature(Options).parameters, "details", "skip_special_tokens"],
-            "score": ["target", "target_column", "target_template"],
-            "encode": ["pooling", "normalize"],
-        }
-        if name not in known:
-            raise ArgumentError(f"unknown task {name!r}: choose from {', '.join(known)}")
-        if unknown := options.keys() - known[name]:
-            raise ArgumentTypeError(f"{name} has no option {', '.join(sorted(unknown))}")
-        if name == "generate":
-            own = {key: options.pop(key) for key in ("details", "skip_special_tokens") if key in options}
-            return Generate(options, **own)
-        if name == "encode":
-            return Encode(**options)
-        self._templates += target_templates(column, **{key: _listed(value) for key, value in options.items()})
-        return Score(len(self._templates) - 1)
-
     def _rows(self, batch: Any, names: list[str]) -> list[dict[str, Any]]:
         columns = {}
         for field in (field for template in self._templates for field in template.fields):
@@ -163,7 +163,7 @@ class BatchMap:
             except PentodeError as error:
                 requests.append(Failure(str(error)))
             else:
-                number = self._number_of(texts[0], place) if indices is None else int(indices[place])
+                number = self._number_of(texts[0].whole, place) if indices is None else int(indices[place])
                 requests.append(Request(number, texts))
         prepared = task.prepare(model, [request for request in requests if isinstance(request, Request)])
         outcomes = iter(task.finish(model, task.run(model, prepared)))
@@ -177,11 +177,8 @@ class BatchMap:
     def _columns(self, model: Frontend, task: Task, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
         """With no None in them: engines take a column's type from its first batch."""
         for place, kind in enumerate(task.columns(self._column).values()):
-            values = [None if isinstance(outcome, Failure) else outcome[place] for outcome in outcomes]
-            if kind == "vector":
-                yield matrix_of(values, task.width(model))
-            else:
-                yield np.array(values, float) if kind == "number" else np.array([x or "" for x in values], object)
+            values = [None if isinstance(outcome, Failure) else outcome.cells[place] for outcome in outcomes]
+            yield matrix_of(values, task.width(model)) if kind == "vector" else _column(values, kind)
         yield np.array([outcome.reason if isinstance(outcome, Failure) else "" for outcome in outcomes], object)
 
     def _ready(self) -> tuple[Frontend, Task]:
@@ -189,6 +186,34 @@ class BatchMap:
         task = self._task.resolved(loaded.model.assets)
         task.check(loaded.model)
         return loaded.model, task
+
+
+def _task_of(
+    name: str, column: str | None, template: str | None, options: dict[str, Any]
+) -> tuple[Task, list[Template]]:
+    if name not in _KEYWORDS:
+        raise ArgumentError(f"unknown task {name!r}: choose from {', '.join(_KEYWORDS)}")
+    own = {key: options.pop(key) for key in _KEYWORDS[name] if key in options}
+    if name == "generate":
+        prefix = prefix_template(own.pop("prefix_column", None))
+        task = Generate(checked_options(options, _KEYWORDS[name]), has_prefix_column=bool(prefix), **own)
+        return task, [input_template(column, template), *prefix]
+    require_known(name, options, ["max_input_tokens"], _KEYWORDS[name])
+    if own.get("labels") is not None:
+        own["labels"] = texts(2**20).check("labels", own["labels"])
+    if name == "rank":
+        prompt = rank_template(column, template or RANK_TEMPLATE, own.get("query"), own.get("query_column"))
+        return Rank(own.get("labels"), **options), [prompt]
+    if name == "score":
+        targets = target_templates(column, **{key: _listed(value) for key, value in own.items()})
+        return Score(len(targets), **options), [input_template(column, template), *targets]
+    return (Classify if name == "classify" else Encode)(**own, **options), [input_template(column, template)]
+
+
+def _column(values: list[Any], kind: Kind) -> np.ndarray:
+    if kind in ("number", "flag"):
+        return np.array(values, float if kind == "number" else bool)
+    return np.fromiter((x or ("" if kind == "text" else []) for x in values), object, len(values))
 
 
 def _name(given: object) -> str:

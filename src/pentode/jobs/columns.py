@@ -1,13 +1,11 @@
 """Column names as people type them, and the templates that make a row's text from its columns."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 
 from pentode.core.errors import ArgumentError
-
-DEFAULT_COLUMN = "text"
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+from pentode.runtime import template as plain
+from pentode.runtime.template import Framed, escaped
 
 
 def folded(name: object) -> str:
@@ -29,31 +27,19 @@ def require_column(wanted: str, names: Sequence[str], where: str) -> None:
         raise ArgumentError(f"{where} has no column {wanted!r}: name one that it has ({listed(names)})")
 
 
-class Template:
-    """`{name}` is a row's value in that column, `{}` is its value in `column`, and `{{` and `}}` are braces."""
+class Template(plain.Template):
+    """Its fields are columns."""
 
-    def __init__(self, template: str, column: str | None = None) -> None:
-        self.literals = [""]
-        self.fields: list[str] = []
-        end = 0
-        for match in _FIELD.finditer(template):
-            self.literals[-1] += template[end : match.start()]
-            end = match.end()
-            if match[1] is not None:
-                self.fields.append(match[1] or column or DEFAULT_COLUMN)
-                self.literals.append("")
-            elif len(match[0]) == 2:
-                self.literals[-1] += match[0][0]
-            else:
-                raise ArgumentError(f"the template {template!r} has a lone {match[0]}: for a brace, write two")
-        self.literals[-1] += template[end:]
+    may_be_blank = False
 
-    def fill(self, cells: Mapping[str, object]) -> str:
-        """Values are stripped, since a trailing space may be a token, and are never read as templates."""
-        values = [_text(cells, field) for field in self.fields]
-        if values and not any(values):
-            raise ArgumentError(f"there is no text in {' or '.join(map(repr, self.fields))}")
-        return self.literals[0] + "".join(map(str.__add__, values, self.literals[1:]))
+    def fill(self, cells: Mapping[str, object]) -> Framed:
+        """Values are stripped, since a trailing space may be a token. The text is the main one, or else the longest."""
+        values = {field: _text(cells, field) for field in self.fields}
+        if values and not (any(values.values()) or self.may_be_blank):
+            raise ArgumentError(f"there is no text in {' or '.join(map(repr, values))}")
+        fields = [*values] if len(values) < 2 else matching(self.main, values) or values
+        main = max(fields, key=lambda field: len(values[field]), default="")
+        return Framed(values.get(main, ""), self.frame(main, values))
 
 
 def input_template(column: str | None, template: str | None) -> Template:
@@ -61,6 +47,27 @@ def input_template(column: str | None, template: str | None) -> Template:
     if not source.fields:
         raise ArgumentError(f"the template {template!r} gives every row the same text: put {{}} or {{COLUMN}} in it")
     return source
+
+
+def rank_template(column: str | None, template: str, query: str | None, query_column: str | None) -> Template:
+    """`{document}` is the main column, and `{query}` is the query or its column."""
+    if query is not None and query_column is not None:
+        raise ArgumentError("give a query or a query column, not both")
+    parsed, main = Template(template, "document"), column or plain.DEFAULT_COLUMN
+    if "document" not in parsed.fields:
+        raise ArgumentError(f"the template {template!r} gives every row the same document: put {{document}} in it")
+    meanings = {"document": "{}", "query": f"{{{query_column or 'query'}}}" if query is None else escaped(query)}
+    fields = (meanings.get(field, f"{{{field}}}") for field in parsed.fields)
+    pieces = zip(fields, map(escaped, parsed.literals[1:]), strict=True)
+    return Template(escaped(parsed.literals[0]) + "".join(map("".join, pieces)), main)
+
+
+def prefix_template(prefix_column: str | None) -> list[Template]:
+    """An empty cell is no prefix."""
+    if prefix_column is None:
+        return []
+    (template := Template("{}", prefix_column)).may_be_blank = True
+    return [template]
 
 
 def require_used(column: str | None, templates: Sequence[Template]) -> None:
@@ -78,7 +85,7 @@ def target_templates(
     if sum(map(bool, (target, target_column, target_template))) != 1:
         raise ArgumentError("score needs one kind of target: give a target, a target column or a target template")
     return [
-        *(Template(text.replace("{", "{{").replace("}", "}}")) for text in target),
+        *(Template(escaped(text)) for text in target),
         *(Template("{}", name) for name in target_column),
         *(Template(template, column) for template in target_template),
     ]

@@ -11,7 +11,7 @@ from pentode.core.errors import PentodeError
 from pentode.jobs.columns import Template
 from pentode.jobs.journal import Journal
 from pentode.jobs.readers.table import Row
-from pentode.jobs.tasks import Cut, Failure, Outcome, Request
+from pentode.jobs.tasks.task import Failure, Outcome, Request, Values
 from pentode.jobs.writers.writer import Answered, Writer
 
 log = logging.getLogger("pentode")
@@ -70,7 +70,7 @@ class Coordinator:
                         row = row._replace(problem=str(error), text="")  # its cells hold all of it
                     else:
                         window.requests.append(Request(number, texts))
-                        characters += sum(map(len, texts))
+                        characters += sum(len(text.whole) for text in texts)
                 rows.append(row)
                 if characters > _MOST_CHARACTERS:
                     break
@@ -87,17 +87,24 @@ class Coordinator:
             rows, remaining = self._out.pop(first), iter(outcomes)
             absent, answered = [None] * len(self._writer.layout.answers), []
             for row in rows:
-                outcome = Failure(row.problem) if row.problem else absent if row.is_blank else next(remaining)
+                outcome = Failure(row.problem) if row.problem else Values(absent) if row.is_blank else next(remaining)
                 if isinstance(outcome, Failure):
                     log.warning("%s %d of %s: %s", self._table.unit, row.place, self._table.name, outcome.reason)
                     text = f". The row was: {row.text}" if row.problem and row.text else ""
                     error = f"{self._table.unit} {row.place}: {outcome.reason}{text}"
                     answered.append(Answered(row.cells, absent, error))
                 else:
-                    answered.append(Answered(row.cells, outcome, None))
+                    answered.append(Answered(row.cells, outcome.cells, None))
             data, escaped = self._writer.encode(answered)
-            bad, cut = sum(x.error is not None for x in answered), sum(isinstance(x, Cut) for x in outcomes)
-            self._journal.append(data, rows=len(rows), bad=bad, cut=cut, escaped=escaped)
+            values = [outcome for outcome in outcomes if isinstance(outcome, Values)]
+            self._journal.append(
+                data,
+                rows=len(rows),
+                bad_rows=sum(x.error is not None for x in answered),
+                cut_rows=sum(x.is_cut for x in values),
+                truncated_rows=sum(x.is_truncated for x in values),
+                escaped_rows=escaped,
+            )
             self._wrote(len(rows))
             self._turn.notify_all()
 

@@ -20,7 +20,8 @@ from pentode.jobs.readers.table import Table
 from pentode.jobs.readers.text import codec_name
 from pentode.jobs.record import Record
 from pentode.jobs.source import Source, digest
-from pentode.jobs.tasks import Encode, Task
+from pentode.jobs.tasks.encode import Encode
+from pentode.jobs.tasks.task import Task
 from pentode.jobs.team import RemoteCoordinator, Team
 from pentode.jobs.upgrade import with_recorded_options
 from pentode.jobs.worker import work
@@ -48,7 +49,7 @@ class Job:
     loading: Loading
     task: Task
     templates: Sequence[Template]
-    """The input's, and then each target's."""
+    """The input's, and then each target's or the prefix's."""
     source: Source
     destination: Destination
 
@@ -110,9 +111,11 @@ class Job:
             team.greet(shared, task := job.task.seeded(journal.record.seed))
             replace(job, task=task)._fill(team, model, writer, journal)
             journal.publish()
-        self._conclude(team, table, journal.record, error_column, job.task.describe_cut(model))
+        self._conclude(team, table, journal.record, error_column, job.task.input_limit(model), job.task.answer_limit())
 
-    def _conclude(self, team: Team, table: Table, record: Record, error_column: str, cut: str) -> None:
+    def _conclude(
+        self, team: Team, table: Table, record: Record, error_column: str, input_limit: str, answer_limit: str
+    ) -> None:
         bad_rows, counted = record.bad_rows, table.count - record.uncounted_rows
         where = "" if self._format in ("lines", "npy") else f": see the column {error_column}"
         error = f"no row of {table.name} has an answer{where}" if 0 < bad_rows == table.count - table.blanks else ""
@@ -123,7 +126,9 @@ class Job:
             log.warning("%d of %d rows have no answer%s", bad_rows, table.count, where)
         among = f"the last {counted}" if record.uncounted_rows else counted
         if record.cut_rows:
-            log.warning("%d of %s rows have %s", record.cut_rows, among, cut)
+            log.warning("%d of %s rows have a cut answer, which stopped at %s", record.cut_rows, among, answer_limit)
+        if record.truncated_rows:
+            log.warning("%d of %s rows have a text that was cut to %s", record.truncated_rows, among, input_limit)
         if record.escaped_rows:
             why = "a leading ' keeps a spreadsheet from running it"
             log.warning("%d of %s rows have an escaped cell: %s", record.escaped_rows, among, why)

@@ -40,15 +40,10 @@ class Journal:
             self._file = tempfile.TemporaryFile(prefix="pentode-")  # noqa: SIM115
         self._write(writer.start())
 
-    def append(self, data: bytes, *, rows: int, bad: int, cut: int, escaped: int) -> None:
+    def append(self, data: bytes, **counts: int) -> None:
+        """The counts are added to the record's, by name."""
         self._write(data)
-        self.record = replace(
-            self.record,
-            rows=self.record.rows + rows,
-            bad_rows=self.record.bad_rows + bad,
-            cut_rows=self.record.cut_rows + cut,
-            escaped_rows=self.record.escaped_rows + escaped,
-        )
+        self.record = replace(self.record, **{name: getattr(self.record, name) + x for name, x in counts.items()})
         self._save()
 
     def publish(self) -> None:

@@ -84,6 +84,8 @@ def _digest(checkpoint: Checkpoint) -> str:
     """Resume records hold it, so what goes into it must stay as it is."""
     config = asdict(checkpoint.config)
     ends = config.pop("end_tokens")
+    if not checkpoint.has_classifier:
+        del config["labels"], config["problem_type"]
     summary = hashlib.sha256(json.dumps(config | {"end_token": ends if ends[1:] else ends[0]}, sort_keys=True).encode())
     for name, stored in sorted(checkpoint.tensors.items()):
         summary.update(f"{name} {_checksums(stored)}".encode())

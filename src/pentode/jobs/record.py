@@ -19,9 +19,12 @@ class Record:
     rows: int = 0
     bad_rows: int = 0
     cut_rows: int = 0
+    """Those with an answer that stopped at its limit."""
+    truncated_rows: int = 0
+    """Those whose input was cut."""
     escaped_rows: int = 0
     uncounted_rows: int = 0
-    """The first rows, if version 1 wrote them, are in neither of those two counts."""
+    """The first rows, if version 1 wrote them, are in none of those three counts."""
     size: int = 0
     crc32: int = 0
     may_replace: bool = False
@@ -34,7 +37,7 @@ class Record:
     def from_json(cls, data: bytes) -> "Record | None":
         """None if it is damaged. Of a later version's, only that number is read."""
         with suppress(ValueError, TypeError, KeyError):
-            fields = json.loads(data)
+            fields = {"truncated_rows": 0} | json.loads(data)
             if fields["version"] > VERSION:
                 return cls({}, fields["version"])
             if fields["version"] == 1:

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pentode.core.errors import ArgumentError
-from pentode.jobs.columns import DEFAULT_COLUMN, require_column
+from pentode.jobs.columns import require_column
 from pentode.jobs.formats import InputFormat, input_format, require_pyarrow
 from pentode.jobs.readers.delimited import Delimited
 from pentode.jobs.readers.jsonl import JsonLines
 from pentode.jobs.readers.lines import Lines
 from pentode.jobs.readers.table import Table
+from pentode.runtime.template import DEFAULT_COLUMN
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torch.distributed.rendezvous import rendezvous
 from pentode.backends.select import resolve_device
 from pentode.core.errors import ArgumentError, DeviceError, first_line
 from pentode.jobs.coordinator import Coordinator, Window
-from pentode.jobs.tasks import Outcome, Task
+from pentode.jobs.tasks.task import Outcome, Task
 
 _PATIENCE = timedelta(days=7)  # a dead process closes its connections, so no clock needs to notice it
 

@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 from pentode.jobs.coordinator import Windows
-from pentode.jobs.tasks import Failure, Outcome, Task, Tokenized
+from pentode.jobs.tasks.task import Task
 from pentode.runtime.frontend import Frontend
 
 # A longer window batches better, but shows no progress, and an interruption loses it.
@@ -21,11 +22,11 @@ _SWITCH_SECONDS = 1e-4
 def work(model: Frontend, task: Task, windows: Windows) -> None:
     rows, most = _CPU_ROWS if model.device.type == "cpu" else _GPU_ROWS
 
-    def fetch(rows: int) -> tuple[int, list[Tokenized | Failure]] | None:
+    def fetch(rows: int) -> tuple[int, list[Any]] | None:
         window = windows.take(rows)
         return window and (window.first, task.prepare(model, window.requests))
 
-    def deliver(first: int, outcomes: list[Outcome]) -> None:
+    def deliver(first: int, outcomes: list[Any]) -> None:
         windows.give(first, task.finish(model, outcomes))
 
     with _without_pauses(), ThreadPoolExecutor(1, "pentode-rows") as beside:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, some_of
-from pentode.runtime.engine.options import MAX_TOKENS
 from pentode.runtime.files.sentence_modules import Module, SentenceModules
+from pentode.runtime.inputs import Row
+from pentode.runtime.options import MAX_TOKENS
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -91,6 +92,17 @@ class Embedder:
     def text(self, text: str) -> str:
         """What the tokenizer is to read."""
         return (self.prompt + text).lower() if self.lowercases else self.prompt + text
+
+    def row(self, row: Row) -> Row:
+        """What the reader is to read. The model's own limit is for texts alone."""
+        if isinstance(row.value, str):
+            return row._replace(value=self.text(row.value), max_tokens=row.max_tokens or self.max_tokens)
+        if self.prompt:
+            raise ArgumentTypeError("this model puts a prompt before each text, so embed takes text and not ids")
+        return row
+
+    def describe_limit(self) -> str:
+        return f"the model's max_seq_length of {self.max_tokens}"
 
     def vectors(self, states: Tensor, lengths: Sequence[int], prompt_tokens: int) -> Tensor:
         """states: [texts, length, d_model], padded."""

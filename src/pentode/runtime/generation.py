@@ -1,17 +1,19 @@
-"""What generation gives a user: finished answers, and a handle on one that is being written."""
+"""One call's generation: from its inputs to the engine's items, and from their answers to text."""
 
-import asyncio
-import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any, Literal, NamedTuple
 
-from pentode.core.errors import ArgumentError
+import torch
+
+from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.runtime.engine.request import Answer, Generate
-from pentode.runtime.engine.request import Request as EngineRequest
 from pentode.runtime.frontend import Frontend
+from pentode.runtime.inputs import Row, Truncated, is_ids, require_unicode, shared_length, sound
+from pentode.runtime.options import MAX_TOKENS, Options
+from pentode.runtime.splitting import Split, split
+from pentode.runtime.template import Framed
 
 
 @dataclass(frozen=True)
@@ -19,110 +21,179 @@ class Generation:
     """One generated sequence."""
 
     text: str | None
-    """Without special tokens, unless they were asked for. None if the model has no tokenizer."""
+    """Without special tokens, unless they were asked for, and without a stop string. None if there is no tokenizer."""
     ids: list[int]
-    """Without the start token, and with the end token if one was reached."""
+    """Without the start token. With the prefix, and the end token or the stop string's tokens if one was reached."""
     score: float
     """The sum of the tokens' log-probabilities; for beams, over `len(ids) ** length_penalty`."""
     finish_reason: Literal["stop", "length"]
+    logprobs: list[float] = field(default_factory=list)
+    """For each id, under the model: before any penalty, ban or temperature."""
+    truncated: bool = False
+    """Whether the input was cut to `max_input_tokens`."""
 
 
-def generations(frontend: Frontend, answers: Sequence[Answer], skip_special_tokens: bool) -> list[Generation]:
-    tokenizer, ids = frontend.reader.tokenizer, [answer.ids for answer in answers]
-    texts = tokenizer.decode_many(ids, skip_special_tokens) if tokenizer else [None] * len(answers)
-    return [
-        Generation(text, answer.ids, answer.score, frontend.finish_reason(answer))
-        for text, answer in zip(texts, answers, strict=True)
-    ]
+class Prefix(NamedTuple):
+    ids: Sequence[int] = ()
+    decoded: str = ""
+    text: str = ""  # as it was given, if its ids cannot spell it
 
 
-class Request:
-    """One input that `Model.submit` has queued. Wait for it with `result` or `await`, or iterate over its text."""
+class Prompt(NamedTuple):
+    """One input, ready for the engine."""
 
-    def __init__(self, frontend: Frontend, item: Generate, skip_special_tokens: bool) -> None:
-        self._frontend, self._item, self._skips = frontend, item, skip_special_tokens
-        self._queued, self._process = EngineRequest([item]), os.getpid()
-        frontend.loop.submit(self._queued)
+    items: list[Generate]  # one for each part
+    prefix: Prefix
+    split: Split | None
 
-    def result(self, timeout: float | None = None) -> list[Generation]:
-        """What `generate` gives for this input. After a TimeoutError, the request goes on."""
-        self._require_own_process()
-        with self._cancelled_by(KeyboardInterrupt):
-            (answers,) = self._queued.future.result(timeout)
-        return generations(self._frontend, answers, self._skips)
+    @property
+    def is_truncated(self) -> bool:
+        return any(isinstance(item.source.ids, Truncated) for item in self.items)
 
-    def done(self) -> bool:
-        """Whether it has ended, failed or been cancelled."""
-        return self._queued.future.done()
 
-    def cancel(self) -> bool:
-        """Stop it and free its slots; `result` then raises CancelledError. False if it has already ended."""
-        return self._queued.future.cancel()
+class Generator:
+    def __init__(self, frontend: Frontend, options: Options, skip_special_tokens: bool = True) -> None:
+        """A seed that is not given is drawn here, from PyTorch's generator, so `torch.manual_seed` repeats a run."""
+        self.frontend, self.options, self._skips = frontend, options, bool(skip_special_tokens)
+        self._reader, controls, function = frontend.reader, frontend.controls, options.prefix_allowed_tokens_fn
+        self._params = {0: controls.sampling_params(options, self._skips)}  # by the length of the prefix
+        self._choices = controls.choices(options).texts if options.choices else None
+        self._callback = function and controls.callback(function)
+        draws_seed = options.seed is None and options.do_sample
+        self._seed = int(torch.randint(2**62, (), device="cpu")) if draws_seed else options.seed or 0
 
-    def __await__(self) -> Generator[Any, None, list[Generation]]:
-        """Cancelling the task that waits cancels the request."""
-        self._require_own_process()
-        yield from asyncio.wrap_future(self._queued.future).__await__()
-        return self.result()
+    def prefixes(self, count: int) -> list[Prefix]:
+        """Those of the options, for so many inputs."""
+        given = self.options.prefix
+        if not isinstance(given, list) or not given or is_ids(given):
+            return [self.prefix(given)] * count
+        if len(given) != count:
+            raise ArgumentError(f"give one prefix, or one for each of the {count} inputs, not {len(given)}")
+        return [self.prefix(value, f"prefix {index}") for index, value in enumerate(given)]
 
-    def __iter__(self) -> Iterator[str]:
-        """Pieces of its text as they are written. With beams, the text comes only at the end."""
-        news: SimpleQueue[None] = SimpleQueue()
-        with self._cancelled_by(KeyboardInterrupt):
-            for piece in self._pieces(lambda: news.put(None)):
-                if piece:
-                    yield piece
-                else:
-                    news.get()
+    def prefix(self, value: object, what: str = "the prefix") -> Prefix:
+        """As in transformers, ids take the place of a forced first token. A text, or a choice, comes after it."""
+        ids, tokenizer = [] if value is None else self._reader.prefix(value, what), self._reader.tokenizer
+        if (ids and isinstance(value, str)) or (not ids and self._choices):
+            ids = [*self.options.forced_bos_token_id, *ids]
+        if not ids:
+            return Prefix()
+        self._params_after(len(ids), what)
+        decoded = tokenizer.decode(ids, self._skips) if tokenizer else ""
+        is_lossy = tokenizer and isinstance(value, str) and tokenizer.unknown_share(value, ids)
+        return Prefix(ids, decoded, str(value).rstrip() if is_lossy else decoded)
 
-    async def __aiter__(self) -> AsyncIterator[str]:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+    def prompts(
+        self, rows: Sequence[Row], indices: Sequence[int], prefixes: Sequence[Prefix]
+    ) -> list[Prompt | PentodeError]:
+        """With the seed, an input's index decides its random draws."""
+        options, count = self.options, self.options.num_return_sequences
+        sizes = options.num_beams, *((count, 1) if options.samples_independently else (1, count))
+        divided = [*map(self._divided, rows)]
+        sources = iter(self._reader.sources([part for x in divided if isinstance(x, tuple) for part in x[0]]))
+        prompts: list[Prompt | PentodeError] = []
+        for own, index, prefix in zip(divided, indices, prefixes, strict=True):
+            try:
+                ((parts, how),), params = sound([own]), self._params[len(prefix.ids)]
+                items = [
+                    Generate(source, params, *sizes, self._seed, index, part, prefix.ids, self._callback)
+                    for part, source in enumerate(sound([*islice(sources, len(parts))]))
+                ]
+                prompts.append(Prompt(items, prefix, how))
+            except PentodeError as error:
+                prompts.append(error)
+        return prompts
 
-        def notify() -> None:
-            with suppress(RuntimeError):  # the event loop has closed
-                loop.call_soon_threadsafe(news.set)
+    def run(self, prompts: Sequence[Prompt], keeps_going: bool = False, progress: bool = False) -> list[Any]:
+        """For each prompt, the answers of each part. If it `keeps_going`, an error may take their place."""
+        items = [item for prompt in prompts for item in prompt.items]
+        with self.frontend.showing(progress, len(items)) as advance:
+            results = iter(self.frontend.run(items, keeps_going, advance))
+        by_prompt = ([*islice(results, len(prompt.items))] for prompt in prompts)
+        return [next((x for x in parts if isinstance(x, Exception)), parts) for parts in by_prompt]
 
-        with self._cancelled_by(asyncio.CancelledError):
-            for piece in self._pieces(notify):
-                if piece:
-                    yield piece
-                else:
-                    await news.wait()
-                    news.clear()
+    def generations(self, prompts: Sequence[Prompt], results: Sequence[list[list[Answer]]]) -> list[list[Generation]]:
+        tokenizer, count = self._reader.tokenizer, self.options.num_return_sequences
+        ids = [answer.ids for parts in results for answers in parts for answer in answers]
+        texts: Iterator[str | None] = iter(tokenizer.decode_many(ids, self._skips) if tokenizer else [None] * len(ids))
+        generations = []
+        for prompt, parts in zip(prompts, results, strict=True):
+            own = [self._generation(prompt, answer, next(texts)) for answers in parts for answer in answers]
+            generations.append([_joined(prompt.split, own[i::count]) for i in range(count)] if prompt.split else own)
+        return generations
 
-    @contextmanager
-    def _cancelled_by(self, interruption: type[BaseException]) -> Iterator[None]:
-        try:
-            yield
-        except interruption:
-            self.cancel()
-            raise
+    def settled_text(self, prompt: Prompt, ids: list[int]) -> str:
+        """The start of one part's text that no later token can change."""
+        if self._choices:
+            return ""
+        decoded = self._reader.require_tokenizer().decode_partial(ids, self._skips)
+        if len(decoded) <= len(prompt.prefix.decoded):
+            return ""
+        start, new = self._divided_text(prompt.prefix, decoded)
+        stops = self.options.stop
+        begun = (len(new) - size for stop in stops for size in range(1, len(stop)) if new.endswith(stop[:size]))
+        return start + new[: min([self._stop_place(new), *begun])]
 
-    def _pieces(self, notify: Callable[[], None]) -> Iterator[str | None]:
-        """None means that there is no more text until `notify` is called."""
-        self._require_own_process()
-        if self._item.groups * self._item.answers > 1:
-            raise ArgumentError("a request for several sequences has no one text to iterate over: use result()")
-        tokenizer, queued = self._frontend.reader.require_tokenizer(), self._queued
-        queued.listeners.append(notify)
-        queued.future.add_done_callback(lambda _: notify())
-        read = shown = 0
-        final: Generation | None = None
-        while final is None:
-            final = self.result()[0] if self.done() else None
-            ids = final.ids if final else queued.streamed
-            # The same pieces however far ahead the engine is. Each decodes all before it, so late ones are longer.
-            while (end := read + 1 + read // 256) <= len(ids) and not queued.future.cancelled():
-                if piece := tokenizer.decode_partial(ids[: (read := end)], self._skips)[shown:]:
-                    shown += len(piece)
-                    yield piece
-            if final is None:
-                yield None
-        if piece := (final.text or "")[shown:]:
-            yield piece
-
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process and not self.done():
-            raise ArgumentError(
-                "this request belongs to the process that submitted it, before the fork: submit it again"
+    def _params_after(self, length: int, what: str) -> None:
+        """A prefix counts towards max_length and min_length, and towards the limit of any answer."""
+        if length in self._params:
+            return
+        options, params = self.options, self._params[0]
+        room = (options.max_new_tokens if options.max_length else MAX_TOKENS) - length
+        if room < (1 if options.max_length and not self._choices else params.max_new_tokens):
+            limit = options.describe_limit("max")
+            why = (
+                f"{limit} leaves no room after it" if options.max_length else f"with {limit} the limit is {MAX_TOKENS}"
             )
+            raise ArgumentError(f"{what} has {length} tokens, and {why}")
+        most, least = (
+            min(params.max_new_tokens, room),
+            max(params.min_new_tokens - length * bool(options.min_length), 0),
+        )
+        is_same = (most, least) == (params.max_new_tokens, params.min_new_tokens)
+        self._params[length] = params if is_same else replace(params, min_new_tokens=least, max_new_tokens=most)
+
+    def _divided(self, row: Row) -> tuple[list[Row], Split | None] | PentodeError:
+        row = row._replace(max_tokens=self.options.max_input_tokens) if self.options.max_input_tokens else row
+        if not self.options.split:
+            return [row], None
+        if not isinstance(row.value, str | Framed) or row.mask is not None:
+            return ArgumentTypeError(f"split takes texts with no attention_mask, and {row.name} is not one")
+        text, frame = (row.value, ("", "")) if isinstance(row.value, str) else row.value
+        try:
+            how = split(require_unicode(text, row.name), self.options.split)
+        except PentodeError as error:
+            return error
+        names = (f"{self.options.split[:-1]} {number} of {row.name}" for number in range(1, len(how.parts) + 1))
+        return [
+            Row(name, Framed(x, frame), None, row.max_tokens) for name, x in zip(names, how.parts, strict=True)
+        ], how
+
+    def _generation(self, prompt: Prompt, answer: Answer, text: str | None) -> Generation:
+        is_cut, prefix = answer.is_cut, prompt.prefix
+        if text is not None and (prefix.ids or self._choices or self.options.stop):
+            start, new = self._divided_text(prefix, text)
+            if self._choices:  # whose ids may not spell it
+                new = " " * bool(start and new.startswith(" ")) + self._choices[tuple(answer.ids[len(prefix.ids) :])]
+            text, is_cut = start + new[: (end := self._stop_place(new))], is_cut and end == len(new)
+        reason: Literal["stop", "length"] = "length" if is_cut else "stop"
+        return Generation(text, answer.ids, answer.score, reason, answer.logprobs, prompt.is_truncated)
+
+    def _divided_text(self, prefix: Prefix, text: str) -> tuple[str, str]:
+        """The prefix's, and the rest."""
+        end = shared_length(prefix.decoded, text)
+        return text[:end] if prefix.text == prefix.decoded else prefix.text, text[end:]
+
+    def _stop_place(self, text: str) -> int:
+        return min((place for place in map(text.find, self.options.stop) if place >= 0), default=len(text))
+
+
+def _joined(how: Split, parts: list[Generation]) -> Generation:
+    return Generation(
+        how.joined([part.text or "" for part in parts]),
+        [*chain.from_iterable(part.ids for part in parts)],
+        sum((part.score for part in parts), 0.0),
+        "length" if any(part.finish_reason == "length" for part in parts) else "stop",
+        [*chain.from_iterable(part.logprobs for part in parts)],
+        any(part.truncated for part in parts),
+    )

@@ -7,36 +7,51 @@ from numbers import Integral
 from typing import Any
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError, some_of
-from pentode.runtime.engine.options import MAX_TOKENS, Options, checked_options
+from pentode.runtime.options import MAX_TOKENS, Options, checked_options
 
 log = logging.getLogger("pentode")
 
 _CURE = "replace the model's settings, with generation_config={...} or --generation-config '{...}'"
 
+_NOT_SETTINGS = (
+    "seed",
+    "eos_token_id",
+    "prefix_allowed_tokens_fn",
+    "prefix",
+    "stop",
+    "choices",
+    "max_input_tokens",
+    "split",
+)
+_COUNTS = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
+# These could rule out a choice, so they yield to `choices`.
+_BANS = (
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+
 # Each setting that can change an answer, with the value at which it does not. Pentode applies the first table.
 _APPLIED: dict[str, object] = {
-    **{name: default for name, default in vars(Options()).items() if name != "seed"},
+    **{name: default for name, default in vars(Options()).items() if name not in _NOT_SETTINGS},
     "max_new_tokens": None,
     "min_new_tokens": None,
     "min_length": 0,
     "max_length": 20,  # transformers' own default, which older releases wrote out
 }
 _ALWAYS: dict[str, object] = {
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids", "bad_words_ids")),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "sequence_bias", "exponential_decay_length_penalty")),
-    **dict.fromkeys(
-        ("stop_strings", "max_time", "watermarking_config", "constraints", "force_words_ids", "dola_layers")
-    ),
-    "encoder_repetition_penalty": 1,
-    "encoder_no_repeat_ngram_size": 0,
+    **dict.fromkeys(("forced_decoder_ids", "stop_strings", "max_time", "watermarking_config", "constraints")),
+    **dict.fromkeys(("force_words_ids", "dola_layers")),
     "guidance_scale": 1,
     "token_healing": False,
     "force_bos_token_to_be_generated": False,
 }
 _WHEN_GREEDY: dict[str, object] = {"penalty_alpha": 0}
-_WHEN_SAMPLING: dict[str, object] = {"min_p": 0, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
-_WITH_BEAMS: dict[str, object] = {"num_beam_groups": 1, "renormalize_logits": False}
-_FOR_SAMPLING = "temperature", "top_k", "top_p"
+_WHEN_SAMPLING: dict[str, object] = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_WITH_BEAMS: dict[str, object] = {"num_beam_groups": 1}
+_FOR_SAMPLING = "temperature", "top_k", "top_p", "min_p"
 _NEUTRAL = _APPLIED | _ALWAYS | _WHEN_GREEDY | _WHEN_SAMPLING | _WITH_BEAMS
 
 # How transformers' other settings start. They are its special ids, or are about its caches, outputs and drafts.
@@ -58,7 +73,10 @@ _OTHERS = (
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a generation_config.json, or a config.json, that can change an answer."""
-    return {name: x for name, x in config.items() if name in _NEUTRAL and x not in (None, [], {}, _NEUTRAL[name])}
+    settings = {name: x for name, x in config.items() if name in _NEUTRAL and x not in (None, [], {}, _NEUTRAL[name])}
+    if isinstance(biases := settings.get("sequence_bias"), Mapping):  # whose keys JSON could not hold
+        settings["sequence_bias"] = [*biases.items()]
+    return settings
 
 
 def require_settings(given: object) -> None:
@@ -70,10 +88,10 @@ def require_settings(given: object) -> None:
 
 
 def resolve_options(settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> Options:
-    """An argument overrides a setting, and a setting yields to an argument that conflicts with it."""
-    given = checked_options(arguments)
+    """A checked argument overrides its setting, and a setting yields to an argument that conflicts with it."""
+    given = _with_counts(arguments)
     try:
-        inherited = checked_options({name: x for name, x in _as_options(settings, given).items() if name not in given})
+        inherited = _with_counts(checked_options(_inherited(settings, given)))
     except PentodeError as error:
         raise ModelError(f"in the model's generation settings, {error}: {_CURE}") from None
     try:
@@ -94,30 +112,33 @@ def resolve_options(settings: Mapping[str, Any], arguments: Mapping[str, Any]) -
 
 @cache
 def _warn_not_sampling() -> None:
-    log.warning("temperature, top_k and top_p have no effect without do_sample (--do-sample)")
+    log.warning("temperature, top_k, top_p and min_p have no effect without do_sample (--do-sample)")
 
 
-def _as_options(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers' lengths count the start token."""
-    options = {name: value for name, value in settings.items() if name in Options.__dataclass_fields__}
-    for length, count in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
-        if length in settings and count not in {*options, *given}:
-            if not isinstance(settings[length], Integral):
-                raise ArgumentTypeError(f"{length} must be an integer, not {settings[length]!r}")
-            options[count] = settings[length] - 1
-    if isinstance(options.get("max_new_tokens"), Integral):
-        options["max_new_tokens"] = min(options["max_new_tokens"], MAX_TOKENS)
-    return options
+def _inherited(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    overridden = {*given, *(length for length, count in _COUNTS.items() if count in given)}
+    overridden |= {*_BANS, *_COUNTS, *_COUNTS.values()} if "choices" in given else set()
+    inherited = {name: value for name, value in settings.items() if name in _APPLIED and name not in overridden}
+    for name, most in (("max_new_tokens", MAX_TOKENS), ("max_length", MAX_TOKENS + 1)):
+        if isinstance(inherited.get(name), Integral):
+            inherited[name] = min(inherited[name], most)
+    return inherited
+
+
+def _with_counts(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, a length counts the start token, and gives way to a count of new tokens."""
+    own = {name: value for name, value in options.items() if _COUNTS.get(name) not in options}
+    return own | {count: max(own[length] - 1, 0) for length, count in _COUNTS.items() if length in own}
 
 
 def _reconciled(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    values = vars(Options()) | inherited | given
+    values = vars(Options()) | ({"max_new_tokens": MAX_TOKENS} if "choices" in given else {}) | inherited | given
 
     if values["min_new_tokens"] > values["max_new_tokens"]:
         if "min_new_tokens" in inherited and "max_new_tokens" in {*inherited, *given}:
             values["min_new_tokens"] = values["max_new_tokens"]
-        elif inherited.keys() & {"min_new_tokens", "max_new_tokens"}:
-            values["max_new_tokens"] = values["min_new_tokens"]
+        elif {*inherited} & {"min_new_tokens", "max_new_tokens"}:
+            values["max_new_tokens"], values["max_length"] = values["min_new_tokens"], None
 
     if values["do_sample"] and values["temperature"] == 0:
         if "do_sample" in inherited and "temperature" in given:

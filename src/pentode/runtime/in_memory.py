@@ -31,7 +31,9 @@ def open_in_memory(model: Any, tokenizer: Tokenizer | None) -> tuple[Checkpoint,
             raise ModelError(f"{title(model)} has an adapter of the type {kind.value}, and Pentode merges only LORA")
         model = unwrapped(model.get_base_model())
     parse_config(model.config.to_dict(), {}, title(model))  # to refuse another kind of model before it is copied
-    if not hasattr(model, "encoder"):  # a lone stack, or a SentenceTransformer
+    if not (
+        hasattr(model, "encoder") or hasattr(model, "classification_head")
+    ):  # a lone stack, or a SentenceTransformer
         raise ArgumentTypeError(f"{title(model)} is no whole T5 or T5EncoderModel: give one, or the folder it saves")
     with torch.no_grad():
         checkpoint = checkpoint_of(model, dict(_Weights().of(model, "")))

@@ -2,36 +2,49 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from itertools import takewhile
 from numbers import Integral
-from typing import Any
+from operator import eq
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError
-from pentode.runtime.engine.options import MAX_TOKENS
-from pentode.runtime.engine.request import Source
+from pentode.runtime.engine.request import Ids, Source
 from pentode.runtime.files.tokenizer import FILENAMES, Tokenizer
 from pentode.runtime.network import NetworkConfig
+from pentode.runtime.option_kinds import as_list
+from pentode.runtime.options import MAX_TOKENS
+from pentode.runtime.template import Framed
 
 log = logging.getLogger("pentode")
 
-MAX_CHARACTERS = 32 * MAX_TOKENS  # longer text is refused without the wait for its tokens
+MAX_CHARACTERS = 32 * MAX_TOKENS  # longer text is refused, or cut, without the wait for its tokens
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _IGNORED_LABEL = -100  # transformers' collators pad labels with it
-_MUCH_UNKNOWN = (
-    0.2  # of a text. A short Chinese sentence after an English instruction passes it, and a stray symbol does not.
-)
+# Of a text. A short Chinese sentence after an English instruction passes it, and a stray symbol does not.
+_MUCH_UNKNOWN = 0.2
+_CONTEXT = 64  # characters of a text that can change how what follows is tokenized
 
 _MASK_SHAPE = "attention_mask must have a row for each input and a value for each of its tokens"
 
-Inputs = str | Sequence[str] | Sequence[Sequence[int]] | Tensor
-Mask = Tensor | Sequence[Sequence[int]]
+Inputs = str | Iterable[str] | Iterable[int] | Iterable[Iterable[int]] | Tensor | Mapping[str, Any]
+Mask = Tensor | Sequence[int] | Sequence[Sequence[int]]
+Result = TypeVar("Result")
+
+
+class Row(NamedTuple):
+    """One input, as it was given."""
+
+    name: str  # by which an error is to call it
+    value: object  # a text, which may be `Framed`, or ids
+    mask: object = None
+    max_tokens: int | None = None  # to cut it to
 
 
 class Truncated(list[int]):
-    """The ids of a text that was cut short."""
+    """The ids of an input that was cut short."""
 
 
 class InputReader:
@@ -46,104 +59,121 @@ class InputReader:
             )
         return self.tokenizer
 
-    def whole(self, inputs: Inputs, attention_mask: Mask | None) -> list[Source]:
+    def sources(self, rows: Sequence[Row], *other_pads: int) -> list[Source | PentodeError]:
+        """Without their padding, which a mask marks if there is one. Positions are relative, so that is safe."""
+        sources: list[Source | PentodeError] = []
+        for row, ids in zip(rows, self._listed(rows), strict=True):
+            try:
+                sources.append(ids if isinstance(ids, PentodeError) else self._source(row, ids, other_pads))
+            except PentodeError as error:
+                sources.append(error)
+        return sources
+
+    def targets(self, rows: Sequence[Row]) -> list[Ids | PentodeError]:
+        return [x.ids if isinstance(x, Source) else x for x in self.sources(rows, _IGNORED_LABEL)]
+
+    def whole(self, rows: Sequence[Row]) -> list[Source]:
         """With every token, padding included."""
-        return [self._whole(row, mask, name) for name, row, mask in _with_masks(inputs, attention_mask)]
+        pairs = zip(rows, sound(self._listed(rows)), strict=True)
+        return [Source(self._checked(ids, row.name), _visible(row.mask, len(ids))) for row, ids in pairs]
 
-    def sources(self, inputs: Inputs, attention_mask: Mask | None) -> list[Source]:
-        return [self.source(row, mask, name) for name, row, mask in _with_masks(inputs, attention_mask)]
+    def prefix(self, value: object, what: str) -> list[int]:
+        """Without the padding and the end token that a tokenizer adds."""
+        if isinstance(value, str):
+            ids = self.require_tokenizer().unframed(sound(self._listed([Row(what, value)]))[0])
+        else:
+            ids = self._unpadded(_integers(value, what), ())
+            ids = ids[:-1] if ids and ids[-1] in self._config.end_tokens else ids
+        return self.in_vocabulary(ids, what)
 
-    def source(self, row: object, mask: object, what: str) -> Source:
-        """Without its padding, which the mask marks if there is one. Positions are relative, so that is safe."""
-        if mask is None:
-            return Source(self.unpadded(row, what))
-        ids, visible = self._whole(row, mask, what)
-        if not visible or not any(visible):
-            raise ArgumentError(f"attention_mask hides all of {what}: leave at least its end token visible")
-        kept = slice(visible.index(True), len(visible) - visible[::-1].index(True))
-        return Source(ids[kept], None if all(visible[kept]) else visible[kept])
+    def ids(self, value: object, what: str) -> list[int]:
+        return self.in_vocabulary(_integers(value, what, "a list of ids"), what)
 
-    def targets(self, targets: Inputs) -> list[list[int]]:
-        return [self.unpadded(row, name, _IGNORED_LABEL) for name, row in named_rows(targets, "target")]
+    def in_vocabulary(self, ids: list[int], what: str) -> list[int]:
+        size = self._config.vocabulary
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < size:
+                raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {size - 1}")
+        return ids
 
-    def unpadded(self, row: object, what: str, *other_pads: int, max_tokens: int | None = None) -> list[int]:
+    def _listed(self, rows: Sequence[Row]) -> list[list[int] | PentodeError]:
+        """With one call of the tokenizer."""
+        listed: list[Any] = []
+        for row in rows:
+            try:
+                listed.append(
+                    self._text(row) if isinstance(row.value, str | Framed) else _integers(row.value, row.name)
+                )
+            except PentodeError as error:
+                listed.append(error)
+        if places := [place for place, x in enumerate(listed) if isinstance(x, str)]:
+            encoded = self.require_tokenizer().encode_many([listed[place] for place in places])
+            for place, ids in zip(places, encoded, strict=True):
+                self._notice_unknown(listed[place], ids)
+                listed[place] = ids
+        return listed
+
+    def _text(self, row: Row) -> str:
+        text, frame = _framed(row)
+        if row.max_tokens and (room := (MAX_CHARACTERS - sum(map(len, frame))) // max(len(frame) - 1, 1)) > 0:
+            text = text[-room:] if len(text) > room and self.require_tokenizer().cuts_start else text[:room]
+        if len(whole := text.join(frame)) > MAX_CHARACTERS:
+            raise ArgumentError(f"{row.name} has {len(whole)} characters and the limit is {MAX_CHARACTERS}: split it")
+        return require_unicode(whole, row.name)
+
+    def _source(self, row: Row, ids: list[int], other_pads: tuple[int, ...]) -> Source:
+        if (visible := _visible(row.mask, len(ids))) is None:
+            if ids and not (ids := self._unpadded(ids, other_pads)):
+                raise ArgumentError(f"{row.name} holds only padding")
+        elif any(visible):
+            kept = slice(visible.index(True), len(visible) - visible[::-1].index(True))
+            ids, visible = ids[kept], None if all(visible[kept]) else visible[kept]
+        elif ids:
+            raise ArgumentError(f"attention_mask hides all of {row.name}: leave at least its end token visible")
+        if row.max_tokens and len(ids) > row.max_tokens:
+            start, end = self._excess(row, ids, row.max_tokens)
+            ids, visible = Truncated(ids[:start] + ids[end:]), visible and visible[:start] + visible[end:]
+        elif row.max_tokens and isinstance(row.value, str | Framed) and len(_framed(row).whole) > MAX_CHARACTERS:
+            ids = Truncated(ids)
+        return Source(self._checked(ids, row.name), visible)
+
+    def _unpadded(self, ids: list[int], other_pads: tuple[int, ...]) -> list[int]:
         """Without a run of padding at either end. Where the pad id is also an end token, the first at the end stays."""
-        ids, pad = self._listed(row, what, max_tokens), self._config.pad_token
+        pad = self._config.pad_token
         pads, first, end = (pad, *other_pads), 0, len(ids)
         while first < end and ids[end - 1] in pads:
             end -= 1
         while first < end and ids[first] in pads:
             first += 1
         end += end < len(ids) and ids[end] == pad and pad in self._config.end_tokens
-        if ids and first == end:
-            raise ArgumentError(f"{what} holds only padding")
-        return self._checked(ids if end - first == len(ids) else ids[first:end], what)
+        return ids if end - first == len(ids) else ids[first:end]
 
-    def each(self, texts: Sequence[str], what: str, max_tokens: int | None = None) -> list[list[int] | PentodeError]:
-        """What `unpadded` returns or raises for each text, from one call of the tokenizer."""
-        sound = [
-            i for i, x in enumerate(texts) if len(x) <= MAX_CHARACTERS and (x.isascii() or not _SURROGATE.search(x))
-        ]
-        encoded = dict(zip(sound, self.require_tokenizer().encode_many([texts[i] for i in sound]), strict=True))
-        results: list[list[int] | PentodeError] = []
-        vocabulary, pad, most = self._config.vocabulary, self._config.pad_token, max_tokens or MAX_TOKENS
-        for index, text in enumerate(texts):
-            ids = encoded.get(index)
-            if ids and len(ids) <= most and max(ids) < vocabulary and ids[0] != pad != ids[-1]:  # the usual case
-                self._notice_unknown(text, ids)
-                results.append(ids)
-                continue
-            try:
-                results.append(self.unpadded(text, what, max_tokens=max_tokens))
-            except PentodeError as error:
-                results.append(error)
-        return results
-
-    def one(self, row: object, what: str) -> list[int]:
-        return self._checked(self._listed(row, what), what)
-
-    def ids(self, row: object, what: str) -> list[int]:
-        if (ids := _as_list(row)) is None:
-            raise ArgumentTypeError(f"{what} must be a list of ids, not {type(row).__name__}")
-        return self._in_vocabulary(_integers(ids, what), what)
-
-    def _whole(self, row: object, mask: object, what: str) -> Source:
-        ids = self.one(row, what)
-        if mask is None:
-            return Source(ids)
-        if (flags := _as_list(mask)) is None or len(flags) != len(ids):
-            raise ArgumentError(_MASK_SHAPE)
-        if any(flag not in (0, 1) for flag in flags):
-            raise ArgumentError("attention_mask must hold only 1 (attend) and 0 (hide)")
-        return Source(ids, [*map(bool, flags)])
-
-    def _listed(self, row: object, what: str, max_tokens: int | None = None) -> list[int]:
-        """Only a text is cut to `max_tokens`."""
-        if not isinstance(row, str):
-            if (ids := _as_list(row)) is None:
-                raise ArgumentTypeError(f"{what} must be a string or a list of ids, not {type(row).__name__}")
-            return _integers(ids, what)
-        if len(row) > MAX_CHARACTERS:
-            raise ArgumentError(f"{what} has {len(row)} characters and the limit is {MAX_CHARACTERS}: split it")
-        ids = self.require_tokenizer().encode(row)
-        self._notice_unknown(row, ids)
-        if max_tokens and len(ids) > max_tokens:
-            return Truncated(self.require_tokenizer().truncate(ids, max_tokens))
-        return ids
+    def _excess(self, row: Row, ids: list[int], most: int) -> tuple[int, int]:
+        """The tokens to drop. They are never the start token, the end token or those of the template."""
+        tokenizer = self.tokenizer
+        head, tail = tokenizer.framing(ids) if tokenizer else (0, 0)
+        tail = max(tail, ids[-1] in self._config.end_tokens)
+        if tokenizer and isinstance(row.value, Framed):
+            (text, frame), ending = row.value, row.value.text[-_CONTEXT:].encode(errors="ignore").decode()
+            before, alone, followed = tokenizer.encode_many([frame[0], ending, ending + frame[-1]])
+            head = max(head, shared_length(before[: len(before) - tail], ids))
+            tail = len(followed) - shared_length(alone[: len(alone) - tail], followed)
+            if any(frame) and text and head + tail >= most:
+                raise ArgumentError(
+                    f"{row.name} cannot be cut to {most} tokens: the rest of its prompt has {head + tail}"
+                )
+        if head + tail > most:
+            raise ArgumentError(f"{row.name} cannot be cut to {most} tokens: the least is {head + tail}")
+        start = head if tokenizer and tokenizer.cuts_start else most - tail
+        return start, start + len(ids) - most
 
     def _checked(self, ids: list[int], what: str) -> list[int]:
         if len(ids) > MAX_TOKENS:
-            raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {MAX_TOKENS}: split it")
+            cure = "split it, or cut it with max_input_tokens"
+            raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {MAX_TOKENS}: {cure}")
         if not ids:
             raise ArgumentError(f"{what} is empty: it needs at least the end token")
-        return self._in_vocabulary(ids, what)
-
-    def _in_vocabulary(self, ids: list[int], what: str) -> list[int]:
-        size = self._config.vocabulary
-        for extreme in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= extreme < size:
-                raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {size - 1}")
-        return ids
+        return self.in_vocabulary(ids, what)
 
     def _notice_unknown(self, text: str, ids: list[int]) -> None:
         """Once for each model. The text itself stays out of the log."""
@@ -159,32 +189,67 @@ class InputReader:
             )
 
 
-def named_rows(inputs: Inputs, what: str) -> list[tuple[str, object]]:
-    """Each with the name by which an error is to call it."""
-    if isinstance(inputs, str):
-        return [(what, inputs)]
-    rows = _as_list(inputs)
-    if rows is None or (rows and isinstance(rows[0], Integral)):
-        raise ArgumentTypeError(f"{what}s must be a string, a list of strings or a list of id lists")
-    return [(f"{what} {index}", row) for index, row in enumerate(rows)]
-
-
-def _with_masks(inputs: Inputs, attention_mask: Mask | None) -> list[tuple[str, object, object]]:
-    rows = named_rows(inputs, "input")
-    masks = [None] * len(rows) if attention_mask is None else _as_list(attention_mask)
-    if masks is None or len(masks) != len(rows):
+def rows_of(inputs: Inputs, what: str, mask: Mask | None = None, max_tokens: int | None = None) -> list[Row]:
+    """A string or a list of ids is one row, and a tokenizer's result brings its own mask."""
+    if isinstance(inputs, Mapping) and "input_ids" in inputs:
+        inputs, mask = inputs["input_ids"], inputs.get("attention_mask") if mask is None else mask
+    values = [inputs] if isinstance(inputs, str) else None if isinstance(inputs, Set) else as_list(inputs)
+    if values is None:
+        raise ArgumentTypeError(
+            f"{what}s must be a string, a list of strings or a list of id lists, not {type(inputs).__name__}"
+        )
+    is_one = isinstance(inputs, str) or is_ids(values)
+    values = [values] if is_ids(values) else values
+    masks = [None] * len(values) if mask is None else as_list(mask)
+    masks = [masks] if is_one and masks and isinstance(masks[0], Integral | float) else masks
+    if masks is None or len(masks) != len(values):
         raise ArgumentError(_MASK_SHAPE)
-    return [(name, row, mask) for (name, row), mask in zip(rows, masks, strict=True)]
+    pairs = enumerate(zip(values, masks, strict=True))
+    return [Row(what if is_one else f"{what} {index}", *pair, max_tokens) for index, pair in pairs]
 
 
-def _integers(ids: list[Any], what: str) -> list[int]:
+def is_ids(values: list[Any]) -> bool:
+    """Rather than a list of rows."""
+    return bool(values) and isinstance(values[0], Integral)
+
+
+def sound(results: Sequence[Result | PentodeError]) -> list[Result]:
+    """Raises the first error among them."""
+    for result in results:
+        if isinstance(result, PentodeError):
+            raise result
+    return [result for result in results if not isinstance(result, PentodeError)]
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the start that they have in common."""
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
+
+
+def require_unicode(text: str, what: str) -> str:
+    if not text.isascii() and (found := _SURROGATE.search(text)):
+        raise ArgumentError(f"{what} is not valid Unicode at character {found.start()}: give it as UTF-8")
+    return text
+
+
+def _framed(row: Row) -> Framed:
+    return row.value if isinstance(row.value, Framed) else Framed(str(row.value), ("", ""))
+
+
+def _visible(mask: object, length: int) -> list[bool] | None:
+    if mask is None:
+        return None
+    if (flags := as_list(mask)) is None or len(flags) != length:
+        raise ArgumentError(_MASK_SHAPE)
+    if any(flag not in (0, 1) for flag in flags):
+        raise ArgumentError("attention_mask must hold only 1 (attend) and 0 (hide)")
+    return [*map(bool, flags)]
+
+
+def _integers(value: object, what: str, wanted: str = "a string or a list of ids") -> list[int]:
+    if (ids := as_list(value)) is None:
+        raise ArgumentTypeError(f"{what} must be {wanted}, not {type(value).__name__}")
     for kind in set(map(type, ids)):
         if kind is bool or not issubclass(kind, Integral):
             raise ArgumentTypeError(f"{what} holds a {kind.__name__}, and ids must be integers")
     return ids
-
-
-def _as_list(value: object) -> list[Any] | None:
-    if isinstance(value, Tensor | np.ndarray):
-        value = value.tolist()
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else None

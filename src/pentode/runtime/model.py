@@ -2,23 +2,45 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import wraps
+from inspect import signature
+from typing import Any, NoReturn, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pentode.core.errors import ArgumentError, ArgumentTypeError
-from pentode.runtime.engine.options import checked_options
-from pentode.runtime.engine.request import Generate, Source
+from pentode.core.errors import ArgumentError, ArgumentTypeError, require_known
+from pentode.runtime import scoring
+from pentode.runtime.engine.request import Score
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.frontend import Frontend
-from pentode.runtime.generation import Generation, Request, generations
-from pentode.runtime.inputs import Inputs, Mask, Truncated, named_rows
+from pentode.runtime.generation import Generation, Generator, Prompt
+from pentode.runtime.inputs import Inputs, Mask, Row, Truncated, rows_of, sound
 from pentode.runtime.models.t5.network import T5
+from pentode.runtime.option_kinds import integer
+from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE, checked
 from pentode.runtime.saving import gguf_path, save_network
+from pentode.runtime.scoring import Ranked
+from pentode.runtime.submitted import Request
+from pentode.runtime.template import Framed, frame_of
 
 log = logging.getLogger("pentode")
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _checking_keywords(method: Method) -> Method:
+    """Python's own error is no PentodeError, and before 3.13 suggests no name."""
+    names = [*signature(method).parameters][1:]
+
+    @wraps(method)
+    def checking(*arguments: Any, **keywords: Any) -> Any:
+        require_known(method.__name__, keywords, names)
+        return method(*arguments, **keywords)
+
+    return cast(Method, checking)
 
 
 class Model:
@@ -32,19 +54,34 @@ class Model:
     def device(self) -> torch.device:
         return self._frontend.device
 
+    @property
+    def labels(self) -> list[str] | None:
+        """The names of a classification head's outputs, if the checkpoint has one."""
+        return [*self._network.classifier.labels] if self._network.classifier else None
+
     def generate(
-        self, inputs: Inputs, *, attention_mask: Mask | None = None, skip_special_tokens: bool = True, **options: Any
+        self,
+        inputs: Inputs | None = None,
+        *,
+        input_ids: Inputs | None = None,
+        attention_mask: Mask | None = None,
+        skip_special_tokens: bool = True,
+        template: str | None = None,
+        progress: bool = False,
+        **options: Any,
     ) -> list[Generation]:
         """`num_return_sequences` results for each input, flat and in input order.
 
         The options, such as max_new_tokens and num_beams, mean what they mean in transformers. One that is not given
         comes from the checkpoint's generation settings. Padding at either end of an input is dropped. With an
-        `attention_mask`, that alone says what is hidden.
+        `attention_mask`, that alone says what is hidden. `input_ids` is transformers' name for the inputs.
         """
-        frontend = self._frontend
-        checked, sources = frontend.options(options), self._reader.sources(inputs, attention_mask)
-        results = frontend.run(frontend.generation(sources, checked, range(len(sources))))
-        return generations(frontend, [answer for answers in results for answer in answers], skip_special_tokens)
+        generator = Generator(self._frontend, self._frontend.options(options), skip_special_tokens)
+        if (given := input_ids if inputs is None else inputs) is None or (inputs is not None and input_ids is not None):
+            raise ArgumentTypeError("generate takes its inputs once: as its first argument, or as input_ids")
+        prompts = _prompts(generator, rows_of(given, "input", attention_mask), template)
+        _report([prompt.is_truncated for prompt in prompts], generator.options.max_input_tokens)
+        return [x for own in generator.generations(prompts, generator.run(prompts, progress=progress)) for x in own]
 
     def submit(
         self,
@@ -52,24 +89,35 @@ class Model:
         *,
         attention_mask: Sequence[int] | Tensor | None = None,
         skip_special_tokens: bool = True,
+        template: str | None = None,
         **options: Any,
     ) -> Request:
         """Queue one input with the options of `generate`, and return at once. It joins the batch that is running."""
-        return Request(self._frontend, self._item(input, attention_mask, options), skip_special_tokens)
+        generator = Generator(self._frontend, self._frontend.options(options), skip_special_tokens)
+        return Request(generator, *_prompts(generator, [Row("input", input, attention_mask)], template))
 
-    def stream(self, text: str | Sequence[int], *, skip_special_tokens: bool = True, **options: Any) -> Iterator[str]:
+    def stream(
+        self,
+        text: str | Sequence[int],
+        *,
+        skip_special_tokens: bool = True,
+        template: str | None = None,
+        **options: Any,
+    ) -> Iterator[str]:
         """Pieces of one answer as they are written, which join to the text that `generate` gives with one beam.
 
         It takes the options of `generate`, for one beam and one sequence. Closing the iterator cancels the answer.
         """
         single = {"num_beams": 1, "num_return_sequences": 1}
-        if any(checked_options(options).get(name, 1) > 1 for name in single):
+        if any((checked(name, options.get(name)) or 1) > 1 for name in single):
             raise ArgumentError("stream writes one sequence with one beam: use generate for more")
-        item = self._item(text, None, options | single)
+        generator = Generator(self._frontend, self._frontend.options(options | single), skip_special_tokens)
+        (prompt,) = _prompts(generator, [Row("input", text)], template)
         self._reader.require_tokenizer()
+        _report([prompt.is_truncated], generator.options.max_input_tokens)
 
         def pieces() -> Iterator[str]:
-            request = Request(self._frontend, item, skip_special_tokens)
+            request = Request(generator, prompt)
             try:
                 yield from request
             finally:
@@ -77,48 +125,118 @@ class Model:
 
         return pieces()
 
-    def embed(self, inputs: Inputs, *, pooling: str | None = None, normalize: bool | None = None) -> Tensor:
+    @_checking_keywords
+    def embed(
+        self,
+        inputs: Inputs,
+        *,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        max_input_tokens: int | None = None,
+        progress: bool = False,
+    ) -> Tensor:
         """One float32 vector for each input: as the checkpoint's modules.json says, or else the mean of its tokens'.
 
         `pooling` takes the place of the checkpoint's own, and `normalize` adds or removes the scaling to length 1.
         """
-        embedder, rows = self._frontend.embedder.with_options(pooling, normalize), named_rows(inputs, "input")
-        if embedder.prompt and not all(isinstance(row, str) for _, row in rows):
-            raise ArgumentTypeError("this model puts a prompt before each text, so embed takes text and not ids")
-        sources = [
-            self._reader.unpadded(
-                embedder.text(row) if isinstance(row, str) else row, name, max_tokens=embedder.max_tokens
-            )
-            for name, row in rows
-        ]
-        if cut := sum(isinstance(ids, Truncated) for ids in sources):
-            log.warning(
-                "%d of %d texts were cut to the model's max_seq_length of %d", cut, len(rows), embedder.max_tokens
-            )
-        return self._frontend.embed(sources, embedder)[0]
+        embedder, rows = self._frontend.embedder.with_options(pooling, normalize), _rows(inputs, None, max_input_tokens)
+        sources = [source.ids for source in sound(self._reader.sources([*map(embedder.row, rows)]))]
+        _report([isinstance(ids, Truncated) for ids in sources], max_input_tokens or embedder.describe_limit())
+        with self._frontend.showing(progress, len(sources)) as advance:
+            return self._frontend.embed(sources, embedder, advance=advance)[0]
 
+    @_checking_keywords
     def encode(self, inputs: Inputs, attention_mask: Mask | None = None) -> Tensor:
         """The encoder's output, [batch, length, d_model], with zeros after each input that is short of the longest.
 
         A token is hidden only where `attention_mask` is 0, never for its id. As in transformers it still has an output.
         """
-        return self._frontend.encode(self._reader.whole(inputs, attention_mask))[0]
+        return self._frontend.encode(self._reader.whole(rows_of(inputs, "input", attention_mask)))[0]
 
     def logits(self, source_ids: Sequence[int] | Tensor, target_ids: Sequence[int] | Tensor) -> Tensor:
         """Teacher-forced logits for one pair: float32 [len(target_ids), vocabulary]. Row i predicts target i."""
-        source, target = self._reader.one(source_ids, "source_ids"), self._reader.one(target_ids, "target_ids")
-        logits: Tensor = self._frontend.score([Source(source)], [target], wants_logits=True)[0]
-        return logits
+        self._frontend.require_head()
+        source, target = self._reader.whole([Row("source_ids", source_ids), Row("target_ids", target_ids)])
+        return self._network.backend.hand_over(*self._frontend.run([Score(source, [target.ids], "logits")]))
 
-    def score(self, inputs: Inputs, targets: Inputs, *, attention_mask: Mask | None = None) -> list[Tensor]:
+    @_checking_keywords
+    def score(
+        self,
+        inputs: Inputs,
+        targets: Inputs,
+        *,
+        attention_mask: Mask | None = None,
+        max_input_tokens: int | None = None,
+        progress: bool = False,
+    ) -> list[Tensor]:
         """For each pair, the log-probability of each target token: float32 [target length].
 
-        Padding at either end of an input or a target is dropped, and so is -100. The mask is for the inputs.
+        One target may serve all inputs, or one input all targets. Padding at either end of an input or a target is
+        dropped, and so is -100. The mask is for the inputs.
         """
-        sources, answers = self._reader.sources(inputs, attention_mask), self._reader.targets(targets)
-        if len(sources) != len(answers):
-            raise ArgumentError(f"score needs one target for each input, but has {len(answers)} for {len(sources)}")
-        return self._frontend.score(sources, answers)
+        self._frontend.require_head()
+        sources = sound(self._reader.sources(_rows(inputs, attention_mask, max_input_tokens)))
+        answers = sound(self._reader.targets(rows_of(targets, "target")))
+        if len(sources) != len(answers) and 1 not in (len(sources), len(answers)):
+            raise ArgumentError(
+                f"score needs one target for each input, or one of either, but has {len(answers)} for {len(sources)}"
+            )
+        _report([isinstance(source.ids, Truncated) for source in sources], max_input_tokens)
+        if len(sources) == 1:
+            pairs: list[scoring.Pair] = [(sources[0], answers)] * bool(answers)
+        else:
+            answers *= len(sources) // max(len(answers), 1)
+            pairs = [(source, [ids]) for source, ids in zip(sources, answers, strict=True)]
+        logprobs = scoring.teacher_forced(self._frontend, pairs, progress=progress)
+        return [*self._tensor(np.concatenate(logprobs)).split([*map(len, answers)])] if pairs else []
+
+    @_checking_keywords
+    def rank(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        template: str = RANK_TEMPLATE,
+        labels: Sequence[str] = RANK_LABELS,
+        top_k: int | None = None,
+        max_input_tokens: int | None = None,
+        progress: bool = False,
+    ) -> list[Ranked]:
+        """The documents by their relevance to the query, best first, with the scores that monoT5 gives.
+
+        A score is the log-softmax of the first label, over the labels' first tokens. Only a document is ever cut.
+        """
+        if not isinstance(query, str):
+            raise ArgumentTypeError(f"the query must be a string, not {type(query).__name__}")
+        kept = None if top_k is None else integer(0).check("top_k", top_k)
+        rows = _framed(
+            _rows(documents, None, max_input_tokens, "document"), frame_of(template, "document", query=query)
+        )
+        scores = self._judged(scoring.ranker(self._frontend, labels), rows, progress)
+        ranked = [Ranked(index, float(score)) for index, (score,) in enumerate(scores)]
+        return sorted(ranked, key=lambda document: -document.score)[:kept]
+
+    @_checking_keywords
+    def classify(
+        self,
+        inputs: Inputs,
+        labels: Iterable[str] | Iterable[Sequence[int]] | None = None,
+        *,
+        attention_mask: Mask | None = None,
+        template: str | None = None,
+        hypothesis_template: str | None = None,
+        max_input_tokens: int | None = None,
+        progress: bool = False,
+    ) -> Tensor:
+        """Each label's probability for each input: float32 [inputs, labels].
+
+        It is the softmax of each label's log-probability as the answer, with its end token. A checkpoint with a
+        classification head uses that instead. Given labels, an NLI head judges `hypothesis_template` for each.
+        """
+        judge = scoring.classifier(self._frontend, labels, hypothesis_template)
+        rows = _rows(inputs, attention_mask, max_input_tokens)
+        rows = rows if template is None else _framed(rows, frame_of(template))
+        return self._tensor(np.reshape(self._judged(judge, rows, progress), (len(rows), len(judge.labels))))
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of a text, with the end token. No length limit applies, so it can measure a text for splitting."""
@@ -137,6 +255,35 @@ class Model:
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a Model cannot be pickled or copied: call pentode.load in each process")
 
-    def _item(self, row: object, mask: object, options: dict[str, Any]) -> Generate:
-        checked = self._frontend.options(options)
-        return self._frontend.generation([self._reader.source(row, mask, "input")], checked, [0])[0]
+    def _judged(self, judge: scoring.Judge, rows: list[Row], progress: bool) -> list[np.ndarray]:
+        prepared = sound(judge.prepare(rows))
+        _report([own.is_truncated for own in prepared], rows[0].max_tokens if rows else None)
+        return judge.run(prepared, progress=progress)
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+
+def _rows(inputs: Inputs, mask: Mask | None, max_input_tokens: object, what: str = "input") -> list[Row]:
+    return rows_of(inputs, what, mask, checked("max_input_tokens", max_input_tokens))
+
+
+def _framed(rows: list[Row], frame: tuple[str, ...], strips: bool = True) -> list[Row]:
+    """As in jobs, a text is stripped, since a trailing space may be a token."""
+    framed = []
+    for row in rows:
+        if not isinstance(text := row.value, str):
+            raise ArgumentTypeError(f"{row.name} goes in a template, so it must be a string, not {type(text).__name__}")
+        framed.append(row._replace(value=Framed(text.strip() if strips else text, frame)))
+    return framed
+
+
+def _prompts(generator: Generator, rows: list[Row], template: str | None) -> list[Prompt]:
+    rows = rows if template is None else _framed(rows, frame_of(template), strips=not generator.options.split)
+    return sound(generator.prompts(rows, range(len(rows)), generator.prefixes(len(rows))))
+
+
+def _report(are_truncated: list[bool], limit: int | str | None) -> None:
+    if count := sum(are_truncated):
+        words = limit if isinstance(limit, str) else f"max_input_tokens ({limit})"
+        log.warning("%d of %d inputs were cut to %s", count, len(are_truncated), words)

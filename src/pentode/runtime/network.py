@@ -18,6 +18,23 @@ class Tokens(NamedTuple):
     key_mask: Tensor | None = None  # float32 [rows]: 0, or minus infinity to hide a token from attention
 
 
+class Targets(NamedTuple):
+    """The decoder's inputs under teacher forcing. Those of one source are adjacent."""
+
+    tokens: Tokens
+    by_source: Spans  # the rows of each source's targets, which share its cross-attention
+    sources: Spans  # each source's own rows, in the encoder or in the KV cache
+
+
+class Classifier(NamedTuple):
+    """A classification head, in float64 on the host: logits = output(tanh(dense(x)))."""
+
+    dense: tuple[Tensor, Tensor]  # a weight and a bias
+    output: tuple[Tensor, Tensor]
+    labels: tuple[str, ...]
+    problem_type: str | None
+
+
 class Stack(NamedTuple):
     """The layers of the encoder or the decoder, up to its last norm."""
 
@@ -43,6 +60,7 @@ class Network(ABC):
     config: NetworkConfig
     backend: Backend
     has_decoder: bool
+    classifier: Classifier | None  # in place of the head
     kv_bytes: int  # of one token, over all decoder layers
     activation_bytes: int  # of one token: an estimate, with room for the backend's scratch
 
@@ -54,8 +72,16 @@ class Network(ABC):
         """out: [source rows, width]"""
 
     @abstractmethod
-    def decoder(self, target: Tokens, source: Tokens, encoder: Stack) -> Stack:
-        """Teacher forcing: every position of the targets at once, with no KV cache."""
+    def decoder(self, targets: Targets, source: Tokens, encoder: Stack) -> Stack:
+        """Every position of the targets at once, with no KV cache."""
+
+    @abstractmethod
+    def cached_decoder(self, targets: Targets, cache_rows: Tensor, kv_cache: Tensor) -> Stack:
+        """The same, for sources that are in the cache. Each token's own keys and values go to its row there."""
+
+    @abstractmethod
+    def decoder_output(self, states: Tensor, out: Tensor) -> Plan:
+        """What a classifier reads. out: [rows, width]"""
 
     @abstractmethod
     def head(self, states: Tensor, logits: Tensor) -> Plan:

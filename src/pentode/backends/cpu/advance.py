@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
-from operator import or_
 
 from pentode.backends.cpu.ir import F32, I32, Value, Variable, loop, maximum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
@@ -11,7 +9,7 @@ from pentode.backends.cpu.maths import exp, log
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
 from pentode.ir.plan import Advance, AdvanceBeams
-from pentode.ir.slots import Field
+from pentode.ir.slots import ENDED, PAUSED, Field
 
 _LOWEST = -3e38  # stands in for minus infinity and NaN, so that every candidate gets its turn
 
@@ -24,22 +22,25 @@ def advance_task(step: Advance) -> Task:
 def advance(
     chunk: Chunk,
     tokens: Pointer,
+    ends: Pointer,
+    logprobs: Pointer,
     gains: Pointer,
     state: Pointer,
     scores: Pointer,
     history: Pointer,
+    past_logprobs: Pointer,
     slots: Value,
-    end_tokens: Pointer,
-    ENDS: int,
 ) -> None:
     for slot in loop(0, slots):
         fields = state.row(slot)
         with when(fields[Field.DONE].equals(0)):
-            token, length = tokens.row(slot)[0], fields[Field.POSITION] + 1
-            history.row(slot)[length] = fields[Field.TOKEN] = token
-            scores[slot] += gains.row(slot)[0]
-            fields[Field.POSITION] = length
-            fields[Field.DONE] = _is_among(token, end_tokens.row(slot), ENDS) | length.equals(fields[Field.MAX_TOKENS])
+            fields[Field.POSITION] = length = fields[Field.POSITION] + 1
+            history.row(slot)[length] = fields[Field.TOKEN] = tokens[slot]
+            past_logprobs.row(slot)[length] = logprobs[slot]
+            scores[slot] += gains[slot]
+            is_full = length.equals(fields[Field.PREFIX_LENGTH] + fields[Field.MAX_TOKENS])
+            has_ended = (ends[slot] > 0) | is_full | scores[slot].equals(-math.inf)
+            fields[Field.DONE] = select(has_ended, ENDED, PAUSED * fields[Field.PAUSES])
 
 
 def advance_beams_task(step: AdvanceBeams) -> Task:
@@ -53,78 +54,86 @@ def advance_beams_task(step: AdvanceBeams) -> Task:
 def advance_beams(
     chunk: Chunk,
     tokens: Pointer,
+    ends: Pointer,
+    logprobs: Pointer,
     gains: Pointer,
     ranks: Pointer,
     state: Pointer,
     scores: Pointer,
     history: Pointer,
+    past_logprobs: Pointer,
     cache_indirection: Pointer,
     finished_tokens: Pointer,
+    finished_logprobs: Pointer,
     finished_lengths: Pointer,
     finished_scores: Pointer,
-    float_state: Pointer,
     beams: Value,
-    end_tokens: Pointer,
-    ENDS: int,
+    candidates: Value,
 ) -> None:
-    first, candidates = chunk.index * beams, (1 + ENDS) * beams
-    length, limit = state.row(first)[Field.POSITION] + 1, state.row(first)[Field.MAX_TOKENS]
-    work = chunk.scratch.view(I32, candidates)
-    taken, parents, words, heirs, column = (work.row(i) for i in range(5))
+    first, fields = chunk.index * beams, state.row(chunk.index * beams)
+    length, limit = fields[Field.POSITION] + 1, fields[Field.MAX_TOKENS]
+    written, work = length - fields[Field.PREFIX_LENGTH], chunk.scratch.view(I32, candidates)
+    taken, picks, heirs, parents, column = (work.row(i) for i in range(5))  # a pick counts over all slots' candidates
     totals, waiting = work.row(5).view(F32), work.row(6).view(F32)
+    sequences = (history, finished_tokens, tokens), (past_logprobs, finished_logprobs, logprobs)
 
     def divisor(length: Value) -> Value:
-        return exp(float_state.row(first)[Field.LENGTH_PENALTY] * log(length.to(F32)))
+        return exp(fields.view(F32)[Field.LENGTH_PENALTY] * log(length.to(F32)))
 
     def worst_finished() -> Value:
         return first + _first_largest(beams, lambda beam: -finished_scores[first + beam])
 
-    with when(state.row(first)[Field.DONE].equals(0)):
+    def inherit(table: Pointer) -> None:
+        """One column."""
+        for beam in loop(0, beams):
+            column[beam] = table.view(I32, table.stride).row(parents[beam])[0]
+        for beam in loop(0, beams):
+            table.view(I32, table.stride).row(first + beam)[0] = column[beam]
+
+    with when(fields[Field.DONE].equals(0)):
         # Each beam's candidates are in order, so the best candidates come from merging them.
         for beam in loop(0, beams):
-            taken[beam] = heirs[beam] = 0
+            taken[beam], parents[beam] = (first + beam) * candidates, first + beam
         for index in loop(0, candidates):
-            beam = _first_largest(beams, lambda beam: scores[first + beam] + ranks.row(first + beam)[taken[beam]])
-            slot, candidate = first + beam, taken[beam]
-            parents[index], words[index] = slot, tokens.row(slot)[candidate]
-            totals[index] = scores[slot] + gains.row(slot)[candidate]
+            beam = _first_largest(beams, lambda beam: scores[first + beam] + ranks[taken[beam]])
+            picks[index], totals[index] = taken[beam], scores[first + beam] + gains[taken[beam]]
             waiting[index] = maximum(totals[index], _LOWEST)
             taken[beam] += 1
 
         # Sampled candidates are drawn by rank, but then compete on their scores.
-        heir_count = Variable(0)
+        alive = Variable(0)
         for place in loop(0, candidates):
             index = _first_largest(candidates, lambda index: waiting[index])
             waiting[index] = -math.inf
-            ends = _is_among(words[index], end_tokens.row(first), ENDS)
-            worst, score = worst_finished(), totals[index] / divisor(length)
-            with when((place < beams) & (ends | length.equals(limit)) & (score > finished_scores[worst])):
-                for position in loop(0, length):
-                    finished_tokens.row(worst)[position] = history.row(parents[index])[position]
-                finished_tokens.row(worst)[length] = words[index]
+            pick, parent, is_end = picks[index], picks[index] // candidates, ends[picks[index]] > 0
+            worst, score = worst_finished(), totals[index] / divisor(written)
+            with when((place < beams) & (is_end | written.equals(limit)) & (score > finished_scores[worst])):
+                for past, finished, new in sequences:
+                    for position in loop(0, length):
+                        finished.row(worst)[position] = past.row(parent)[position]
+                    finished.row(worst)[length] = new[pick]
                 finished_lengths[worst], finished_scores[worst] = length, score
-            with when(~ends & (heir_count.value < beams)):
-                heirs[heir_count.value], scores[first + heir_count.value] = index, totals[index]
-                heir_count.value += 1
+            with when(~is_end & ~totals[index].equals(-math.inf) & (alive.value < beams)):
+                heirs[alive.value], parents[alive.value], scores[first + alive.value] = pick, parent, totals[index]
+                alive.value += 1
+        for beam in loop(alive.value, beams):
+            heirs[beam], scores[first + beam] = 0, -math.inf
 
-        for table in (history, cache_indirection):
+        for table in (history, past_logprobs, cache_indirection):
             for position in loop(0, length):
-                for beam in loop(0, beams):
-                    column[beam] = table.row(parents[heirs[beam]])[position]
-                for beam in loop(0, beams):
-                    table.row(first + beam)[position] = column[beam]
+                inherit(table + position)
+        for field in (Field.CHOICE_NODE, Field.STOP_STATE):
+            inherit(state + field)
 
         worst_kept = finished_scores[worst_finished()]
-        hope = scores[first] / divisor(select(state.row(first)[Field.HOPES_FOR_LONGEST] > 0, limit, length))
-        settled = (worst_kept > -math.inf) & ((state.row(first)[Field.STOPS_EARLY] > 0) | (hope <= worst_kept))
+        hope = scores[first] / divisor(select(fields[Field.HOPES_FOR_LONGEST] > 0, limit, written))
+        is_settled = (hope <= worst_kept) | ((fields[Field.STOPS_EARLY] > 0) & (worst_kept > -math.inf))
+        done = select(is_settled | written.equals(limit), ENDED, PAUSED * fields[Field.PAUSES])
         for beam in loop(0, beams):
-            fields = state.row(first + beam)
-            history.row(first + beam)[length] = fields[Field.TOKEN] = words[heirs[beam]]
-            fields[Field.POSITION], fields[Field.DONE] = length, settled | length.equals(limit)
-
-
-def _is_among(token: Value, tokens: Pointer, count: int) -> Value:
-    return reduce(or_, (token.equals(tokens[index]) for index in range(count)))
+            for past, _, new in sequences:
+                past.row(first + beam)[length] = select(beam < alive.value, new[heirs[beam]], 0)
+            own = state.row(first + beam)
+            own[Field.TOKEN], own[Field.POSITION], own[Field.DONE] = history.row(first + beam)[length], length, done
 
 
 def _first_largest(count: Value, key: Callable[[Value], Value]) -> Value:

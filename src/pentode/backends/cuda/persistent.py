@@ -166,7 +166,7 @@ def _kernels(kinds: tuple[_Kind, ...], sm_count: int) -> dict[int, CudaKernel]:
             ),
             ("LAST_KIND", f"Kind{numbers[kinds[-1]]}"),
             ("FIELDS", len(Field)),
-            *((field.name, field.value) for field in Field),
+            *((field.name, field.value) for field in Field if field <= Field.SOURCE_LENGTH),
         )
         found[slots] = CudaKernel("persistent.cu", "persistent", defines, shared_bytes, is_cooperative=True)
     return found

@@ -4,17 +4,9 @@ import triton
 import triton.language as tl
 
 from pentode.backends.sampling_arguments import advance_arguments, advance_beams_arguments
+from pentode.backends.triton import fields
 from pentode.backends.triton.common import INFINITY, release_and_await
-from pentode.backends.triton.fields import (
-    DONE,
-    FIELDS,
-    HOPES_FOR_LONGEST,
-    LENGTH_PENALTY,
-    MAX_TOKENS,
-    POSITION,
-    STOPS_EARLY,
-    TOKEN,
-)
+from pentode.backends.triton.fields import FIELDS, load_float
 from pentode.backends.triton.launch import Launch
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.ir.plan import Advance, AdvanceBeams
@@ -32,30 +24,37 @@ def advance_launch(step: Advance) -> Launch:
 @triton.jit(do_not_specialize=["count", "capacity"])
 def advance(
     tokens: tl.tensor,
+    ends: tl.tensor,
+    logprobs: tl.tensor,
     gains: tl.tensor,
     state: tl.tensor,
     scores: tl.tensor,
     history: tl.tensor,
+    past_logprobs: tl.tensor,
     count: tl.tensor,
     capacity: tl.tensor,
-    end_tokens: tl.tensor,
-    ENDS: tl.constexpr,
     SLOTS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release_and_await(OVERLAP)
-    slots = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
-    state, exists = state + slots * FIELDS, slots < count
-    live = tl.load(state + DONE, mask=exists, other=1) == 0
-    token, length = tl.load(tokens + slots, mask=exists), tl.load(state + POSITION, mask=exists) + 1
-    score = tl.load(scores + slots, mask=exists) + tl.load(gains + slots, mask=exists)
-    ends = _is_among(token, end_tokens + tl.where(exists, slots, 0) * ENDS, ENDS)
-    is_done = ends | (length == tl.load(state + MAX_TOKENS, mask=exists))
+    lanes = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
+    slots = tl.minimum(lanes, count - 1)
+    state += slots * FIELDS
+    live, length = (lanes < count) & (tl.load(state + fields.DONE) == 0), tl.load(state + fields.POSITION) + 1
+    token, logprob, score = (
+        tl.load(tokens + slots),
+        tl.load(logprobs + slots),
+        tl.load(scores + slots) + tl.load(gains + slots),
+    )
+    is_full = length == tl.load(state + fields.PREFIX_LENGTH) + tl.load(state + fields.MAX_TOKENS)
+    has_ended = (tl.load(ends + slots) != 0) | is_full | (score == -INFINITY)
+    done = tl.where(has_ended, fields.ENDED, fields.PAUSED * tl.load(state + fields.PAUSES))
     tl.store(history + slots * (capacity + 1) + length, token, mask=live)
+    tl.store(past_logprobs + slots * (capacity + 1) + length, logprob, mask=live)
     tl.store(scores + slots, score, mask=live)
-    tl.store(state + TOKEN, token, mask=live)
-    tl.store(state + POSITION, length, mask=live)
-    tl.store(state + DONE, is_done.to(tl.int32), mask=live)
+    tl.store(state + fields.TOKEN, token, mask=live)
+    tl.store(state + fields.POSITION, length, mask=live)
+    tl.store(state + fields.DONE, done, mask=live)
 
 
 def advance_beams_launch(step: AdvanceBeams) -> Launch:
@@ -66,99 +65,109 @@ def advance_beams_launch(step: AdvanceBeams) -> Launch:
     return Launch(advance_beams, (slots.count // beams,), arguments, warps=1)
 
 
-@triton.jit(do_not_specialize=["beams", "capacity"])
+@triton.jit(do_not_specialize=["beams", "candidates", "capacity"])
 def advance_beams(
     tokens: tl.tensor,
+    ends: tl.tensor,
+    logprobs: tl.tensor,
     gains: tl.tensor,
     ranks: tl.tensor,
     state: tl.tensor,
     scores: tl.tensor,
     history: tl.tensor,
+    past_logprobs: tl.tensor,
     cache_indirection: tl.tensor,
     finished_tokens: tl.tensor,
+    finished_logprobs: tl.tensor,
     finished_lengths: tl.tensor,
     finished_scores: tl.tensor,
-    float_state: tl.tensor,
     beams: tl.tensor,
+    candidates: tl.tensor,
     capacity: tl.tensor,
-    end_tokens: tl.tensor,
-    ENDS: tl.constexpr,
     BEAMS: tl.constexpr,
     CANDIDATES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     release_and_await(OVERLAP)
-    first, width, candidates = tl.program_id(0) * beams, capacity + 1, (1 + ENDS) * beams
-    if tl.load(state + first * FIELDS + DONE) != 0:
+    first, width = tl.program_id(0) * beams, capacity + 1
+    shared = state + first * FIELDS
+    if tl.load(shared + fields.DONE) != 0:
         return
-    length, limit = tl.load(state + first * FIELDS + POSITION) + 1, tl.load(state + first * FIELDS + MAX_TOKENS)
-    stops_early, hopes_for_longest = (
-        tl.load(state + first * FIELDS + STOPS_EARLY),
-        tl.load(state + first * FIELDS + HOPES_FOR_LONGEST),
+    length, limit = tl.load(shared + fields.POSITION) + 1, tl.load(shared + fields.MAX_TOKENS)
+    written, length_penalty = (
+        length - tl.load(shared + fields.PREFIX_LENGTH),
+        load_float(shared + fields.LENGTH_PENALTY),
     )
-    length_penalty = tl.load(float_state + first * FIELDS + LENGTH_PENALTY)
-    divisor = _power(length, length_penalty)
-    beam, candidate = tl.arange(0, BEAMS), tl.arange(0, CANDIDATES)
+    beam, candidate, divisor = tl.arange(0, BEAMS), tl.arange(0, CANDIDATES), _power(written, length_penalty)
     slots, is_beam = first + beam, beam < beams
 
     # Each beam's candidates are in order, so the best candidates come from merging them.
     running, taken = tl.load(scores + slots, mask=is_beam, other=0), tl.zeros((BEAMS,), tl.int32)
-    picks = tl.zeros((CANDIDATES,), tl.int32)
+    picks = tl.zeros((CANDIDATES,), tl.int32)  # they count over all slots' candidates
     for index in range(candidates):
         heads = slots * candidates + taken
         best = _first_largest(running + tl.load(ranks + heads, mask=is_beam, other=0), is_beam)
         picks = tl.where(candidate == index, _element(heads, best), picks)
         taken += (beam == best).to(tl.int32)
-    parents, words = picks // candidates, tl.load(tokens + picks)
-    totals = tl.load(scores + parents) + tl.load(gains + picks)
+    totals, are_ends = tl.load(scores + picks // candidates) + tl.load(gains + picks), tl.load(ends + picks)
 
     # Sampled candidates are drawn by rank, but then compete on their scores.
-    kept = tl.load(finished_scores + slots, mask=is_beam, other=INFINITY)
-    new_parents, new_words, heirs, is_waiting = slots, beam, 0, candidate < candidates
+    kept, running = (
+        tl.load(finished_scores + slots, mask=is_beam, other=INFINITY),
+        tl.full((BEAMS,), -INFINITY, tl.float32),
+    )
+    heirs, alive, is_waiting = slots * candidates, 0, candidate < candidates
     for place in range(candidates):
         chosen, worst = _first_largest(totals, is_waiting), _first_largest(-kept, is_beam)
-        parent, word, total = _element(parents, chosen), _element(words, chosen), _element(totals, chosen)
+        pick, total, is_end = _element(picks, chosen), _element(totals, chosen), _element(are_ends, chosen) != 0
         is_waiting &= candidate != chosen
-        ends, score = _is_among(word, end_tokens + first * ENDS, ENDS), total / divisor
-        if (place < beams) & (ends | (length == limit)) & (score > _element(kept, worst)):
-            source, destination = history + parent * width, finished_tokens + (first + worst) * width
-            for column in range(0, length + 1, _COLUMNS):
-                columns = column + tl.arange(0, _COLUMNS)
-                tl.store(destination + columns, tl.load(source + columns, columns < length, word), columns <= length)
+        if (place < beams) & (is_end | (written == limit)) & (total / divisor > _element(kept, worst)):
+            origin, destination = pick // candidates * width, (first + worst) * width
+            _copy_with(finished_tokens + destination, history + origin, length, tl.load(tokens + pick))
+            _copy_with(finished_logprobs + destination, past_logprobs + origin, length, tl.load(logprobs + pick))
             tl.store(finished_lengths + first + worst, length)
-            kept = tl.where(beam == worst, score, kept)
-        if not ends:
-            new_parents, new_words = (
-                tl.where(beam == heirs, parent, new_parents),
-                tl.where(beam == heirs, word, new_words),
-            )
-            running = tl.where(beam == heirs, total, running)
-            heirs += 1
-    _reorder(history, width, new_parents, slots, is_beam, length)
-    _reorder(cache_indirection, capacity, new_parents, slots, is_beam, length)
+            kept = tl.where(beam == worst, total / divisor, kept)
+        if ~is_end & (total != -INFINITY):
+            heirs, running = tl.where(beam == alive, pick, heirs), tl.where(beam == alive, total, running)
+            alive += 1
 
-    worst_kept = tl.min(kept)
-    hope = _element(running, 0) / tl.where(hopes_for_longest != 0, _power(limit, length_penalty), divisor)
-    settled = (worst_kept > -INFINITY) & ((stops_early != 0) | (hope <= worst_kept))
+    parents, is_alive = heirs // candidates, is_beam & (beam < alive)
+    words, word_logprobs = (
+        tl.load(tokens + heirs, mask=is_alive, other=0),
+        tl.load(logprobs + heirs, mask=is_alive, other=0),
+    )
+    node = tl.load(state + parents * FIELDS + fields.CHOICE_NODE, mask=is_beam)
+    stop_state = tl.load(state + parents * FIELDS + fields.STOP_STATE, mask=is_beam)
+    for column in range(0, length, _COLUMNS):
+        columns = column + tl.arange(0, _COLUMNS)[None, :]
+        inside, origins, rows = is_beam[:, None] & (columns < length), parents[:, None], slots[:, None]
+        moved_tokens = tl.load(history + origins * width + columns, mask=inside)
+        moved_logprobs = tl.load(past_logprobs + origins * width + columns, mask=inside)
+        moved_rows = tl.load(cache_indirection + origins * capacity + columns, mask=inside)
+        tl.debug_barrier()
+        tl.store(history + rows * width + columns, moved_tokens, mask=inside)
+        tl.store(past_logprobs + rows * width + columns, moved_logprobs, mask=inside)
+        tl.store(cache_indirection + rows * capacity + columns, moved_rows, mask=inside)
+
+    worst_kept, is_hopeful = tl.min(kept), tl.load(shared + fields.HOPES_FOR_LONGEST) != 0
+    hope = _element(running, 0) / tl.where(is_hopeful, _power(limit, length_penalty), divisor)
+    is_settled = (hope <= worst_kept) | ((tl.load(shared + fields.STOPS_EARLY) != 0) & (worst_kept > -INFINITY))
+    done = tl.where(is_settled | (written == limit), fields.ENDED, fields.PAUSED * tl.load(shared + fields.PAUSES))
     tl.store(finished_scores + slots, kept, mask=is_beam)
     tl.store(scores + slots, running, mask=is_beam)
-    tl.store(history + slots * width + length, new_words, mask=is_beam)
-    tl.store(state + slots * FIELDS + TOKEN, new_words, mask=is_beam)
-    tl.store(state + slots * FIELDS + POSITION, length, mask=is_beam)
-    tl.store(state + slots * FIELDS + DONE, (settled | (length == limit)).to(tl.int32), mask=is_beam)
+    tl.store(history + slots * width + length, words, mask=is_beam)
+    tl.store(past_logprobs + slots * width + length, word_logprobs, mask=is_beam)
+    state += slots * FIELDS
+    tl.store(state + fields.TOKEN, words, mask=is_beam)
+    tl.store(state + fields.POSITION, length, mask=is_beam)
+    tl.store(state + fields.DONE, done, mask=is_beam)
+    tl.store(state + fields.CHOICE_NODE, node, mask=is_beam)
+    tl.store(state + fields.STOP_STATE, stop_state, mask=is_beam)
 
 
 @triton.jit
 def _power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     return tl.exp2(exponent * tl.log2(base.to(tl.float32)))
-
-
-@triton.jit
-def _is_among(token: tl.tensor, tokens: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    found = token == tl.load(tokens)
-    for index in tl.static_range(1, COUNT):
-        found |= token == tl.load(tokens + index)
-    return found
 
 
 @triton.jit
@@ -173,12 +182,7 @@ def _element(values: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _reorder(
-    table: tl.tensor, width: tl.tensor, sources: tl.tensor, rows: tl.tensor, is_row: tl.tensor, length: tl.tensor
-) -> None:
-    for column in range(0, length, _COLUMNS):
-        columns = column + tl.arange(0, _COLUMNS)[None, :]
-        inside = is_row[:, None] & (columns < length)
-        moved = tl.load(table + sources[:, None] * width + columns, mask=inside)
-        tl.debug_barrier()
-        tl.store(table + rows[:, None] * width + columns, moved, mask=inside)
+def _copy_with(destination: tl.tensor, source: tl.tensor, length: tl.tensor, last: tl.tensor) -> None:
+    for column in range(0, length + 1, _COLUMNS):
+        columns = column + tl.arange(0, _COLUMNS)
+        tl.store(destination + columns, tl.load(source + columns, columns < length, last), columns <= length)

@@ -4,28 +4,17 @@ import triton
 import triton.language as tl
 
 from pentode.backends.sampling_arguments import sample_arguments
+from pentode.backends.triton import fields
 from pentode.backends.triton.common import INFINITY, release_and_await
-from pentode.backends.triton.fields import (
-    DO_SAMPLE,
-    DONE,
-    FIELDS,
-    MIN_TOKENS,
-    NGRAM_SIZE,
-    POSITION,
-    RANDOM_KEY,
-    REPETITION_PENALTY,
-    TEMPERATURE,
-    TOP_K,
-    TOP_P,
-)
+from pentode.backends.triton.fields import load_float
 from pentode.backends.triton.launch import Launch, rows_of
+from pentode.backends.triton.processors import ends_with, process
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import Sample
 from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE
 
 _STRIDE = tl.constexpr(NOISE_STRIDE)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MIX_MULTIPLIERS)
-_PAST = tl.constexpr(512)  # tokens of history at a time
 
 
 def sample_launch(step: Sample) -> Launch:
@@ -34,7 +23,7 @@ def sample_launch(step: Sample) -> Launch:
     return Launch(sample, (step.slots.count,), arguments, warps=16)
 
 
-@triton.jit(do_not_specialize=["history_stride", "candidates", "fewest_kept"])
+@triton.jit(do_not_specialize=["history_stride", "candidates"])
 def sample(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -42,34 +31,30 @@ def sample(
     processed_stride: tl.tensor,
     history: tl.tensor,
     history_stride: tl.tensor,
+    gathered: tl.tensor,
+    tables: tl.tensor,
     state: tl.tensor,
-    float_state: tl.tensor,
     tokens: tl.tensor,
-    scores: tl.tensor,
+    ends: tl.tensor,
+    logprobs: tl.tensor,
+    gains: tl.tensor,
     ranks: tl.tensor,
     vocabulary: tl.tensor,
     candidates: tl.tensor,
-    end_tokens: tl.tensor,
-    fewest_kept: tl.tensor,
-    ENDS: tl.constexpr,
     MAY_SAMPLE: tl.constexpr,
+    HAS_CONTROLS: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Threads read what others wrote in the pass before, hence the barriers."""
     release_and_await(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
-    state, float_state = state + slot * FIELDS, float_state + slot * FIELDS
-    if tl.load(state + DONE) != 0:
+    state += slot * fields.FIELDS
+    if tl.load(state + fields.DONE) != 0:
         return
-    raw, row, past = (
-        logits + slot * logits_stride,
-        processed + slot * processed_stride,
-        history + slot * history_stride,
-    )
-    position, random_key = tl.load(state + POSITION), tl.load(state + RANDOM_KEY)
-    repetition_penalty, ngram_size = tl.load(float_state + REPETITION_PENALTY), tl.load(state + NGRAM_SIZE)
-    samples = tl.load(state + DO_SAMPLE) != 0
+    raw, row, is_beam = logits + slot * logits_stride, processed + slot * processed_stride, candidates > 1
+    position, random_key = tl.load(state + fields.POSITION), tl.load(state + fields.RANDOM_KEY)
+    samples = tl.load(state + fields.DO_SAMPLE) != 0
 
     largest, total = tl.full((), -INFINITY, tl.float32), 0.0
     for first in range(0, vocabulary, BLOCK):
@@ -78,24 +63,22 @@ def sample(
         new_largest = tl.maximum(largest, tl.max(values))
         largest, total = new_largest, total * tl.exp(largest - new_largest) + tl.sum(tl.exp(values - new_largest))
     normalizer = largest + tl.log(total)
-    shift = tl.where(candidates > 1, normalizer, 0.0)  # beams penalise log-probabilities, the others logits
+    shift = tl.where(is_beam, normalizer, 0.0)  # beams process log-probabilities, the others logits
     tl.debug_barrier()
-    if repetition_penalty != 1:
-        _penalize(row, raw, past, position + 1, repetition_penalty, shift)
-    if ngram_size > 0:
-        _ban_repeats(row, past, position + 1, ngram_size - 1)
-    is_short = position < tl.load(state + MIN_TOKENS)
-    for index in tl.static_range(ENDS):
-        tl.store(row + tl.load(end_tokens + slot * ENDS + index), -INFINITY, mask=is_short)
-    tl.debug_barrier()
+    past = slot * history_stride
+    process(row, raw, vocabulary, shift, state, history + past, gathered + past, tables, HAS_CONTROLS)
 
+    floor, temperature = -INFINITY, 1.0
     if MAY_SAMPLE and samples:
-        temperature, top_k, top_p = (
-            tl.load(float_state + TEMPERATURE),
-            tl.load(state + TOP_K),
-            tl.load(float_state + TOP_P),
-        )
-        floor = _sampling_floor(row, vocabulary, temperature, top_k, top_p, fewest_kept, BLOCK)
+        temperature = load_float(state + fields.TEMPERATURE)
+        end_count = tl.load(tables + tl.load(state + fields.END_TOKENS))
+        fewest_kept = tl.where(is_beam, 1 + end_count, 1)  # a beam keeps a token besides those
+        floor = _sampling_floor(row, vocabulary, state, temperature, fewest_kept, BLOCK)
+    if HAS_CONTROLS and is_beam & (tl.load(state + fields.RENORMALIZES) != 0):
+        _, largest = _best(row, vocabulary, BLOCK)
+        total = _weigh(row, vocabulary, floor, largest, temperature, BLOCK)
+        shift = tl.where(largest > -INFINITY, largest + temperature * tl.log(total), shift)
+    if MAY_SAMPLE and samples:
         for first in range(0, vocabulary, BLOCK):
             ids, values = _block(row, first, vocabulary, BLOCK)
             noisy = (values - shift) / temperature + _gumbel_noise(random_key, position, ids)
@@ -103,17 +86,20 @@ def sample(
             tl.store(row + ids, tl.where(values < floor, -INFINITY, noisy), mask=ids < vocabulary)
         tl.debug_barrier()
 
-    for candidate in range(candidates):
+    for place in range(slot * candidates, (slot + 1) * candidates):
         token, rank = _best(row, vocabulary, BLOCK)
+        exists, logprob = rank > -INFINITY, tl.load(raw + token) - normalizer
         if MAY_SAMPLE and samples:
             gain = rank - _gumbel_noise(random_key, position, token)
         else:
             rank -= shift
             gain = rank
-        place = slot * candidates + candidate
+        gain = tl.where(exists, tl.where(is_beam, gain, logprob), -INFINITY)
         tl.store(tokens + place, token)
+        tl.store(ends + place, (exists & ends_with(token, state, tables, HAS_CONTROLS)).to(tl.int32))
+        tl.store(logprobs + place, logprob)
+        tl.store(gains + place, tl.where(logprob == logprob, gain, logprob))
         tl.store(ranks + place, rank)
-        tl.store(scores + place, tl.where(candidates > 1, gain, tl.load(raw + token) - normalizer))
         tl.store(row + token, -INFINITY)
         tl.debug_barrier()
 
@@ -137,48 +123,28 @@ def _best(row: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
-def _penalize(
-    row: tl.tensor, raw: tl.tensor, past: tl.tensor, length: tl.tensor, penalty: tl.tensor, shift: tl.tensor
-) -> None:
-    for first in range(0, length, _PAST):
-        seen = tl.load(past + tl.minimum(first + tl.arange(0, _PAST), length - 1))
-        values = tl.load(raw + seen) - shift
-        tl.store(row + seen, tl.where(values < 0, values * penalty, values / penalty) + shift)
-    tl.debug_barrier()
-
-
-@triton.jit
-def _ban_repeats(row: tl.tensor, past: tl.tensor, length: tl.tensor, stem: tl.tensor) -> None:
-    """Ban each token that has followed the last `stem` tokens before."""
-    for first in range(stem, length, _PAST):
-        ends = first + tl.arange(0, _PAST)
-        matches = ends < length
-        for back in range(1, stem + 1):
-            matches &= tl.load(past + ends - back, mask=matches, other=0) == tl.load(past + length - back)
-        tl.store(row + tl.load(past + ends, mask=matches, other=0), -INFINITY, mask=matches)
-
-
-@triton.jit
 def _sampling_floor(
     row: tl.tensor,
     size: tl.tensor,
+    state: tl.tensor,
     temperature: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
     fewest_kept: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    floor = -INFINITY
+    top_k, top_p = tl.load(state + fields.TOP_K), load_float(state + fields.TOP_P)
+    floor, log_min_p = -INFINITY, load_float(state + fields.LOG_MIN_P)
     if top_k > 0:
         floor = _threshold(row, size, tl.maximum(top_k, fewest_kept), None, temperature, BLOCK)
-    if top_p < 1:
+    if (top_p < 1) | (log_min_p > -INFINITY):
         _, largest = _best(row, size, BLOCK)
-        needed = top_p * _weigh(row, size, floor, largest, temperature, BLOCK)
-        needed = tl.maximum(needed, 0.5)  # the best token weighs 1, and always stays
-        nucleus = _threshold(row, size, needed, largest, temperature, BLOCK)
+        least = largest + temperature * log_min_p
+        if top_p < 1:
+            needed = top_p * _weigh(row, size, floor, largest, temperature, BLOCK)
+            needed = tl.maximum(needed, 0.5)  # the best token weighs 1, and always stays
+            least = tl.maximum(least, _threshold(row, size, needed, largest, temperature, BLOCK))
         if fewest_kept > 1:
-            nucleus = tl.minimum(nucleus, _threshold(row, size, fewest_kept, None, temperature, BLOCK))
-        floor = tl.maximum(floor, nucleus)
+            least = tl.minimum(least, _threshold(row, size, fewest_kept, None, temperature, BLOCK))
+        floor = tl.maximum(floor, least)
     return floor
 
 

@@ -47,7 +47,7 @@ def attend(step: Attend) -> None:
 
 def store_kv(step: StoreKV) -> None:
     is_kept = step.cache_rows >= 0
-    step.kv_cache[step.cache_rows[is_kept]] = step.new_kv[is_kept]
+    step.kv_cache[step.cache_rows[is_kept]] = step.new_kv[is_kept].to(step.kv_cache.dtype)
 
 
 def decode_attention(step: DecodeAttention) -> None:

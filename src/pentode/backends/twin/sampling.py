@@ -5,38 +5,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pentode.backends.twin.processors import Processors, fields_of
 from pentode.ir.plan import Advance, AdvanceBeams, Sample
-from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field, Slots
+from pentode.ir.slots import ENDED, MIX_MULTIPLIERS, NOISE_STRIDE, PAUSED, Field
 
 _WORD = 0xFFFFFFFF
 
 
 def sample(step: Sample) -> None:
-    is_beam = step.candidates.count > 1
     for slot in range(step.slots.count):
-        if (fields := _fields(step.slots, slot))[Field.DONE]:
-            continue
-        position, logits = fields[Field.POSITION], step.logits[slot]
-        log_probabilities = logits.log_softmax(-1)
-        scores = (log_probabilities if is_beam else logits).clone()
-        history = step.slots.history[slot, : position + 1].tolist()
-        _penalize(scores, history, fields[Field.REPETITION_PENALTY], fields[Field.NGRAM_SIZE])
-        if position < fields[Field.MIN_TOKENS]:
-            scores[step.slots.end_tokens[slot]] = -torch.inf
-        ranks = scores
-        if fields[Field.DO_SAMPLE]:
-            scores = _truncate(
-                scores / fields[Field.TEMPERATURE], fields[Field.TOP_K], fields[Field.TOP_P], step.fewest_kept
-            )
-            ranks = scores + gumbel_noise(fields[Field.RANDOM_KEY], position, len(scores)).to(scores.device)
-        best = ranks.argsort(descending=True, stable=True)[: step.candidates.count]
-        step.candidates.tokens[slot] = best
-        step.candidates.scores[slot] = (scores if is_beam else log_probabilities)[best]
-        step.candidates.ranks[slot] = ranks[best]
+        if not step.slots.state[slot, Field.DONE]:
+            _sample_slot(step, slot, Processors(step.slots, slot, step.tables))
 
 
-def _fields(slots: Slots, slot: int) -> list[Any]:
-    return [*slots.state[slot, : Field.TEMPERATURE].tolist(), *slots.float_state[slot, Field.TEMPERATURE :].tolist()]
+def _sample_slot(step: Sample, slot: int, processors: Processors) -> None:
+    fields, candidates, is_beam = processors.fields, step.candidates, step.candidates.count > 1
+    logprobs, noise = step.logits[slot].log_softmax(-1), torch.zeros_like(step.logits[slot])
+    scores = (logprobs if is_beam else step.logits[slot]).clone()
+    processors.apply(scores)
+    if fields[Field.DO_SAMPLE]:
+        fewest_kept = 1 + is_beam * len(processors.end_tokens)  # a beam keeps a token besides those
+        scores = _truncate(scores / fields[Field.TEMPERATURE], fields, fewest_kept)
+        noise.copy_(gumbel_noise(fields[Field.RANDOM_KEY], fields[Field.POSITION], len(scores)))
+    if fields[Field.RENORMALIZES] and scores.max() > -torch.inf:
+        scores = scores.log_softmax(-1)
+    ranks, best = (x[: candidates.count] for x in (scores + noise).sort(descending=True, stable=True))
+    exists = ranks > -torch.inf
+    candidates.tokens[slot] = best = best * exists
+    candidates.ends[slot] = exists & exists.new_tensor([*map(processors.ends_with, best.tolist())])
+    candidates.logprobs[slot], candidates.ranks[slot] = logprobs[best], ranks
+    gains = torch.where(exists, (scores if is_beam else logprobs)[best], -torch.inf)
+    candidates.scores[slot] = gains.masked_fill(logprobs[best].isnan(), torch.nan)
 
 
 def gumbel_noise(random_key: int, position: int, vocabulary: int) -> Tensor:
@@ -50,36 +49,29 @@ def gumbel_noise(random_key: int, position: int, vocabulary: int) -> Tensor:
     return -(-(((bits >> 9) + 0.5) / 2**23).log()).log()
 
 
-def _penalize(scores: Tensor, history: list[int], penalty: float, ngram_size: int) -> None:
-    seen = scores[history]
-    scores[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
-    if ngram_size:
-        stem = ngram_size - 1
-        for end in range(stem, len(history)):
-            if history[end - stem : end] == history[len(history) - stem :]:
-                scores[history[end]] = -torch.inf
-
-
-def _truncate(scores: Tensor, top_k: int, top_p: float, fewest_kept: int) -> Tensor:
+def _truncate(scores: Tensor, fields: list[Any], fewest_kept: int) -> Tensor:
     ordered = scores.sort(descending=True).values
-    if top_k:
-        ordered = ordered[ordered >= ordered[: max(top_k, fewest_kept)][-1]]
-    if top_p < 1:
-        needed = int((ordered.softmax(-1).cumsum(-1) < top_p).sum()) + 1
+    if fields[Field.TOP_K]:
+        ordered = ordered[~(ordered < ordered[: max(fields[Field.TOP_K], fewest_kept)][-1])]
+    if fields[Field.TOP_P] < 1:
+        needed = int((ordered.softmax(-1).cumsum(-1) < fields[Field.TOP_P]).sum()) + 1
         ordered = ordered[: max(needed, fewest_kept)]
+    ordered = ordered[: max(int((ordered >= ordered[0] + fields[Field.LOG_MIN_P]).sum()), fewest_kept)]
     return scores.masked_fill(scores < ordered[-1], -torch.inf)
 
 
 def advance(step: Advance) -> None:
-    slots = step.slots
+    slots, candidates = step.slots, step.candidates
     for slot, state in enumerate(slots.state):
         if state[Field.DONE]:
             continue
-        token, length = step.candidates.tokens[slot, 0], int(state[Field.POSITION]) + 1
-        slots.history[slot, length] = state[Field.TOKEN] = token
-        slots.scores[slot] += step.candidates.scores[slot, 0]
-        state[Field.POSITION] = length
-        state[Field.DONE] = (token in slots.end_tokens[slot]) | (length == state[Field.MAX_TOKENS])
+        state[Field.POSITION] = length = int(state[Field.POSITION]) + 1
+        slots.history[slot, length] = state[Field.TOKEN] = candidates.tokens[slot, 0]
+        slots.logprobs[slot, length] = candidates.logprobs[slot, 0]
+        slots.scores[slot] += candidates.scores[slot, 0]
+        is_full = length == state[Field.PREFIX_LENGTH] + state[Field.MAX_TOKENS]
+        has_ended = candidates.ends[slot, 0] or is_full or slots.scores[slot] == -torch.inf
+        state[Field.DONE] = ENDED if has_ended else PAUSED * state[Field.PAUSES]
 
 
 def advance_beams(step: AdvanceBeams) -> None:
@@ -89,34 +81,39 @@ def advance_beams(step: AdvanceBeams) -> None:
 
 
 def _advance_group(step: AdvanceBeams, first: int) -> None:
-    slots, candidates, finished, fields = step.slots, step.candidates, step.finished, _fields(step.slots, first)
-    group = slice(first, first + step.beams)
-    length, limit = fields[Field.POSITION] + 1, fields[Field.MAX_TOKENS]
+    slots, candidates, finished, fields = step.slots, step.candidates, step.finished, fields_of(step.slots, first)
+    group, length = slice(first, first + step.beams), fields[Field.POSITION] + 1
+    written, limit = length - fields[Field.PREFIX_LENGTH], fields[Field.MAX_TOKENS]
 
     running = slots.scores[group, None]
     best = (running + candidates.ranks[group]).flatten().argsort(descending=True, stable=True)[: candidates.count]
     scores, order = (running + candidates.scores[group]).flatten()[best].sort(descending=True, stable=True)
-    parents, tokens = first + best[order] // candidates.count, candidates.tokens[group].flatten()[best[order]]
-    ends = torch.isin(tokens, slots.end_tokens[first])
+    parents = first + best[order] // candidates.count
+    tokens, logprobs, ends = (
+        x[group].flatten()[best[order]] for x in (candidates.tokens, candidates.logprobs, candidates.ends)
+    )
 
     for rank in range(step.beams):
-        worst, score = (
-            first + int(finished.scores[group].argmin()),
-            scores[rank] / length ** fields[Field.LENGTH_PENALTY],
-        )
-        if (ends[rank] or length == limit) and score > finished.scores[worst]:
+        worst = first + int(finished.scores[group].argmin())
+        score = scores[rank] / written ** fields[Field.LENGTH_PENALTY]
+        if (ends[rank] or written == limit) and score > finished.scores[worst]:
             finished.tokens[worst, :length] = slots.history[parents[rank], :length]
-            finished.tokens[worst, length] = tokens[rank]
+            finished.logprobs[worst, :length] = slots.logprobs[parents[rank], :length]
+            finished.tokens[worst, length], finished.logprobs[worst, length] = tokens[rank], logprobs[rank]
             finished.lengths[worst], finished.scores[worst] = length, score
 
-    heirs = scores.masked_fill(ends, -torch.inf).argsort(descending=True, stable=True)[: step.beams]
-    slots.history[group, :length] = slots.history[parents[heirs], :length]
-    slots.cache_indirection[group, :length] = slots.cache_indirection[parents[heirs], :length]
-    slots.history[group, length] = slots.state[group, Field.TOKEN] = tokens[heirs]
-    slots.scores[group] = scores.masked_fill(ends, -torch.inf)[heirs]
-    slots.state[group, Field.POSITION] = length
+    heirs = ((ends == 0) & (scores != -torch.inf)).nonzero()[: step.beams, 0]
+    alive, dead = slice(first, first + len(heirs)), slice(first + len(heirs), group.stop)
+    for table in (slots.history, slots.logprobs, slots.cache_indirection):
+        table[alive, :length] = table[parents[heirs], :length]
+    for field in (Field.CHOICE_NODE, Field.STOP_STATE):
+        slots.state[alive, field] = slots.state[parents[heirs], field]
+    slots.history[alive, length], slots.logprobs[alive, length] = tokens[heirs], logprobs[heirs]
+    slots.history[dead, length] = slots.logprobs[dead, length] = 0
+    slots.scores[alive], slots.scores[dead] = scores[heirs], -torch.inf
+    slots.state[group, Field.TOKEN], slots.state[group, Field.POSITION] = slots.history[group, length], length
 
     worst_kept = finished.scores[group].min()
-    hope = slots.scores[first] / (limit if fields[Field.HOPES_FOR_LONGEST] else length) ** fields[Field.LENGTH_PENALTY]
-    settled = worst_kept > -torch.inf and (fields[Field.STOPS_EARLY] or hope <= worst_kept)
-    slots.state[group, Field.DONE] = bool(length == limit or settled)
+    hope = slots.scores[first] / (limit if fields[Field.HOPES_FOR_LONGEST] else written) ** fields[Field.LENGTH_PENALTY]
+    is_settled = hope <= worst_kept or (fields[Field.STOPS_EARLY] and worst_kept > -torch.inf)
+    slots.state[group, Field.DONE] = ENDED if written == limit or is_settled else PAUSED * fields[Field.PAUSES]

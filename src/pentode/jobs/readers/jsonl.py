@@ -7,10 +7,10 @@ from itertools import accumulate
 from pathlib import Path
 
 from pentode.core.errors import ArgumentError
-from pentode.jobs.columns import DEFAULT_COLUMN
 from pentode.jobs.numbers import exact_float, int_type
 from pentode.jobs.readers.table import Row
 from pentode.jobs.readers.text import PIECE, UNDECODABLE, TextTable, mended
+from pentode.runtime.template import DEFAULT_COLUMN
 
 _MOST_COLUMNS = 2**14  # rows with keys of their own would otherwise fill the memory
 _DEEPEST = 200  # levels of a row, which the writers follow by recursion

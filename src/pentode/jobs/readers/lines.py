@@ -8,10 +8,11 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from pentode.jobs.columns import DEFAULT_COLUMN, matching
+from pentode.jobs.columns import matching
 from pentode.jobs.readers.header import HEADER_WITHIN
 from pentode.jobs.readers.table import Row
 from pentode.jobs.readers.text import UNDECODABLE, TextTable, mended
+from pentode.runtime.template import DEFAULT_COLUMN
 
 _JSON_OBJECT = re.compile(r'\[?\s*\{\s*"[^"]*"\s*:.*\}[\],]?')
 _COLUMN_NAME = re.compile(r"([^\W\d][\w ]{0,40})?", re.ASCII)

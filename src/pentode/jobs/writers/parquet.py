@@ -27,7 +27,8 @@ class ParquetWriter(Writer):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        types = {"text": pa.string(), "number": pa.float64(), "vector": pa.list_(pa.float32())}
+        types = {"text": pa.string(), "number": pa.float64(), "flag": pa.bool_()}
+        types |= {"numbers": pa.list_(pa.float64()), "vector": pa.list_(pa.float32())}
         answers = [(name, types[kind]) for name, kind in layout.answers.items()]
         self._added = pa.schema([*answers, (layout.error_column, pa.string())])
 

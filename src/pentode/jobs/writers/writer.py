@@ -12,7 +12,7 @@ import numpy as np
 
 from pentode.jobs.numbers import LongNumber
 from pentode.jobs.readers.table import Table
-from pentode.jobs.tasks import Kind
+from pentode.jobs.tasks.task import Kind
 
 
 class Answered(NamedTuple):

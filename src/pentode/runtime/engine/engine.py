@@ -81,6 +81,9 @@ class Engine:
             scheduler.run_pass(lane)
             scheduler.admit()
         if (batches := scheduler.running_batches()) and not (lane and scheduler.is_filling()):
+            if not lane and all(batch.is_paused for batch in batches):
+                self._keep_threads(False)
+                scheduler.await_callbacks()
             self._keep_threads(True)
             scheduler.decode()
         return bool(lane or batches)

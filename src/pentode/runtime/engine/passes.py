@@ -1,107 +1,91 @@
-"""Passes over whole sequences, packed end to end: to encode them, to fill the KV cache, or to score their targets."""
+"""Passes over whole sequences: to encode them, to fill the KV cache, or to score their targets."""
 
-from collections.abc import Sequence
-from itertools import accumulate, chain
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pentode.backends.base import Backend, Program
-from pentode.core.sizes import next_power_of_two, round_up
-from pentode.ir.plan import Spans
-from pentode.runtime.engine.request import Encode, Score, Source, not_a_number
-from pentode.runtime.network import Network, Tokens
+from pentode.backends.base import Program
+from pentode.runtime.engine.head import SlabHead
+from pentode.runtime.engine.packing import PackedInput, PackedTargets, Shape, TargetGroups, TargetShape, spans_of
+from pentode.runtime.engine.request import Encode, Generate, Ids, Score, Source, not_a_number
+from pentode.runtime.network import Network, Stack
 
 _MOST_KEPT = 32  # passes
-_HIDDEN = int(np.float32(-np.inf).view(np.int32))
 
 
-class Shape(NamedTuple):
-    """What packed sequences' programs depend on."""
+class _DecoderPass:
+    def __init__(self, network: Network, shape: TargetShape, plan: Callable[[PackedTargets], Stack]) -> None:
+        self.shape, self._input = shape, PackedTargets(network.backend, shape)
+        decoder = plan(self._input)
+        self._states, self._program = decoder.states, network.backend.compile(decoder.plan)
+        self.nbytes = shape.tokens.rows * network.activation_bytes
 
-    rows: int
-    sequences: int
-    longest: int
-    is_masked: bool
-
-    @classmethod
-    def holding(cls, backend: Backend, sources: Sequence[Source]) -> "Shape":
-        lengths, is_masked = [len(ids) for ids, _ in sources], any(visible for _, visible in sources)
-        # Spare spans cost next to nothing, so coarse sizes let more passes share a shape.
-        return cls(
-            backend.bucket(sum(lengths)), next_power_of_two(len(lengths)), next_power_of_two(max(lengths)), is_masked
-        )
+    def run(self, groups: TargetGroups, cache_starts: Sequence[int] = ()) -> Tensor:
+        self._input.fill(groups, cache_starts)
+        self._program()
+        return self._states
 
 
-class PackedInput:
-    """A buffer for sequences of one shape, which one copy fills."""
-
-    def __init__(self, backend: Backend, shape: Shape) -> None:
-        self._backend, self._shape, self._stride = backend, shape, round_up(shape.rows, 4)  # kernels like aligned rows
-        self._buffer = backend.empty(3 * self._stride + 2 * shape.sequences, dtype=torch.int32)
-        ids, self.cache_rows, key_mask = self._buffer[: 3 * self._stride].view(3, -1)[:, : shape.rows]
-        spans = Spans(self._buffer[3 * self._stride :].view(-1, 2), min(shape.longest, shape.rows))
-        self.tokens = Tokens(ids, spans, key_mask.view(torch.float32) if shape.is_masked else None)
-
-    def fill(self, sources: Sequence[Source], cache_starts: Sequence[int] = ()) -> None:
-        """Each source's visible tokens are to take the rows of the KV cache from its start on."""
-        packed = np.zeros(len(self._buffer), np.int32)
-        (ids, cache_rows, key_mask), spans = packed[: 3 * self._stride].reshape(3, -1), packed[3 * self._stride :]
-        lengths = [len(source.ids) for source in sources]
-        firsts, total = [0, *accumulate(lengths[:-1])], sum(lengths)
-        ids[:total] = np.fromiter(chain.from_iterable(source.ids for source in sources), np.int32, total)
-        spans[0 : 2 * len(sources) : 2], spans[1 : 2 * len(sources) : 2] = firsts, lengths
-        if self._shape.is_masked:
-            key_mask[:total] = np.where(np.concatenate([x.visible or [True] * len(x.ids) for x in sources]), 0, _HIDDEN)
-        if cache_starts:
-            counts = np.array([source.visible_length for source in sources])
-            shifts = np.array(cache_starts) - (counts.cumsum() - counts)
-            cache_rows[:] = -1
-            cache_rows[:total][key_mask[:total] == 0] = np.arange(counts.sum()) + shifts.repeat(counts)
-        self._buffer.copy_(self._backend.copy_to_device(packed))
-
-
-def packed(backend: Backend, sources: Sequence[Source]) -> Tokens:
-    (buffer := PackedInput(backend, Shape.holding(backend, sources))).fill(sources)
-    return buffer.tokens
-
-
-def shifted_right(network: Network, target: Sequence[int]) -> Source:
-    """The decoder's input, under teacher forcing."""
-    return Source([network.config.start_token, *target[:-1]])
-
-
-class _Pass:
+class _EncoderPass:
     """The encoder for sources of one shape, and what has so far been compiled to follow it."""
 
     def __init__(self, network: Network, shape: Shape) -> None:
-        self.input = PackedInput(network.backend, shape)
+        self.shape, self.input = shape, PackedInput(network.backend, shape)
         self.encoder = network.encoder(self.input.tokens)
         self.run_encoder = network.backend.compile(self.encoder.plan)
-        self.nbytes = shape.rows * network.activation_bytes
+        self._own_bytes = shape.rows * network.activation_bytes
         self.store_kv: Program | None = None
         self.output: tuple[Tensor, Program] | None = None
-        self.decoder: tuple[Shape, PackedInput, Tensor, Program] | None = None
+        self.decoder: _DecoderPass | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._own_bytes + (self.decoder.nbytes if self.decoder else 0)
+
+
+Kept = TypeVar("Kept", _EncoderPass, _DecoderPass)
 
 
 class Passes:
     """It keeps the buffers and programs of recent shapes, within `most_bytes` but for the last."""
 
-    def __init__(self, network: Network, most_bytes: int) -> None:
+    def __init__(self, network: Network, most_bytes: int, most_logit_rows: int) -> None:
         self._network, self._backend, self._most_bytes = network, network.backend, most_bytes
-        self._kept: dict[Shape, _Pass] = {}  # the most recently used last
+        self._kept: dict[Shape | TargetShape, Any] = {}  # the most recently used last
+        self._head = SlabHead(network, most_logit_rows)
 
-    def prefill(self, sources: Sequence[Source], cache_starts: Sequence[int], kv_cache: Tensor) -> None:
-        own = self._encoded(sources, cache_starts)
+    def prefill(
+        self, items: Sequence[Generate], starts: Sequence[int], kv_cache: Tensor
+    ) -> list[Callable[[], list[float]]]:
+        """Each source and then its prefix go to the cache from its start. A result waits for the prefix's logprobs."""
+        network, own = self._network, self._encoded([item.source for item in items], starts)
         if own.store_kv is None:
-            own.store_kv = self._backend.compile(
-                self._network.store_cross_kv(own.encoder, own.input.cache_rows, kv_cache)
-            )
+            own.store_kv = self._backend.compile(network.store_cross_kv(own.encoder, own.input.cache_rows, kv_cache))
         own.store_kv()
+        if not (prefixed := [(item, start) for item, start in zip(items, starts, strict=True) if item.prefix]):
+            return [list] * len(items)
+
+        sources = [(start, item.source.visible_length) for item, start in prefixed]
+        groups = TargetGroups([[self._shifted(item.prefix)] for item, _ in prefixed], sources)
+        shape = groups.shape(self._backend)
+        decoder = self._reused(
+            shape,
+            lambda: _DecoderPass(
+                network, shape, lambda x: network.cached_decoder(x.targets, x.input.cache_rows, kv_cache)
+            ),
+        )
+        tokens = np.fromiter(chain.from_iterable(item.prefix for item in items), np.int64)
+        wait = self._head.logprobs(decoder.run(groups, [*map(sum, sources)]), np.arange(len(tokens)), tokens)
+        return [partial(_part, wait, *span) for span in spans_of([len(item.prefix) for item in items])]
 
     def forget_kv_cache(self) -> None:
+        self._kept = {shape: own for shape, own in self._kept.items() if isinstance(own, _EncoderPass)}
         for own in self._kept.values():
             own.store_kv = None
 
@@ -115,56 +99,116 @@ class Passes:
         out = out[: sum(lengths)]
         for item, rows in zip(items, out.split(lengths), strict=True):
             item.out.copy_(rows)
-        return [
-            not_a_number() if is_nan else None for is_nan in self._nan_flags(out.sum(1, dtype=torch.float32), lengths)
-        ]
+        has_nan = np.logical_or.reduceat(self._nan_rows(out), [first for first, _ in spans_of(lengths)])
+        return [not_a_number() if flag else None for flag in has_nan.tolist()]
 
-    def score(self, items: Sequence[Score]) -> list[Tensor | Exception]:
-        network, own = self._network, self._encoded([item.source for item in items])
-        targets, lengths = [shifted_right(network, item.target) for item in items], [len(x.target) for x in items]
-        shape = Shape.holding(self._backend, targets)
-        if not own.decoder or own.decoder[0] != shape:
-            own.decoder = None  # first, so that its buffers are not held beside the new
-            target = PackedInput(self._backend, shape)
-            decoder = network.decoder(target.tokens, own.input.tokens, own.encoder)
-            own.decoder = shape, target, decoder.states, self._backend.compile(decoder.plan)
-            own.nbytes = (len(own.encoder.states) + shape.rows) * network.activation_bytes
-        _, target, states, run_decoder = own.decoder
-        target.fill(targets)
-        run_decoder()
-        logits = self._backend.result((sum(lengths), network.config.vocabulary), torch.float32)
-        self._backend.compile(network.head(states[: len(logits)], logits))()
+    def score(self, items: Sequence[Score], most_rows: int) -> Iterator[list[Any] | None]:
+        """A lone item with more target rows takes several passes of the decoder, with a None between each two."""
+        own = self._encoded([item.source for item in items])
+        first, *others = _runs(items[0].targets, most_rows)
+        if not others:
+            yield self._scored(own, items)
+            return
+        del self._kept[own.shape]  # or a pass that comes between could overwrite it
+        parts = self._scored(own, [replace(items[0], targets=first)])
+        for targets in others:
+            yield None
+            parts += self._scored(own, [replace(items[0], targets=targets)])
+        yield [x for x in parts if isinstance(x, Exception)][:1] or [np.concatenate(parts)]
 
-        ids = self._backend.copy_to_device(np.fromiter(chain.from_iterable(item.target for item in items), np.int64))
-        needs_softmax = not all(item.wants_logits for item in items)
-        chosen = logits.log_softmax(-1).gather(1, ids[:, None])[:, 0] if needs_softmax else logits.sum(1)
-        parts = zip(items, logits.split(lengths), chosen.split(lengths), strict=True)
-        # A caller's result must not keep its neighbours' logits alive.
-        results = [
-            (logits if len(items) == 1 else whole.clone()) if item.wants_logits else one for item, whole, one in parts
-        ]
-        flags = self._nan_flags(chosen, lengths)
-        return [not_a_number() if is_nan else result for result, is_nan in zip(results, flags, strict=True)]
-
-    def trim(self, spared: int = 0) -> None:
-        """Drop the least recently used, but for so many."""
-        while len(self._kept) > spared and (
-            len(self._kept) > _MOST_KEPT or sum(own.nbytes for own in self._kept.values()) > self._most_bytes
-        ):
+    def trim(self) -> None:
+        """Drop the least recently used."""
+        if self._head.nbytes > self._most_bytes:
+            self._head.release()
+        while len(self._kept) > _MOST_KEPT or sum(own.nbytes for own in self._kept.values()) > self._most_bytes:
             del self._kept[next(iter(self._kept))]
 
-    def _encoded(self, sources: Sequence[Source], cache_starts: Sequence[int] = ()) -> _Pass:
-        shape = Shape.holding(self._backend, sources)
-        if (own := self._kept.pop(shape, None)) is None:
+    def _reused(self, shape: Shape | TargetShape, make: Callable[[], Kept]) -> Kept:
+        own: Kept | None = self._kept.pop(shape, None)
+        if own is None:
             self.trim()
-            own = _Pass(self._network, shape)
+            own = make()
         self._kept[shape] = own
+        return own
+
+    def _encoded(self, sources: Sequence[Source], cache_starts: Sequence[int] = ()) -> _EncoderPass:
+        shape = Shape.holding(self._backend, sources)
+        own = self._reused(shape, lambda: _EncoderPass(self._network, shape))
         own.input.fill(sources, cache_starts)
         own.run_encoder()
         return own
 
-    def _nan_flags(self, by_row: Tensor, lengths: list[int]) -> list[bool]:
-        """For each sequence. It waits for all the work queued so far, since the caller may be on another stream."""
-        starts, wait = [0, *accumulate(lengths[:-1])], self._backend.copy_to_host(by_row)
-        flags: list[bool] = np.logical_or.reduceat(np.isnan(wait().numpy()), starts).tolist()
+    def _shifted(self, target: Ids) -> tuple[int, ...]:
+        """The decoder's input, under teacher forcing."""
+        return self._network.config.start_token, *target[:-1]
+
+    def _scored(self, own: _EncoderPass, items: Sequence[Score]) -> list[Any]:
+        # Targets that differ only in their last token share their rows.
+        firsts, inputs, row = list[list[int]](), list[list[tuple[int, ...]]](), 0
+        for item in items:
+            shifted, starts = [*map(self._shifted, item.targets)], dict[tuple[int, ...], int]()
+            for ids in dict.fromkeys(shifted):
+                starts[ids], row = row, row + len(ids)
+            firsts.append([starts[ids] for ids in shifted])
+            inputs.append([*starts])
+        groups = TargetGroups(inputs, spans_of([len(item.source.ids) for item in items]))
+        if not own.decoder or own.decoder.shape != groups.shape(self._backend):
+            own.decoder = None  # first, so that its buffers are not held beside the new
+            network, source, encoder = self._network, own.input.tokens, own.encoder
+            own.decoder = _DecoderPass(
+                network, groups.shape(self._backend), lambda x: network.decoder(x.targets, source, encoder)
+            )
+        states, results = own.decoder.run(groups), list[Any]([None] * len(items))
+        for wanted, finish in (("logprobs", self._logprobs), ("logits", self._logits), ("output", self._outputs)):
+            if chosen := [number for number, item in enumerate(items) if item.wants == wanted]:
+                for number, result in zip(
+                    chosen, finish(states, [items[x] for x in chosen], [firsts[x] for x in chosen]), strict=True
+                ):
+                    results[number] = result
+        return results
+
+    def _logprobs(self, states: Tensor, items: list[Score], firsts: list[list[int]]) -> list[Any]:
+        targets = [target for item in items for target in item.targets]
+        lengths, tokens = np.array([*map(len, targets)]), np.fromiter(chain.from_iterable(targets), np.int64)
+        rows = np.arange(len(tokens)) + (np.concatenate(firsts) - (lengths.cumsum() - lengths)).repeat(lengths)
+        logprobs = self._head.logprobs(states, rows, tokens)()
+        spans = spans_of([sum(map(len, item.targets)) for item in items])
+        return [_unless_nan(logprobs[first : first + count]) for first, count in spans]
+
+    def _logits(self, states: Tensor, items: list[Score], firsts: list[list[int]]) -> list[Any]:
+        results = [
+            self._backend.result((len(x.targets[0]), self._network.config.vocabulary), torch.float32) for x in items
+        ]
+        for logits, (first,) in zip(results, firsts, strict=True):
+            self._backend.compile(self._network.head(states[first : first + len(logits)], logits))()
+        return [not_a_number() if self._nan_rows(logits).any() else logits for logits in results]
+
+    def _outputs(self, states: Tensor, items: list[Score], firsts: list[list[int]]) -> list[Any]:
+        lasts = np.array([first + len(item.targets[0]) - 1 for item, (first,) in zip(items, firsts, strict=True)])
+        out = self._backend.empty(len(items), states.shape[1])
+        self._backend.compile(self._network.decoder_output(states[self._backend.copy_to_device(lasts)], out))()
+        return [*map(_unless_nan, self._backend.copy_to_host(out)().numpy().copy())]
+
+    def _nan_rows(self, values: Tensor) -> np.ndarray:
+        """It waits for all the work queued so far, since the caller may be on another stream."""
+        flags: np.ndarray = np.isnan(self._backend.copy_to_host(values.sum(1, dtype=torch.float32))().numpy())
         return flags
+
+
+def _part(wait: Callable[[], np.ndarray], first: int, count: int) -> list[float]:
+    part: list[float] = wait()[first : first + count].tolist()
+    return part
+
+
+def _unless_nan(values: np.ndarray) -> np.ndarray | Exception:
+    return not_a_number() if np.isnan(values).any() else values
+
+
+def _runs(targets: Sequence[Ids], most_rows: int) -> Iterator[Sequence[Ids]]:
+    first = rows = 0
+    for index, target in enumerate(targets):
+        if rows and rows + len(target) > most_rows:
+            yield targets[first:index]
+            first, rows = index, 0
+        rows += len(target)
+    yield targets[first:]

@@ -8,12 +8,13 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from pentode.core.errors import ModelError
 from pentode.ir.slots import SamplingParams
+from pentode.runtime.engine.callback import Callback
 
 Ids = Sequence[int]
 
@@ -30,8 +31,10 @@ class Source(NamedTuple):
 
 
 class Answer(NamedTuple):
-    ids: list[int]
+    ids: list[int]  # with the prefix
+    logprobs: list[float]
     score: float
+    is_cut: bool  # by the length limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +48,13 @@ class Generate:
     answers: int = 1  # that each group gives
     seed: int = 0
     index: int = 0  # of the input. With the seed it decides the random draws, and its neighbours do not.
+    part: int = 0  # of an input that was split
+    prefix: Ids = ()
+    callback: Callback | None = None  # if its parameters pause it
 
     def random_keys(self, group: int) -> tuple[int, ...]:
-        digest = hashlib.shake_128(f"{self.seed} {self.index} {group}".encode()).digest(4 * self.beams)
-        return struct.unpack(f"<{self.beams}i", digest)
+        name = f"{self.seed} {self.index} {group}" + f" {self.part}" * (self.part > 0)
+        return struct.unpack(f"<{self.beams}i", hashlib.shake_128(name.encode()).digest(4 * self.beams))
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,14 +67,19 @@ class Encode:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """Its result is the log-probability of each target token, or else all their logits."""
+    """Teacher forcing. Its source is encoded once, however many targets it has.
+
+    Its result is an array of the log-probabilities of every target's tokens in turn. For a single target it may instead
+    be a tensor of all its logits, or an array of the decoder's output at its last position.
+    """
 
     source: Source
-    target: Ids
-    wants_logits: bool = False
+    targets: Sequence[Ids]
+    wants: Literal["logprobs", "logits", "output"] = "logprobs"
 
 
 Item = Generate | Encode | Score
+Advance = Callable[[], object]  # called as each item ends
 
 
 class _Condition(threading.Condition):
@@ -87,11 +98,11 @@ class _Condition(threading.Condition):
 
 
 class Request:
-    """Its items are of one kind, with one number of beams. Cancelling its future aborts it."""
+    """Its items are of one kind, with one number of beams and of end tokens. Cancelling its future aborts it."""
 
-    def __init__(self, items: Sequence[Item], keeps_going: bool = False) -> None:
+    def __init__(self, items: Sequence[Item], keeps_going: bool = False, advance: Advance | None = None) -> None:
         """If it `keeps_going`, an item's error is that item's result. Otherwise it is the whole request's."""
-        self.items, self._keeps_going = items, keeps_going
+        self.items, self._keeps_going, self._advance = items, keeps_going, advance
         self.future: Future[list[Any]] = Future()
         self.future._condition = _Condition()
         self.results: dict[int, Any] = {}
@@ -102,6 +113,8 @@ class Request:
         if isinstance(result, Exception) and not self._keeps_going:
             return self.fail(result)
         self.results[index] = result
+        if self._advance:
+            self._advance()
         if len(self.results) == len(self.items):
             with suppress(InvalidStateError):  # it may have been cancelled just now
                 self.future.set_result([self.results[index] for index in range(len(self.items))])

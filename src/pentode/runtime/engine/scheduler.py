@@ -6,18 +6,22 @@ for memory hold no more than the headroom in all, so short ones cannot keep out 
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from pentode.runtime.engine.batch import Batch, SequenceGroup
+from pentode.ir.slots import candidate_count
+from pentode.runtime.engine.batch import Batch, Outcomes
 from pentode.runtime.engine.kv_cache import KVCache, Span
 from pentode.runtime.engine.passes import Passes
-from pentode.runtime.engine.request import Answer, Encode, Generate, Request, Score
+from pentode.runtime.engine.request import Answer, Encode, Generate, Item, Request, Score
+from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.network import Network
 
-_TARGET_ROWS = 1024  # in one pass, unless a single target has more. Each holds a row of logits.
+_CALLBACK_SECONDS = 0.002  # for which a new request may go unseen, while all others wait for callbacks
 _FILLING_PASSES = 4  # before a first step, when another request may be waiting for it
 _LOOKAHEAD = 16  # requests of a lane that may overtake. Every step considers them while the KV cache is full.
 
@@ -25,7 +29,7 @@ _LOOKAHEAD = 16  # requests of a lane that may overtake. Every step considers th
 class Limits(NamedTuple):
     """An item that is larger than one of them is taken alone, and counts as that much."""
 
-    encoder_rows: int
+    encoder_rows: int  # in a pass, which may have as many of the decoder's
     slots: int
     kv_rows: int
     idle_bytes: int  # that the KV cache, or the encoder's buffers, may keep for later
@@ -54,7 +58,8 @@ class _Encoded:
     item: Generate
     reserved: int  # rows of the KV cache
     width: int  # how many of its groups may run at once
-    source: Span | None = None
+    shared: Span | None = None
+    prefix_logprobs: Callable[[], list[float]] = list
     has_overtaken: bool = False
     started: int = 0
     answers: dict[int, list[Answer]] = field(default_factory=dict)  # by group
@@ -74,6 +79,7 @@ class _Progress:
     ready: deque[_Encoded] = field(default_factory=deque)  # with groups that have not started
     encoded: dict[int, _Encoded] = field(default_factory=dict)
     running: set[SequenceGroup] = field(default_factory=set)
+    scoring: Iterator[list[Any] | None] | None = None  # of its next item, if that has more targets than a pass takes
 
 
 @dataclass(eq=False)
@@ -93,8 +99,9 @@ class Scheduler:
 
     def __init__(self, network: Network, limits: Limits) -> None:
         self._network, self.limits = network, limits
-        self.kv_cache, self._passes = KVCache(network), Passes(network, limits.idle_bytes)
-        self._lanes: dict[tuple[type, int], _Lane] = {}  # in order of turn
+        self.kv_cache, self._passes = KVCache(network), Passes(network, limits.idle_bytes, limits.slots)
+        self._answered: SimpleQueue[None] = SimpleQueue()
+        self._lanes: dict[object, _Lane] = {}  # in order of turn
         self._progress: dict[Request, _Progress] = {}
         self._reserved = 0  # rows of the KV cache that the encoded items may come to hold
         self._overtaken = 0  # of those, the rows of items that overtook another
@@ -103,10 +110,7 @@ class Scheduler:
         self.in_pass: list[tuple[Request, int]] = []  # while one runs
 
     def add(self, request: Request) -> None:
-        items = request.items
-        key = type(items[0]), items[0].beams if isinstance(items[0], Generate) else 0
-        if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = _Lane(Batch(self._network, key[1]) if key[1] else None)
+        items, lane = request.items, self._lane(request.items[0])
         if not (unfinished := [index for index in range(len(items)) if index not in request.results]):
             return request.finish(0, request.results[0])  # it was interrupted as it ended
         progress = _Progress(request, lane, deque(sorted(unfinished, key=lambda index: -len(items[index].source.ids))))
@@ -148,8 +152,7 @@ class Scheduler:
         items: list[Any] = [request.items[index] for request, index in self.in_pass]
         if lane.batch is not None:
             self._prefill([(progress, progress.encoded[index]) for progress, index in taken])
-        else:
-            results = self._passes.encode(items) if isinstance(items[0], Encode) else self._passes.score(items)
+        elif results := self._passes.encode(items) if isinstance(items[0], Encode) else self._score(*taken[0], items):
             for (request, index), result in zip(self.in_pass, results, strict=True):
                 request.finish(index, result)
         self.in_pass = []
@@ -162,15 +165,18 @@ class Scheduler:
 
     def decode(self) -> None:
         """A few steps of every batch."""
-        batches = self.running_batches()
+        for batch in self.running_batches():
+            self._end(batch.resume())
+        batches = [batch for batch in self.running_batches() if not batch.is_paused]
         for batch in batches:
             assert self.kv_cache.buffer is not None
             batch.step(self.kv_cache.buffer)
         for batch in batches:
-            ended = batch.collect()
-            self._free(group for group, _ in ended)
-            for group, outcome in ended:
-                self._conclude(self._progress[group.request], group, outcome)
+            self._end(batch.collect())
+
+    def await_callbacks(self) -> None:
+        with suppress(Empty):
+            self._answered.get(timeout=_CALLBACK_SECONDS)
 
     def running_batches(self) -> list[Batch]:
         return [lane.batch for lane in self._lanes.values() if lane.batch and lane.batch.running]
@@ -196,6 +202,16 @@ class Scheduler:
             self._passes.forget_kv_cache()
             self.kv_cache, self._lanes = KVCache(self._network), {}
 
+    def _lane(self, item: Item) -> _Lane:
+        if not isinstance(item, Generate):
+            return self._lanes.setdefault(type(item), _Lane(None))
+        if (sizes := (item.beams, candidate_count(item.beams, item.params.end_count))) not in self._lanes:
+            answered = self._answered
+            self._lanes[sizes] = _Lane(
+                Batch(self._network, *sizes, lambda: answered.put(None) if answered.empty() else None)
+            )
+        return self._lanes[sizes]
+
     def _places(self, batch: Batch) -> tuple[int, int]:
         """Without the headroom, and with it."""
         places = max(self.limits.slots // batch.beams, 1)
@@ -217,9 +233,9 @@ class Scheduler:
     def _encoded(self, progress: _Progress, index: int) -> _Encoded:
         item, most = progress.request.items[index], self.limits.kv_rows
         assert isinstance(item, Generate)
-        source_rows, own_rows = len(item.source.ids), item.beams * item.params.max_new_tokens
-        width = max(min(item.groups, self.limits.slots // item.beams, (most - source_rows) // own_rows), 1)
-        return _Encoded(index, item, min(source_rows + width * own_rows, most), width)
+        shared_rows, own_rows = len(item.source.ids) + len(item.prefix), item.beams * item.params.max_new_tokens
+        width = max(min(item.groups, self.limits.slots // item.beams, (most - shared_rows) // own_rows), 1)
+        return _Encoded(index, item, min(shared_rows + width * own_rows, most), width)
 
     def _fits(self, encoded: _Encoded) -> bool:
         return self._reserved + encoded.reserved <= _with_headroom(self.limits.kv_rows)
@@ -231,8 +247,8 @@ class Scheduler:
         for progress, index in self._in_turn(lane):
             item = progress.request.items[index]
             rows += len(item.source.ids)
-            target_rows += len(item.target) if isinstance(item, Score) else 0
-            if taken and (rows > self.limits.encoder_rows or target_rows > _TARGET_ROWS):
+            target_rows += sum(map(len, item.targets)) if isinstance(item, Score) else len(getattr(item, "prefix", ()))
+            if taken and (max(rows, target_rows) > self.limits.encoder_rows or progress.scoring):
                 break
             if lane.batch is not None:
                 if not self._fits(encoded := self._encoded(progress, index)):
@@ -242,6 +258,8 @@ class Scheduler:
                 self._reserved += encoded.reserved
                 self._overtaken += encoded.reserved * encoded.has_overtaken
             taken.append((progress, progress.waiting.popleft()))
+            if progress.scoring:
+                break
         for progress in dict.fromkeys(progress for progress, _ in taken):
             del lane.waiting[progress]
             if progress.waiting:
@@ -257,15 +275,21 @@ class Scheduler:
             while progress.waiting and (lane.batch is None or self._may_reserve(progress)):
                 yield progress, progress.waiting[0]
 
+    def _score(self, progress: _Progress, index: int, items: list[Score]) -> list[Any] | None:
+        """None if the first item, which is then the only one, has targets left for its request's next turn."""
+        passes, progress.scoring = progress.scoring or self._passes.score(items, self.limits.encoder_rows), None
+        if (results := next(passes)) is None:
+            progress.scoring, progress.lane.waiting[progress] = passes, None
+            progress.waiting.appendleft(index)
+        return results
+
     def _prefill(self, taken: list[tuple[_Progress, _Encoded]]) -> None:
-        spans = []
-        for _, encoded in taken:
-            encoded.source = self._allocate(encoded.item.source.visible_length)
-            spans.append(encoded.source)
+        items = [encoded.item for _, encoded in taken]
+        spans = [self._allocate(item.source.visible_length + len(item.prefix)) for item in items]
         assert self.kv_cache.buffer is not None
-        self._passes.prefill([x.item.source for _, x in taken], [span.start for span in spans], self.kv_cache.buffer)
-        for (progress, encoded), span in zip(taken, spans, strict=True):
-            span.written = span.rows
+        prefixes = self._passes.prefill(items, [span.start for span in spans], self.kv_cache.buffer)
+        for (progress, encoded), span, logprobs in zip(taken, spans, prefixes, strict=True):
+            encoded.shared, encoded.prefix_logprobs, span.written = span, logprobs, span.rows
             progress.ready.append(encoded)
             progress.lane.ready[progress] = None
 
@@ -276,10 +300,10 @@ class Scheduler:
             ready, before = progress.ready, len(groups)
             while ready and ready[0].may_start and len(groups) < (free if progress.running else most):
                 encoded, item = ready[0], ready[0].item
-                assert encoded.source is not None
+                assert encoded.shared is not None
                 own = self._allocate(item.beams * item.params.max_new_tokens)
                 groups.append(
-                    SequenceGroup(progress.request, encoded.index, encoded.started, item, encoded.source, own)
+                    SequenceGroup(progress.request, encoded.index, encoded.started, item, encoded.shared, own)
                 )
                 progress.running.add(groups[-1])
                 encoded.started += 1
@@ -319,11 +343,16 @@ class Scheduler:
             batch.follow(origins)
         return self._allocate(rows)
 
+    def _end(self, outcomes: Outcomes) -> None:
+        self._free(group for group, _ in outcomes)
+        for group, outcome in outcomes:
+            self._conclude(self._progress[group.request], group, outcome)
+
     def _conclude(self, progress: _Progress, group: SequenceGroup, outcome: list[Answer] | Exception) -> None:
         if (encoded := progress.encoded.get(group.index)) is None:  # another of its groups has just failed
             return
         if not isinstance(outcome, Exception):
-            encoded.answers[group.number] = outcome[: group.item.answers]
+            encoded.answers[group.number] = group.with_prefix(outcome, encoded.prefix_logprobs())
             if len(encoded.answers) < group.item.groups:
                 return
             outcome = [answer for _, answers in sorted(encoded.answers.items()) for answer in answers]
@@ -341,14 +370,14 @@ class Scheduler:
             self.kv_cache.allocator.free(group.own)
 
     def _release(self, progress: _Progress, encoded: _Encoded) -> None:
-        assert encoded.source is not None
+        assert encoded.shared is not None
         if encoded.started > len(encoded.answers):
             self._stop(progress, [group for group in progress.running if group.index == encoded.index])
         if encoded.started < encoded.item.groups:
             progress.ready.remove(encoded)
             if not progress.ready:
                 del progress.lane.ready[progress]
-        self.kv_cache.allocator.free(encoded.source)
+        self.kv_cache.allocator.free(encoded.shared)
         del progress.encoded[encoded.index]
         self._reserved -= encoded.reserved
         self._overtaken -= encoded.reserved * encoded.has_overtaken

@@ -27,7 +27,7 @@ _IMPLIED = {
 _PLAIN_STARTS = None, True, False, "gaussian", "eva", "orthogonal"  # the others, such as PiSSA, rewrite the base model
 _KEY = re.compile(
     r"(base_model\.model\.)?(?P<module>.+?)(\.(?P<base>base_layer|original_module)|\.modules_to_save)?"
-    r"(\.(?P<part>lora_\w+)(\.weight)?|\.weight)"
+    r"(\.(?P<part>lora_\w+)(\.weight)?|\.(?P<kind>weight|bias))"
 )
 
 
@@ -80,7 +80,7 @@ def read_adapter(source: Source) -> Adapter:
             parts.setdefault(found["module"], {})[found["part"]] = tensor
         else:
             is_copy = any(f"{saved}." in f"{found['module']}." for saved in config.get("modules_to_save") or ())
-            (copies if is_copy and not found["base"] else base_weights)[f"{found['module']}.weight"] = tensor
+            (copies if is_copy and not found["base"] else base_weights)[f"{found['module']}.{found['kind']}"] = tensor
     if strays or not (parts or copies):
         raise ModelError(f"{path} holds {some_of(strays) or 'no LoRA'}, which Pentode cannot merge: {MERGE_IN_PEFT}")
     loras = {f"{module}.weight": _lora(module, held, config, source.name) for module, held in parts.items()}

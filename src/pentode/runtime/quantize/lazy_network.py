@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from pentode.backends.twin import TwinBackend
 from pentode.formats import Format
 from pentode.ir.plan import Embed, Matrix, Plan
-from pentode.runtime.engine.passes import packed, shifted_right
+from pentode.runtime.engine.packing import TargetGroups, packed, packed_targets, spans_of
 from pentode.runtime.engine.request import Ids, Source
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import data_of, floats, slabs
@@ -34,12 +33,10 @@ class LazyNetwork:
         encoder = network.encoder(source := packed(backend, [*map(Source, sources)]))
         if not self._checkpoint.has_decoder:
             return encoder.plan
-        target = packed(backend, [shifted_right(network, ids) for ids in answers])
-        # Each source has several answers in a row.
-        table = source.spans.table[: len(sources)].repeat_interleave(len(answers) // len(sources), 0)
-        target = target._replace(spans=replace(target.spans, table=target.spans.table[: len(answers)]))
-        repeated = source._replace(spans=replace(source.spans, table=table))
-        return encoder.plan + network.decoder(target, repeated, encoder).plan
+        each, inputs = len(answers) // len(sources), [[network.config.start_token, *ids[:-1]] for ids in answers]
+        by_source = [inputs[first : first + each] for first in range(0, len(inputs), each)]
+        targets = packed_targets(backend, TargetGroups(by_source, spans_of([*map(len, sources)])))
+        return encoder.plan + network.decoder(targets, source, encoder).plan
 
     def parts(self, matrix: Matrix) -> dict[str, slice]:
         """The checkpoint's matrices that were joined into this one, and their rows in it."""

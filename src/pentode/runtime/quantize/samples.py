@@ -26,7 +26,8 @@ class Samples(NamedTuple):
 
 def samples_of(checkpoint: Checkpoint, prompts: list[list[int]], backend: Backend) -> Samples:
     sources = prompts * min(ceil_div(_SOURCE_TOKENS, sum(map(len, prompts))), MOST_PROMPTS // len(prompts))
-    answers = _answers(checkpoint, sources, backend) if checkpoint.has_decoder else []
+    # A classifier's decoder reads the input itself.
+    answers = _answers(checkpoint, sources, backend) if checkpoint.has_head else sources * checkpoint.has_decoder
     rng, vocabulary = random.Random(0), checkpoint.config.vocabulary
 
     def varied(ids: list[int]) -> list[int]:

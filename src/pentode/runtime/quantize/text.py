@@ -6,7 +6,7 @@ import random
 
 from pentode.core.errors import ArgumentError
 from pentode.runtime.files.tokenizer import Tokenizer
-from pentode.runtime.inputs import InputReader
+from pentode.runtime.inputs import InputReader, Row
 from pentode.runtime.models.t5.config import Config
 
 log = logging.getLogger("pentode")
@@ -19,8 +19,8 @@ _MOST_CHARACTERS = 2**24
 
 def read_prompts(name: str, tokenizer: Tokenizer | None, config: Config) -> list[list[int]]:
     """The ids of its distinct prompts, or of a fixed random choice of them if there are too many."""
-    reader = InputReader(tokenizer, config)
-    prompts = [reader.one(line, f"line {number} of {name}") for line, number in _distinct_lines(name).items()]
+    rows = [Row(f"line {number} of {name}", line) for line, number in _distinct_lines(name).items()]
+    prompts = [[*source.ids] for source in InputReader(tokenizer, config).whole(rows)]
     total = sum(map(len, prompts))
     if total < _LEAST_TOKENS:
         found = f"{total} tokens in its distinct lines" if prompts else "no text"

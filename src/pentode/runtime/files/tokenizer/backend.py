@@ -23,6 +23,9 @@ class Backend(Protocol):
     def decode_partial(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         """The start of their text that no further id can change."""
 
+    def spellings(self, skip_special_tokens: bool) -> list[bytes]:
+        """What each id adds in the middle of a text. It may be part of a character."""
+
     def unknown_text(self, text: str) -> str:
         """The characters that become the unknown token."""
 

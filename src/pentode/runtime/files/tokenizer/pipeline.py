@@ -54,6 +54,20 @@ class Pipeline:
         text: str = self._core.decode(ids[:end], skip_special_tokens)
         return text.rstrip(REPLACEMENT)
 
+    def spellings(self, skip_special_tokens: bool) -> list[bytes]:
+        ids = range(max(self._core.get_vocab().values()) + 1)
+        once, twice = (self.decode([[index] * count for index in ids], skip_special_tokens) for count in (1, 2))
+        bytes_of = {letter: byte for byte, letter in enumerate(_byte_letters())}
+
+        def spelling(index: int) -> bytes:
+            token, text = self._core.id_to_token(index) or "", twice[index][len(once[index]) :]
+            if REPLACEMENT in once[index] and token in BYTE_PIECES:
+                return bytes.fromhex(token[3:5])
+            is_partial = REPLACEMENT in once[index] and bytes_of.keys() >= set(token)
+            return bytes(bytes_of[letter] for letter in token) if is_partial else text.encode()
+
+        return [*map(spelling, ids)]
+
     def unknown_text(self, text: str) -> str:
         encoding = self._core.encode(text, add_special_tokens=False)
         places = zip(encoding.ids, encoding.offsets, strict=True)
@@ -104,10 +118,7 @@ def byt5_parts(config: TokenizerConfig) -> Parts:
     """Three special tokens, the 256 bytes, the sentinels, then any more."""
     sentinels = [f"<extra_id_{i}>" for i in range(config.extra_ids(_BYT5_SENTINELS))]
     config = config.with_defaults(eos_token="</s>")
-    special, letters = ["<pad>", "</s>", "<unk>"], sorted(pre_tokenizers.ByteLevel.alphabet())
-    # ByteLevel spells a printable byte as itself, and the others in turn from U+0100.
-    stand_ins = (letter for letter in letters if ord(letter) >= 256)
-    spelt = [chr(byte) if chr(byte) in letters else next(stand_ins) for byte in range(256)]
+    special, spelt = ["<pad>", "</s>", "<unk>"], _byte_letters()
     core = tokenizers.Tokenizer(models.BPE({text: index for index, text in enumerate(special + spelt)}, merges=[]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     implied = {i: AddedToken(text, special=True, lstrip=True, rstrip=True) for i, text in enumerate(special)}
@@ -122,6 +133,13 @@ def byt5_parts(config: TokenizerConfig) -> Parts:
     end = config.id_of("eos_token", added)
     core.post_processor = processors.TemplateProcessing(single="$A end", special_tokens=[("end", end)])
     return Parts(Pipeline(core, None, config.get("split_special_tokens", False)), config.settings([], [end]))
+
+
+def _byte_letters() -> list[str]:
+    """ByteLevel spells a printable byte as itself, and the others in turn from U+0100."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in letters if ord(letter) >= 256)
+    return [chr(byte) if chr(byte) in letters else next(stand_ins) for byte in range(256)]
 
 
 def _add_tokens(

@@ -62,13 +62,16 @@ class SentencePiece:
         return sequences
 
     def decode(self, sequences: Sequence[Sequence[int]], skip_special_tokens: bool) -> list[str]:
-        spelling = self._spelling_without_special if skip_special_tokens else self._spelling
+        spelling = self.spellings(skip_special_tokens)
         size, prefix = len(spelling), b" " if self._has_prefix else b""
         joined = (b"".join([spelling[index] for index in ids if index < size]) for ids in sequences)
         return [data.removeprefix(prefix).decode(errors="replace") for data in joined]
 
     def decode_partial(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return self.decode([ids], skip_special_tokens)[0].rstrip(REPLACEMENT)  # a character's bytes may be to come
+
+    def spellings(self, skip_special_tokens: bool) -> list[bytes]:
+        return self._spelling_without_special if skip_special_tokens else self._spelling
 
     def unknown_text(self, text: str) -> str:
         spans = (part for part in self._split(text) if isinstance(part, str))

@@ -44,14 +44,25 @@ class Tokenizer:
             sequences = backend.encode(texts)
         return [settings.start_ids + ids + settings.end_ids for ids in sequences]
 
-    def truncate(self, ids: list[int], max_tokens: int) -> list[int]:
-        """What `encode` gave. `max_tokens` counts the start and end tokens, and keeps them."""
-        settings = self._parts.settings
-        start, end = settings.start_ids, settings.end_ids
-        if (room := max_tokens - len(start + end)) < 0:
-            raise ArgumentError(f"a text cannot be cut to {max_tokens} tokens: the least is {len(start + end)}")
-        text = ids[len(start) : len(ids) - len(end)]
-        return start + (text[max(len(text) - room, 0) :] if settings.truncation_side == "left" else text[:room]) + end
+    @property
+    def cuts_start(self) -> bool:
+        """Whether truncation drops the first tokens of a text, rather than the last."""
+        return self._parts.settings.truncation_side == "left"
+
+    def framing(self, ids: Sequence[int]) -> tuple[int, int]:
+        """How many of these ids are the start tokens that `encode` adds, and how many the end tokens."""
+        start, end = self._parts.settings.start_ids, self._parts.settings.end_ids
+        return len(start) * ([*ids[: len(start)]] == start), len(end) * ([*ids[len(ids) - len(end) :]] == end)
+
+    def unframed(self, ids: list[int]) -> list[int]:
+        start, end = self.framing(ids)
+        return ids[start : len(ids) - end]
+
+    def spellings(self, rows: int, skip_special_tokens: bool) -> list[bytes]:
+        """What each of so many ids adds in the middle of a text, in UTF-8 and before any clean-up."""
+        with blaming(self._where):
+            known = self._parts.backend.spellings(skip_special_tokens)
+        return known[:rows] + [b""] * (rows - len(known))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """The ids of spare embedding rows give no text."""

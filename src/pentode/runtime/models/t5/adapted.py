@@ -1,32 +1,44 @@
 """A checkpoint with an adapter merged in. A merged matrix is computed when it is read, so one is held at a time."""
 
 from dataclasses import replace
+from typing import Any
 
 from pentode.core.errors import ModelError, some_of
 from pentode.runtime.files.peft_adapter import Adapter
 from pentode.runtime.models.t5.checkpoint import (
+    CLASSIFIER,
     DECODER_EMBEDDING,
     EMBEDDING,
     ENCODER_EMBEDDING,
     HEAD,
     Checkpoint,
     final_norm,
+    without_wrapper,
 )
 
 
 def adapted(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     """In PEFT, the modules that share the embedding are adapted one by one, so they are untied here."""
+    head = {name: adapter.copies[name] for name in CLASSIFIER if name in adapter.copies}
+    if head or base.has_classifier:
+        parts = adapter.loras, adapter.copies, adapter.base_weights
+        tables: list[Any] = [{without_wrapper(name): x for name, x in part.items()} for part in parts]
+        adapter = Adapter(adapter.where, *tables)
     tied = [ENCODER_EMBEDDING, *{DECODER_EMBEDDING} - base.tensors.keys()] if base.has_decoder else [ENCODER_EMBEDDING]
-    tied += [HEAD] * (base.has_decoder and base.head_is_embedding)
+    tied += [HEAD] * (base.has_head and base.head_is_embedding)
     # The module `shared` is never called, so a LoRA on it changes nothing, and a copy matters only for new rows.
     saved = (adapter.base_weights[name] for name in (EMBEDDING, *tied) if name in adapter.base_weights)
     shared, copy = next(saved, base.tensors[EMBEDDING]), adapter.copies.get(EMBEDDING)
     if copy is not None and copy.shape != shared.shape:
         shared = copy
-    tensors = base.tensors | dict.fromkeys([EMBEDDING, *tied], shared)
+    tensors = base.tensors | dict.fromkeys([EMBEDDING, *tied], shared) | head
 
     if unknown := sorted({*adapter.base_weights, *adapter.copies, *adapter.loras} - tensors.keys()):
         raise ModelError(f"the adapter {adapter.where} is for {some_of(unknown)}, which {base.where} does not have")
+    if base.may_hold_output_scale and head and not base.has_classifier:
+        raise ModelError(
+            f"the adapter {adapter.where} adds a head after a norm that a GGUF rescales: load the original model"
+        )
     if base.may_hold_output_scale and (norm := final_norm("decoder")) in adapter.copies:
         raise ModelError(f"the adapter {adapter.where} replaces {norm}, which a GGUF rescales: load the original model")
     tensors |= adapter.base_weights | adapter.copies

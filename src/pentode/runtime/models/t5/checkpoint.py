@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -20,6 +20,8 @@ HEAD = "lm_head.weight"
 # Usually other names for the embedding. A Checkpoint has the decoder's only where fine-tuning has made it differ.
 EMBEDDING_ALIASES = ENCODER_EMBEDDING, DECODER_EMBEDDING = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 BY_TOKEN = EMBEDDING, DECODER_EMBEDDING, HEAD  # the matrices that have a row for each token
+_CLASSIFIER = "classification_head."
+CLASSIFIER = tuple(f"{_CLASSIFIER}{layer}.{part}" for layer in ("dense", "out_proj") for part in ("weight", "bias"))
 # Early T5 files hold this table, which nothing has ever read.
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
@@ -63,7 +65,13 @@ def final_norm(stack: str) -> str:
 
 
 def is_table(name: str) -> bool:
-    return name.endswith(("layer_norm.weight", "relative_attention_bias.weight"))
+    """Whether it is small, and stays in float32."""
+    return name in CLASSIFIER or name.endswith(("layer_norm.weight", "relative_attention_bias.weight"))
+
+
+def without_wrapper(name: str) -> str:
+    """A model with a classification head holds its T5 as `transformer`."""
+    return name.removeprefix("transformer.")
 
 
 def renamed(tensors: Mapping[str, Stored], rename: Callable[[str], str], where: str) -> dict[str, Stored]:
@@ -83,14 +91,22 @@ class Checkpoint:
         """`release` gives back the memory of what has been read from the file."""
         self.config, self.where, self.release = config, where, release
         self.may_hold_output_scale = False  # in the decoder's last norm, as Pentode's GGUFs do
+        self.has_classifier = any(name.startswith(_CLASSIFIER) for name in tensors)
+        tensors = renamed(tensors, without_wrapper, where) if self.has_classifier else tensors
         self.tensors = {name: t for name, t in tensors.items() if name not in (*EMBEDDING_ALIASES, _UNUSED)}
-        self.has_decoder = any(name.startswith("decoder.") for name in self.tensors)
+        self.has_decoder = self.has_classifier or any(name.startswith("decoder.") for name in self.tensors)
         self.is_gated = any(".wi_0." in name or ".wi_1." in name for name in self.tensors)
         self._untie_embeddings([tensors.get(name) for name in (EMBEDDING, *EMBEDDING_ALIASES)])
-        if not self.has_decoder:
+        if not self.has_head:
             self.tensors.pop(HEAD, None)
         if complaints := self._complaints():
             raise ModelError(f"the weights of {where} do not fit its config. {'. '.join(complaints)}")
+        self.config = replace(config, labels=self._labels() if self.has_classifier else ())
+
+    @property
+    def has_head(self) -> bool:
+        """Whether it gives logits over the vocabulary."""
+        return self.has_decoder and not self.has_classifier
 
     def depth(self, stack: str) -> int:
         return self.config.encoder_layers if stack == "encoder" else self.config.decoder_layers
@@ -105,7 +121,8 @@ class Checkpoint:
 
     @property
     def scales_output(self) -> bool:
-        return self.head_is_embedding if self.config.scales_output is None else self.config.scales_output
+        stated = False if self.has_classifier else self.config.scales_output
+        return self.head_is_embedding if stated is None else stated
 
     @property
     def names(self) -> list[str]:
@@ -119,7 +136,7 @@ class Checkpoint:
 
     def warn_if_headless(self) -> None:
         """For a model of a kind that should have a head of its own."""
-        if self.has_decoder and HEAD not in self.tensors:
+        if self.has_head and HEAD not in self.tensors:
             log.warning("Using the embedding as the head. If this is a Flan, v1.1 or mT5 model, its own head is lost")
 
     def _untie_embeddings(self, stored: list[Stored | None]) -> None:
@@ -134,6 +151,13 @@ class Checkpoint:
                 self.tensors.setdefault(HEAD, shared)
         if self.has_decoder and not are_equal(of_decoder, self.tensors[EMBEDDING]):
             self.tensors[DECODER_EMBEDDING] = of_decoder
+
+    def _labels(self) -> tuple[str, ...]:
+        """transformers leaves the usual names out of a config."""
+        given, outputs = self.config.labels, self.tensors.get(CLASSIFIER[-1])
+        if outputs is None or len(outputs.shape) != 1 or not all(name.startswith("LABEL_") for name in given):
+            return given
+        return given if len(given) == outputs.shape[0] else tuple(f"LABEL_{i}" for i in range(outputs.shape[0]))
 
     def _complaints(self) -> list[str]:
         wanted, held = dict(self._shapes()), self.tensors
@@ -158,8 +182,11 @@ class Checkpoint:
         yield EMBEDDING, (config.vocabulary, config.width)
         if DECODER_EMBEDDING in self.tensors:
             yield DECODER_EMBEDDING, (config.vocabulary, config.width)
-        if self.has_decoder and (HEAD in self.tensors or not config.tied):
+        if self.has_head and (HEAD in self.tensors or not config.tied):
             yield HEAD, (config.vocabulary, config.width)
+        if self.has_classifier:
+            width, labels = config.width, max(len(self._labels()), 1)
+            yield from zip(CLASSIFIER, [(width, width), (width,), (labels, width), (labels,)], strict=True)
         for stack in ("encoder", "decoder") if self.has_decoder else ("encoder",):
             yield final_norm(stack), (config.width,)
             tables = self.depth(stack) if self.has_bias_in_every_layer(stack) else 1

@@ -7,16 +7,16 @@ from typing import Any
 from pentode.core.buckets import first_distances
 from pentode.core.errors import ArgumentError, ModelError
 from pentode.formula.activations import ACTIVATIONS
+from pentode.runtime.options import MAX_END_TOKENS
 
 USUAL_MAX_DISTANCE = 128
 _MODEL_TYPES = ("t5", "mt5", "umt5")
 _ARCHITECTURES = [
     family + kind
     for family in ("T5", "MT5", "UMT5")
-    for kind in ("ForConditionalGeneration", "WithLMHeadModel", "Model", "EncoderModel")
+    for kind in ("ForConditionalGeneration", "WithLMHeadModel", "Model", "EncoderModel", "ForSequenceClassification")
 ]
 TOKEN_FIELDS = "pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id"
-_MOST_END_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Config:
     start_token: int
     end_tokens: tuple[int, ...]
     pad_token: int
+    labels: tuple[str, ...] = ()  # if the checkpoint turns out to have a classification head
+    problem_type: str | None = None
 
     @property
     def attention_width(self) -> int:
@@ -85,20 +87,30 @@ def parse_config(config: Mapping[str, Any], generation_config: Mapping[str, Any]
         scales_output=_scales_output(config, fields, tied),
         start_token=fields.tokens(start_field, pad_token, vocabulary, most=1)[0],
         pad_token=pad_token,
-        end_tokens=fields.tokens("eos_token_id", 1, vocabulary, most=_MOST_END_TOKENS),
+        end_tokens=fields.tokens("eos_token_id", 1, vocabulary, most=MAX_END_TOKENS),
+        labels=_labels(config.get("id2label")),
+        problem_type=fields.text("problem_type", "") or None,
     )
 
 
 def with_special_ids(config: Config, settings: Mapping[str, Any], where: str) -> Config:
     """Any that these settings omit stay as they are."""
     fields = _Fields(settings, where)
-    ends = fields.tokens("eos_token_id", 0, config.vocabulary, _MOST_END_TOKENS)
+    ends = fields.tokens("eos_token_id", 0, config.vocabulary, MAX_END_TOKENS)
     return replace(
         config,
         start_token=fields.tokens("decoder_start_token_id", config.start_token, config.vocabulary, most=1)[0],
         end_tokens=ends if fields.has("eos_token_id") else config.end_tokens,
         pad_token=fields.integer("pad_token_id", config.pad_token, least=-100),
     )
+
+
+def _labels(names: object) -> tuple[str, ...]:
+    """From id2label, or from a GGUF's list."""
+    if isinstance(names, Mapping):
+        by_number = {str(number): name for number, name in names.items()}
+        names = [by_number.get(str(number), f"LABEL_{number}") for number in range(len(names))]
+    return tuple(map(str, names)) if isinstance(names, list | tuple) else ()
 
 
 def _scales_output(config: Mapping[str, Any], fields: "_Fields", tied: bool) -> bool | None:

@@ -17,10 +17,12 @@ KEYS = {
     "{}.attention.head_count": "num_heads",
     "{}.attention.layer_norm_rms_epsilon": "layer_norm_epsilon",
     "{}.decoder_start_token_id": "decoder_start_token_id",
+    "{}.classifier.output_labels": "id2label",
     "tokenizer.ggml.eos_token_id": "eos_token_id",
     "tokenizer.ggml.padding_token_id": "pad_token_id",
     "pentode.pad_token_id": "pad_token_id",
     "pentode.activation": "dense_act_fn",
+    "pentode.problem_type": "problem_type",
     "pentode.max_distance": "relative_attention_max_distance",
 }
 
@@ -31,6 +33,7 @@ _OUTSIDE_LAYERS = {
     "token_embd.weight": names.EMBEDDING,
     "dec.token_embd.weight": names.DECODER_EMBEDDING,  # which llama.cpp does not have
     "output.weight": names.HEAD,
+    **dict(zip(("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias"), names.CLASSIFIER, strict=True)),
     **{f"{short}.output_norm.weight": names.final_norm(stack) for short, stack in _STACKS.items()},
 }
 _SHORT_NAMES = {long: short for short, long in (_STACKS | _KINDS | _ROLES | _OUTSIDE_LAYERS).items()}

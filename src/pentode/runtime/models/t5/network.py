@@ -11,7 +11,7 @@ from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Norm, Normal
 from pentode.ir.slots import Field, Slots
 from pentode.runtime.models.t5.config import Config
 from pentode.runtime.models.t5.weights import CrossAttention, Decoder, FeedForward, Joined, SelfAttention, Weights
-from pentode.runtime.network import Network, Stack, Tokens
+from pentode.runtime.network import Network, Stack, Targets, Tokens
 
 
 class T5(Network):
@@ -27,7 +27,7 @@ class T5(Network):
     ) -> None:
         self.config, self.weights, self.backend = config, weights, backend
         self.activation_dtype, self.cache_dtype = activation_dtype, cache_dtype
-        self.has_decoder = weights.decoder is not None
+        self.has_decoder, self.classifier = weights.decoder is not None, weights.classifier
         self.kv_bytes = config.decoder_layers * 2 * config.attention_width * cache_dtype.itemsize
         self.activation_bytes = 4 * (config.width + 4 * config.attention_width + 2 * config.feed_forward_width)
 
@@ -42,19 +42,28 @@ class T5(Network):
     def encoder_output(self, encoder: Stack, out: Tensor) -> Plan:
         return [Normalize(encoder.states, self.weights.encoder.norm, out)]
 
-    def decoder(self, target: Tokens, source: Tokens, encoder: Stack) -> Stack:
-        rows, heads = _Rows(self, len(target.ids)), self.config.heads
-        plan: Plan = [Embed(self._decoder.embedding, target.ids, rows.residual)]
+    def decoder(self, targets: Targets, source: Tokens, encoder: Stack) -> Stack:
+        rows = _Rows(self, len(targets.tokens.ids))
+        plan: Plan = [Embed(self._decoder.embedding, targets.tokens.ids, rows.residual)]
         for own, cross, feed_forward in self._decoder.layers:
-            plan += rows.self_attention(own, rows.attend_within(target, own.bias, causal=True))
             projection, cross_kv = self._cross_kv(cross, encoder)
-            keys, values = cross_kv.chunk(2, -1)
-            attend = Attend(
-                rows.queries, keys, values, rows.context, heads, target.spans, source.spans, key_mask=source.key_mask
-            )
-            plan += rows.cross_attention(cross, *projection, attend)
+            plan += rows.self_attention(own, rows.attend_within(targets.tokens, own.bias, causal=True))
+            plan += rows.cross_attention(cross, *projection, rows.attend_across(targets, cross_kv, source.key_mask))
             plan += rows.feed_forward(feed_forward)
         return Stack(plan, rows.residual, rows.projected)
+
+    def cached_decoder(self, targets: Targets, cache_rows: Tensor, kv_cache: Tensor) -> Stack:
+        rows = _Rows(self, len(targets.tokens.ids))
+        plan: Plan = [Embed(self._decoder.embedding, targets.tokens.ids, rows.residual)]
+        for (own, cross, feed_forward), cache in zip(self._decoder.layers, kv_cache, strict=True):
+            store = StoreKV(rows.keys_values, cache_rows, cache)
+            plan += rows.self_attention(own, store, rows.attend_within(targets.tokens, own.bias, causal=True))
+            plan += rows.cross_attention(cross, rows.attend_across(targets, cache))
+            plan += rows.feed_forward(feed_forward)
+        return Stack(plan, rows.residual, rows.projected)
+
+    def decoder_output(self, states: Tensor, out: Tensor) -> Plan:
+        return [Normalize(states, self._decoder.norm, out)]
 
     def head(self, states: Tensor, logits: Tensor) -> Plan:
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
@@ -116,10 +125,14 @@ class _Rows:
         (keys, values), (_, spans, key_mask) = self.keys_values.chunk(2, -1), tokens
         return Attend(self.queries, keys, values, self.context, self._heads, spans, spans, bias, causal, key_mask)
 
-    def self_attention(self, weights: SelfAttention, attend: Step) -> Plan:
+    def attend_across(self, targets: Targets, cross_kv: Tensor, key_mask: Tensor | None = None) -> Step:
+        (keys, values), (_, by_source, sources) = cross_kv.chunk(2, -1), targets
+        return Attend(self.queries, keys, values, self.context, self._heads, by_source, sources, key_mask=key_mask)
+
+    def self_attention(self, weights: SelfAttention, *attend: Step) -> Plan:
         return [
             *_project(self.residual, weights.query_key_value, self.projected, weights.norm, self.projected.dtype),
-            attend,
+            *attend,
             self.linear(self.context, weights.output, self.residual, epilogue=add_residual),
         ]
 

@@ -48,14 +48,20 @@ def write_t5(path: Path, config: Config, tensors: Mapping[str, Pending], assets:
             {**assets.generation, "eos_token_id": config.end_tokens}, sort_keys=True, default=repr
         ),
     }
+    if config.labels:
+        metadata |= {
+            f"{WHOLE}.classifier.output_labels": [*config.labels],
+            "pentode.problem_type": config.problem_type or "",
+        }
     if assets.sentence_modules:
         metadata[SENTENCE_MODULES_KEY] = assets.sentence_modules.to_json()
     write_gguf(path, architecture, metadata, renamed)
     assumed = activations.gelu_tanh if FIRST_GATE in renamed else activations.relu
     if activations.ACTIVATIONS[config.activation] is not assumed or config.max_distance != USUAL_MAX_DISTANCE:
         log.warning("Only Pentode runs %s rightly: llama.cpp assumes another activation or maximum distance", path)
-    if DECODER_EMBEDDING in tensors:
-        log.warning("Only Pentode opens %s: llama.cpp has no place for the decoder's own embedding", path)
+    if config.labels or DECODER_EMBEDDING in tensors:
+        extra = "a T5's classification head" if config.labels else "the decoder's own embedding"
+        log.warning("Only Pentode opens %s: llama.cpp has no place for %s", path, extra)
 
 
 def _sizes(config: Config, architecture: str) -> Metadata:

@@ -17,6 +17,7 @@ from pentode.ir.plan import Matrix, Norm
 from pentode.runtime.files.stored import blocks_of, floats, format_of
 from pentode.runtime.models.t5 import checkpoint as names
 from pentode.runtime.models.t5.checkpoint import Checkpoint, Sublayer
+from pentode.runtime.network import Classifier
 
 log = logging.getLogger("pentode")
 
@@ -74,6 +75,7 @@ class Weights:
     embedding: Matrix
     encoder: Encoder
     decoder: Decoder | None
+    classifier: Classifier | None
     by_name: dict[str, Part | Tensor]  # with each of `Checkpoint.table`
 
 
@@ -104,7 +106,7 @@ def load_weights(
         loader.norm(names.final_norm("encoder")),
     )
     if not checkpoint.has_decoder:
-        return Weights(embedding, encoder, None, loader.by_name)
+        return Weights(embedding, encoder, None, None, loader.by_name)
     decoder = Decoder(
         decoder_embedding,
         [
@@ -114,7 +116,7 @@ def load_weights(
         loader.norm(names.final_norm("decoder")),
         head,
     )
-    return Weights(embedding, encoder, decoder, loader.by_name)
+    return Weights(embedding, encoder, decoder, loader.classifier(), loader.by_name)
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,12 @@ class _Loader:
         activate = epilogues.activation(function, gated=self.checkpoint.is_gated and len(up) == 1)
         finishes = (activate,) if len(up) == 1 else (activate, epilogues.scale_residual)
         return FeedForward(norm, up, finishes, self.matrix(sublayer.matrix("wo")))
+
+    def classifier(self) -> Classifier | None:
+        if not self.checkpoint.has_classifier:
+            return None
+        config, parts = self.checkpoint.config, [self._table(name).double() for name in names.CLASSIFIER]
+        return Classifier((parts[0], parts[1]), (parts[2], parts[3]), config.labels, config.problem_type)
 
     def norm(self, name: str) -> Norm:
         return Norm(self._table(name).to(self.backend.device), self.checkpoint.config.epsilon)

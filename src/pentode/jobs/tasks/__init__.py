@@ -1,0 +1,1 @@
+"""What a job asks of the model, a module for each command."""
