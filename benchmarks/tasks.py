@@ -20,12 +20,8 @@ from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE
 
 INPUTS, TOKENS, STEPS = 100, 256, 16
 QUERY = "what is the capital of France"
-LABELS = ["sports", "politics", "business", "science", "health", "travel"] + [
-    "world news",
-    "arts and culture",
-    "video games",
-    "personal finance",
-]
+LABELS = ["sports", "politics", "business", "science", "health", "travel"]
+LABELS += ["world news", "arts and culture", "video games", "personal finance"]
 
 
 def plain_words(model):
@@ -44,20 +40,19 @@ def scoring(model, words, rounds, translator):
         "encode": lambda: model.encode(prompts),
         "rank": lambda: model.rank(QUERY, documents),
         "classify, 10 labels": lambda: model.classify(prompts, LABELS).cpu(),
-        "encode, from ids": lambda: model.encode(ids),
-        "classify, from ids": lambda: model.classify(ids, LABELS).cpu(),
     }
+    if model.device.type == "cuda":  # where tokenizing is a large part of each
+        runners["encode, from ids"] = lambda: model.encode(ids)
+        runners["classify, from ids"] = lambda: model.classify(ids, LABELS).cpu()
     if translator:
         # One target, though a score needs both labels': CTranslate2 would encode each input again for the second.
         sources, (true, _) = [[*map(str, own)] for own in ids], model.tokenize(RANK_LABELS[0])
         rival = partial(translator.score_batch, sources, [[str(true)]] * INPUTS)
-        runners |= {f"CTranslate2 int8, by {size}": partial(rival, max_batch_size=size) for size in (4, 16, INPUTS)}
-        theirs = torch.tensor([result.log_probs[0] for result in rival(max_batch_size=16)])
+        runners |= {f"CTranslate2 int8, by {size}": partial(rival, max_batch_size=size) for size in (4, 16)}
+        theirs = torch.tensor([x.log_probs[0] for x in translator.score_batch(sources[:8], [[str(true)]] * 8)])
         print(
-            f"CTranslate2's log-probabilities differ by {(theirs - torch.cat(model.score(ids, [true]))).abs().mean():.2f}"
+            f"CTranslate2's log-probabilities differ by {(theirs - torch.cat(model.score(ids[:8], [true]))).abs().mean():.2f}"
         )
-    for runner in runners.values():
-        runner()
     print_table(f"{INPUTS} inputs of {TOKENS} tokens", time_in_turns(runners, rounds), "encode")
 
 

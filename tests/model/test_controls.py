@@ -84,11 +84,7 @@ def assert_as_theirs(model, reference, sources=SOURCES, prefix=(), **options):
 @pytest.mark.parametrize("search", SEARCHES)
 def test_each_control_gives_transformers_ids(model, reference, search):
     options = SEARCHES[search] | {"max_length": 12}
-    usual = model.generate(SOURCES, **options)
-    sources = [
-        [*source[:-1], *answer.ids[:4], *range(2, 60), 1]
-        for source, answer in zip(SOURCES, usual[:: len(usual) // 3], strict=True)
-    ]
+    sources = [*SOURCES, [*range(2, 60), 1]]
     usual = [answer.ids for answer in model.generate(sources, **options)]
     controls, idle = random_controls(random.Random(1), usual) | {"encoder_no_repeat_ngram_size": 1}, []
     for name, value in controls.items():
