@@ -18,7 +18,8 @@ from pentode.runtime.generation import Generator
 from pentode.runtime.inputs import rows_of
 from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE
 
-INPUTS, TOKENS, STEPS = 100, 256, 16
+INPUTS, TOKENS, STEPS, CHOICE_TOKENS = 100, 256, 64, 16
+FIRST = {"first": {"max_new_tokens": 1}}
 QUERY = "what is the capital of France"
 LABELS = ["sports", "politics", "business", "science", "health", "travel"]
 LABELS += ["world news", "arts and culture", "video games", "personal finance"]
@@ -50,9 +51,8 @@ def scoring(model, words, rounds, translator):
         rival = partial(translator.score_batch, sources, [[str(true)]] * INPUTS)
         runners |= {f"CTranslate2 int8, by {size}": partial(rival, max_batch_size=size) for size in (4, 16)}
         theirs = torch.tensor([x.log_probs[0] for x in translator.score_batch(sources[:8], [[str(true)]] * 8)])
-        print(
-            f"CTranslate2's log-probabilities differ by {(theirs - torch.cat(model.score(ids[:8], [true]))).abs().mean():.2f}"
-        )
+        ours = torch.cat(model.score(ids[:8], [true]))
+        print(f"CTranslate2's log-probabilities differ by {(theirs - ours).abs().mean():.2f}, of {ours.mean():.2f}")
     print_table(f"{INPUTS} inputs of {TOKENS} tokens", time_in_turns(runners, rounds), "encode")
 
 
@@ -80,26 +80,21 @@ def controls(model, words, rounds):
         "none": lengths,
         "transformers' controls": lengths | transformers,
         "stop": lengths | {"stop": ["\n\n", "Question:", "</answer>"]},
-        "100,000 choices": {"choices": [" ".join(draw.choices(words, k=STEPS - 1)) for _ in range(100_000)]},
         "a function": lengths | {"prefix_allowed_tokens_fn": lambda index, ids: range(5, 105)},
     }
+    choices = [" ".join(draw.choices(words, k=CHOICE_TOKENS - 1)) for _ in range(100_000)]
+    short = {"none": dict.fromkeys(lengths, CHOICE_TOKENS), "100,000 choices": {"choices": choices}}
     searches = {"greedy": {}, "sampling": {"do_sample": True, "seed": 0}, "4 beams": {"num_beams": 4}}
-    print(f"\nA step's microseconds, from {STEPS} steps less one, and its ratio to one with no controls")
+    print("\nThe microseconds of each step after the first, and their ratio to those with no controls")
     for count, search in [(1, "greedy"), (1, "sampling"), (1, "4 beams"), (16, "greedy")]:
         rows = rows_of([" ".join(draw.choices(words, k=31)) for _ in range(count)], "input")
-        own = (
-            cases
-            | {"first": {"max_new_tokens": 1}}
-            | ({"min_p": lengths | {"min_p": 0.05}} if search == "sampling" else {})
-        )
-        runners = {name: engine_runner(model, rows, searches[search] | options) for name, options in own.items()}
-        times = {name: median for name, (median, _, _) in time_in_turns(runners, 5 * rounds).items()}
-        first = times.pop("first")
-        steps = {name: (time - first) / (STEPS - 1) for name, time in times.items()}
-        print(
-            f"  {count} x {search}:",
-            "; ".join(f"{name} {x * 1e6:.0f} ({x / steps['none']:.2f})" for name, x in steps.items()),
-        )
+        more = {"min_p": lengths | {"min_p": 0.05}} if search == "sampling" else {}
+        for own, tokens in ((cases | more, STEPS), (short, CHOICE_TOKENS)):
+            runners = {name: engine_runner(model, rows, searches[search] | x) for name, x in (own | FIRST).items()}
+            times = {name: median for name, (median, _, _) in time_in_turns(runners, 3 * rounds).items()}
+            steps = {name: (times[name] - times["first"]) / (tokens - 1) for name in own}
+            figures = (f"{name} {x * 1e6:.0f} ({x / steps['none']:.2f})" for name, x in steps.items())
+            print(f"  {count} x {search}:", "; ".join(figures), flush=True)
 
 
 def engine_runner(model, rows, options):
@@ -107,7 +102,7 @@ def engine_runner(model, rows, options):
     generator = Generator(model._frontend, model._frontend.options(options))
     prompts = generator.prompts(rows, range(len(rows)), generator.prefixes(len(rows)))
     lengths = {len(answer.ids) for ((answer,),) in generator.run(prompts)}
-    assert lengths == {options.get("max_new_tokens", STEPS)}, lengths
+    assert lengths == {options.get("max_new_tokens", CHOICE_TOKENS)}, lengths
     return partial(generator.run, prompts)
 
 

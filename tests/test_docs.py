@@ -13,7 +13,10 @@ import pentode
 
 PRINTED = [
     pytest.param("README.md", "La maison", marks=pytest.mark.hub),
-    pytest.param("docs/models.md", "Best: Paris", marks=pytest.mark.hub),
+    pytest.param("docs/models.md", "Das Haus ist wunderbar.", marks=pytest.mark.hub),
+    pytest.param("docs/decoding.md", "Paris\nDas Haus ist wunderbar. ", marks=pytest.mark.hub),
+    pytest.param("docs/scoring.md", "Best: Paris", marks=pytest.mark.hub),
+    pytest.param("docs/migrating.md", "['Das Haus", marks=pytest.mark.hub),
     pytest.param("docs/finetuning.md", "The pentode", marks=pytest.mark.hub),
     pytest.param("docs/kernels.md", "def softsign_gate_backward_kernel("),
     pytest.param("docs/operators.md", "tensor([0.9000, 0.9000, 0.9000, 0.9000]) tensor([1., 1., 1., 1.])"),

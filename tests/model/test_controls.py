@@ -83,6 +83,7 @@ def assert_as_theirs(model, reference, sources=SOURCES, prefix=(), **options):
 
 @pytest.mark.parametrize("search", SEARCHES)
 def test_each_control_gives_transformers_ids(model, reference, search):
+    pytest.importorskip("transformers", "5.27", "5.17 gives the encoder's repetition penalty only to the first beam")
     options = SEARCHES[search] | {"max_length": 12}
     sources = [*SOURCES, [*range(2, 60), 1]]
     usual = [answer.ids for answer in model.generate(sources, **options)]

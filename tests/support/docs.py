@@ -22,7 +22,7 @@ def add_tiny_models(folder):
     import transformers
 
     first, *others = (folder / name for name in HUB_IDS)
-    pieces = ["<pad>", "</s>", "<unk>", "\N{LOWER ONE EIGHTH BLOCK}", *string.printable.strip()]
+    pieces = ["<pad>", "</s>", "<unk>", "\N{LOWER ONE EIGHTH BLOCK}", *string.printable.strip(), "▁true", "▁false"]
     transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0).save_pretrained(first)
     random_t5(first, vocab_size=len(pieces), num_layers=1)
     for other in others:

@@ -23,7 +23,7 @@ def _option_flag(name: str) -> Any:
     (_, kind), help = DECLARATIONS[name]
     default = getattr(Options, name)
     shown = default not in (None, ()) and f"the model's, or {default}"
-    flag = Option(help=help, show_default=shown, metavar={Json: "JSON", list[str]: "TEXT"}.get(kind))
+    flag = Option(help=help, show_default=shown, metavar="JSON" if kind is Json else None)
     read_as: Any = str if kind is Json else kind
     return Annotated[read_as | None, flag]
 

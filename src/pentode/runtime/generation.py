@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
-from pentode.runtime.engine.request import Answer, Generate
+from pentode.runtime.engine.request import Answer, Generate, Source
 from pentode.runtime.frontend import Frontend
-from pentode.runtime.inputs import Row, Truncated, is_ids, require_unicode, shared_length, sound
+from pentode.runtime.inputs import Row, Truncated, first_error_or_all, is_ids, require_unicode, shared_length, sound
 from pentode.runtime.options import MAX_TOKENS, Options
 from pentode.runtime.splitting import Split, split
 from pentode.runtime.template import Framed
@@ -48,7 +48,7 @@ class Prompt(NamedTuple):
 
     @property
     def is_truncated(self) -> bool:
-        return any(isinstance(item.source.ids, Truncated) for item in self.items)
+        return Truncated in [type(item.source.ids) for item in self.items]
 
 
 class Generator:
@@ -87,22 +87,14 @@ class Generator:
         self, rows: Sequence[Row], indices: Sequence[int], prefixes: Sequence[Prefix]
     ) -> list[Prompt | PentodeError]:
         """With the seed, an input's index decides its random draws."""
-        options, count = self.options, self.options.num_return_sequences
-        sizes = options.num_beams, *((count, 1) if options.samples_independently else (1, count))
-        divided = [*map(self._divided, rows)]
-        sources = iter(self._reader.sources([part for x in divided if isinstance(x, tuple) for part in x[0]]))
-        prompts: list[Prompt | PentodeError] = []
-        for own, index, prefix in zip(divided, indices, prefixes, strict=True):
-            try:
-                ((parts, how),), params = sound([own]), self._params[len(prefix.ids)]
-                items = [
-                    Generate(source, params, *sizes, self._seed, index, part, prefix.ids, self._callback)
-                    for part, source in enumerate(sound([*islice(sources, len(parts))]))
-                ]
-                prompts.append(Prompt(items, prefix, how))
-            except PentodeError as error:
-                prompts.append(error)
-        return prompts
+        if limit := self.options.max_input_tokens:
+            rows = [row._replace(max_tokens=limit) for row in rows]
+        if self.options.split:
+            return self._split_prompts(rows, indices, prefixes)
+        return [
+            Prompt([self._item(source, index, 0, prefix)], prefix, None) if isinstance(source, Source) else source
+            for source, index, prefix in zip(self._reader.sources(rows), indices, prefixes, strict=True)
+        ]
 
     def run(self, prompts: Sequence[Prompt], keeps_going: bool = False, progress: bool = False) -> list[Any]:
         """For each prompt, the answers of each part. If it `keeps_going`, an error may take their place."""
@@ -110,7 +102,7 @@ class Generator:
         with self.frontend.showing(progress, len(items)) as advance:
             results = iter(self.frontend.run(items, keeps_going, advance))
         by_prompt = ([*islice(results, len(prompt.items))] for prompt in prompts)
-        return [next((x for x in parts if isinstance(x, Exception)), parts) for parts in by_prompt]
+        return [*map(first_error_or_all, by_prompt)] if keeps_going else [*by_prompt]
 
     def generations(self, prompts: Sequence[Prompt], results: Sequence[list[list[Answer]]]) -> list[list[Generation]]:
         tokenizer, count = self._reader.tokenizer, self.options.num_return_sequences
@@ -153,21 +145,30 @@ class Generator:
         is_same = (most, least) == (params.max_new_tokens, params.min_new_tokens)
         self._params[length] = params if is_same else replace(params, min_new_tokens=least, max_new_tokens=most)
 
-    def _divided(self, row: Row) -> tuple[list[Row], Split | None] | PentodeError:
-        row = row._replace(max_tokens=self.options.max_input_tokens) if self.options.max_input_tokens else row
-        if not self.options.split:
-            return [row], None
-        if not isinstance(row.value, str | Framed) or row.mask is not None:
-            return ArgumentTypeError(f"split takes texts with no attention_mask, and {row.name} is not one")
-        text, frame = (row.value, ("", "")) if isinstance(row.value, str) else row.value
-        try:
-            how = split(require_unicode(text, row.name), self.options.split)
-        except PentodeError as error:
-            return error
-        names = (f"{self.options.split[:-1]} {number} of {row.name}" for number in range(1, len(how.parts) + 1))
-        return [
-            Row(name, Framed(x, frame), None, row.max_tokens) for name, x in zip(names, how.parts, strict=True)
-        ], how
+    def _item(self, source: Source, index: int, part: int, prefix: Prefix) -> Generate:
+        options, count = self.options, self.options.num_return_sequences
+        groups, answers = (count, 1) if options.samples_independently else (1, count)
+        params = self._params[len(prefix.ids)]
+        return Generate(
+            source, params, options.num_beams, groups, answers, self._seed, index, part, prefix.ids, self._callback
+        )
+
+    def _split_prompts(
+        self, rows: Sequence[Row], indices: Sequence[int], prefixes: Sequence[Prefix]
+    ) -> list[Prompt | PentodeError]:
+        divided = [_divided(row, str(self.options.split)) for row in rows]
+        sources = iter(self._reader.sources([part for x in divided if isinstance(x, tuple) for part in x[0]]))
+        prompts: list[Prompt | PentodeError] = []
+        for own, index, prefix in zip(divided, indices, prefixes, strict=True):
+            try:
+                ((parts, how),) = sound([own])
+                numbered = enumerate(sound([*islice(sources, len(parts))]))
+                prompts.append(
+                    Prompt([self._item(source, index, part, prefix) for part, source in numbered], prefix, how)
+                )
+            except PentodeError as error:
+                prompts.append(error)
+        return prompts
 
     def _generation(self, prompt: Prompt, answer: Answer, text: str | None) -> Generation:
         is_cut, prefix = answer.is_cut, prompt.prefix
@@ -186,6 +187,18 @@ class Generator:
 
     def _stop_place(self, text: str) -> int:
         return min((place for place in map(text.find, self.options.stop) if place >= 0), default=len(text))
+
+
+def _divided(row: Row, unit: str) -> tuple[list[Row], Split] | PentodeError:
+    if not isinstance(row.value, str | Framed) or row.mask is not None:
+        return ArgumentTypeError(f"split takes texts with no attention_mask, and {row.name} is not one")
+    text, frame = (row.value, ("", "")) if isinstance(row.value, str) else row.value
+    try:
+        how = split(require_unicode(text, row.name), unit)
+    except PentodeError as error:
+        return error
+    parts = enumerate(how.parts, 1)
+    return [Row(f"{unit[:-1]} {n} of {row.name}", Framed(x, frame), None, row.max_tokens) for n, x in parts], how
 
 
 def _joined(how: Split, parts: list[Generation]) -> Generation:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import takewhile
 from numbers import Integral
 from operator import eq
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
@@ -213,12 +213,16 @@ def is_ids(values: list[Any]) -> bool:
     return bool(values) and isinstance(values[0], Integral)
 
 
-def sound(results: Sequence[Result | PentodeError]) -> list[Result]:
+def sound(results: list[Result | PentodeError]) -> list[Result]:
     """Raises the first error among them."""
     for result in results:
         if isinstance(result, PentodeError):
             raise result
-    return [result for result in results if not isinstance(result, PentodeError)]
+    return cast("list[Result]", results)
+
+
+def first_error_or_all(results: list[Any]) -> Any:
+    return next((result for result in results if isinstance(result, Exception)), results)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -250,6 +254,6 @@ def _integers(value: object, what: str, wanted: str = "a string or a list of ids
     if (ids := as_list(value)) is None:
         raise ArgumentTypeError(f"{what} must be {wanted}, not {type(value).__name__}")
     for kind in set(map(type, ids)):
-        if kind is bool or not issubclass(kind, Integral):
+        if kind is not int and (kind is bool or not issubclass(kind, Integral)):
             raise ArgumentTypeError(f"{what} holds a {kind.__name__}, and ids must be integers")
     return ids

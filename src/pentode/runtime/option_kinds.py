@@ -25,6 +25,8 @@ class Kind(NamedTuple):
 def as_list(value: object) -> list[Any] | None:
     """Of a tensor, an array, a Series or any other iterable of values. None for a text, a mapping or a table."""
     value = value.tolist() if hasattr(value, "tolist") else value
+    if type(value) is list:
+        return value.copy()
     if isinstance(value, str | bytes | bytearray | Mapping) or hasattr(value, "columns"):
         return None
     return list(value) if isinstance(value, Iterable) else None

@@ -111,7 +111,7 @@ class Options:
 
     @property
     def may_be_kept(self) -> bool:
-        return all(getattr(self, name) in (None, ()) for name in NEVER_KEPT)
+        return self.prefix is None and not self.choices and self.prefix_allowed_tokens_fn is None
 
     def describe_limit(self, end: Literal["min", "max"]) -> str:
         name = f"{end}_length" if getattr(self, f"{end}_length") else f"{end}_new_tokens"

@@ -15,7 +15,7 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, Pe
 from pentode.runtime.controls import by_ids
 from pentode.runtime.engine.request import Ids, Score, Source
 from pentode.runtime.frontend import Frontend
-from pentode.runtime.inputs import Row, Truncated, is_ids, rows_of, sound
+from pentode.runtime.inputs import Row, Truncated, first_error_or_all, is_ids, rows_of, sound
 from pentode.runtime.network import Classifier
 from pentode.runtime.option_kinds import as_list
 from pentode.runtime.options import MAX_TOKENS
@@ -102,7 +102,7 @@ class Judge:
         pairs = [pair for own in prepared for pair in own.pairs]
         results = iter(teacher_forced(self._frontend, pairs, self._wants, keeps_going, progress))
         by_input = ([*islice(results, len(own.pairs))] for own in prepared)
-        return [next((x for x in own if isinstance(x, Exception)), None) or self._conclude(own) for own in by_input]
+        return [x if isinstance(x, Exception) else self._conclude(x) for x in map(first_error_or_all, by_input)]
 
 
 def ranker(frontend: Frontend, labels: object) -> Judge:

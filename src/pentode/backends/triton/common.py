@@ -63,6 +63,13 @@ def load_in_place(pointers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Into L2."""
+    if not (INTERPRETED or _is_for_amd()):
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b. PRECISION says how float32 operands meet the tensor cores."""
     if INTERPRETED:

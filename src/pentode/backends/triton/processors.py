@@ -7,12 +7,14 @@ import triton
 import triton.language as tl
 
 from pentode.backends.triton import fields
-from pentode.backends.triton.common import INFINITY
+from pentode.backends.triton.common import INFINITY, prefetch
 from pentode.backends.triton.fields import load_float
 from pentode.ir.slots import MOST_LOG_GROWTH
 
 _RUN = tl.constexpr(512)  # tokens of a list at a time
 _WIDE_RUN = tl.constexpr(4096)  # for lists that may have most of the vocabulary
+_CANDIDATES = tl.constexpr(32)  # at a time
+_FETCHED_LINES = tl.constexpr(256)  # of the cache, at the start of each table
 _MOST_LOG_GROWTH = tl.constexpr(MOST_LOG_GROWTH)
 
 
@@ -54,15 +56,35 @@ def process(
 
 
 @triton.jit
-def ends_with(token: tl.tensor, state: tl.tensor, tables: tl.tensor, HAS_CONTROLS: tl.constexpr) -> tl.tensor:
+def prefetch_tables(state: tl.tensor, tables: tl.tensor, table_words: tl.tensor) -> None:
+    """The weights push them out of the cache at every step, and each load from one waits for the load before."""
+    numbers = tl.arange(0, 16)[:, None] + fields.END_TOKENS
+    starts = tl.load(state + numbers, mask=numbers < fields.FIELDS, other=0)
+    words = starts + tl.where(starts > 0, 32 * tl.arange(0, _FETCHED_LINES)[None, :], 0)
+    prefetch(tables + tl.minimum(words, table_words - 1))
+
+
+@triton.jit
+def mark_ends(
+    tokens: tl.tensor,
+    ranks: tl.tensor,
+    ends: tl.tensor,
+    count: tl.tensor,
+    state: tl.tensor,
+    tables: tl.tensor,
+    HAS_CONTROLS: tl.constexpr,
+) -> None:
+    """For all of a slot's candidates at once."""
     end_tokens = tables + tl.load(state + fields.END_TOKENS)
-    ends = token == tl.load(end_tokens + 1)
-    for index in range(1, tl.load(end_tokens)):
-        ends |= token == tl.load(end_tokens + 1 + index)
-    if HAS_CONTROLS:  # noqa: SIM102
-        if tl.load(state + fields.STOP_STRINGS) != 0:
-            ends |= _stop_state_after(token, state, tables) < 0
-    return ends
+    for first in range(0, count, _CANDIDATES):
+        places, words, is_candidate = _run(tokens, first, count, _CANDIDATES)
+        is_end = words < 0
+        for index in range(tl.load(end_tokens)):
+            is_end |= words == tl.load(end_tokens + 1 + index)
+        if HAS_CONTROLS and tl.load(state + fields.STOP_STRINGS) != 0:
+            is_end |= _stop_states_after(words, state, tables) < 0
+        exists = tl.load(ranks + places, mask=is_candidate, other=-INFINITY) > -INFINITY
+        tl.store(ends + places, (exists & is_end).to(tl.int32), mask=is_candidate)
 
 
 @triton.jit
@@ -72,7 +94,7 @@ def _follow_last_token(state: tl.tensor, tables: tl.tensor, written: tl.tensor) 
         node = _child(tables + choices + tl.load(state + fields.CHOICE_NODE), token)
         _replace(state + fields.CHOICE_NODE, node)
     if (written > 0) & (tl.load(state + fields.STOP_STRINGS) != 0):
-        _replace(state + fields.STOP_STATE, _stop_state_after(token, state, tables))
+        _replace(state + fields.STOP_STATE, tl.max(_stop_states_after(token[None], state, tables)))
 
 
 @triton.jit
@@ -193,10 +215,11 @@ def _ban_ngrams(
 
 
 @triton.jit
-def _stop_state_after(token: tl.tensor, state: tl.tensor, tables: tl.tensor) -> tl.tensor:
+def _stop_states_after(tokens: tl.tensor, state: tl.tensor, tables: tl.tensor) -> tl.tensor:
     automaton, spellings = tables + tl.load(state + fields.STOP_STRINGS), tables + tl.load(state + fields.SPELLINGS)
-    reached = tl.load(state + fields.STOP_STATE)
-    for place in range(tl.load(spellings + token), tl.load(spellings + token + 1)):
-        if reached >= 0:
-            reached = tl.load(automaton + reached + tl.load(spellings + place))
+    starts, reached = tl.load(spellings + tokens), tl.zeros_like(tokens) + tl.load(state + fields.STOP_STATE)
+    lengths = tl.load(spellings + tokens + 1) - starts
+    for place in range(tl.max(lengths)):
+        byte = tl.load(spellings + starts + place, mask=place < lengths, other=0)
+        reached = tl.load(automaton + reached + byte, mask=(place < lengths) & (reached >= 0), other=reached)
     return reached

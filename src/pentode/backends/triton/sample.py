@@ -5,10 +5,10 @@ import triton.language as tl
 
 from pentode.backends.sampling_arguments import sample_arguments
 from pentode.backends.triton import fields
-from pentode.backends.triton.common import INFINITY, release_and_await
+from pentode.backends.triton.common import INFINITY, await_previous, release_next
 from pentode.backends.triton.fields import load_float
 from pentode.backends.triton.launch import Launch, rows_of
-from pentode.backends.triton.processors import ends_with, process
+from pentode.backends.triton.processors import mark_ends, prefetch_tables, process
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import Sample
 from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE
@@ -19,11 +19,11 @@ _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MIX_MULTIPLIERS)
 
 def sample_launch(step: Sample) -> Launch:
     arguments = sample_arguments(step) | rows_of(logits=step.logits, processed=step.scratch, history=step.slots.history)
-    arguments |= {"BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384)}
+    arguments |= {"BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384), "table_words": len(step.tables)}
     return Launch(sample, (step.slots.count,), arguments, warps=16)
 
 
-@triton.jit(do_not_specialize=["history_stride", "candidates"])
+@triton.jit(do_not_specialize=["history_stride", "candidates", "table_words"])
 def sample(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -33,6 +33,7 @@ def sample(
     history_stride: tl.tensor,
     gathered: tl.tensor,
     tables: tl.tensor,
+    table_words: tl.tensor,
     state: tl.tensor,
     tokens: tl.tensor,
     ends: tl.tensor,
@@ -47,9 +48,12 @@ def sample(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Threads read what others wrote in the pass before, hence the barriers."""
-    release_and_await(OVERLAP)
+    release_next(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
     state += slot * fields.FIELDS
+    if HAS_CONTROLS:
+        prefetch_tables(state, tables, table_words)  # no step changes them
+    await_previous(OVERLAP)
     if tl.load(state + fields.DONE) != 0:
         return
     raw, row, is_beam = logits + slot * logits_stride, processed + slot * processed_stride, candidates > 1
@@ -96,12 +100,13 @@ def sample(
             gain = rank
         gain = tl.where(exists, tl.where(is_beam, gain, logprob), -INFINITY)
         tl.store(tokens + place, token)
-        tl.store(ends + place, (exists & ends_with(token, state, tables, HAS_CONTROLS)).to(tl.int32))
         tl.store(logprobs + place, logprob)
         tl.store(gains + place, tl.where(logprob == logprob, gain, logprob))
         tl.store(ranks + place, rank)
         tl.store(row + token, -INFINITY)
         tl.debug_barrier()
+    own = slot * candidates
+    mark_ends(tokens + own, ranks + own, ends + own, candidates, state, tables, HAS_CONTROLS)
 
 
 @triton.jit

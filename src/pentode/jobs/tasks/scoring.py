@@ -11,7 +11,7 @@ import numpy as np
 from pentode.jobs.tasks.task import Kind, Request, Task, Values, numbered
 from pentode.runtime import scoring
 from pentode.runtime.frontend import Frontend
-from pentode.runtime.inputs import Row, Truncated
+from pentode.runtime.inputs import Row, Truncated, first_error_or_all
 from pentode.runtime.options import RANK_LABELS
 
 
@@ -31,8 +31,8 @@ class Score(Task):
     def _prepare(self, model: Frontend, inputs: list[Row], requests: Sequence[Request]) -> Iterator[Any]:
         targets = iter(model.reader.targets([Row("the target", text) for x in requests for text in x.texts[1:]]))
         for source in model.reader.sources(inputs):
-            own = [*islice(targets, self.targets)]
-            yield next((x for x in (source, *own) if isinstance(x, Exception)), (source, own))
+            read = first_error_or_all([source, *islice(targets, self.targets)])
+            yield read if isinstance(read, Exception) else (source, read[1:])
 
     def _run(self, model: Frontend, rows: list[scoring.Pair]) -> Iterator[Any]:
         for (source, targets), x in zip(rows, scoring.teacher_forced(model, rows, keeps_going=True), strict=True):

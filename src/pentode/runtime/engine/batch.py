@@ -1,36 +1,27 @@
-"""The running batch for one number of beams: its slots on the device, and the programs that step them.
+"""The running batch for one number of beams: which sequence group has each place, and which have ended.
 
-A place holds one sequence group, in as many adjacent slots as it has beams. The host learns what has ended from a
-snapshot of the slots, which it reads only once later steps are queued, so the device never waits for it.
+The host learns that from a snapshot of the slots, which it reads only once later steps are queued, so the device never
+waits for it.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pentode.backends.base import Program
 from pentode.core.sizes import next_power_of_two
-from pentode.ir.plan import Advance, AdvanceBeams, Sample, Step
-from pentode.ir.slots import ENDED, PARAMETER_FIELDS, PAUSED, TABLE_FIELDS, Candidates, Field, Hypotheses, Slots
-from pentode.ir.tables import MID_TEXT
+from pentode.ir.slots import ENDED, PAUSED
 from pentode.runtime.engine.callback import Callback, Question
-from pentode.runtime.engine.kv_cache import Span
 from pentode.runtime.engine.request import Answer, not_a_number
 from pentode.runtime.engine.sequence_group import SequenceGroup
-from pentode.runtime.engine.snapshot import Snapshot, copy_slots
-from pentode.runtime.engine.table_pool import TablePool
+from pentode.runtime.engine.slot_buffers import SlotBuffers
+from pentode.runtime.engine.snapshot import Snapshot
 from pentode.runtime.network import Network
 
 Outcomes = list[tuple[SequenceGroup, list[Answer] | Exception]]
-Buffers = TypeVar("Buffers", Slots, Candidates, Hypotheses)
-
-_LEAST_CAPACITY = 256  # positions. More of them need new programs, and cost little.
 
 
 class _Copy(NamedTuple):
@@ -44,7 +35,7 @@ class Batch:
 
     def __init__(self, network: Network, beams: int, candidates: int, notify: Callable[[], None]) -> None:
         """A callback's thread calls `notify` when it has answered."""
-        self._network, self._backend, self.beams, self._candidate_count = network, network.backend, beams, candidates
+        self._network, self._backend, self.beams, self._notify = network, network.backend, beams, notify
         self.running: dict[int, SequenceGroup] = {}  # by place
         self.has_stepped = False  # since it was last empty
         self._width, self._clock = 0, 1  # places that a step runs; steps so far
@@ -52,22 +43,12 @@ class Batch:
         self._first_steps, self._last_steps = np.zeros((2, 0), np.int64)  # of each place, on that clock
         self._paused: dict[SequenceGroup, Question] = {}
         self._copies: deque[_Copy] = deque()
-        self._programs: dict[tuple[int, bool, bool], Program] = {}
-        self._tables, self._notify = TablePool(self._backend), notify
-        self._allocate(0, _LEAST_CAPACITY)
-
-    @property
-    def nbytes(self) -> int:
-        return 2 * self._logits.nbytes + 6 * self._slots.history.nbytes + 2 * self._tables.buffer.nbytes
+        self.buffers = SlotBuffers(network, beams, candidates, self.running)
 
     @property
     def is_paused(self) -> bool:
         """Whether every group waits for its callback."""
         return len(self._paused) == len(self.running)
-
-    def forget_programs(self) -> None:
-        """They hold the KV cache that they were compiled for."""
-        self._programs.clear()
 
     def admit(self, groups: Sequence[SequenceGroup], expected: int) -> None:
         """If the buffers must grow, they make room for so many more groups too."""
@@ -75,7 +56,7 @@ class Batch:
         places = [place for place in range(count) if place not in self.running][: len(groups)]
         self._width = max(self._width, self._backend.bucket(count))
         longest = max(len(group.item.prefix) + group.item.params.max_new_tokens for group in groups)
-        if self._width > len(self._last_steps) or longest > self._slots.capacity:
+        if self._width > self.buffers.places or longest > self.buffers.slots.capacity:
             self._grow(self._backend.bucket(count + expected), next_power_of_two(longest))
         for place, group in zip(places, groups, strict=True):
             self.running[place], group.place = group, place
@@ -84,7 +65,7 @@ class Batch:
         self._last_steps[places] = [
             self._clock + (0 if x.item.callback else x.item.params.max_new_tokens) for x in groups
         ]
-        self._start(groups)
+        self.buffers.start(groups)
         if self._calling:
             start = self._network.config.start_token
             self._ask({group: [[start, *group.item.prefix]] * self.beams for group in groups if group.item.callback})
@@ -92,7 +73,7 @@ class Batch:
     def remove(self, groups: Sequence[SequenceGroup], are_done: bool = False) -> None:
         places = [group.place for group in groups]
         if places and not are_done:
-            self._set_done(places, ENDED)
+            self.buffers.set_done(places, ENDED)
         for group in groups:
             del self.running[group.place]
             if question := self._paused.pop(group, None):
@@ -115,8 +96,8 @@ class Batch:
             for group, allowed in going.items():
                 group.allowed = allowed
                 del self._paused[group]
-            self._write_tables(going)
-            self._set_done(places := [group.place for group in going], 0)
+            self.buffers.write_tables(going)
+            self.buffers.set_done(places := [group.place for group in going], 0)
             self._last_steps[places] = self._clock + 1
         return failed
 
@@ -124,11 +105,9 @@ class Batch:
         """A few positions, and then a snapshot. A device that the host waits for anyway is first asked for news."""
         self._narrow()
         if steps := min(self._backend.steps_per_copy, self._steps_left):
-            key = self._width * self.beams, self._sampling > 0, self._controlled > 0
-            if key not in self._programs:
-                self._programs[key] = self._compile(*key, kv_cache)
+            program = self.buffers.program(self._width, self._sampling > 0, self._controlled > 0, kv_cache)
             for _ in range(steps):
-                self._programs[key]()
+                program()
             self._clock, self.has_stepped = self._clock + steps, True
         if (steps or not self._copies) and (self._backend.copies_in_flight or self._has_news()):
             self._copies.append(self._copy())
@@ -158,23 +137,13 @@ class Batch:
                 if seen.positions[x] > group.asked_at
             ]
             self._ask({group: group.histories(seen, place) for place, group in paused})
-        ended = current(has_ended)
-        self.remove([group for _, group in ended], are_done=all(seen.done[place] for place, _ in ended))
-        return [(group, not_a_number() if is_nan[place] else group.outcome(seen, place)) for place, group in ended]
+        ended, done, has_nan = current(has_ended), seen.done.tolist(), is_nan.tolist()
+        self.remove([group for _, group in ended], are_done=all(done[place] for place, _ in ended))
+        return [(group, not_a_number() if has_nan[place] else group.outcome(seen, place)) for place, group in ended]
 
     def mark_written(self) -> None:
         for place, group in self.running.items():
             group.own.written = min(int(self._clock - self._first_steps[place]) * self.beams, group.own.rows)
-
-    def follow(self, origins: Mapping[Span, int]) -> None:
-        """After the spans of the KV cache have moved from these rows."""
-        shifts, slots = np.zeros((self._slots.count // self.beams, 2), np.int32), self._slots
-        for place, group in self.running.items():
-            shifts[place] = group.shared.start - origins[group.shared], group.own.start - origins[group.own]
-        sent = self._backend.copy_to_device(shifts.repeat(self.beams, 0))
-        slots.state[:, Field.SOURCE_START] += sent[:, 0]
-        is_prefix = self._positions < slots.state[:, Field.PREFIX_LENGTH, None]
-        slots.cache_indirection.add_(torch.where(is_prefix, sent[:, :1], sent[:, 1:]))
 
     @property
     def _steps_left(self) -> int:
@@ -186,98 +155,13 @@ class Batch:
             self._controlled += change * params.has_controls
             self._calling += change * params.pauses
 
-    def _allocate(self, places: int, capacity: int) -> None:
-        config, count, wide, few = self._network.config, places * self.beams, capacity + 1, self._candidate_count
-
-        def floats(*sizes: int) -> Tensor:
-            return self._backend.empty(count, *sizes, dtype=torch.float32)
-
-        def integers(*sizes: int) -> Tensor:
-            return self._backend.empty(count, *sizes, dtype=torch.int32)
-
-        self._slots = Slots(integers(len(Field)), floats(), integers(wide), floats(wide), integers(capacity))
-        self._done = self._slots.state.zero_()[:, Field.DONE].fill_(ENDED)
-        self._slots.history[:, 0] = config.start_token
-        self._candidates = Candidates(integers(few), integers(few), floats(few), floats(few), floats(few))
-        self._finished = Hypotheses(integers(wide), floats(wide), integers(), floats()) if self.beams > 1 else None
-        self._scratch = floats(config.vocabulary), floats(wide)
-        self._logits = floats(config.vocabulary)
-        self._positions = self._backend.copy_to_device(np.arange(capacity, dtype=np.int32))
-
     def _grow(self, places: int, capacity: int) -> None:
-        held, kept = len(self._last_steps), self._lasting()
+        held = self.buffers.places
         places = held if self._width <= held else max(places, self._backend.bucket(held * 3 // 2))
-        self._programs.clear()
-        self._allocate(places, max(capacity, self._slots.capacity))
-        for new, old in zip(self._lasting(), kept, strict=True) if self.running else ():
-            new[tuple(map(slice, old.shape))] = old
+        self.buffers.grow(places, capacity)
         self._first_steps, self._last_steps = np.pad(
             [self._first_steps, self._last_steps], [(0, 0), (0, places - held)]
         )
-
-    def _lasting(self) -> list[Tensor]:
-        """The buffers whose rows carry a sequence from one step to the next."""
-        return [*vars(self._slots).values(), *(vars(self._finished).values() if self._finished else ())]
-
-    def _start(self, groups: Sequence[SequenceGroup]) -> None:
-        # Each slot's state, and after it its number, its first row in the KV cache and its score.
-        table, items = np.zeros((len(groups), self.beams, len(Field) + 3), np.int32), [group.item for group in groups]
-        table[..., TABLE_FIELDS] = self._table_offsets(groups)
-        table[..., Field.TOKEN] = self._network.config.start_token
-        sources = [[(group.shared.start, group.item.source.visible_length)] for group in groups]
-        table[..., Field.SOURCE_START : Field.SOURCE_LENGTH + 1] = sources
-        table[..., PARAMETER_FIELDS] = np.stack([item.params.fields for item in items])[:, None]
-        table[..., Field.DONE] = PAUSED * table[..., Field.PAUSES]
-        for row, group in zip(table, groups, strict=True) if self._sampling else ():
-            row[:, Field.RANDOM_KEY] = group.item.random_keys(group.number)
-        longest_prefix = max(len(item.prefix) for item in items)
-        prefixes = np.zeros((len(groups), self.beams, longest_prefix), np.int32)
-        for row, history, prefix in (
-            zip(table, prefixes, (item.prefix for item in items), strict=True) if longest_prefix else ()
-        ):
-            if prefix:
-                fields = [Field.TOKEN, Field.POSITION, Field.PREFIX_LENGTH, Field.STOP_STATE]
-                row[:, fields], history[:, : len(prefix)] = (prefix[-1], len(prefix), len(prefix), MID_TEXT), prefix
-        table[..., -3] = self._slots_of([group.place for group in groups])
-        table[..., -2] = np.array([group.own.start for group in groups])[:, None] + np.arange(self.beams)
-        # Beams start alike, so only the first may be extended. As in transformers, the others merely score very low,
-        # unless choices could leave room for them among the answers.
-        table.view(np.float32)[:, 1:, -1] = np.where(table[:, 1:, Field.CHOICES], -math.inf, -1e9)
-
-        sent, slots = self._backend.copy_to_device(table.reshape(-1, table.shape[2])), self._slots
-        rows, cache_rows = sent[:, -3].long(), sent[:, -2:-1].add(self._positions, alpha=self.beams)
-        if longest_prefix:
-            slots.history[rows, 1 : longest_prefix + 1] = self._backend.copy_to_device(prefixes).flatten(0, 1)
-            start, length, count = (sent[:, x, None] for x in (Field.SOURCE_START, Field.SOURCE_LENGTH, Field.POSITION))
-            shared = start + length + self._positions
-            cache_rows = torch.where(self._positions < count, shared, cache_rows - count * self.beams)
-        slots.state.index_copy_(0, rows, sent[:, :-3])
-        slots.scores.index_copy_(0, rows, sent[:, -1].view(torch.float32))
-        slots.cache_indirection.index_copy_(0, rows, cache_rows)
-        if self._finished:
-            self._finished.scores.index_fill_(0, rows, -math.inf)
-            self._finished.lengths.index_fill_(0, rows, 0)
-
-    def _table_offsets(self, groups: Collection[SequenceGroup]) -> np.ndarray:
-        """[groups, beams, tables], once they are in the pool. To make room, it may move those of every group."""
-        pool, buffer = self._tables, self._tables.buffer
-        if not pool.add(table for group in groups for table in group.all_tables):
-            pool.refill(table for group in self.running.values() for table in group.all_tables)
-            self._write_tables(self.running.values())
-            if pool.buffer is not buffer:
-                self._programs.clear()
-        offsets = np.zeros((len(groups), self.beams, len(Field)), np.int32)
-        for row, group in zip(offsets, groups, strict=True):
-            for field, table in group.tables.items():
-                row[:, field] = pool.offset(table)
-            if group.allowed:
-                row[:, Field.CHOICES] = [*map(pool.offset, group.allowed)]
-        return offsets[..., TABLE_FIELDS]
-
-    def _write_tables(self, groups: Collection[SequenceGroup]) -> None:
-        offsets = self._backend.copy_to_device(np.ascontiguousarray(self._table_offsets(groups)))
-        rows = self._backend.copy_to_device(self._slots_of([group.place for group in groups]).ravel())
-        self._slots.state[:, TABLE_FIELDS].index_copy_(0, rows, offsets.flatten(0, 1))
 
     def _ask(self, histories: Mapping[SequenceGroup, Sequence[list[int] | None]]) -> None:
         by_callback: dict[Callback, list[Question]] = {}
@@ -288,9 +172,6 @@ class Batch:
         for callback, questions in by_callback.items():
             callback.ask(questions, self._notify)
 
-    def _set_done(self, places: Sequence[int], value: int) -> None:
-        self._done.index_fill_(0, self._backend.copy_to_device(self._slots_of(places).ravel()), value)
-
     def _narrow(self) -> None:
         """Along a ladder of widths, since each is a program to compile. The KV cache stays where it is."""
         width, backend = self._width, self._backend
@@ -299,10 +180,7 @@ class Batch:
             width = narrower
         if width < self._width and (origins := [place for place in self.running if place >= width]):
             places = [place for place in range(width) if place not in self.running][: len(origins)]
-            old, new = backend.copy_to_device(np.stack([self._slots_of(origins), self._slots_of(places)])).flatten(1)
-            for buffer in self._lasting():
-                buffer[new] = buffer[old]
-            self._set_done(origins, ENDED)
+            self.buffers.move(origins, places)
             for steps in (self._first_steps, self._last_steps):
                 steps[places], steps[origins] = steps[origins], 0
             for origin, place in zip(origins, places, strict=True):
@@ -312,7 +190,7 @@ class Batch:
 
     def _has_news(self) -> bool:
         """A step leaves the host's caches cold, and a snapshot then takes a tenth as long as a lone sequence's step."""
-        done, scores, beams = self._done.tolist(), self._slots.scores.tolist(), self.beams
+        done, scores, beams = self.buffers.done.tolist(), self.buffers.slots.scores.tolist(), self.beams
         return any(
             done[place * beams]
             or group.request.listeners
@@ -324,23 +202,5 @@ class Batch:
 
     def _copy(self) -> _Copy:
         longest = self._clock - int(self._first_steps[self._last_steps > 0].min())
-        wait = copy_slots(
-            self._backend, self._slots, self._finished, self._width, self.beams, longest, self._calling > 0
-        )
+        wait = self.buffers.copy(self._width, longest, has_history=self._calling > 0)
         return _Copy(dict(self.running), self._last_steps[: self._width] <= self._clock, wait)
-
-    def _slots_of(self, places: Sequence[int]) -> np.ndarray:
-        return np.array(places, np.int64)[:, None] * self.beams + np.arange(self.beams)
-
-    def _compile(self, count: int, may_sample: bool, has_controls: bool, kv_cache: Tensor) -> Program:
-        slots, candidates = _first(self._slots, count), _first(self._candidates, count)
-        logits, scratch, gathered = (buffer[:count] for buffer in (self._logits, *self._scratch))
-        advance: Step = Advance(candidates, slots)
-        if self._finished:
-            advance = AdvanceBeams(candidates, slots, self.beams, _first(self._finished, count))
-        sample = Sample(logits, scratch, gathered, self._tables.buffer, slots, candidates, may_sample, has_controls)
-        return self._backend.compile([*self._network.step(slots, kv_cache, logits), sample, advance])
-
-
-def _first(buffers: Buffers, count: int) -> Buffers:
-    return replace(buffers, **{name: buffer[:count] for name, buffer in vars(buffers).items()})

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
         lengths, is_masked = [len(ids) for ids, _ in sources], any(visible for _, visible in sources)
         # Spare spans cost next to nothing, so coarse sizes let more passes share a shape.
         return cls(
-            backend.bucket(sum(lengths)), next_power_of_two(len(lengths)), next_power_of_two(max(lengths)), is_masked
+            backend.bucket(sum(lengths)), next_power_of_two(len(lengths)), _length_bound(max(lengths)), is_masked
         )
 
 
@@ -88,8 +88,8 @@ class TargetGroups(NamedTuple):
         return [sum(map(len, group)) for group in self.inputs]
 
     def shape(self, backend: Backend) -> TargetShape:
-        sizes = len(self.inputs), max(self.rows), max(length for _, length in self.sources)
-        return TargetShape(Shape.holding(backend, self.sequences), *map(next_power_of_two, sizes))
+        bounds = map(_length_bound, (max(self.rows), max(length for _, length in self.sources)))
+        return TargetShape(Shape.holding(backend, self.sequences), next_power_of_two(len(self.inputs)), *bounds)
 
 
 class PackedTargets:
@@ -111,6 +111,11 @@ class PackedTargets:
 def packed_targets(backend: Backend, groups: TargetGroups) -> Targets:
     (buffer := PackedTargets(backend, groups.shape(backend))).fill(groups)
     return buffer.targets
+
+
+def _length_bound(longest: int) -> int:
+    """No kernel takes fewer queries at a time than the least of these."""
+    return max(next_power_of_two(longest), 64)
 
 
 def spans_of(lengths: Sequence[int]) -> list[tuple[int, int]]:

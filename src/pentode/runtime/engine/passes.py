@@ -16,12 +16,12 @@ from pentode.runtime.engine.packing import PackedInput, PackedTargets, Shape, Ta
 from pentode.runtime.engine.request import Encode, Generate, Ids, Score, Source, not_a_number
 from pentode.runtime.network import Network, Stack
 
-_MOST_KEPT = 32  # passes
+_MOST_KEPT, _MOST_DECODERS = 32, 4  # passes, and those of the decoder after each of the encoder
 
 
 class _DecoderPass:
     def __init__(self, network: Network, shape: TargetShape, plan: Callable[[PackedTargets], Stack]) -> None:
-        self.shape, self._input = shape, PackedTargets(network.backend, shape)
+        self._input = PackedTargets(network.backend, shape)
         decoder = plan(self._input)
         self._states, self._program = decoder.states, network.backend.compile(decoder.plan)
         self.nbytes = shape.tokens.rows * network.activation_bytes
@@ -42,11 +42,11 @@ class _EncoderPass:
         self._own_bytes = shape.rows * network.activation_bytes
         self.store_kv: Program | None = None
         self.output: tuple[Tensor, Program] | None = None
-        self.decoder: _DecoderPass | None = None
+        self.decoders: dict[TargetShape, _DecoderPass] = {}  # the most recently used last
 
     @property
     def nbytes(self) -> int:
-        return self._own_bytes + (self.decoder.nbytes if self.decoder else 0)
+        return self._own_bytes + sum(decoder.nbytes for decoder in self.decoders.values())
 
 
 Kept = TypeVar("Kept", _EncoderPass, _DecoderPass)
@@ -152,13 +152,10 @@ class Passes:
             firsts.append([starts[ids] for ids in shifted])
             inputs.append([*starts])
         groups = TargetGroups(inputs, spans_of([len(item.source.ids) for item in items]))
-        if not own.decoder or own.decoder.shape != groups.shape(self._backend):
-            own.decoder = None  # first, so that its buffers are not held beside the new
-            network, source, encoder = self._network, own.input.tokens, own.encoder
-            own.decoder = _DecoderPass(
-                network, groups.shape(self._backend), lambda x: network.decoder(x.targets, source, encoder)
-            )
-        states, results = own.decoder.run(groups), list[Any]([None] * len(items))
+        states, results = (
+            self._decoder_after(own, groups.shape(self._backend)).run(groups),
+            list[Any]([None] * len(items)),
+        )
         for wanted, finish in (("logprobs", self._logprobs), ("logits", self._logits), ("output", self._outputs)):
             if chosen := [number for number, item in enumerate(items) if item.wants == wanted]:
                 for number, result in zip(
@@ -166,6 +163,15 @@ class Passes:
                 ):
                     results[number] = result
         return results
+
+    def _decoder_after(self, own: _EncoderPass, shape: TargetShape) -> _DecoderPass:
+        if (decoder := own.decoders.pop(shape, None)) is None:
+            while own.decoders and (len(own.decoders) == _MOST_DECODERS or own.nbytes > self._most_bytes // 2):
+                del own.decoders[next(iter(own.decoders))]
+            network = self._network
+            decoder = _DecoderPass(network, shape, lambda x: network.decoder(x.targets, own.input.tokens, own.encoder))
+        own.decoders[shape] = decoder
+        return decoder
 
     def _logprobs(self, states: Tensor, items: list[Score], firsts: list[list[int]]) -> list[Any]:
         targets = [target for item in items for target in item.targets]

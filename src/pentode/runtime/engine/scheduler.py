@@ -198,7 +198,10 @@ class Scheduler:
     def trim(self) -> None:
         """When idle, give back what is too large to keep."""
         self._passes.trim()
-        if self.kv_cache.nbytes + sum(x.batch.nbytes for x in self._lanes.values() if x.batch) > self.limits.idle_bytes:
+        if (
+            self.kv_cache.nbytes + sum(x.batch.buffers.nbytes for x in self._lanes.values() if x.batch)
+            > self.limits.idle_bytes
+        ):
             self._passes.forget_kv_cache()
             self.kv_cache, self._lanes = KVCache(self._network), {}
 
@@ -335,12 +338,12 @@ class Scheduler:
         if capacity != self.kv_cache.allocator.capacity:
             self._passes.forget_kv_cache()
             for batch in batches:
-                batch.forget_programs()
+                batch.buffers.forget_programs()  # they hold the KV cache that they were compiled for
         for batch in self.running_batches():
             batch.mark_written()
         origins = self.kv_cache.rearrange(capacity)
         for batch in self.running_batches():
-            batch.follow(origins)
+            batch.buffers.follow(origins)
         return self._allocate(rows)
 
     def _end(self, outcomes: Outcomes) -> None:

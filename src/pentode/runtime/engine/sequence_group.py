@@ -1,9 +1,8 @@
 """One greedy sequence, one sample, or the beams of one search: its tables going in, and its answers coming out."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -36,26 +35,22 @@ class SequenceGroup:
         if params.encoder_repetition_penalty != 1:
             self.tables = {**self.tables, Field.SOURCE_TOKENS: token_list(set(ids))}
 
-    @property
-    def all_tables(self) -> Iterator[np.ndarray]:
-        return chain(self.tables.values(), self.allowed)
-
     def histories(self, seen: Snapshot, place: int) -> list[list[int] | None]:
         beams = zip(seen.history[place, :, : seen.positions[place] + 1], seen.running_scores[place], strict=True)
         return [ids.tolist() if score > -math.inf else None for ids, score in beams]
 
     def outcome(self, seen: Snapshot, place: int) -> list[Answer] | Exception:
         """Best first, without the log-probabilities of the prefix."""
-        item, scores, first = self.item, seen.scores[place], len(self.item.prefix) + 1
-        best = np.argsort(-scores, kind="stable")[: item.answers].tolist() if item.beams > 1 else [0]
+        item, scores, first = self.item, seen.scores[place].tolist(), len(self.item.prefix) + 1
+        best = sorted(range(item.beams), key=scores.__getitem__, reverse=True)[: item.answers]
         if scores[best[-1]] == -math.inf:
-            return _too_few(int((scores > -math.inf).sum()), item.answers)
+            return _too_few(item.beams - scores.count(-math.inf), item.answers)
         answers = []
         for beam in best:
-            end = int(seen.lengths[place, beam]) + 1
+            end = seen.lengths.item(place, beam) + 1
             ids, logprobs = seen.tokens[place, beam, 1:end].tolist(), seen.logprobs[place, beam, first:end].tolist()
             is_cut = len(logprobs) == item.params.max_new_tokens and not self._ends_freely(ids[-1])
-            answers.append(Answer(ids, logprobs, float(scores[beam]), is_cut))
+            answers.append(Answer(ids, logprobs, scores[beam], is_cut))
         return answers
 
     def with_prefix(self, answers: list[Answer], logprobs: list[float]) -> list[Answer]:
