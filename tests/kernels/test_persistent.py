@@ -43,7 +43,7 @@ def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fiel
     caches = network.kv_cache(SOURCE_ROWS + count * CAPACITY)
     caches.copy_(rig.normal(*caches.shape).bfloat16())
     logits = rig.output(count, network.config.vocabulary)
-    return network.step(slots, caches, logits), slots, (logits, caches)
+    return network.step(slots, 1, caches, logits), slots, (logits, caches)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import torch
 from support.checkpoints import add_word_tokenizer, ending_t5
 
 import pentode
+from pentode.runtime.engine.batch import Batch
 
 SOURCES = [[5, 9, 33, 1], [40, 41, 7, 7, 7, 20, 63, 12, 1], [66, 1]]
 SEARCHES = {"greedy": {}, "beams": {"num_beams": 3, "num_return_sequences": 2}}
@@ -135,12 +136,12 @@ def test_a_forced_end_is_a_cut_answer(model):
 
 
 def test_each_input_has_its_own_prefix_read_in_one_pass(model, monkeypatch):
-    steps, step = [], model._network.step
-    monkeypatch.setattr(model._network, "step", lambda slots, *rest: steps.append(slots) or step(slots, *rest))
+    steps, step = [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda *arguments: steps.append(step(*arguments)))
     prefixes, options = ["w8 w9 " * 200, None, model.tokenize("w30")], {"min_new_tokens": 3, "max_new_tokens": 3}
     answers = model.generate(SOURCES, prefix=prefixes, **options)
     assert [answer.ids[:-3] for answer in answers] == [[8, 9] * 200 + model.tokenize("w9 ")[1:-1], [], [30]]
-    assert answers[0].text.startswith("w8 w9 w8")
+    assert (answers[0].text[:8], len(steps) <= 3) == ("w8 w9 w8", True)
     for answer, logprobs in zip(answers, model.score(SOURCES, [answer.ids for answer in answers]), strict=True):
         assert answer.logprobs == pytest.approx(logprobs.tolist(), abs=1e-3)
     assert "".join(model.stream(SOURCES[2], prefix="w30", **options)) == answers[2].text

@@ -132,6 +132,7 @@ class DecodeAttention:
     slots: Slots
     new_kv: Tensor | None = None  # [slots, 2 * heads * head size]
     bias: Tensor | None = None
+    beams: int = 1  # adjacent slots that have one span and are done together, so that a backend may read it once
 
 
 @dataclass(frozen=True)

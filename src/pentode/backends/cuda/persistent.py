@@ -122,7 +122,7 @@ def launch(run: Run, sm_count: int, load: Callable[[CudaKernel], object]) -> Lau
 
 def _is_known(step: Linear | DecodeAttention) -> bool:
     if isinstance(step, DecodeAttention):
-        return uses_only(step, "queries kv_cache out heads slots new_kv bias")
+        return uses_only(step, "queries kv_cache out heads slots new_kv bias beams")
     return uses_only(step, "x weight out norm epilogue precision fine_input") and uses_only(step.norm, "weight epsilon")
 
 

@@ -55,7 +55,7 @@ class SlotBuffers:
             advance: Step = Advance(candidates, slots)
             if self._finished:
                 advance = AdvanceBeams(candidates, slots, self._beams, _first(self._finished, count))
-            self._programs[key] = self._backend.compile([*self._network.step(slots, kv_cache, logits), sample, advance])
+            self._programs[key] = self._backend.compile([*self._network.step(slots, self._beams, kv_cache, logits), sample, advance])
         return self._programs[key]
 
     def grow(self, places: int, capacity: int) -> None:
