@@ -14,7 +14,8 @@ from pentode.backends.tape import Pass, Tensors
 from pentode.backends.work import Attention, BiasGradient, Encoding, Expansion, Work
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
-from pentode.ir.plan import Matrix, Plan
+from pentode.ir.drafts import DraftStep
+from pentode.ir.plan import Matrix, Plan, Step
 
 Program = Callable[[], None]  # runs a plan, or queues it on the device; it keeps the plan's buffers alive
 
@@ -144,6 +145,15 @@ class Backend(ABC):
         """Start to copy a tensor, as the work queued so far leaves it. Calling the result waits for the copy."""
         copy = tensor.to("cpu", copy=True)
         return lambda: copy
+
+
+class DraftingBackend(Backend):
+    """One that also takes the steps of speculative decoding. The host waits for each draft, to learn its length."""
+
+    most_forks: int  # in a step, or 0 for no drafts. Up to so many rows, each gets the sums that it would get alone.
+
+    @abstractmethod
+    def compile(self, plan: Sequence[Step | DraftStep]) -> Program: ...
 
 
 def columns_of(canonical: Tensor, stored_as: Format) -> int:

@@ -133,6 +133,7 @@ class DecodeAttention:
     new_kv: Tensor | None = None  # [slots, 2 * heads * head size]
     bias: Tensor | None = None
     beams: int = 1  # adjacent slots that have one span and are done together, so that a backend may read it once
+    has_forks: bool = False  # of `Draft`, so a slot may read the rows that the slots before it store in this step
 
 
 @dataclass(frozen=True)

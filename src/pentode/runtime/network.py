@@ -96,5 +96,5 @@ class Network(ABC):
         """Each source token's cross-attention keys and values go to its row of the cache, unless that is negative."""
 
     @abstractmethod
-    def step(self, slots: Slots, beams: int, kv_cache: Tensor, logits: Tensor) -> Plan:
+    def step(self, slots: Slots, beams: int, kv_cache: Tensor, logits: Tensor, has_forks: bool = False) -> Plan:
         """One position of every slot, of which each `beams` share a source. logits: float32 [slots, vocabulary]"""

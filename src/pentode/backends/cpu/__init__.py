@@ -9,7 +9,7 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
-from pentode.backends.base import Backend, Program, columns_of
+from pentode.backends.base import DraftingBackend, Program, columns_of
 from pentode.backends.cpu import amx_linear, memory
 from pentode.backends.cpu import isa as instruction_sets
 from pentode.backends.cpu.advance import advance_beams_task, advance_task
@@ -18,6 +18,7 @@ from pentode.backends.cpu.block_matmul import block_matmul_tasks
 from pentode.backends.cpu.blocks import decode_task, encode_task
 from pentode.backends.cpu.decode_attention import decode_attention_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
+from pentode.backends.cpu.drafts import accept_task, draft_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
 from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
@@ -53,12 +54,14 @@ from pentode.backends.work import (
 from pentode.core.sizes import ceil_div
 from pentode.formats import Q4_0, BlockFormat, Format
 from pentode.ir import plan as steps
+from pentode.ir.drafts import Accept, Draft, DraftStep
 
 _SMALL_BYTES = 4096
 
 
-class CpuBackend(Backend):
+class CpuBackend(DraftingBackend):
     device = torch.device("cpu")
+    most_forks = 6  # with 8 rows a matmul no longer streams its weights, and with 12 AMX changes its sums
 
     def __init__(self, isa: instruction_sets.Isa | None = None) -> None:
         self.isa = isa or instruction_sets.chosen()
@@ -66,7 +69,7 @@ class CpuBackend(Backend):
         self._matmuls_loaded: set[Hashable] = set()
         thread_count()  # now, so that PyTorch's share of loading a model keeps to the quota too
 
-    def compile(self, plan: steps.Plan) -> Program:
+    def compile(self, plan: Sequence[steps.Step | DraftStep]) -> Program:
         def schedule_for(threads: int) -> Schedule:
             return Schedule(self.lower(plan, threads), self.isa, threads)
 
@@ -98,7 +101,7 @@ class CpuBackend(Backend):
             case _:
                 self._calls(self._prepare, work, thread_count())
 
-    def lower(self, plan: steps.Plan, threads: int) -> list[Task]:
+    def lower(self, plan: Sequence[steps.Step | DraftStep], threads: int) -> list[Task]:
         # Steps run one after another, so all matmuls share one buffer for their activations.
         shapes = [self._records_shape(step, threads) for step in plan if isinstance(step, steps.Linear)]
         records = self.empty(max(map(prod, shapes), default=0), dtype=torch.int8)
@@ -151,7 +154,7 @@ class CpuBackend(Backend):
         # PyTorch parses one tensor quicker than a layout, and for a small result that is most of the call.
         return partial(torch.empty_like, allocate()) if 0 < nbytes <= _SMALL_BYTES else allocate
 
-    def _tasks(self, step: steps.Step, records: Tensor, threads: int) -> list[Task]:
+    def _tasks(self, step: steps.Step | DraftStep, records: Tensor, threads: int) -> list[Task]:
         match step:
             case steps.Embed():
                 return [embed_task(step, self._panels(step.table.format))]
@@ -171,6 +174,10 @@ class CpuBackend(Backend):
                 return [advance_task(step)]
             case steps.AdvanceBeams():
                 return [advance_beams_task(step)]
+            case Draft():
+                return [draft_task(step)]
+            case Accept():
+                return [accept_task(step)]
         assert_never(step)
 
     def _prepare(self, work: MatrixWork, threads: int) -> Prepared:

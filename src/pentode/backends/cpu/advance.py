@@ -19,28 +19,32 @@ def advance_task(step: Advance) -> Task:
 
 
 @kernel
-def advance(
-    chunk: Chunk,
+def advance(chunk: Chunk, slots: Value, state: Pointer, **buffers: Pointer) -> None:
+    for slot in loop(0, slots):
+        with when(state.row(slot)[Field.DONE].equals(0)):
+            append(slot, slot, state, **buffers)
+
+
+def append(
+    slot: Value,
+    candidate: Value,
+    state: Pointer,
     tokens: Pointer,
     ends: Pointer,
     logprobs: Pointer,
     gains: Pointer,
-    state: Pointer,
     scores: Pointer,
     history: Pointer,
     past_logprobs: Pointer,
-    slots: Value,
 ) -> None:
-    for slot in loop(0, slots):
-        fields = state.row(slot)
-        with when(fields[Field.DONE].equals(0)):
-            fields[Field.POSITION] = length = fields[Field.POSITION] + 1
-            history.row(slot)[length] = fields[Field.TOKEN] = tokens[slot]
-            past_logprobs.row(slot)[length] = logprobs[slot]
-            scores[slot] += gains[slot]
-            is_full = length.equals(fields[Field.PREFIX_LENGTH] + fields[Field.MAX_TOKENS])
-            has_ended = (ends[slot] > 0) | is_full | scores[slot].equals(-math.inf)
-            fields[Field.DONE] = select(has_ended, ENDED, PAUSED * fields[Field.PAUSES])
+    fields = state.row(slot)
+    fields[Field.POSITION] = length = fields[Field.POSITION] + 1
+    history.row(slot)[length] = fields[Field.TOKEN] = tokens[candidate]
+    past_logprobs.row(slot)[length] = logprobs[candidate]
+    scores[slot] += gains[candidate]
+    is_full = length.equals(fields[Field.PREFIX_LENGTH] + fields[Field.MAX_TOKENS])
+    has_ended = (ends[candidate] > 0) | is_full | scores[slot].equals(-math.inf)
+    fields[Field.DONE] = select(has_ended, ENDED, PAUSED * fields[Field.PAUSES])
 
 
 def advance_beams_task(step: AdvanceBeams) -> Task:

@@ -17,10 +17,12 @@ _CHUNKS_PER_THREAD = 4
 
 def decode_attention_task(step: DecodeAttention, threads: int) -> Task:
     slots = step.slots
-    chunk_heads = min(ceil_div(step.heads, ceil_div(threads, slots.count)), MOST_RUNNING)
-    chunk_slots = ceil_div(slots.count, _CHUNKS_PER_THREAD * threads)
+    # One thread takes a head of every fork, in order. It then finds their keys stored, and in its own cache.
+    chunk_slots = slots.count if step.has_forks else ceil_div(slots.count, _CHUNKS_PER_THREAD * threads)
+    slot_chunks = ceil_div(slots.count, chunk_slots)
+    chunk_heads = min(ceil_div(step.heads, ceil_div(threads, slot_chunks)), MOST_RUNNING)
     return decode_attention.task(
-        ceil_div(slots.count, chunk_slots) * ceil_div(step.heads, chunk_heads),
+        slot_chunks * ceil_div(step.heads, chunk_heads),
         queries=step.queries,
         kv_cache=step.kv_cache,
         new_kv=step.new_kv,

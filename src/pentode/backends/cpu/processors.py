@@ -12,18 +12,18 @@ from pentode.ir.tables import STOPPED
 
 
 class Processors:
-    def __init__(self, fields: Pointer, past: Pointer, gathered: Pointer, tables: Pointer, has_controls: bool) -> None:
-        self._fields, self._floats, self._past, self._gathered = fields, fields.view(F32), past, gathered
+    def __init__(self, fields: Pointer, past: Pointer, tables: Pointer, has_controls: bool) -> None:
+        self._fields, self._floats, self._past = fields, fields.view(F32), past
         self._tables, self._has_controls = tables, has_controls
         self._length, self._written = fields[Field.POSITION] + 1, fields[Field.POSITION] - fields[Field.PREFIX_LENGTH]
         self.end_tokens = self._table(Field.END_TOKENS)
 
-    def apply(self, row: Row, raw: Row, shift: Value) -> None:
+    def apply(self, row: Row, raw: Row, shift: Value, gathered: Pointer) -> None:
         """row = processed(raw - shift)"""
         fields, past, length, scores = self._fields, self._past, self._length, row.start
         row.fill(raw, lambda _, x: x - shift)
         if self._has_controls:
-            self._follow_last_token()
+            self.follow_last_token()
             with when(fields[Field.CHOICES] > 0):
                 row.ban_all()
                 for token in _listed(self._table(Field.CHOICES) + fields[Field.CHOICE_NODE]):
@@ -35,9 +35,9 @@ class Processors:
             self._ban_ngrams(scores, source + 1, source[0], fields[Field.SOURCE_NGRAM_SIZE])
         with when(~self._floats[Field.REPETITION_PENALTY].equals(1.0)):
             for index in loop(0, length):
-                self._gathered[index] = scores[past[index]]
+                gathered[index] = scores[past[index]]
             for index in loop(0, length):
-                scores[past[index]] = _penalized(self._gathered[index], self._floats[Field.REPETITION_PENALTY])
+                scores[past[index]] = _penalized(gathered[index], self._floats[Field.REPETITION_PENALTY])
         self._ban_ngrams(scores, past, length, fields[Field.NGRAM_SIZE])
         with when(self._written < fields[Field.MIN_TOKENS]):
             for token in _listed(self.end_tokens):
@@ -54,15 +54,16 @@ class Processors:
                 ends.value |= self._stop_state_after(token).equals(STOPPED)
         return ends.value
 
-    def _table(self, field: Field) -> Pointer:
-        return self._tables + self._fields[field]
-
-    def _follow_last_token(self) -> None:
+    def follow_last_token(self) -> None:
+        """In the trie of choices and the automaton of stop strings."""
         fields, token = self._fields, self._fields[Field.TOKEN]
         with when((self._written > 0) & fields[Field.PAUSES].equals(0)):
             fields[Field.CHOICE_NODE] = _child(self._table(Field.CHOICES) + fields[Field.CHOICE_NODE], token)
         with when((self._written > 0) & (fields[Field.STOP_STRINGS] > 0)):
             fields[Field.STOP_STATE] = self._stop_state_after(token)
+
+    def _table(self, field: Field) -> Pointer:
+        return self._tables + self._fields[field]
 
     def _add_biases(self, scores: Pointer) -> None:
         root, node, place = self._table(Field.BIASES), Variable(0), Variable(self._length)

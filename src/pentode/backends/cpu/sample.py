@@ -39,11 +39,9 @@ def sample(
     slot, fields, is_beam = chunk.index, state.row(chunk.index), candidates > 1
     raw, row = Row(logits.row(slot), vocabulary), Row(processed.row(slot), vocabulary)
     with when(fields[Field.DONE].equals(0)):
-        normalizer, processors = (
-            raw.logsumexp(),
-            Processors(fields, history.row(slot), gathered.row(slot), tables, HAS_CONTROLS),
-        )
-        processors.apply(row, raw, select(is_beam, normalizer, 0.0))  # beams process log-probabilities
+        normalizer, processors = raw.logsumexp(), Processors(fields, history.row(slot), tables, HAS_CONTROLS)
+        shift = select(is_beam, normalizer, 0.0)  # beams process log-probabilities
+        processors.apply(row, raw, shift, gathered.row(slot))
 
         samples, random_key, position = fields[Field.DO_SAMPLE] > 0, fields[Field.RANDOM_KEY], fields[Field.POSITION]
         if MAY_SAMPLE:

@@ -6,6 +6,7 @@ Activations are rewritten once, as a record for each block of 32, in the form th
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from pentode.backends.cpu.ir import F32, Value, Variable, constant, pinned
 from pentode.backends.cpu.isa import Isa
@@ -15,6 +16,8 @@ from pentode.backends.cpu.pointer import Pointer
 from pentode.formats import BLOCK
 
 Sums = list[list[Variable]]  # [row][vector]
+
+_CHAIN = 8  # columns that are summed one after another. Short chains overlap, which hides the adder's latency.
 
 
 @dataclass(frozen=True)
@@ -72,24 +75,32 @@ class FloatTile(Tile):
         record.view(F32).store(values)
 
     def accumulate(self, block: Block, records: list[Pointer], sums: Sums) -> None:
-        if len(records) == 1 and isinstance(self.panels, CodedPanels):
-            self._accumulate_one_row(self.panels, block, records[0].view(F32), sums[0])
+        inputs = [record.view(F32) for record in records]
+        if isinstance(self.panels, CodedPanels):
+            for group in range(self.panels.format.groups):
+                self._accumulate_group(self.panels, block, group, inputs, sums)
             return
         for column, weights in self.panels.values(block):
-            rank_one_update(sums, (record.view(F32)[column] for record in records), weights)
+            rank_one_update(sums, (row[column] for row in inputs), weights)
 
-    def _accumulate_one_row(self, panels: CodedPanels, block: Block, inputs: Pointer, sums: list[Variable]) -> None:
-        """With no other row to share it, scaling each weight would be a quarter of the work: scale the sum instead."""
-        for group in range(panels.format.groups):
-            parts = zero_sums(4, self.isa.lanes)  # a chain for each byte of a quad, to hide the adder's latency
-            for column, codes in panels.float_codes(block, group):
-                rank_one_update([parts[column % 4]], [inputs[column]], codes)
-            input_sum = (inputs + group * panels.format.group).load(panels.format.group).sum()
-            for total, scale, *chains in zip(sums, panels.scales(block, group), *parts, strict=True):
-                a, b, c, d = (chain.value for chain in chains)
-                total.value = fma((a + b) + (c + d) - input_sum * panels.zero, scale, total.value)
-            if minima := panels.minima(block, group):
-                rank_one_update([sums], [input_sum], minima)
+    def _accumulate_group(
+        self, panels: CodedPanels, block: Block, group: int, inputs: list[Pointer], sums: Sums
+    ) -> None:
+        """With few rows to share it, scaling each weight would be much of the work: scale the sum instead."""
+        size, dots = panels.format.group, zero_sums(len(inputs), self.isa.lanes)
+        columns = panels.float_codes(block, group)
+        for _ in range(0, size, _CHAIN):
+            chains = zero_sums(len(inputs), self.isa.lanes)
+            for column, codes in islice(columns, _CHAIN):
+                rank_one_update(chains, (row[column] for row in inputs), codes)
+            for dot, part in zip(chain(*dots), chain(*chains), strict=True):
+                dot.value += part.value
+        input_sums, scales = [(row + group * size).load(size).sum() for row in inputs], panels.scales(block, group)
+        for row_sums, row_dots, input_sum in zip(sums, dots, input_sums, strict=True):
+            for total, dot, scale in zip(row_sums, row_dots, scales, strict=True):
+                total.value = fma(dot.value - input_sum * panels.zero, scale, total.value)
+        if minima := panels.minima(block, group):
+            rank_one_update(sums, input_sums, minima)
 
     @property
     def staging(self) -> DensePanels | None:

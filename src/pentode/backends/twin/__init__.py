@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.backends.base import Backend, Program, columns_of
+from pentode.backends.base import DraftingBackend, Program, columns_of
 from pentode.backends.loops import Job, Runner
-from pentode.backends.twin import layers, sampling
+from pentode.backends.twin import drafts, layers, sampling
 from pentode.backends.twin.formulas import run_jobs
 from pentode.backends.twin.work import perform
 from pentode.backends.work import Work
 from pentode.formats import Format
 from pentode.ir import plan as steps
+from pentode.ir.drafts import Accept, Draft, DraftStep
 
 _TWINS: dict[type, Callable[[Any], None]] = {
     steps.Embed: layers.embed,
@@ -26,14 +27,18 @@ _TWINS: dict[type, Callable[[Any], None]] = {
     steps.Sample: sampling.sample,
     steps.Advance: sampling.advance,
     steps.AdvanceBeams: sampling.advance_beams,
+    Draft: drafts.draft,
+    Accept: drafts.accept,
 }
 
 
-class TwinBackend(Backend):
+class TwinBackend(DraftingBackend):
+    most_forks = 0  # BLAS sums a row in an order that depends on the number of rows
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def compile(self, plan: steps.Plan) -> Program:
+    def compile(self, plan: Sequence[steps.Step | DraftStep]) -> Program:
         def run() -> None:
             for step in plan:
                 _TWINS[type(step)](step)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pentode.backends.twin.processors import Processors, fields_of
 from pentode.ir.plan import Advance, AdvanceBeams, Sample
-from pentode.ir.slots import ENDED, MIX_MULTIPLIERS, NOISE_STRIDE, PAUSED, Field
+from pentode.ir.slots import ENDED, MIX_MULTIPLIERS, NOISE_STRIDE, PAUSED, Candidates, Field, Slots
 
 _WORD = 0xFFFFFFFF
 
@@ -61,17 +61,20 @@ def _truncate(scores: Tensor, fields: list[Any], fewest_kept: int) -> Tensor:
 
 
 def advance(step: Advance) -> None:
-    slots, candidates = step.slots, step.candidates
-    for slot, state in enumerate(slots.state):
-        if state[Field.DONE]:
-            continue
-        state[Field.POSITION] = length = int(state[Field.POSITION]) + 1
-        slots.history[slot, length] = state[Field.TOKEN] = candidates.tokens[slot, 0]
-        slots.logprobs[slot, length] = candidates.logprobs[slot, 0]
-        slots.scores[slot] += candidates.scores[slot, 0]
-        is_full = length == state[Field.PREFIX_LENGTH] + state[Field.MAX_TOKENS]
-        has_ended = candidates.ends[slot, 0] or is_full or slots.scores[slot] == -torch.inf
-        state[Field.DONE] = ENDED if has_ended else PAUSED * state[Field.PAUSES]
+    for slot in range(step.slots.count):
+        if not step.slots.state[slot, Field.DONE]:
+            append(step.slots, slot, step.candidates, slot)
+
+
+def append(slots: Slots, slot: int, candidates: Candidates, row: int) -> None:
+    state = slots.state[slot]
+    state[Field.POSITION] = length = int(state[Field.POSITION]) + 1
+    slots.history[slot, length] = state[Field.TOKEN] = candidates.tokens[row, 0]
+    slots.logprobs[slot, length] = candidates.logprobs[row, 0]
+    slots.scores[slot] += candidates.scores[row, 0]
+    is_full = length == state[Field.PREFIX_LENGTH] + state[Field.MAX_TOKENS]
+    has_ended = candidates.ends[row, 0] or is_full or slots.scores[slot] == -torch.inf
+    state[Field.DONE] = ENDED if has_ended else PAUSED * state[Field.PAUSES]
 
 
 def advance_beams(step: AdvanceBeams) -> None:

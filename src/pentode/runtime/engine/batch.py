@@ -40,7 +40,8 @@ class Batch:
         self.has_stepped = False  # since it was last empty
         self._width, self._clock = 0, 1  # places that a step runs; steps so far
         self._sampling = self._controlled = self._calling = 0  # how many groups sample, have controls, have a callback
-        self._first_steps, self._last_steps = np.zeros((2, 0), np.int64)  # of each place, on that clock
+        # Of each place, on that clock. The first is moved back by every draft, to stay a bound on the position.
+        self._first_steps, self._last_steps = np.zeros((2, 0), np.int64)
         self._paused: dict[SequenceGroup, Question] = {}
         self._copies: deque[_Copy] = deque()
         self.buffers = SlotBuffers(network, beams, candidates, self.running)
@@ -105,9 +106,12 @@ class Batch:
         """A few positions, and then a snapshot. A device that the host waits for anyway is first asked for news."""
         self._narrow()
         if steps := min(self._backend.steps_per_copy, self._steps_left):
-            program = self.buffers.program(self._width, self._sampling > 0, self._controlled > 0, kv_cache)
+            needs = self._sampling > 0, self._controlled > 0, kv_cache
             for _ in range(steps):
-                program()
+                if drafted := self.buffers.step_drafts(*needs):
+                    self._first_steps -= drafted
+                else:
+                    self.buffers.program(self._width, *needs)()
             self._clock, self.has_stepped = self._clock + steps, True
         if (steps or not self._copies) and (self._backend.copies_in_flight or self._has_news()):
             self._copies.append(self._copy())

@@ -298,7 +298,7 @@ class Scheduler:
 
     def _startable(self, lane: _Lane, batch: Batch) -> list[SequenceGroup]:
         free, most = (places - len(batch.running) for places in self._places(batch))
-        groups, served = list[SequenceGroup](), []
+        groups, served, drafts = list[SequenceGroup](), [], batch.buffers.drafter is not None
         for progress in lane.ready if most > 0 else ():
             ready, before = progress.ready, len(groups)
             while ready and ready[0].may_start and len(groups) < (free if progress.running else most):
@@ -306,7 +306,7 @@ class Scheduler:
                 assert encoded.shared is not None
                 own = self._allocate(item.beams * item.params.max_new_tokens)
                 groups.append(
-                    SequenceGroup(progress.request, encoded.index, encoded.started, item, encoded.shared, own)
+                    SequenceGroup(progress.request, encoded.index, encoded.started, item, encoded.shared, own, drafts)
                 )
                 progress.running.add(groups[-1])
                 encoded.started += 1

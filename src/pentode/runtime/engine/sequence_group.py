@@ -22,6 +22,7 @@ class SequenceGroup:
     item: Generate
     shared: Span  # with its item's other groups: the source's rows of the KV cache, and then the prefix's
     own: Span  # a row for each beam at the first position after the prefix, then at the second, and so on
+    may_draft: bool = False
     place: int = -1
     tables: Mapping[Field, np.ndarray] = field(init=False)
     asked_at: int = -1  # the last position that its callback was asked about
@@ -30,7 +31,7 @@ class SequenceGroup:
     def __post_init__(self) -> None:
         params, ids = self.item.params, self.item.source.ids
         self.tables = params.tables
-        if params.encoder_no_repeat_ngram_size:
+        if params.encoder_no_repeat_ngram_size or self.may_draft:
             self.tables = {**self.tables, Field.SOURCE_IDS: token_list(ids)}
         if params.encoder_repetition_penalty != 1:
             self.tables = {**self.tables, Field.SOURCE_TOKENS: token_list(set(ids))}

@@ -1,4 +1,4 @@
-"""A batch's buffers on the device, and the programs over them. Its methods queue work, and wait for none.
+"""A batch's buffers on the device, and the programs over them. Its methods queue work, and wait only for drafts.
 
 A place holds one sequence group, in as many adjacent slots as it has beams.
 """
@@ -16,6 +16,7 @@ from pentode.backends.base import Program
 from pentode.ir.plan import Advance, AdvanceBeams, Sample, Step
 from pentode.ir.slots import ENDED, PARAMETER_FIELDS, PAUSED, TABLE_FIELDS, Candidates, Field, Hypotheses, Slots
 from pentode.ir.tables import MID_TEXT
+from pentode.runtime.engine.drafter import Drafter
 from pentode.runtime.engine.kv_cache import Span
 from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.engine.snapshot import Snapshot, copy_slots
@@ -34,6 +35,7 @@ class SlotBuffers:
         self._network, self._backend, self._running = network, network.backend, running
         self._beams, self._candidate_count, self._tables = beams, candidates, TablePool(self._backend)
         self._programs: dict[tuple[int, bool, bool], Program] = {}
+        self.drafter = Drafter.of(network) if beams == 1 else None
         self._allocate(0, _LEAST_CAPACITY)
 
     @property
@@ -42,6 +44,14 @@ class SlotBuffers:
 
     def forget_programs(self) -> None:
         self._programs.clear()
+        if self.drafter:
+            self.drafter.forget_programs()
+
+    def step_drafts(self, may_sample: bool, has_controls: bool, kv_cache: Tensor) -> int:
+        """One step of every place, if any has a draft. Returns the number of tokens that were drafted."""
+        if self.drafter is None or len(self._running) >= self.drafter.most_forks:
+            return 0
+        return self.drafter.step(self.slots, self._tables.buffer, may_sample, has_controls, kv_cache)
 
     def program(self, places: int, may_sample: bool, has_controls: bool, kv_cache: Tensor) -> Program:
         """One step of the first places."""
@@ -55,12 +65,14 @@ class SlotBuffers:
             advance: Step = Advance(candidates, slots)
             if self._finished:
                 advance = AdvanceBeams(candidates, slots, self._beams, _first(self._finished, count))
-            self._programs[key] = self._backend.compile([*self._network.step(slots, self._beams, kv_cache, logits), sample, advance])
+            self._programs[key] = self._backend.compile(
+                [*self._network.step(slots, self._beams, kv_cache, logits), sample, advance]
+            )
         return self._programs[key]
 
     def grow(self, places: int, capacity: int) -> None:
         kept = self._lasting()
-        self._programs.clear()
+        self.forget_programs()
         self._allocate(places, max(capacity, self.slots.capacity))
         for new, old in zip(self._lasting(), kept, strict=True) if self._running else ():
             new[tuple(map(slice, old.shape))] = old
@@ -176,7 +188,7 @@ class SlotBuffers:
             pool.refill(table for group in self._running.values() for table in (*group.tables.values(), *group.allowed))
             self.write_tables(self._running.values())
             if pool.buffer is not buffer:
-                self._programs.clear()
+                self.forget_programs()
         rows = {key: [pool.offset(own[x]) if x in own else 0 for x in _TABLES] for key, own in distinct.items()}
         offsets = np.array([[rows[id(group.tables)]] for group in groups], np.int32).repeat(self._beams, 1)
         for number, group in enumerate(groups):

@@ -81,11 +81,11 @@ class T5(Network):
             plan += [*projection, StoreKV(cross_kv, cache_rows, cache)]
         return plan
 
-    def step(self, slots: Slots, beams: int, kv_cache: Tensor, logits: Tensor) -> Plan:
+    def step(self, slots: Slots, beams: int, kv_cache: Tensor, logits: Tensor, has_forks: bool = False) -> Plan:
         rows, heads = _Rows(self, slots.count), self.config.heads
         plan: Plan = [Embed(self._decoder.embedding, slots.state[:, Field.TOKEN], rows.residual)]
         for (own, cross, feed_forward), cache in zip(self._decoder.layers, kv_cache, strict=True):
-            attend = partial(DecodeAttention, rows.queries, cache, rows.context, heads, slots)
+            attend = partial(DecodeAttention, rows.queries, cache, rows.context, heads, slots, has_forks=has_forks)
             plan += rows.self_attention(own, attend(rows.keys_values, own.bias))
             plan += rows.cross_attention(cross, attend(beams=beams))
             plan += rows.feed_forward(feed_forward)
