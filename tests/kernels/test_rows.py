@@ -1,7 +1,10 @@
 """Layouts, the weight quantizer, embedding and the norm."""
 
+import random
+
 import pytest
 import torch
+from support.backends import TWIN
 from support.formats import READ_ONLY
 from support.rig import Rig, assert_close, rounding, with_twin
 
@@ -81,3 +84,14 @@ def test_stores_round_to_nearest_even(compiled_backend, dtype):
     out = rig.output(*values.shape, dtype)
     rig.run(Embed(rig.matrix(values, F32), rig.place(torch.arange(len(values)), torch.int32), out))
     torch.testing.assert_close(out.cpu(), values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_maxima_of_random_groups(compiled_backend, dtype):
+    draw, rig = random.Random(0), Rig(compiled_backend, 0)
+    for rows, columns in [(1, 1), (3, 13000), *((draw.randint(1, 70), draw.randint(1, 90)) for _ in range(60))]:
+        matrices, groups = draw.choice([1, 2]), draw.choice([n for n in range(1, 999) if rows * columns % n == 0])
+        x = rig.rows(rig.normal(matrices * rows, columns), dtype).unflatten(0, (matrices, rows))
+        x[0, draw.randrange(rows), draw.randrange(columns)] = draw.choice([0.0, -torch.inf, torch.nan])
+        got, wanted = compiled_backend.group_maxima(x, groups).cpu(), TWIN.group_maxima(x.cpu(), groups)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)

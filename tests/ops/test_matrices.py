@@ -87,3 +87,9 @@ def test_grouped_int8_there_and_back(routed_device, hidden, columns, groups, mer
     assert_close(got, (codes, scales), rtol=0, atol=0, check_device=False)
     back = ops.dequantize(*got, columns, hidden, groups, merges, torch.bfloat16)
     assert torch.equal(back.cpu(), (codes * scales[owner]).bfloat16())
+
+
+def test_grouped_codes_stay_in_range_under_subnormal_scales(device):
+    weight = torch.tensor([[189.0, 50.0, 127.0], [-189.0, -50.0, -2.5]]) * torch.tensor([2.0**-149, 2.0**-149, 1.0])
+    codes, _ = ops.quantize_grouped(weight.to(device), 3)
+    assert codes.tolist() == [[127, 0, 127], [-127, 0, -2]]

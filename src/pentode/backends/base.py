@@ -82,6 +82,11 @@ class Backend(ABC):
             product = self.result(out.shape, a.dtype).addmm_(a, b, beta=0, alpha=scale)
             (out.add_ if accumulates else out.copy_)(product)
 
+    def group_maxima(self, x: Tensor, groups: int) -> Tensor:
+        """float32 [matrices, groups]: the largest magnitude in equal runs of each matrix, in column-major order."""
+        largest: Tensor = torch.linalg.vector_norm(x.mT.reshape(len(x), groups, -1), torch.inf, -1)
+        return largest.float().contiguous()
+
     def describe(self) -> dict[str, str]:
         """Facts about the device, for `pentode doctor`."""
         return {}

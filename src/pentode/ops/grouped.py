@@ -4,6 +4,7 @@ The rows form 2^merge_count stacked matrices. Each is cut into `groups` equal ru
 are laid out as [groups, 2^merge_count].
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,15 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, INT8
 from pentode.formats.writable import divide
 from pentode.formula import Expr
-from pentode.formula.functions import cast, clamp, round, where
+from pentode.formula.approximations import ROUNDER
+from pentode.formula.expression import apply
+from pentode.formula.functions import cast, where
 from pentode.kernels import kernel
 from pentode.ops.checks import plain, require_device, require_tensor
-from pentode.ops.operator import composite_op
+from pentode.ops.operator import composite_op, custom_op
 
 
 def dequantize(
@@ -64,7 +68,11 @@ def _expand(code: Expr, scale: Expr, dtype: torch.dtype) -> Expr:
 
 
 def _round(value: Expr, scale: Expr, dtype: torch.dtype) -> Expr:
-    return cast(where(scale == 0, 0, clamp(round(value / scale), -127, 127)), dtype)
+    """`round`, `clamp` and `cast` guard against numbers that cannot arise here, and would be half of the work."""
+    ratio = value / scale
+    ratio = where(abs(ratio) < math.inf, ratio, 0)  # where the scale is 0
+    ratio = where(ratio < 127, ratio, 127)  # a subnormal scale may have been rounded far down
+    return cast(apply("to_bits", where(ratio > -127, ratio, -127) + ROUNDER), dtype)
 
 
 def _kernels(function: Callable[[Expr, Expr, torch.dtype], Expr]) -> tuple[Any, Any]:
@@ -141,12 +149,16 @@ def _quantize(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor
     if weight.dim() != 2:
         raise ArgumentError(f"quantize_grouped: weight must be [hidden_dim, output_size], not {list(weight.shape)}")
     _check_groups("quantize_grouped", weight.shape[0], weight.shape[1], groups, merge_count)
-    runs = weight.detach().unflatten(0, (1 << merge_count, -1)).mT.reshape(1 << merge_count, groups, -1)
-    largest = torch.linalg.vector_norm(runs, torch.inf, -1).float()
-    scales = divide(largest, 127)
+    scales = divide(_group_maxima(weight.detach().unflatten(0, (1 << merge_count, -1)), groups), 127)
     return _scaled(_ROUND, weight.detach(), scales, torch.int8), scales.T.flatten()
 
 
+_group_maxima: Callable[[Tensor, int], Tensor] = custom_op(
+    "group_maxima",
+    "(Tensor x, int groups) -> Tensor",
+    lambda x, groups: backend_for(x.device).group_maxima(x, groups),
+    fake=lambda x, groups: x.new_empty(x.shape[0], groups, dtype=torch.float32),
+)
 _dequantize_op = composite_op(
     "dequantize",
     "(Tensor input, Tensor qscale, SymInt output_size, SymInt hidden_dim, int groups, int merge_count, "

@@ -21,6 +21,7 @@ from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.drafts import accept_task, draft_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
 from pentode.backends.cpu.formulas import compile_jobs
+from pentode.backends.cpu.group_maxima import group_maxima_task
 from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task, address_of
 from pentode.backends.cpu.linear import linear_tasks, record_copies, records_shape
@@ -95,11 +96,18 @@ class CpuBackend(DraftingBackend):
             case Attention():
                 self._run(attend_few_task(work) if has_few_queries(work, self.isa) else attend_batch_task(work))
             case DenseBias():
-                self._run(dense_bias_task(work))
+                self._run(dense_bias_task(work, thread_count()))
             case AttentionBackward():
                 differentiate(*work)
             case _:
                 self._calls(self._prepare, work, thread_count())
+
+    def group_maxima(self, x: Tensor, groups: int) -> Tensor:
+        if x.stride(2) != 1:
+            return super().group_maxima(x, groups)
+        out = torch.zeros(len(x), groups, dtype=torch.float32, device="cpu")
+        self._run(group_maxima_task(x, out, thread_count()))
+        return out
 
     def lower(self, plan: Sequence[steps.Step | DraftStep], threads: int) -> list[Task]:
         # Steps run one after another, so all matmuls share one buffer for their activations.
@@ -189,7 +197,7 @@ class CpuBackend(DraftingBackend):
             case Encoding():
                 return [encode_task(work)]
             case Decoding():
-                return [decode_task(work)]
+                return [decode_task(work, threads)]
             case BlockMatmul():
                 return block_matmul_tasks(work, integer_tile(PackedPanels(self.isa.lanes, Q4_0), self.isa), threads)
             case PackedMatmul():

@@ -24,6 +24,11 @@ def increment(counter: Pointer, amount: Value | None = None) -> Value:
     return Value(builder().atomic_rmw("add", _word(counter), amount.ref, "acq_rel"), I64)
 
 
+def raise_to(place: Pointer, value: Value) -> None:
+    """place[0] = max(place[0], value), for integers."""
+    builder().atomic_rmw("max", builder().bitcast(place.address, value.ref.type.as_pointer()), value.ref, "monotonic")
+
+
 def exchange(counter: Pointer, count: Value) -> Value:
     return Value(builder().atomic_rmw("xchg", _word(counter), count.ref, "acq_rel"), I64)
 

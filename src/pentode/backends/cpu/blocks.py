@@ -3,6 +3,7 @@
 from pentode.backends.cpu.codecs import ROUNDINGS
 from pentode.backends.cpu.ir import F16, I32, Value, share, vector
 from pentode.backends.cpu.jit import Chunk, Task, kernel
+from pentode.backends.cpu.memory import items_per_chunk
 from pentode.backends.cpu.pointer import Pointer
 from pentode.backends.work import Decoding, Encoding
 from pentode.core.sizes import ceil_div
@@ -11,6 +12,7 @@ from pentode.formats.block import SMALLEST_GROUP
 from pentode.formats.fields import Bits
 
 _CHUNK_VALUES = 2**16
+_PREFETCH_BYTES = 2048
 
 
 def encode_task(work: Encoding) -> Task:
@@ -29,14 +31,19 @@ def encode(chunk: Chunk, values: Pointer, out: Pointer, blocks: Value, block_for
         (out.row(block) + block_format.header_bytes).store(codes)
 
 
-def decode_task(work: Decoding) -> Task:
-    chunks = ceil_div(work.out.numel(), _CHUNK_VALUES)
-    return decode.task(chunks, data=work.data, out=work.out, blocks=len(work.out), block_format=work.format)
+def decode_task(work: Decoding, threads: int) -> Task:
+    blocks = len(work.out)
+    chunk_blocks = items_per_chunk(blocks, 4 * work.format.values, threads)
+    sizes = {"blocks": blocks, "chunk_blocks": chunk_blocks}
+    return decode.task(ceil_div(blocks, chunk_blocks), data=work.data, out=work.out, **sizes, block_format=work.format)
 
 
 @kernel
-def decode(chunk: Chunk, data: Pointer, out: Pointer, blocks: Value, block_format: BlockFormat) -> None:
-    for block in share(chunk.index, _CHUNK_VALUES // block_format.values, blocks):
+def decode(
+    chunk: Chunk, data: Pointer, out: Pointer, blocks: Value, chunk_blocks: Value, block_format: BlockFormat
+) -> None:
+    for block in share(chunk.index, chunk_blocks, blocks):
+        (data.row(block) + _PREFETCH_BYTES).prefetch(block_format.block_bytes)
         for first in range(0, block_format.values, SMALLEST_GROUP):
             (out.row(block) + first).store(_decoded(data.row(block), first, block_format))
 

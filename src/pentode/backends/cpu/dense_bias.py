@@ -4,16 +4,16 @@ import torch
 
 from pentode.backends.cpu.ir import Value, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
+from pentode.backends.cpu.memory import items_per_chunk
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, sweep
 from pentode.backends.work import DenseBias
 from pentode.core.sizes import ceil_div
 
-_CHUNK_ELEMENTS = 2**16
 
-
-def dense_bias_task(work: DenseBias) -> Task:
+def dense_bias_task(work: DenseBias, threads: int) -> Task:
     heads, queries, keys = work.out.shape
-    bits, rows = torch.int32 if work.out.itemsize == 4 else torch.int16, ceil_div(_CHUNK_ELEMENTS, keys)
+    bits = torch.int32 if work.out.itemsize == 4 else torch.int16
+    rows = items_per_chunk(heads * queries, keys * work.out.itemsize, threads)
     tensors = {"line": work.spread().view(bits), "out": work.out.view(-1, keys).view(bits)}
     sizes = {"rows": rows, "all_rows": heads * queries, "queries": queries, "keys": keys}
     return dense_bias.task(ceil_div(heads * queries, rows), **tensors, **sizes)  # type: ignore[arg-type]

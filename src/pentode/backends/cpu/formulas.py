@@ -16,6 +16,7 @@ from pentode.backends.cpu.maths import RULES
 from pentode.backends.cpu.pointer import Pointer, local, sweep
 from pentode.backends.cpu.threads import Standalone
 from pentode.backends.loops import SCRATCH, Access, Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.core.sizes import round_up
 from pentode.formula import Expr
 from pentode.formula.branches import varying
 from pentode.formula.expression import FLOAT, KINDS, WIDE, Kind, evaluate, variable, walk
@@ -59,16 +60,22 @@ def _sweep_tile(tile: "_TileView", loop: Loop, known: dict[Expr, Value]) -> None
         _Sum(tile, access, root.kind) if any(access.summed) else _Output(tile, access)
         for access, root in zip(loop.outputs, roots, strict=True)
     ]
-    # Rows go several at a time where that saves fetching what is kept for their columns.
-    together = _ROWS_TOGETHER if kept and not any(any(a.summed) and a.by_row for a in loop.outputs) else 1
+    # Rows go several at a time where that saves fetching what is the same down their columns.
+    shares_columns = bool(kept) or _rereads_columns(loop)
+    together = _ROWS_TOGETHER if shares_columns and not any(any(a.summed) and a.by_row for a in loop.outputs) else 1
     for rows in _row_groups(tile.height, together):
         along_rows = [known | tile.load(lambda access: access.by_row and not access.by_column, row) for row in rows]
         for column, mask in sweep(tile.width, lanes):
             down_column = {x: _load(buffer + column, lanes) for x, buffer in kept.items()}
+            down_column |= tile.load(lambda access: access.by_column and not access.by_row, 0, column, mask)
             for row, along_row in zip(rows, along_rows, strict=True):
-                if mask is None and (kept or _is_long(loop)):
+                if mask is None and (shares_columns or _is_long(loop)):
                     tile.prefetch(row, column)
-                inputs = along_row | down_column | tile.load(lambda access: access.by_column, row, column, mask)
+                inputs = (
+                    along_row
+                    | down_column
+                    | tile.load(lambda access: access.by_column and access.by_row, row, column, mask)
+                )
                 for output, value in zip(outputs, evaluate(roots, RULES, inputs), strict=True):
                     output.take(value.spread(lanes), row, column, mask)
         for output in outputs:
@@ -221,6 +228,12 @@ def _is_long(loop: Loop) -> bool:
     return len(varying(loop.formula.expanded, streamed)) + rounding > _LONG_OPERATIONS
 
 
+def _rereads_columns(loop: Loop) -> bool:
+    """Whether most of the bytes that a row reads are the same in every row, as the scales of int8 codes are."""
+    by_column = (access for access in loop.inputs if access.by_column)
+    return loop.rank > 1 and sum(x.dtype.itemsize * (-1 if x.by_row else 1) for x in by_column) > 0
+
+
 @cache
 def _column_invariants(loop: Loop) -> list[Expr]:
     """The last values to be computed that differ between columns but not between rows."""
@@ -237,7 +250,8 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     if any(access.by_column and any(access.summed) for access in loop.outputs) or any(map(_column_invariants, sides)):
         return Tile(64, min(sizes[-1], _BUFFERED_COLUMNS))
     columns = min(sizes[-1], _TILE_ELEMENTS) if loop.rank > 1 else _TILE_ELEMENTS
-    return Tile(max(2, _TILE_ELEMENTS // columns), columns)
+    rows = max(2, _TILE_ELEMENTS // columns)
+    return Tile(round_up(rows, _ROWS_TOGETHER) if _rereads_columns(loop) else rows, columns)
 
 
 def _task(one: Pass, numbers: int, tensors: int) -> Task:

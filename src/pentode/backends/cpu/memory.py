@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cpu.pointer import CACHE_LINE
-from pentode.core.sizes import round_up
+from pentode.core.sizes import ceil_div, round_up
 
 _HUGE_PAGE = 2**21
 _ARENA = 2**25
 _SMALL = 2**16  # not worth a place on a huge page
 _LARGE_RESULT = 2**24  # smaller blocks are reused by malloc
+_FEWEST_STREAMED = 2**18  # bytes that are worth a second thread
 _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 
 
@@ -35,6 +36,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def is_large(nbytes: int) -> bool:
     return nbytes >= _LARGE_RESULT and _HAS_HUGE_PAGES
+
+
+def items_per_chunk(items: int, item_bytes: int, threads: int) -> int:
+    """For a kernel that only streams out a new result. Two threads that meet in one huge page would both zero it."""
+    return max(ceil_div(items, threads), ceil_div(_FEWEST_STREAMED, item_bytes))
 
 
 def large_result(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
