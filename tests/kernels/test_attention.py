@@ -85,6 +85,24 @@ def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
         check_slots(backend, cached, head_size, dtype)
 
 
+@pytest.mark.parametrize(("beams", "head_size", "dtype"), [(3, 64, BF16), (18, 24, F32)], ids=str)
+@pytest.mark.usefixtures("on_one_isa")
+def test_beams_that_share_a_source(backend, beams, head_size, dtype):
+    def case(rig):
+        fields = {"done": [0, 1, 0], "source_start": [301, 0, 1], "source_length": [1, 9, 290]}
+        slots = rig.slots(
+            3 * beams, 4, **{name: torch.tensor(x).repeat_interleave(beams) for name, x in fields.items()}
+        )
+        queries = rig.rows(rig.normal(3 * beams, 2 * head_size, scale=2 * head_size**-0.5), dtype)
+        kv_cache, out = rig.rows(rig.normal(302, 4 * head_size), dtype), rig.output(*queries.shape, dtype)
+        rig.run(DecodeAttention(queries, kv_cache, out, 2, slots, beams=beams))
+        return [out]
+
+    ((out, wanted),) = with_twin(backend, case)
+    assert_close(out, wanted, rounding(dtype))
+    assert (out[beams : 2 * beams] == 0).all()
+
+
 def check_slots(backend, cached, head_size, dtype):
     count, capacity, heads = 5, 200, 3
     width, positions = heads * head_size, [0, 199, 64, 30, 130]

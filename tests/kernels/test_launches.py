@@ -15,7 +15,7 @@ pytest.importorskip("cuda.bindings")
 
 from pentode.backends.cuda import CudaBackend, driver
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.int8_matmul import INT8_ROUTES
+from pentode.backends.cuda.split_matmul import SplitMatmul
 from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel
 from pentode.backends.triton.launch import Launch
@@ -68,5 +68,5 @@ def test_a_matmul_with_a_field_that_the_cuda_kernels_lack_is_left_to_triton():
     assert backend.routes(extended(step, None)) == backend.routes(step) != ROUTES
     assert backend.routes(extended(step, 1)) == ROUTES
     # The other routes hand the whole norm to a launch of its own.
-    assert set(backend.routes(replace(step, norm=extended(norm, 1)))).isdisjoint(INT8_ROUTES)
-    assert set(backend.routes(step)) >= set(INT8_ROUTES)
+    assert SplitMatmul not in map(type, backend.routes(replace(step, norm=extended(norm, 1))))
+    assert SplitMatmul in map(type, backend.routes(step))

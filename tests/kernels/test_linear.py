@@ -96,6 +96,7 @@ def test_random_shapes(backend, seed):
     ("stored_as", "dtype", "role"),
     [
         *((stored_as, F32, "gate") for stored_as in (F32, Q8_0, Q4_0)),
+        *[(BF16, BF16, "gate"), (F16, F16, "residual")],
         *[(Q4_0, BF16, "gate"), (Q4_0, F16, "residual"), (Q8_0, BF16, "residual"), (INT8, F16, "project")],
         *((stored_as, BF16, "gate") for stored_as in READ_ONLY),
         *((stored_as, F16, "residual") for stored_as in READ_ONLY),

@@ -1,4 +1,4 @@
-"""A decoder's layers as one kernel. Only Hopper cards run it, but any machine can find the steps that it would take."""
+"""A decoder's layers as one kernel. Only NVIDIA cards run it, but any machine can find the steps that it would take."""
 
 from dataclasses import replace
 from unittest.mock import Mock
@@ -25,6 +25,7 @@ STATES = [
     {"positions": [0], "source_length": [1]},
     {"positions": [300, 63], "source_start": [650, 1], "source_length": [50, 649]},
     {"positions": [7, 128], "source_length": [9, 128], "done": [1, 0]},
+    {"positions": [3, 0, 9, 1, 70, 5, 2, 8], "source_start": [*range(8)], "source_length": [*range(1, 160, 20)]},
 ]
 PRECISIONS = pytest.mark.parametrize(
     ("quant", "dtype"),
@@ -38,7 +39,12 @@ def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fiel
     network, count = load_on(rig.backend, folder, FORMATS.get(quant), dtype)._network, len(positions)
     cache_indirection = SOURCE_ROWS + torch.arange(count * CAPACITY).view(CAPACITY, count).T.flip(1).contiguous()
     slots = rig.slots(
-        count, CAPACITY, cache_indirection=cache_indirection, position=positions, token=[5, 9][:count], **fields
+        count,
+        CAPACITY,
+        cache_indirection=cache_indirection,
+        position=positions,
+        token=[*range(5, 5 + 4 * count, 4)],
+        **fields,
     )
     caches = network.kv_cache(SOURCE_ROWS + count * CAPACITY)
     caches.copy_(rig.normal(*caches.shape).bfloat16())
@@ -87,7 +93,7 @@ def test_a_step_with_a_field_that_the_kernel_lacks_is_declined(tmp_path, part):
 
     def is_taken(value):
         plan[index] = replace(step, norm=extended(step.norm, value)) if part == "norm" else extended(step, value)
-        return persistent.launch(runs.Run.within(plan), 132, load=id) is not None
+        return persistent.launch(runs.Run.within(plan), Mock(sm_count=132, l2_bytes=0), 2**16) is not None
 
     assert [is_taken(value) for value in (None, 0.0, torch.zeros(2))] == [True, False, False]
 
@@ -117,20 +123,13 @@ def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_pa
     assert "a launch for each step" in line
 
 
-def hopper():
-    backend = open_backend("cuda")
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper card")
-    return backend
-
-
 def decode(backend, folder, quant, dtype):
     """From each of the states, four steps' logits and all that they change in the KV cache."""
     results = []
     for state in STATES:
         plan, slots, (logits, caches) = step_of(Rig(backend, 0), folder, quant, dtype, **state)
         program, before, seen = backend.compile(plan), caches.clone(), []
-        for _ in range(4):  # queued, and then replayed with each epoch bit
+        for _ in range(4):  # queued, and then replayed with each of the exchange's buffers
             program()
             seen.append(logits[slots.state[:, Field.DONE] == 0])
             slots.state[:, Field.POSITION] += 1
@@ -150,7 +149,7 @@ def check(results, rounded, exact):
 
 
 def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
-    backend = type(hopper())(torch.device("cuda", 0))
+    backend = type(open_backend("cuda"))(torch.device("cuda", 0))
     backend._gpu.sm_count *= 8  # as if the process had an eighth of the card
     sensitive_t5(tmp_path, **SHAPES["gated"])
     arguments = tmp_path, "q8_0", torch.float16
@@ -159,14 +158,20 @@ def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("most_sms", [None, 108, 58], ids=["own", "a100", "l4"])
 @PRECISIONS
-def test_steps_on_cuda_match_the_twin(tmp_path, monkeypatch, shape, quant, dtype):
-    backend = hopper()
+def test_steps_on_cuda_match_the_twin(tmp_path, monkeypatch, shape, most_sms, quant, dtype):
+    backend = open_backend("cuda")
+    if most_sms:
+        from support.older_card import sm_80_backend
+
+        backend = sm_80_backend(most_sms)
     monkeypatch.setattr(backend, "bind", bind := Mock(wraps=backend.bind))
     sensitive_t5(tmp_path, **SHAPES[shape])
     check(decode(backend, tmp_path, quant, dtype), *twins(tmp_path, quant, dtype))
     entries = [[getattr(launch.kernel, "entry", "") for launch in call.args[0]] for call in bind.call_args_list]
-    assert [own.count("persistent") for own in entries] == [1] * len(STATES)
+    is_too_large = shape == "deep" and backend._gpu.architecture != 90  # for the smaller shared memory
+    assert is_too_large or [own.count("persistent") for own in entries] == [1] * len(STATES)
 
 
 @pytest.mark.parametrize(

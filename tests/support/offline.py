@@ -59,7 +59,9 @@ class _Offline:
 class _Nvidia(_Offline, CudaBackend):
     def __init__(self, architecture):
         self.architecture, self.kernels = architecture, {}
-        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, load=self.note))
+        super().__init__(
+            CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, l2_bytes=2**26, load=self.note)
+        )
 
     def _compile(self, kernel):
         binary = binary_of(kernel, self.architecture)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.cuda import block_matmul, halves, int8_matmul, persistent
+from pentode.backends.cuda import block_matmul, halves, persistent, split_matmul
 from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
 from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Graph, Launcher
 from pentode.backends.cuda.runs import Run
@@ -26,16 +26,13 @@ from pentode.ir.plan import Linear, Plan
 
 log = logging.getLogger("pentode")
 
-# Up to here latency decides, and the int8 kernel takes in the norm and loads its weights beside the kernel before.
-_SMALL_MATRIX = 2**22
-
 
 class CudaBackend(GpuBackend):
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
         self._launchers: dict[LoopKernel, Launcher] = {}
-        self._is_hopper = self._runs_persistent = self._gpu.architecture == HOPPER
+        self._is_hopper, self._runs_persistent = self._gpu.architecture == HOPPER, True
         self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
         if self._is_hopper:
             self.rows_for_blas = 3072
@@ -91,19 +88,18 @@ class CudaBackend(GpuBackend):
         return super().launches(work)
 
     def lower_plan(self, plan: Plan, scratch: Scratch) -> list[Launch]:
-        lower, gpu = super().lower_plan, self._gpu
+        lower = super().lower_plan
         run = Run.within(plan) if self._runs_persistent else None
-        if not run or not (layers := persistent.launch(run, gpu.sm_count, gpu.load)):
+        if not run or not (layers := persistent.launch(run, self._gpu, self._shared_bytes)):
             return lower(plan, scratch)
         return [*lower(run.before, scratch), layers, *lower(run.after, scratch)]
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
-        rounds, sm_count = int8_matmul.accepts(step), self._gpu.sm_count
+        sm_count, is_small = self._gpu.sm_count, step.weight.rows * step.weight.columns <= split_matmul.SMALL_MATRIX
+        splits = split_matmul.split_routes(step, sm_count) if split_matmul.accepts(step) else []
         if not halves.accepts(step):
-            return (*int8_matmul.INT8_ROUTES, *ROUTES[1:]) if rounds else ROUTES
-        is_small = step.weight.rows * step.weight.columns <= _SMALL_MATRIX
-        streams = stream_routes(step.weight, self._shared_bytes, sm_count)
-        few = int8_matmul.INT8_ROUTES if rounds and is_small else streams
+            return (*splits, *ROUTES[1:]) if splits and (is_small or step.weight.is_packed) else ROUTES
+        few = splits if splits and is_small else stream_routes(step.weight, self._shared_bytes, sm_count)
         return *few, *(warpgroup_routes(sm_count) if self._is_hopper else ROUTES[1:])
 
     def route(self, step: type) -> str:

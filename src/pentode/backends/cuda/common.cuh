@@ -1,5 +1,7 @@
 // What the CUDA kernels share. Nothing else is included, since NVRTC comes without headers.
 
+#pragma once
+
 constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
 #define INFINITE __int_as_float(0x7F800000)
 constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: a small integer added to its bits is added to its value
@@ -18,6 +20,15 @@ __device__ float widen(float16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y)
 __device__ void store(float* to, float x) { *to = x; }
 __device__ void store(bfloat16* to, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to->bits) : "f"(x)); }
 __device__ void store(float16* to, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to->bits) : "f"(x)); }
+
+__device__ unsigned bfloat16_pair(float low, float high) {
+  unsigned bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+__device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 
 // Programmatic dependent launch: see release_next and await_previous among the Triton kernels.
 __device__ void release_next() {
@@ -45,12 +56,16 @@ template <class T> __device__ void prefetch_run(const T* items, unsigned count) 
 #endif
 }
 
-// Sixteen bytes that this SM will not want again. The load stays where it is written.
+// Eight or sixteen bytes that this SM will not want again. The load stays where it is written.
 template <class T> __device__ T load_once(const T* from) {
-  static_assert(sizeof(T) == 16);
   uint4 x;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(x.x), "=r"(x.y) : "l"(from));
+  } else {
+    static_assert(sizeof(T) == 16);
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w) : "l"(from));
+  }
   return reinterpret_cast<const T&>(x);
 }
 
@@ -61,24 +76,27 @@ template <int BITS> __device__ float add_lanes(float x) {
   return x;
 }
 
+// A NaN wins, so it is not lost.
+__device__ float larger(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+
 // Of a block of activations, to 8 bits.
 struct Rounding {
   float scale, inverse;
 
   // The block is held by the lanes whose numbers differ only in these low bits.
   template <int BITS, int N> static __device__ Rounding among(const float (&values)[N]) {
-    int largest = 0;  // compared as integers, so that a NaN wins and is not lost
+    float largest[4] = {};
 #pragma unroll
-    for (int i = 0; i < N; i++) largest = max(largest, __float_as_int(values[i]) & 0x7FFFFFFF);
+    for (int i = 0; i < N; i++) largest[i % 4] = larger(largest[i % 4], fabsf(values[i]));
+    float magnitude = larger(larger(largest[0], largest[1]), larger(largest[2], largest[3]));
 #pragma unroll
-    for (int bit = 1; bit <= BITS; bit *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, bit));
-    const float magnitude = __int_as_float(largest);
+    for (int bit = 1; bit <= BITS; bit *= 2) magnitude = larger(magnitude, __shfl_xor_sync(ALL_LANES, magnitude, bit));
     return {magnitude * (1.f / 127), magnitude > 1e-30f ? __fdividef(127, magnitude) : 0};
   }
 
-  __device__ unsigned codes(const float* four) const {
-    auto code = [&](int i) { return __float_as_uint(fmaf(four[i], inverse, ROUNDER)); };
-    return __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40), 0x5410);
+  __device__ unsigned codes(float a, float b, float c, float d) const {
+    auto code = [&](float x) { return __float_as_uint(fmaf(x, inverse, ROUNDER)); };
+    return __byte_perm(__byte_perm(code(a), code(b), 0x40), __byte_perm(code(c), code(d), 0x40), 0x5410);
   }
 };
 

@@ -58,6 +58,7 @@ class Gpu:
         self.device = device
         card = torch.cuda.get_device_properties(device)
         self.architecture, self.sm_count = 10 * card.major + card.minor, card.multi_processor_count
+        self.l2_bytes = card.L2_cache_size
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._functions: dict[Kernel, tuple[Any, int]] = {}
@@ -184,7 +185,7 @@ class Chain:
 
     def queue_at(self, addresses: list[int]) -> None:
         """On PyTorch's current stream, with the launches' tensors moved to these addresses."""
-        assert self._fits_tape or active.recording is None, "a tape takes no cluster and no tensor map"
+        assert self._fits_tape or active.recording is None, "a tape takes no tensor map"
         with self._gpu:
             for move, address in zip(self._movers, addresses, strict=True):
                 move(address)
@@ -217,10 +218,6 @@ class Chain:
         if isinstance(kernel, CudaKernel) and kernel.is_cooperative:
             attributes.append(together := _attribute("COOPERATIVE"))
             together.value.cooperative = 1
-        if launch.cluster > 1:
-            attributes.append(cluster := _attribute("CLUSTER_DIMENSION"))
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 1, 1, launch.cluster
-            self._fits_tape = False
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
         return call

@@ -12,7 +12,7 @@ SPELLING: Spelling = {
     "constant": "{}f",
     "abs": "fabsf({})",
     "exp": "__expf({})",
-    "sigmoid": "1.f / (1.f + __expf(-{}))",
+    "sigmoid": "__fdividef(1.f, 1.f + __expf(-{}))",
     "where": "{} ? {} : {}",
 }
 

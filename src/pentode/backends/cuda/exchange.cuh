@@ -1,38 +1,58 @@
-// A flag-in-data exchange of float32 rows among a persistent kernel's thread blocks, with no barrier and no fence.
+// A flag-in-data exchange of rows among a persistent kernel's thread blocks, with no barrier and no fence.
 //
-// Every word is written once in a launch, and its last bit is that launch's epoch bit, which flips. So a reader polls
-// the data itself, and has it one trip through L2 after it is written. Compiled with TOKENS defined.
+// Every word is written once in a launch, and until then holds a NaN that no arithmetic makes. So a reader polls the
+// data itself, and has it one trip through L2 after it is written. Launches alternate between two buffers, and whoever
+// writes a word also empties its twin for the next launch. Compiled with TOKENS and Element defined.
 
 struct Exchange {
+  static constexpr unsigned EMPTY = 0xFFFFFFFFu;
   static constexpr int PATIENCE = 1 << 25;  // polls, which take some ten seconds. Then an error beats a hung card.
 
-  unsigned* words;
-  unsigned epoch;
+  Element* elements;
+  int to_twin, tokens;  // at most TOKENS
 
-  // Tokens are interleaved by cache lines.
-  __device__ unsigned* place(int token, int column) const {
-    return words + (column / 32u * TOKENS + token) * 32 + column % 32u;
+  // Tokens are interleaved by slices.
+  __device__ Element* place(int token, int column) const {
+    return elements + (column / 64u * TOKENS + token) * 64 + column % 64u;
   }
 
-  __device__ void send(unsigned* to, float value) const {
-    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(__float_as_uint(value) & ~1u | epoch));
+  template <int N> __device__ void send(Element* to, const float (&values)[N]) const {
+    constexpr int WORDS = N * sizeof(Element) / 4;
+    unsigned words[WORDS], empty[WORDS];
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) {
+      if constexpr (WORDS < N) words[i] = bfloat16_pair(values[2 * i], values[2 * i + 1]);
+      else words[i] = min(__float_as_uint(values[i]), EMPTY - 1);
+      empty[i] = EMPTY;
+    }
+    write(to, words), write(to + to_twin, empty);
   }
 
-  // Four values from each place. Two warps of a thread block must not poll one line: their polls would be serialized.
-  template <int N> __device__ void receive(unsigned* const (&places)[N], float (&values)[N][4]) const {
-    unsigned got[N][4], stale, polls = 0;
+  // A run of elements from each place. Two warps of a thread block must not poll one line: they would be serialized.
+  template <class Run, int N> __device__ void receive(Element* const (&places)[N], Run (&runs)[N]) const {
+    constexpr int QUADS = sizeof(Run) / 16;
+    uint4* const got = reinterpret_cast<uint4*>(runs);
+    unsigned largest, polls = 0;
     do {
 #pragma unroll
-      for (int i = 0; i < N; i++) {
+      for (int i = 0; i < N * QUADS; i++) {
         asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(got[i][0]), "=r"(got[i][1]), "=r"(got[i][2]), "=r"(got[i][3]) : "l"(places[i]) : "memory");
+                     : "=r"(got[i].x), "=r"(got[i].y), "=r"(got[i].z), "=r"(got[i].w)
+                     : "l"(reinterpret_cast<const uint4*>(places[i / QUADS]) + i % QUADS) : "memory");
       }
-      stale = 0;
+      largest = 0;
 #pragma unroll
-      for (int i = 0; i < 4 * N; i++) stale |= got[i / 4][i % 4] ^ epoch;
+      for (int i = 0; i < N * QUADS; i++) largest = max(largest, max(max(got[i].x, got[i].y), max(got[i].z, got[i].w)));
       if (++polls == PATIENCE) __trap();
-    } while (stale & 1);
-#pragma unroll
-    for (int i = 0; i < 4 * N; i++) values[i / 4][i % 4] = __uint_as_float(got[i / 4][i % 4] & ~1u);
+    } while (largest == EMPTY);
+  }
+
+  template <int N> static __device__ void write(Element* to, const unsigned (&words)[N]) {
+    if constexpr (N == 1) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(words[0]));
+    if constexpr (N == 2) asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+    if constexpr (N == 4) {
+      asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                   ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    }
   }
 };

@@ -1,10 +1,10 @@
-// What the matmuls of packed weights and 16-bit activations share: decoding, and storing the results.
+// How the matmuls of packed weights and 16-bit activations decode.
 //
-// Compiled with these defined: Input and Output (element types), INPUT_PTX (PTX's name for an input), GATED,
-// READS_RESIDUAL, EPILOGUE (a body), and BLOCKS (in a row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of
-// a code), SUPERBLOCK (in blocks), BLOCK_GROUPS and FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (or 0).
+// Compiled with outlet.cuh's definitions, and Input (an element type), INPUT_PTX (PTX's name for it) and BLOCKS (in a
+// row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of a code), SUPERBLOCK (in blocks), BLOCK_GROUPS and
+// FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (or 0).
 
-#include "common.cuh"
+#include "outlet.cuh"
 
 constexpr int BITS = LOW_BITS + HIGH_BITS, PIECES = LOW_BITS / 4;  // of 16 bytes, in a block's low bits
 constexpr int FLOATS = MINIMUM_SIGN ? 2 : 1, HIGH_WORDS = HIGH_BITS ? HIGH_BITS : 1;
@@ -155,38 +155,3 @@ __device__ unsigned merge_nibbles(unsigned low, unsigned high) {
 
 // Moves the field that starts at bit `start` of each byte to bit 4.
 __device__ unsigned above_nibble(unsigned bits, int start) { return start < 4 ? bits << 4 - start : bits >> start - 4; }
-
-__device__ float epilogue(float first, float second) { EPILOGUE }
-
-// Four adjacent sums make one run of the output, which may be cut short or lie off its boundary.
-constexpr int RUN = GATED ? 2 : 4;
-struct alignas(RUN * sizeof(Output)) Run { Output at[RUN]; };
-
-__device__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-// Making one reads its residuals, so that several can be on their way at once.
-struct Outlet {
-  Output* out = nullptr;
-  int count = 0;
-  bool is_whole = false;
-  Run run = {};
-
-  Outlet() = default;
-
-  __device__ Outlet(Output* row, int first_n, int n)
-      : out(row + first_n / 4 * RUN), count((n - first_n) / (4 / RUN)),
-        is_whole(count >= RUN && reinterpret_cast<size_t>(out) % sizeof(Run) == 0) {
-    if (READS_RESIDUAL && is_whole) run = *reinterpret_cast<const Run*>(out);
-  }
-
-  __device__ void finish(float4 four) {
-    const float products[] = {four.x * SHORTFALL, four.y * SHORTFALL, four.z * SHORTFALL, four.w * SHORTFALL};
-#pragma unroll
-    for (int i = 0; i < RUN; i++) {
-      if (READS_RESIDUAL && !is_whole && i < count) run.at[i] = out[i];
-      store(run.at + i, epilogue(products[i * 4 / RUN], GATED ? products[2 * i % 4 + 1] : widen(run.at[i])));
-      if (!is_whole && i < count) out[i] = run.at[i];
-    }
-    if (is_whole) *reinterpret_cast<Run*>(out) = run;
-  }
-};

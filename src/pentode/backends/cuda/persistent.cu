@@ -1,14 +1,18 @@
-// A decoder's layers for a slot or two, as one kernel with a thread block on every SM.
+// A decoder's layers for up to eight slots, as one kernel with a thread block on every SM.
 //
 // A kernel for each step would spend most of its time starting and ending. Here a thread block that has done its share
 // of a step loads its weights for the next, and then polls for that step's input.
 //
-// Compiled with these defined: TOKENS, STAGE_BYTES, KINDS (a struct of constants for each kind of step), CASES (which
-// call `multiply` or `attend` with them), LAST_KIND, and the columns of the slots' state.
+// Compiled with these defined: TOKENS, Element, BLOCKS, SPARE_BLOCKS, STAGE_BYTES, KINDS (a struct of constants for each
+// kind of step), CASES (which call `multiply` or `attend` with them), LAST_KIND, and the columns of the slots' state.
 
 #include "persistent.cuh"
 #include "persistent_attention.cuh"
+#if TOKENS <= 2
 #include "persistent_gemv.cuh"
+#else
+#include "persistent_matmul.cuh"
+#endif
 
 KINDS
 
@@ -22,14 +26,17 @@ __device__ unsigned thread_index() {
 
 // `rows` is the residual stream, which enters at the exchange's first column.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-persistent(const uint4* table, int count, unsigned* words, unsigned* launches, float* rows, long long rows_stride,
-           const int* state, const int* cache_indirection, int capacity) {
+persistent(const uint4* table, int count, Element* elements, int buffer_elements, unsigned* launches, int tokens,
+           float* rows, long long rows_stride, const int* state, const int* cache_indirection, int capacity) {
   extern __shared__ uint4 stages[][STAGE_BYTES / 16];  // two, and then the table
-  const Exchange exchange{words, ~launches[blockIdx.x] & 1};
+  const bool is_odd = launches[blockIdx.x] & 1;
+  const Exchange exchange{elements + is_odd * buffer_elements, is_odd ? -buffer_elements : buffer_elements, tokens};
   const Slots slots{state, cache_indirection, capacity};
-  const Share<LAST_KIND> own{threadIdx.x};
+  const Share<LAST_KIND> own{threadIdx.x, unsigned(tokens)};
   float* const kept = own.sends ? rows + own.token * rows_stride + own.column : nullptr;
-  float residual = kept ? *kept : 0;
+  float residual[RUN] = {};
+#pragma unroll
+  for (int i = 0; i < RUN; i++) residual[i] = kept ? kept[i] : 0;
   for (int i = threadIdx.x; i < count * sizeof(Step) / 16; i += THREADS) stages[2][i] = table[i];
   if (kept) exchange.send(exchange.place(own.token, own.column), residual);
   __syncthreads();
@@ -40,5 +47,6 @@ persistent(const uint4* table, int count, unsigned* words, unsigned* launches, f
     switch (ctx.step.kind) { CASES }
   }
   release_next();
-  if (kept) *kept = residual;
+#pragma unroll
+  for (int i = 0; i < RUN && kept; i++) kept[i] = residual[i];
 }

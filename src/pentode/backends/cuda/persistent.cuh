@@ -3,13 +3,13 @@
 #include "common.cuh"
 #include "exchange.cuh"
 
-constexpr int WARPS = 16, THREADS = 32 * WARPS;
+constexpr int BLOCK_WARPS = 16, THREADS = 32 * BLOCK_WARPS;
 
 // As persistent.py packs it.
 struct Step {
   char* matrix;                                             // weights, or keys and values
   const float* vector;                                      // the norm's weights, or the bias
-  struct { const char* start; long long bytes; } ahead[3];  // what a later step will read
+  struct { const char* start; long long bytes; } ahead[3];  // what a later step will read; the last is in the exchange
   int kind, input, second, out;                             // the last three are columns of the exchange
 };
 
@@ -20,6 +20,19 @@ struct Context {
   void* stage;  // shared memory, which the step after the next will overwrite
   unsigned thread;
 };
+
+// The last threads of a step's workers share out the ranges that it names.
+__device__ void prefetch_ahead(const Context& ctx, unsigned worker, unsigned workers) {
+  constexpr unsigned LANES = __CUDA_ARCH__ >= 900 ? 1 : 32;  // for a range: Hopper takes it in one instruction
+  if (ctx.thread < THREADS - 3 * LANES) return;
+  const unsigned range = (THREADS - 1 - ctx.thread) / LANES;
+  const auto [start, bytes] = ctx.step.ahead[range];
+  const int share = (unsigned(bytes) + 256 * workers - 1) / (256 * workers) * 256, first = share * worker;
+  const int count = min(share, int(bytes) - first);
+  const char* base = range == 2 ? reinterpret_cast<const char*>(ctx.exchange.elements) + size_t(start) : start;
+  if (LANES == 1 && count > 0) prefetch_run(base + first, count);
+  for (int byte = ctx.thread % 32 * 64; LANES > 1 && byte < count; byte += 32 * 64) prefetch(base + first + byte);
+}
 
 // Each lane gives N sums, and the lanes whose numbers differ in the bits from HIGH down to LOW add theirs up. They
 // halve the sums among them as they go, so the top bits of a lane's number say whose totals it is left with.

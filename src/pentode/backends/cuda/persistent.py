@@ -1,80 +1,75 @@
 """The route of a decoder's layers through persistent.cu. Their partner is a launch for each step."""
 
 import struct
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import HOPPER_SHARED_BYTES, CudaKernel
+from pentode.backends.cuda.compilers import CudaKernel
+from pentode.backends.cuda.driver import Gpu
 from pentode.backends.cuda.epilogues import function_body
 from pentode.backends.cuda.runs import Node, Run
+from pentode.backends.cuda.split_matmul import SLICE, SMALL_MATRIX, TILE, Codecs, codecs_of, partial_bytes, sharers_of
 from pentode.backends.fields import uses_only
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, next_power_of_two, round_up
-from pentode.formats import Q4_0, Q8_0, Format
 from pentode.formula import Formula, epilogues
 from pentode.ir.plan import DecodeAttention, Linear
 from pentode.ir.slots import Field
 
-SLOT_COUNTS = 1, 2  # with four it gains under 5%
+_MOST_SLOTS, _GEMV_SLOTS = 8, (1, 2)  # a kernel for each
 _LARGEST_MATRIX = 2**25  # past this, reading the weights takes all the time anyway
-_GEMVS_AHEAD = 2  # by which weights are fetched into L2
+_MATMULS_AHEAD = 2, 4  # by which weights are fetched into L2: for a GEMV, and for the tensor cores
 _MOST_PREFETCHED = 2**22  # bytes of a matrix
+_MANY_SMS = 120  # whose registers hold a small matrix beside the one before
+_ROOMY_L2 = 2**25  # in less, what is fetched ahead could be evicted before its use
 
 # As in the source.
 _WARPS = 16
 _STEP = struct.Struct("8q4i")
-_CODECS: dict[Format, str] = {
-    Q4_0: "Blocks<4>",
-    Q8_0: "Blocks<8>",
-    torch.float16: "Dense<float16>",
-    torch.bfloat16: "Dense<bfloat16>",
-}
 
 
-class _Gemv(NamedTuple):
-    codec: str | None
+class _Matmul(NamedTuple):
+    codecs: Codecs
     n: int
     k: int
     epsilon: float | None  # if it normalizes
     epilogue: Formula
-    rows: int  # for a warp
 
     @classmethod
-    def of(cls, step: Linear, sm_count: int) -> "_Gemv":
-        weight = step.weight
-        codec = None if step.fine_input else _CODECS.get(weight.format)
-        rows = round_up(ceil_div(weight.rows, _WARPS * sm_count), 1 + epilogues.is_gated(step.epilogue))
-        return cls(codec, weight.rows, weight.columns, step.norm.epsilon if step.norm else None, step.epilogue, rows)
+    def of(cls, step: Linear) -> "_Matmul | None":
+        n, k, codecs = step.weight.rows, step.weight.columns, codecs_of(step)
+        fits = n * k <= _LARGEST_MATRIX and k % 128 == n % SLICE == 0
+        return cls(codecs, n, k, step.norm.epsilon if step.norm else None, step.epilogue) if codecs and fits else None
 
-    def suits(self, slots: int, sm_count: int) -> bool:
-        fits = self.n * self.k <= _LARGEST_MATRIX and slots * next_power_of_two(self.rows) <= 32
-        return self.codec is not None and self.k % 128 == self.n % 64 == 0 and fits
-
-    def stage_bytes(self, slots: int) -> int:
-        return slots * self.k * 33 // 8  # at most a float for each input, and their sums of squares
-
-    def call(self, name: str) -> str:
-        return f"multiply<{name}>(ctx, residual)"
-
-    def members(self) -> str:
-        constants = _constants(
-            N=self.n,
-            K=self.k,
-            ROWS=self.rows,
-            PADDED_ROWS=next_power_of_two(self.rows),
-            NORMALIZES=self.epsilon is not None,
-            GATED=epilogues.is_gated(self.epilogue),
-            READS_RESIDUAL=epilogues.reads_residual(self.epilogue),
-        )
-        return (
-            f"using Codec = {self.codec}; {constants} static constexpr float EPSILON = {self.epsilon or 0};"
+    def placed(self, grid: "_Grid") -> "_Placed | None":
+        is_gated, reads_residual = epilogues.is_gated(self.epilogue), epilogues.reads_residual(self.epilogue)
+        if grid.slots in _GEMV_SLOTS:
+            rows = round_up(ceil_div(self.n, _WARPS * grid.blocks), 1 + is_gated)
+            fits, codec, end = grid.slots * next_power_of_two(rows) <= 32, self.codecs.gemv, grid.blocks
+            sizes = {"ROWS": rows, "PADDED_ROWS": next_power_of_two(rows)}
+            stage_bytes = grid.slots * self.k * 33 // 8  # at most a float for each input, and their sums of squares
+        else:
+            # If the matmuls that write the residual have thread blocks to themselves, consecutive matmuls share none.
+            # Each then has a whole step in which to make its weights ready.
+            first = 0 if reads_residual or 5 * grid.residual_blocks > 2 * grid.blocks else grid.residual_blocks
+            tiles = ceil_div(self.n, TILE * (grid.blocks - first))
+            fits, codec = tiles <= _WARPS, self.codecs.for_tiles(self.k, tiles, _WARPS)
+            sizes, end = (
+                {"FIRST": first, "WARPS": _WARPS, "TILES": tiles, "OCTETS": 1},
+                first + ceil_div(self.n, TILE * tiles),
+            )
+            stage_bytes = partial_bytes(sharers_of(self.k, _WARPS), tiles, octets=1)
+        flags = {"NORMALIZES": self.epsilon is not None, "GATED": is_gated, "READS_RESIDUAL": reads_residual}
+        members = (
+            f"using Codec = {codec}; {_constants(N=self.n, K=self.k, **sizes, **flags)}"
+            f" static constexpr float EPSILON = {self.epsilon or 0};"
             f" static __device__ float epilogue(float first, float second) {{ {function_body(self.epilogue)} }}"
         )
+        return _Placed(members, "multiply<{}>(ctx, residual)", stage_bytes, end) if fits and codec else None
 
 
 class _Attention(NamedTuple):
@@ -85,52 +80,65 @@ class _Attention(NamedTuple):
     reach: int  # of the bias, or -1
 
     @classmethod
-    def of(cls, step: DecodeAttention) -> "_Attention":
-        reach = -1 if step.bias is None else step.bias.shape[1] // 2
-        return cls(step.kv_cache.dtype, step.heads, step.out.shape[1] // step.heads, step.new_kv is not None, reach)
+    def of(cls, step: DecodeAttention) -> "_Attention | None":
+        reach, head_size = -1 if step.bias is None else step.bias.shape[1] // 2, step.out.shape[1] // step.heads
+        is_known = uses_only(step, "queries kv_cache out heads slots new_kv bias beams")
+        fits = is_known and step.kv_cache.itemsize == 2 and head_size in (32, 64, 128)
+        return cls(step.kv_cache.dtype, step.heads, head_size, step.new_kv is not None, reach) if fits else None
 
-    def suits(self, slots: int, sm_count: int) -> bool:
-        return self.cache.itemsize == 2 and self.head_size in (32, 64, 128) and slots * self.heads <= sm_count
-
-    def stage_bytes(self, slots: int) -> int:
-        return 4 * (_WARPS + 2) * (self.head_size + 2)
-
-    def call(self, name: str) -> str:
-        return f"attend<{name}>(ctx, slots)"
-
-    def members(self) -> str:
+    def placed(self, grid: "_Grid") -> "_Placed":
         constants = _constants(HEADS=self.heads, HEAD_SIZE=self.head_size, APPENDS=self.appends, REACH=self.reach)
-        return f"using Cache = {dtype_name(self.cache)}; {constants}"
+        members = f"using Cache = {dtype_name(self.cache)}; {constants}"
+        return _Placed(members, "attend<{}>(ctx, slots)", 4 * (_WARPS + 2) * (self.head_size + 2), 0)
 
 
-_Kind = _Gemv | _Attention
+_Kind = _Matmul | _Attention
 
 
-def launch(run: Run, sm_count: int, load: Callable[[CudaKernel], object]) -> Launch | None:
+class _Grid(NamedTuple):
+    blocks: int
+    slots: int  # the most that it takes
+    residual_blocks: int  # one for each tile of the residual stream
+
+
+class _Placed(NamedTuple):
+    """A kind of step, on a grid."""
+
+    members: str  # of its struct
+    call: str
+    stage_bytes: int
+    end: int  # of the thread blocks that take its matmul
+
+
+def launch(run: Run, gpu: Gpu, shared_bytes: int) -> Launch | None:
     """None if it declines. It loads the kernels for all numbers of slots, so that no later batch has to wait."""
     steps, tensors = [node.step for node in run.nodes], _tensors(run)
-    if not all(map(_is_known, steps)) or not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors):
+    kinds = tuple(filter(None, (_Matmul.of(x) if isinstance(x, Linear) else _Attention.of(x) for x in steps)))
+    if len(kinds) < len(steps) or not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors):
         return None
-    kinds = tuple(_Gemv.of(step, sm_count) if isinstance(step, Linear) else _Attention.of(step) for step in steps)
-    kernels = _kernels(kinds, sm_count)
-    for kernel in kernels.values():
-        load(kernel)
-    if run.slots.count not in kernels:
-        return None
-    return Launch(kernels[run.slots.count], (sm_count,), _arguments(run, kinds, sm_count), _WARPS, reached=tensors)
+    heads = max(kind.heads for kind in kinds if isinstance(kind, _Attention))
+    linears, chosen = [step for step in steps if isinstance(step, Linear)], None
+    is_bfloat16 = all(step.precision == torch.bfloat16 for step in linears)
+    # The tensor cores win even for one slot, if the weights can wait for them decoded, in registers.
+    is_small = all(step.weight.rows * step.weight.columns <= SMALL_MATRIX for step in linears)
+    skips_gemv = is_bfloat16 and is_small and gpu.sm_count >= _MANY_SMS
+    for slots in (*(() if skips_gemv else _GEMV_SLOTS), _MOST_SLOTS):
+        element = torch.bfloat16 if is_bfloat16 and slots == _MOST_SLOTS else torch.float32  # float16 lacks the range
+        kernel = _kernel(kinds, _Grid(gpu.sm_count, slots, run.residual.shape[1] // TILE), heads, element)
+        if kernel and kernel.shared_bytes <= shared_bytes:
+            gpu.load(kernel)
+            if not chosen and run.slots.count <= min(slots, gpu.sm_count // heads):
+                arguments = _arguments(run, kinds, slots, element, gpu)
+                chosen = Launch(kernel, (gpu.sm_count,), arguments, _WARPS, reached=tensors)
+    return chosen
 
 
-def _is_known(step: Linear | DecodeAttention) -> bool:
-    if isinstance(step, DecodeAttention):
-        return uses_only(step, "queries kv_cache out heads slots new_kv bias beams")
-    return uses_only(step, "x weight out norm epilogue precision fine_input") and uses_only(step.norm, "weight epsilon")
-
-
-def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, Any]:
-    residual, slots = run.residual, run.slots
-    exchange = torch.zeros(run.columns, slots.count, dtype=torch.int32, device=residual.device)
+def _arguments(run: Run, kinds: tuple[_Kind, ...], tokens: int, element: torch.dtype, gpu: Gpu) -> dict[str, Any]:
+    residual, slots, column_bytes = run.residual, run.slots, tokens * element.itemsize
+    exchange = torch.full((2, run.columns * column_bytes // 4), -1, dtype=torch.int32, device=residual.device)
     matmuls = [node for node in run.nodes if isinstance(node.step, Linear)]
-    ahead = {node.out: _ranges(later, exchange) for node, later in zip(matmuls, matmuls[_GEMVS_AHEAD:], strict=False)}
+    pairs = zip(matmuls, matmuls[_MATMULS_AHEAD[tokens == _MOST_SLOTS] :], strict=False)
+    ahead = {node.out: _ranges(later, column_bytes) for node, later in pairs if gpu.l2_bytes >= _ROOMY_L2}
     numbers, table = _numbered(kinds), bytearray()
     for node, kind in zip(run.nodes, kinds, strict=True):
         addresses = (0 if x is None else x.data_ptr() for x in _operands(node))
@@ -138,8 +146,10 @@ def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, A
     return {
         "table": torch.frombuffer(table, dtype=torch.uint8).to(residual.device),
         "count": len(run.nodes),
-        "words": exchange,
-        "launches": exchange.new_zeros(sm_count),
+        "elements": exchange,
+        "buffer_elements": run.columns * tokens,
+        "launches": exchange.new_zeros(gpu.sm_count),
+        "tokens": slots.count,
         **rows_of(rows=residual),
         "state": slots.state,
         "cache_indirection": slots.cache_indirection,
@@ -148,28 +158,25 @@ def _arguments(run: Run, kinds: tuple[_Kind, ...], sm_count: int) -> dict[str, A
 
 
 @lru_cache(maxsize=64)
-def _kernels(kinds: tuple[_Kind, ...], sm_count: int) -> dict[int, CudaKernel]:
-    """By the number of slots, for those that it serves."""
-    numbers, found = _numbered(kinds), {}
-    for slots in SLOT_COUNTS:
-        stage_bytes = round_up(max(kind.stage_bytes(slots) for kind in numbers), 128)
-        shared_bytes = 2 * stage_bytes + len(kinds) * _STEP.size
-        if shared_bytes > HOPPER_SHARED_BYTES or not all(kind.suits(slots, sm_count) for kind in numbers):
-            break
-        defines = (
-            ("TOKENS", slots),
-            ("STAGE_BYTES", stage_bytes),
-            ("KINDS", " ".join(f"struct Kind{i} {{ {kind.members()} }};" for kind, i in numbers.items())),
-            (
-                "CASES",
-                " ".join(f"case {i}: taken += {kind.call(f'Kind{i}')}; break;" for kind, i in numbers.items()),
-            ),
-            ("LAST_KIND", f"Kind{numbers[kinds[-1]]}"),
-            ("FIELDS", len(Field)),
-            *((field.name, field.value) for field in Field if field <= Field.SOURCE_LENGTH),
-        )
-        found[slots] = CudaKernel("persistent.cu", "persistent", defines, shared_bytes, is_cooperative=True)
-    return found
+def _kernel(kinds: tuple[_Kind, ...], grid: _Grid, heads: int, element: torch.dtype) -> CudaKernel | None:
+    numbers = _numbered(kinds)
+    if len(placed := [*filter(None, (kind.placed(grid) for kind in numbers))]) < len(numbers):
+        return None
+    stage_bytes = round_up(max(x.stage_bytes for x in placed), 128)
+    defines = (
+        ("TOKENS", grid.slots),
+        ("Element", dtype_name(element)),
+        ("BLOCKS", grid.blocks),
+        ("SPARE_BLOCKS", grid.slots * heads if grid.slots in _GEMV_SLOTS else grid.blocks - max(x.end for x in placed)),
+        ("STAGE_BYTES", stage_bytes),
+        ("KINDS", " ".join(f"struct Kind{i} {{ {x.members} }};" for i, x in enumerate(placed))),
+        ("CASES", " ".join(f"case {i}: taken += {x.call.format(f'Kind{i}')}; break;" for i, x in enumerate(placed))),
+        ("LAST_KIND", f"Kind{numbers[kinds[-1]]}"),
+        ("FIELDS", len(Field)),
+        *((field.name, field.value) for field in Field if field <= Field.SOURCE_LENGTH),
+    )
+    shared_bytes = 2 * stage_bytes + len(kinds) * _STEP.size
+    return CudaKernel("persistent.cu", "persistent", defines, shared_bytes, is_cooperative=True)
 
 
 def _numbered(kinds: tuple[_Kind, ...]) -> dict[_Kind, int]:
@@ -187,10 +194,15 @@ def _tensors(run: Run) -> tuple[Tensor, ...]:
     return tuple(x for node in run.nodes for x in _operands(node) if x is not None)
 
 
-def _ranges(node: Node, exchange: Tensor) -> list[int]:
+def _ranges(node: Node, column_bytes: int) -> list[int]:
     """The start and the size of each thing that a matmul will want in L2."""
-    wanted = *_operands(node), exchange[node.input : node.out + node.step.out.shape[1]]
-    return [n for x in wanted for n in ((0, 0) if x is None else (x.data_ptr(), min(x.nbytes, _MOST_PREFETCHED)))]
+    own = [(0, 0) if x is None else (x.data_ptr(), min(x.nbytes, _MOST_PREFETCHED)) for x in _operands(node)]
+    return [
+        *own[0],
+        *own[1],
+        node.input * column_bytes,
+        (node.out + node.step.out.shape[1] - node.input) * column_bytes,
+    ]
 
 
 def _constants(**values: int) -> str:

@@ -1,5 +1,5 @@
-// A persistent kernel's attention. One of the last thread blocks takes each slot's head: they have the least of the
-// matmuls to do, so their keys and values are loaded before the query comes.
+// A persistent kernel's attention. A thread block takes each slot's head, from the last SPARE_BLOCKS on and round to
+// the first. Those have the least of the matmuls to do, so their keys and values are loaded before the query comes.
 //
 // A kind has Cache (a type), HEADS, HEAD_SIZE, APPENDS (to a cache) and REACH (of the bias, or -1 for none).
 
@@ -34,7 +34,7 @@ struct Entry {
 
 // A warp's share of a softmax. LANES lanes take a key together, and the maximum is the whole warp's.
 template <int LANES> struct Softmax {
-  struct Shares { float maxima[WARPS], totals[WARPS], contexts[WARPS][8 * LANES]; };
+  struct Shares { float maxima[BLOCK_WARPS], totals[BLOCK_WARPS], contexts[BLOCK_WARPS][8 * LANES]; };
 
   float maximum = NO_SCORE, total = 0, context[8] = {};
 
@@ -74,9 +74,9 @@ template <int LANES> struct Softmax {
     if (thread >= 8 * LANES) return 0;
     float top = NO_SCORE, sum = 0, result = 0;
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) top = fmaxf(top, shares.maxima[w]);
+    for (int w = 0; w < BLOCK_WARPS; w++) top = fmaxf(top, shares.maxima[w]);
 #pragma unroll
-    for (int w = 0; w < WARPS; w++) {
+    for (int w = 0; w < BLOCK_WARPS; w++) {
       const float weight = exponential(shares.maxima[w] - top);
       sum += weight * shares.totals[w], result += weight * shares.contexts[w][thread];
     }
@@ -95,8 +95,8 @@ template <class Kind> __device__ bool attend(const Context& ctx, const Slots& sl
     typename Softmax<LANES>::Shares shares;
   };
   static_assert(sizeof(Stage) <= STAGE_BYTES);
-  const unsigned pair = gridDim.x - 1 - blockIdx.x, slot = pair / Kind::HEADS, head = pair % Kind::HEADS;
-  if (slot >= TOKENS) return false;
+  const unsigned pair = (blockIdx.x + SPARE_BLOCKS) % BLOCKS, slot = pair / Kind::HEADS, head = pair % Kind::HEADS;
+  if (slot >= ctx.exchange.tokens) return false;
 
   const Step& step = ctx.step;
   const int *state = slots.state + slot * FIELDS, *cache_indirection = slots.cache_indirection + slot * slots.capacity;
@@ -129,18 +129,19 @@ template <class Kind> __device__ bool attend(const Context& ctx, const Slots& sl
 
   const bool is_new = ctx.thread >= THREADS - LANES;  // the last lanes have the fewest earlier keys
   const float new_kv_bias = appends && is_new ? bias_at(position) : -INFINITE;
-  unsigned* const out = ctx.exchange.place(slot, step.out + head * Kind::HEAD_SIZE + ctx.thread);
+  Element* const out = ctx.exchange.place(slot, step.out + head * Kind::HEAD_SIZE + ctx.thread);
 
   Stage& stage = *static_cast<Stage*>(ctx.stage);
-  if (const unsigned which = ctx.thread / (2 * LANES), quad = ctx.thread % (2 * LANES); which < 1 + 2 * appends) {
-    const int column = (which ? step.second + (which - 1) * 8 * WIDTH : step.input) + head * Kind::HEAD_SIZE + 4 * quad;
-    float got[1][4];
+  if (const unsigned which = ctx.thread / LANES; which < 1 + 2 * appends) {
+    const int column = (which ? step.second + (which - 1) * 8 * WIDTH : step.input) + head * Kind::HEAD_SIZE + 8 * part;
+    Eight<Element> got[1];
     ctx.exchange.receive({ctx.exchange.place(slot, column)}, got);
+    Eight<float> widened;
+    Vector narrowed;
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      which ? store(stage.new_kv[which - 1][quad / 2].at + quad % 2 * 4 + i, got[0][i])
-            : store(stage.query[quad / 2].at + quad % 2 * 4 + i, got[0][i]);
-    }
+    for (int i = 0; i < 8; i++) store(narrowed.at + i, widened.at[i] = widen(got[0].at[i]));
+    if (which) stage.new_kv[which - 1][part] = narrowed;
+    else stage.query[part] = widened;
   }
   __syncthreads();
 
@@ -156,6 +157,9 @@ template <class Kind> __device__ bool attend(const Context& ctx, const Slots& sl
     softmax.add(query, entries);
   }
   const float result = softmax.finish(stage.shares, ctx.thread);
-  if (ctx.thread < Kind::HEAD_SIZE) ctx.exchange.send(out, result);
+  if (ctx.thread < Kind::HEAD_SIZE) {
+    const float pair[] = {result, __shfl_down_sync(ALL_LANES, result, 1)};
+    if (ctx.thread % 2 == 0) ctx.exchange.send(out, pair);
+  }
   return true;
 }

@@ -16,7 +16,7 @@ template <class Kind> struct Inputs {
   __device__ void receive(const Context& ctx) {
 #pragma unroll 1
     for (unsigned first = ctx.thread; first < ALL_QUADS; first += AT_ONCE * THREADS) {
-      unsigned* places[AT_ONCE];
+      float* places[AT_ONCE];
       float4 norms[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
@@ -24,7 +24,7 @@ template <class Kind> struct Inputs {
         places[i] = ctx.exchange.place(index / QUADS, ctx.step.input + index % QUADS * 4);
         if (Kind::NORMALIZES) norms[i] = reinterpret_cast<const float4*>(ctx.step.vector)[index % QUADS];
       }
-      float values[AT_ONCE][4];
+      alignas(16) float values[AT_ONCE][4];
       ctx.exchange.receive(places, values);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
@@ -52,32 +52,27 @@ template <class Kind> struct Inputs {
   }
 };
 
-__device__ void prefetch_ahead(const Context& ctx, unsigned workers) {
-  if (ctx.thread < THREADS - 3) return;
-  const auto [start, bytes] = ctx.step.ahead[THREADS - 1 - ctx.thread];
-  const int share = (unsigned(bytes) + 256 * workers - 1) / (256 * workers) * 256, first = share * blockIdx.x;
-  if (first < bytes) prefetch_run(start + first, min(share, int(bytes) - first));
-}
+constexpr int RUN = 1;  // sums that a thread ends with
 
 // Which sum of a matmul a thread ends with. Those of one size agree on that, so the residual stays in a register.
 template <class Kind> struct Share {
-  static constexpr unsigned WORKERS = (Kind::N + WARPS * Kind::ROWS - 1) / (WARPS * Kind::ROWS);
+  static constexpr unsigned WORKERS = (Kind::N + BLOCK_WARPS * Kind::ROWS - 1) / (BLOCK_WARPS * Kind::ROWS);
   static constexpr unsigned SHARERS = 32 / (TOKENS * Kind::PADDED_ROWS);  // lanes that end with the same sum
 
-  const unsigned thread, lane = thread % 32, first_row = (blockIdx.x * WARPS + thread / 32) * Kind::ROWS;
+  const unsigned thread, tokens, lane = thread % 32, first_row = (blockIdx.x * BLOCK_WARPS + thread / 32) * Kind::ROWS;
   const unsigned token = lane / SHARERS / Kind::PADDED_ROWS, row = lane / SHARERS % Kind::PADDED_ROWS;
   const unsigned own_n = first_row + row, column = Kind::GATED ? own_n / 2 : own_n;
   const bool sends = lane % SHARERS == 0 && row < Kind::ROWS && own_n < Kind::N && !(Kind::GATED && row % 2);
 };
 
 // Returns whether this thread block took part.
-template <class Kind> __device__ bool multiply(const Context& ctx, float& residual) {
+template <class Kind> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
   using Codec = typename Kind::Codec;
   constexpr unsigned ROWS = Kind::ROWS, PADDED = Kind::PADDED_ROWS, N = Kind::N;
   constexpr unsigned PIECES = Kind::K / Codec::VALUES;
   constexpr int LOADS = (PIECES + 31) / 32 * ROWS, HELD = smaller(LOADS, 12);
   static_assert(sizeof(Inputs<Kind>) <= STAGE_BYTES);
-  const Share<Kind> own{ctx.thread};
+  const Share<Kind> own{ctx.thread, TOKENS};
   if (blockIdx.x >= own.WORKERS) return false;
 
   // The lanes go along the warp's rows in laps, and load from each row in turn.
@@ -90,7 +85,7 @@ template <class Kind> __device__ bool multiply(const Context& ctx, float& residu
 #pragma unroll
   for (int load = 0; load < HELD; load++) held[load] = fetch(load);
 
-  unsigned* const out = ctx.exchange.place(own.token, ctx.step.out + own.column);
+  float* const out = ctx.exchange.place(own.token, ctx.step.out + own.column);
   auto& inputs = *static_cast<Inputs<Kind>*>(ctx.stage);
   inputs.receive(ctx);
 
@@ -110,10 +105,10 @@ template <class Kind> __device__ bool multiply(const Context& ctx, float& residu
   const float factor = inputs.factor(own.token);
   add_and_share<TOKENS * PADDED>(sums, own.lane);
   const float product = sums[0] * factor;
-  const float second = Kind::GATED ? __shfl_down_sync(ALL_LANES, product, own.SHARERS) : residual;
+  const float second = Kind::GATED ? __shfl_down_sync(ALL_LANES, product, own.SHARERS) : residual[0];
   const float result = Kind::epilogue(product, second);
-  if (own.sends) ctx.exchange.send(out, result);
-  if (Kind::READS_RESIDUAL) residual = result;
-  prefetch_ahead(ctx, own.WORKERS);
+  if (own.sends) ctx.exchange.send(out, {result});
+  if (Kind::READS_RESIDUAL) residual[0] = result;
+  prefetch_ahead(ctx, blockIdx.x, own.WORKERS);
   return true;
 }

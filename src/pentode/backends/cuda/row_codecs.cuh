@@ -45,7 +45,7 @@ template <int BITS> struct Blocks {
 
     __device__ void stage(int quad, const float (&x)[4]) {
       const Rounding rounding = Rounding::among<0b111>(x);
-      const unsigned bytes = rounding.codes(x);
+      const unsigned bytes = rounding.codes(x[0], x[1], x[2], x[3]);
       if constexpr (BITS == 8) {
         reinterpret_cast<unsigned*>(codes)[quad] = bytes;
       } else {

@@ -232,7 +232,7 @@ __device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long 
     float4 total = {};
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) total = total + *reinterpret_cast<float4*>(&partials[warp][token][column]);
-    Outlet(out + token * out_stride, at.first_n + column, n).finish(total);
+    Outlet(out + token * out_stride, at.first_n + column, n).finish(total * SHORTFALL);
   }
 }
 

@@ -89,7 +89,7 @@ class GpuBackend(TritonBackend):
 
     def _load_both_attentions(self, step: DecodeAttention) -> None:
         bias = None if step.bias is None else step.bias.shape
-        kind = step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias
+        kind = step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias, step.beams > 1
         if kind not in self._routed:
             for launch in decode_attention_launches(step):
                 self.load(launch)

@@ -25,7 +25,6 @@ class Launch:
     warps: int = 4
     stages: int = 1
     is_exact: bool = False  # no operations are fused, and no subnormal is flushed to zero
-    cluster: int = 1  # programs along the grid's last axis that run together, and may read each other's memory
     reached: tuple[Tensor, ...] = ()  # through addresses that an argument holds, so they must outlive the launch
 
     @property

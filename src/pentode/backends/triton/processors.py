@@ -56,11 +56,32 @@ def process(
 
 
 @triton.jit
-def prefetch_tables(state: tl.tensor, tables: tl.tensor, table_words: tl.tensor) -> None:
+def needs_processing(state: tl.tensor, HAS_CONTROLS: tl.constexpr) -> tl.tensor:
+    """Unless it does, `process` would ban only the tokens that are `is_too_early`."""
+    is_penalized = load_float(state + fields.REPETITION_PENALTY) != 1
+    return is_penalized | (tl.load(state + fields.NGRAM_SIZE) > (-1 if HAS_CONTROLS else 0))
+
+
+@triton.jit
+def is_too_early(token: tl.tensor, state: tl.tensor, tables: tl.tensor) -> tl.tensor:
+    written = tl.load(state + fields.POSITION) - tl.load(state + fields.PREFIX_LENGTH)
+    return (written < tl.load(state + fields.MIN_TOKENS)) & _is_end(token, state, tables)
+
+
+@triton.jit
+def _is_end(tokens: tl.tensor, state: tl.tensor, tables: tl.tensor) -> tl.tensor:
+    end_tokens, is_end = tables + tl.load(state + fields.END_TOKENS), tokens < 0
+    for index in range(tl.load(end_tokens)):
+        is_end |= tokens == tl.load(end_tokens + 1 + index)
+    return is_end
+
+
+@triton.jit
+def prefetch_tables(state: tl.tensor, tables: tl.tensor, table_words: tl.tensor, HAS_CONTROLS: tl.constexpr) -> None:
     """The weights push them out of the cache at every step, and each load from one waits for the load before."""
     numbers = tl.arange(0, 16)[:, None] + fields.END_TOKENS
     starts = tl.load(state + numbers, mask=numbers < fields.FIELDS, other=0)
-    words = starts + tl.where(starts > 0, 32 * tl.arange(0, _FETCHED_LINES)[None, :], 0)
+    words = starts + tl.where(starts > 0, 32 * tl.arange(0, _FETCHED_LINES if HAS_CONTROLS else 1)[None, :], 0)
     prefetch(tables + tl.minimum(words, table_words - 1))
 
 
@@ -75,12 +96,9 @@ def mark_ends(
     HAS_CONTROLS: tl.constexpr,
 ) -> None:
     """For all of a slot's candidates at once."""
-    end_tokens = tables + tl.load(state + fields.END_TOKENS)
     for first in range(0, count, _CANDIDATES):
         places, words, is_candidate = _run(tokens, first, count, _CANDIDATES)
-        is_end = words < 0
-        for index in range(tl.load(end_tokens)):
-            is_end |= words == tl.load(end_tokens + 1 + index)
+        is_end = _is_end(words, state, tables)
         if HAS_CONTROLS and tl.load(state + fields.STOP_STRINGS) != 0:
             is_end |= _stop_states_after(words, state, tables) < 0
         exists = tl.load(ranks + places, mask=is_candidate, other=-INFINITY) > -INFINITY

@@ -8,18 +8,21 @@ from pentode.backends.triton import fields
 from pentode.backends.triton.common import INFINITY, await_previous, release_next
 from pentode.backends.triton.fields import load_float
 from pentode.backends.triton.launch import Launch, rows_of
-from pentode.backends.triton.processors import mark_ends, prefetch_tables, process
+from pentode.backends.triton.processors import is_too_early, mark_ends, needs_processing, prefetch_tables, process
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import Sample
 from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE
 
 _STRIDE = tl.constexpr(NOISE_STRIDE)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, MIX_MULTIPLIERS)
+_UNROLL = tl.constexpr(16)
+_LOWEST = tl.constexpr(-1e30)  # a finite base, so that a lane with no token adds exp(-inf), and not NaN
 
 
 def sample_launch(step: Sample) -> Launch:
     arguments = sample_arguments(step) | rows_of(logits=step.logits, processed=step.scratch, history=step.slots.history)
-    arguments |= {"BLOCK": min(next_power_of_two(step.logits.shape[1]), 16384), "table_words": len(step.tables)}
+    block = min(next_power_of_two(step.logits.shape[1]), 16384)
+    arguments |= {"BLOCK": block, "LANES": min(block, 2048), "table_words": len(step.tables)}
     return Launch(sample, (step.slots.count,), arguments, warps=16)
 
 
@@ -45,14 +48,14 @@ def sample(
     MAY_SAMPLE: tl.constexpr,
     HAS_CONTROLS: tl.constexpr,
     BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Threads read what others wrote in the pass before, hence the barriers."""
     release_next(OVERLAP)
     slot = tl.program_id(0).to(tl.int64)
     state += slot * fields.FIELDS
-    if HAS_CONTROLS:
-        prefetch_tables(state, tables, table_words)  # no step changes them
+    prefetch_tables(state, tables, table_words, HAS_CONTROLS)  # no step changes them
     await_previous(OVERLAP)
     if tl.load(state + fields.DONE) != 0:
         return
@@ -60,17 +63,17 @@ def sample(
     position, random_key = tl.load(state + fields.POSITION), tl.load(state + fields.RANDOM_KEY)
     samples = tl.load(state + fields.DO_SAMPLE) != 0
 
-    largest, total = tl.full((), -INFINITY, tl.float32), 0.0
-    for first in range(0, vocabulary, BLOCK):
-        ids, values = _block(raw, first, vocabulary, BLOCK)
-        tl.store(row + ids, values, mask=ids < vocabulary)
-        new_largest = tl.maximum(largest, tl.max(values))
-        largest, total = new_largest, total * tl.exp(largest - new_largest) + tl.sum(tl.exp(values - new_largest))
-    normalizer = largest + tl.log(total)
+    normalizer, leaders = _survey(raw, vocabulary, LANES)
     shift = tl.where(is_beam, normalizer, 0.0)  # beams process log-probabilities, the others logits
-    tl.debug_barrier()
-    past = slot * history_stride
-    process(row, raw, vocabulary, shift, state, history + past, gathered + past, tables, HAS_CONTROLS)
+    # Most slots ban at most their end tokens. They need no copy to work on, and so no second pass.
+    is_processed = samples | needs_processing(state, HAS_CONTROLS)
+    if is_processed:
+        for first in range(0, vocabulary, BLOCK):
+            ids, values = _block(raw, first, vocabulary, BLOCK)
+            tl.store(row + ids, values, mask=ids < vocabulary)
+        tl.debug_barrier()
+        past = slot * history_stride
+        process(row, raw, vocabulary, shift, state, history + past, gathered + past, tables, HAS_CONTROLS)
 
     floor, temperature = -INFINITY, 1.0
     if MAY_SAMPLE and samples:
@@ -79,7 +82,7 @@ def sample(
         fewest_kept = tl.where(is_beam, 1 + end_count, 1)  # a beam keeps a token besides those
         floor = _sampling_floor(row, vocabulary, state, temperature, fewest_kept, BLOCK)
     if HAS_CONTROLS and is_beam & (tl.load(state + fields.RENORMALIZES) != 0):
-        _, largest = _best(row, vocabulary, BLOCK)
+        largest = _largest(row, vocabulary, BLOCK)
         total = _weigh(row, vocabulary, floor, largest, temperature, BLOCK)
         shift = tl.where(largest > -INFINITY, largest + temperature * tl.log(total), shift)
     if MAY_SAMPLE and samples:
@@ -90,8 +93,16 @@ def sample(
             tl.store(row + ids, tl.where(values < floor, -INFINITY, noisy), mask=ids < vocabulary)
         tl.debug_barrier()
 
+    if is_processed:
+        _, leaders = _survey(row, vocabulary, LANES)
+    else:
+        row = raw
     for place in range(slot * candidates, (slot + 1) * candidates):
-        token, rank = _best(row, vocabulary, BLOCK)
+        best = tl.max(leaders)
+        while (_unpacked(best)[1] > -INFINITY) & ~is_processed & is_too_early(_unpacked(best)[0], state, tables):
+            leaders = _without(leaders, best, row, vocabulary)
+            best = tl.max(leaders)
+        token, rank = _unpacked(best)
         exists, logprob = rank > -INFINITY, tl.load(raw + token) - normalizer
         if MAY_SAMPLE and samples:
             gain = rank - _gumbel_noise(random_key, position, token)
@@ -103,8 +114,9 @@ def sample(
         tl.store(logprobs + place, logprob)
         tl.store(gains + place, tl.where(logprob == logprob, gain, logprob))
         tl.store(ranks + place, rank)
-        tl.store(row + token, -INFINITY)
-        tl.debug_barrier()
+        if is_beam:
+            leaders = _without(leaders, best, row, vocabulary)
+    tl.debug_barrier()
     own = slot * candidates
     mark_ends(tokens + own, ranks + own, ends + own, candidates, state, tables, HAS_CONTROLS)
 
@@ -116,15 +128,56 @@ def _block(row: tl.tensor, first: tl.tensor, size: tl.tensor, BLOCK: tl.constexp
 
 
 @triton.jit
-def _best(row: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first token with the largest value, and that value. NaN is passed over, so the token always exists."""
-    token, largest = 0, -INFINITY
+def _largest(row: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    largest = -INFINITY
     for first in range(0, size, BLOCK):
-        ids, values = _block(row, first, size, BLOCK)
-        top = tl.max(tl.where(values == values, values, -INFINITY))
-        token = tl.where(top > largest, tl.min(tl.where(values == top, ids, size)), token)
-        largest = tl.maximum(largest, top)
-    return token, largest
+        _, values = _block(row, first, size, BLOCK)
+        largest = tl.maximum(largest, tl.max(values))
+    return largest
+
+
+@triton.jit
+def _survey(row: tl.tensor, size: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Its logsumexp, and each lane's best of the tokens that are LANES apart, so that candidates take no pass."""
+    largest, tokens = tl.full((LANES,), -INFINITY, tl.float32), tl.zeros((LANES,), tl.int32)
+    bases, totals = tl.full((LANES,), _LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
+    for first in range(0, size, _UNROLL * LANES):
+        ids = first + LANES * tl.arange(0, _UNROLL)[:, None] + tl.arange(0, LANES)[None, :]
+        values = tl.load(row + ids, mask=ids < size, other=-INFINITY)
+        tops = tl.max(tl.where(values == values, values, -INFINITY), 0)
+        tokens = tl.where(tops > largest, tl.min(tl.where(values == tops[None, :], ids, size), 0), tokens)
+        largest = tl.maximum(largest, tops)
+        new_bases = tl.maximum(bases, tops)
+        bases, totals = new_bases, totals * tl.exp(bases - new_bases) + tl.sum(tl.exp(values - new_bases[None, :]), 0)
+    base = tl.max(bases)
+    return base + tl.log(tl.sum(totals * tl.exp(bases - base))), _packed(tokens, largest)
+
+
+@triton.jit
+def _without(leaders: tl.tensor, taken: tl.tensor, row: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """The lane of the one that was taken gets its next best."""
+    LANES: tl.constexpr = leaders.shape[0]
+    lane = _unpacked(taken)[0] % LANES
+    best = _packed(tl.zeros((32,), tl.int32), tl.full((32,), -INFINITY, tl.float32))
+    for first in range(lane, size, 32 * LANES):
+        ids = first + LANES * tl.arange(0, 32)
+        values = tl.load(row + ids, mask=ids < size, other=-INFINITY)
+        keys = _packed(ids, values)
+        best = tl.where((values > -INFINITY) & (keys < taken), tl.maximum(best, keys), best)
+    return tl.where(tl.arange(0, LANES) == lane, tl.max(best), leaders)
+
+
+@triton.jit
+def _packed(tokens: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Integers that are ordered by value, and then by the lowest id."""
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # minus zero ties with zero
+    return (bits ^ bits >> 31 & 0x7FFFFFFF).to(tl.int64) << 32 | (0x7FFFFFFF - tokens).to(tl.int64)
+
+
+@triton.jit
+def _unpacked(key: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    bits = (key >> 32).to(tl.int32)
+    return 0x7FFFFFFF - key.to(tl.int32), (bits ^ bits >> 31 & 0x7FFFFFFF).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -141,7 +194,7 @@ def _sampling_floor(
     if top_k > 0:
         floor = _threshold(row, size, tl.maximum(top_k, fewest_kept), None, temperature, BLOCK)
     if (top_p < 1) | (log_min_p > -INFINITY):
-        _, largest = _best(row, size, BLOCK)
+        largest = _largest(row, size, BLOCK)
         least = largest + temperature * log_min_p
         if top_p < 1:
             needed = top_p * _weigh(row, size, floor, largest, temperature, BLOCK)
