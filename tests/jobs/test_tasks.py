@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import pentode
@@ -55,7 +56,7 @@ def test_controls(job, model, tiny, options):
     assert job("generate", *TEXTS, *flags)[1].splitlines() == [x.text for x in wanted]
     mapped = pickle.loads(pickle.dumps(pentode.BatchMap(tiny, device="cpu", logprobs=True, **options)))
     for rows in (rows_through(job, "generate", "--logprobs", *flags)[0], mapped(pd.DataFrame({"text": TEXTS}))):
-        assert (rows.output.tolist(), rows.output_logprobs.tolist()) == (
+        assert (rows.output.tolist(), [*map(list, rows.output_logprobs)]) == (
             [x.text for x in wanted],
             [x.logprobs for x in wanted],
         )
@@ -100,6 +101,13 @@ def test_rank(job, model, tiny):
         tiny, "rank", device="cpu", column="body", query_column="q", max_input_tokens=8, **RANKING
     )
     assert mapped({"body": TEXTS, "q": ["w3"] * 3})["score"] == wanted
+    errors = mapped({"body": [" ", "w5"], "q": ["w3", None]})["score_error"]
+    assert errors == ["there is no text in 'body'", "there is no text in 'q'"]
+
+
+def test_a_column_of_lists_has_its_type_even_if_every_row_fails(tiny):
+    rows = pentode.BatchMap(tiny, device="cpu", logprobs=True)(pd.DataFrame({"text": [""]}))
+    assert pa.Table.from_pandas(rows)["output_logprobs"].type == pa.list_(pa.float64())
 
 
 def test_classify(job, model, tiny):
@@ -110,7 +118,7 @@ def test_classify(job, model, tiny):
     mapped = pentode.BatchMap(tiny, "classify", device="cpu", labels=iter(labels), template="w9 {}", details=True)
     for rows in (rows_through(job, "classify", *flags, "--details")[0], mapped(pd.DataFrame({"text": TEXTS}))):
         assert (rows.label.tolist(), rows.label_score.tolist()) == (best, pytest.approx(wanted.amax(1).tolist()))
-        assert rows.label_scores.sum() == pytest.approx(wanted.flatten().tolist())
+        assert [x for row in rows.label_scores for x in row] == pytest.approx(wanted.flatten().tolist())
 
 
 @pytest.mark.parametrize(

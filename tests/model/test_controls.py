@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from support.checkpoints import add_word_tokenizer, ending_t5
 
 import pentode
+from pentode.backends.cpu import CpuBackend
 from pentode.runtime.engine.batch import Batch
 
 SOURCES = [[5, 9, 33, 1], [40, 41, 7, 7, 7, 20, 63, 12, 1], [66, 1]]
@@ -188,7 +191,7 @@ def trie_function(model, choices, skipped=0):
 def test_choices_are_what_a_trie_gives_transformers(model, reference, search, prefix):
     draw = random.Random(0)
     choices = [" ".join(f"w{draw.randint(3, 12)}" for _ in range(draw.randint(1, 4))) for _ in range(60)]
-    options = SEARCHES[search] | {"prefix": prefix, "max_new_tokens": 6}
+    options = SEARCHES[search] | {"prefix": prefix, "max_new_tokens": 6, "length_penalty": 1.0}
     function = trie_function(model, choices, len(prefix))
     assert_as_theirs(model, reference, prefix_allowed_tokens_fn=function, **options)
     answers = model.generate(SOURCES, choices=choices, **options)
@@ -200,9 +203,7 @@ def test_choices_are_what_a_trie_gives_transformers(model, reference, search, pr
 
 def test_beams_list_every_choice_once_as_it_was_written(model):
     choices = ["w5", "w5 w6 w7 w8 w9", "w9 é"]
-    answers = model.generate(
-        SOURCES[0], choices=choices, num_beams=8, num_return_sequences=3, early_stopping=True, length_penalty=0
-    )
+    answers = model.generate(SOURCES[0], choices=choices, num_beams=8, num_return_sequences=3, early_stopping=True)
     sums = [float(x.sum()) for x in model.score([SOURCES[0]], [model.tokenize(x) for x in choices])]
     assert [x.text for x in answers] == sorted(choices, key=lambda choice: -sums[choices.index(choice)])
     assert "".join(model.stream(SOURCES[0], choices=choices[2:])) == "w9 é"
@@ -237,6 +238,43 @@ def test_a_slow_or_failing_function_holds_up_no_other_request(model):
     assert other.result(60)[0].ids == wanted[0].ids
 
 
+def test_sequences_that_wait_for_a_function_leave_most_of_the_batch_to_others(folder, reference, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "max_slots", 8)
+    model, asked, released = pentode.load(folder, device="cpu"), threading.Event(), threading.Event()
+
+    def function(index, ids):
+        asked.set()
+        assert released.wait(60)
+        return [7]
+
+    options = {"max_new_tokens": 2, "prefix_allowed_tokens_fn": function}
+    requests = [model.submit(SOURCES[0], num_return_sequences=20, **SAMPLING, **options) for _ in range(12)]
+    assert asked.wait(60)
+    assert len(model.submit(SOURCES[1], max_new_tokens=3, num_return_sequences=9, **SAMPLING).result(20)) == 9
+    released.set()
+    assert [x.ids for request in requests for x in request.result(60)] == [[7, 7]] * 240
+
+
+def test_a_function_that_never_returns_does_not_hold_up_exit(folder, reference):
+    script = f"""if True:
+        import threading, pentode
+        asked = threading.Event()
+        model = pentode.load({str(folder)!r}, device="cpu")
+        model.submit([5, 1], prefix_allowed_tokens_fn=lambda *_: (asked.set(), threading.Event().wait()))
+        assert asked.wait(60)"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=100).returncode == 0
+
+
+def test_what_people_have_in_hand(model):
+    repeated = model.generate(SOURCES[0], prefix=[9], max_new_tokens=2, prefix_allowed_tokens_fn=lambda _, x: [x[-1]])
+    assert repeated[0].ids == [9, 9, 9]
+    wanted = model.generate(SOURCES[0], max_new_tokens=3)[0].ids
+    assert model.generate([*torch.tensor(SOURCES[0])], max_new_tokens=3)[0].ids == wanted
+    assert model.submit({"input_ids": [SOURCES[0]]}, max_new_tokens=3).result(60)[0].ids == wanted
+    assert model.generate([SOURCES[0]] * 2, prefix=[float("nan"), "w5"], max_new_tokens=3)[0].ids == wanted
+    assert model.generate(SOURCES[0], prefix="w5", choices=[" w6"])[0].text == "w5 w6"
+
+
 def test_the_function_may_call_the_model(model):
     def function(index, ids):
         return model.generate(SOURCES[index], prefix=ids[1:], max_new_tokens=1)[0].ids[-1:]
@@ -263,7 +301,10 @@ def test_the_function_may_call_the_model(model):
         ({"prefix": [5] * 16384}, "the limit is 16384"),
         ({"choices": []}, "from 1 to 100,000 texts"),
         ({"choices": "w5"}, "a list of strings"),
-        ({"choices": ["é", "ü"]}, "cannot tell the choices 'é' and 'ü' apart"),
+        ({"choices": ["w50 é", "w50 ü"]}, "cannot tell the choices 'w50 é' and 'w50 ü' apart"),
+        ({"choices": ["w5", "东京"]}, "cannot write '东京'"),
+        ({"choices": ["w5 " * 20_000]}, "the limit is 16384"),
+        ({"use_cache": True}, "leave it out"),
         ({"choices": ["w5 w6"], "max_new_tokens": 2}, "a choice has 3 tokens"),
         ({"choices": ["w5"], "num_beams": 2, "num_return_sequences": 2}, "exceeds the number of choices"),
         ({"choices": ["w5"], "suppress_tokens": [5]}, "ban every token"),

@@ -110,13 +110,19 @@ def test_rank_cuts_the_document_and_never_its_template(model, encoded, caplog):
         model.rank("w3", ["w20"], max_input_tokens=6, **options)
 
 
+def test_a_text_that_a_template_repeats_is_cut_in_each_place(model, encoded):
+    model.classify(["w20 w21 w22 w23"], LABELS, template="w10 {} w11 {} w12", max_input_tokens=8)
+    assert encoded == [[10, 20, 21, 11, 20, 21, 12, 2]]
+
+
 @pytest.mark.parametrize(
     ("call", "said"),
     [
         (lambda m: m.classify(TEXTS), "no classification head, so classify needs labels"),
         (lambda m: m.classify(TEXTS, []), "labels is empty"),
         (lambda m: m.classify(TEXTS, "w4"), "labels must be a list"),
-        (lambda m: m.classify(TEXTS, ["é", "ü"]), "cannot tell the labels"),
+        (lambda m: m.classify(TEXTS, ["w50 é", "w50 ü"]), "cannot tell the labels"),
+        (lambda m: m.classify(TEXTS, ["w4", "东京"]), "cannot write '东京'"),
         (lambda m: m.classify(TEXTS, [[96]]), "label 0 holds id 96"),
         (lambda m: m.classify(TEXTS, LABELS, hypothesis_template="{}"), "for an NLI head"),
         (lambda m: m.classify(TEXTS, lables=LABELS), "classify has no option lables: did you mean labels"),

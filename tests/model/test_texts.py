@@ -92,6 +92,11 @@ def test_a_split_loses_no_character():
             assert not "".join(breaks).strip()
 
 
+@pytest.mark.parametrize("unit", ["sentences", "lines"])
+def test_invisible_characters_alone_are_no_part(unit):
+    assert split("\ufeff\nOne.\n\u200b \nTwo.", unit) == (["One.", "Two."], ["\ufeff\n", "\n\u200b \n", ""])
+
+
 def test_sentences_and_their_joins():
     how = split("  Dr. Smith came at 5.30 p.m. today. Why?\n\n你好。世界。\n", "sentences")
     assert how.parts == ["Dr. Smith came at 5.30 p.m. today.", "Why?", "你好。", "世界。"]
@@ -139,3 +144,5 @@ def test_t5_small_translates_a_whole_document():
     prompt = f"translate English to German: {sentences[0]}"
     assert model.generate(prompt, prefix="Dieses", stop="wunder")[0].text == "Dieses Haus ist "
     assert model.generate(prompt, prefix="{Das", max_new_tokens=1)[0].text.startswith("{Das")
+    with pytest.raises(pentode.PentodeError, match="'0' starts with a token that is only a space"):
+        model.rank("a house", sentences, labels=["1", "0"])

@@ -112,7 +112,8 @@ class BatchMap:
     def __call__(self, batch: Any, indices: Sequence[int] | None = None) -> Any:
         """Takes a mapping of columns, a pandas frame or an iterator of either, and returns the same kind.
 
-        With a seed, a row's index decides its draws. With no `indices`, its text does.
+        A row's index goes to `prefix_allowed_tokens_fn`, and with a seed decides its draws. With no `indices`, the
+        function gets its place in the batch, and its text decides.
         """
         if isinstance(batch, Iterator):
             return map(self, batch)
@@ -171,7 +172,10 @@ class BatchMap:
 
     def _number_of(self, text: str, place: int) -> int:
         """Its place alone would give one row of every batch the same draws. With no seed, equal texts must differ."""
-        is_seeded = isinstance(self._task, Generate) and self._task.arguments.get("seed") is not None
+        arguments = self._task.arguments if isinstance(self._task, Generate) else {}
+        if "prefix_allowed_tokens_fn" in arguments:
+            return place
+        is_seeded = arguments.get("seed") is not None
         return int.from_bytes(hashlib.shake_128(text.encode(errors="replace")).digest(7)) + (0 if is_seeded else place)
 
     def _columns(self, model: Frontend, task: Task, outcomes: list[Outcome]) -> Iterator[np.ndarray]:
@@ -213,7 +217,8 @@ def _task_of(
 def _column(values: list[Any], kind: Kind) -> np.ndarray:
     if kind in ("number", "flag"):
         return np.array(values, float if kind == "number" else bool)
-    return np.fromiter((x or ("" if kind == "text" else []) for x in values), object, len(values))
+    cells = (x or "" if kind == "text" else np.array(x or (), float) for x in values)  # even an empty array has a type
+    return np.fromiter(cells, object, len(values))
 
 
 def _name(given: object) -> str:

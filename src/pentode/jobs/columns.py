@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 
-from pentode.core.errors import ArgumentError
+from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.runtime import template as plain
 from pentode.runtime.template import Framed, escaped
 
@@ -31,12 +31,15 @@ class Template(plain.Template):
     """Its fields are columns."""
 
     may_be_blank = False
+    required: Sequence[str] = ()  # fields that may not be blank, whatever the others hold
 
     def fill(self, cells: Mapping[str, object]) -> Framed:
         """Values are stripped, since a trailing space may be a token. The text is the main one, or else the longest."""
         values = {field: _text(cells, field) for field in self.fields}
         if values and not (any(values.values()) or self.may_be_blank):
             raise ArgumentError(f"there is no text in {' or '.join(map(repr, values))}")
+        if blank := [field for field in self.required if values.get(field) == ""]:
+            raise ArgumentError(f"there is no text in {blank[0]!r}")
         fields = [*values] if len(values) < 2 else matching(self.main, values) or values
         main = max(fields, key=lambda field: len(values[field]), default="")
         return Framed(values.get(main, ""), self.frame(main, values))
@@ -51,6 +54,8 @@ def input_template(column: str | None, template: str | None) -> Template:
 
 def rank_template(column: str | None, template: str, query: str | None, query_column: str | None) -> Template:
     """`{document}` is the main column, and `{query}` is the query or its column."""
+    if not isinstance(query, str | None):
+        raise ArgumentTypeError(f"the query must be a string, not {type(query).__name__}")
     if query is not None and query_column is not None:
         raise ArgumentError("give a query or a query column, not both")
     parsed, main = Template(template, "document"), column or plain.DEFAULT_COLUMN
@@ -59,7 +64,9 @@ def rank_template(column: str | None, template: str, query: str | None, query_co
     meanings = {"document": "{}", "query": f"{{{query_column or 'query'}}}" if query is None else escaped(query)}
     fields = (meanings.get(field, f"{{{field}}}") for field in parsed.fields)
     pieces = zip(fields, map(escaped, parsed.literals[1:]), strict=True)
-    return Template(escaped(parsed.literals[0]) + "".join(map("".join, pieces)), main)
+    prompt = Template(escaped(parsed.literals[0]) + "".join(map("".join, pieces)), main)
+    prompt.required = main, query_column or "query"
+    return prompt
 
 
 def prefix_template(prefix_column: str | None) -> list[Template]:

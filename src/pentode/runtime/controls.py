@@ -13,13 +13,15 @@ from pentode.core.errors import ArgumentError
 from pentode.ir import tables
 from pentode.ir.slots import Field, SamplingParams, candidate_count
 from pentode.runtime.engine.callback import Callback
-from pentode.runtime.inputs import InputReader
+from pentode.runtime.files.tokenizer import Tokenizer
+from pentode.runtime.inputs import MAX_CHARACTERS, InputReader
 from pentode.runtime.network import NetworkConfig
 from pentode.runtime.option_kinds import Biases, Tokens, tokens
-from pentode.runtime.options import Options
+from pentode.runtime.options import MAX_TOKENS, Options
 
 _KEPT, _KEPT_CHOICES = 64, 4  # calls often repeat another's options
 _MOST_CHOICE_CHARACTERS = 2**25
+_MOST_UNKNOWN = 0.5  # of a choice or a label
 _COPIED = SamplingParams.__dataclass_fields__.keys() & Options.__dataclass_fields__.keys()
 
 
@@ -98,12 +100,16 @@ class Controls:
     def _choice_trie(self, choices: tuple[str, ...], ends: Tokens) -> Choices:
         if sum(map(len, choices)) > _MOST_CHOICE_CHARACTERS:
             raise ArgumentError(f"choices may have {_MOST_CHOICE_CHARACTERS:,} characters in all")
+        if max(map(len, choices)) > MAX_CHARACTERS:
+            raise ArgumentError(f"a choice may have {MAX_CHARACTERS:,} characters")
         tokenizer, stops = self._reader.require_tokenizer(), set(ends)
         bare = [*map(tokenizer.unframed, tokenizer.encode_many(choices))]
         if not stops.isdisjoint(self._known(chain.from_iterable(bare), "a choice")):
             raise ArgumentError("a choice holds an end token, which would end it early")
-        texts = by_ids(choices, [(*ids, ends[0]) for ids in bare], "choices")
-        return Choices(tables.choice_trie([*texts]), texts, max(map(len, texts)))
+        if (longest := max(map(len, bare)) + 1) > MAX_TOKENS:
+            raise ArgumentError(f"a choice has {longest} tokens with its end, and the limit is {MAX_TOKENS}")
+        texts = by_ids(tokenizer, choices, [(*ids, ends[0]) for ids in bare], "choices")
+        return Choices(tables.choice_trie([*texts]), texts, longest)
 
     def _spelling_table(self, skip_special_tokens: bool) -> np.ndarray:
         return tables.spelling_table(
@@ -114,8 +120,13 @@ class Controls:
         return self._reader.in_vocabulary([*ids], what)
 
 
-def by_ids(texts: Sequence[str], sequences: Sequence[Tokens], what: str) -> dict[Tokens, str]:
-    """Two texts with the same ids are an error, since one of them could never win."""
+def by_ids(tokenizer: Tokenizer, texts: Sequence[str], sequences: Sequence[Tokens], what: str) -> dict[Tokens, str]:
+    """Of two texts with the same ids one could never win, and one that is mostly unknown could win only by chance."""
+    for text, ids in zip(texts, sequences, strict=True):
+        if tokenizer.unknown_share(text, ids) > _MOST_UNKNOWN:
+            raise ArgumentError(
+                f"this model cannot write {text[:60]!r}, one of the {what}: its vocabulary lacks most of it"
+            )
     found = dict(zip(sequences, texts, strict=True))
     if alike := [(text, found[ids]) for text, ids in zip(texts, sequences, strict=True) if found[ids] != text]:
         more = f", nor {len(alike) - 1:,} more pairs" * (len(alike) > 1)

@@ -1,5 +1,6 @@
 """One call's generation: from its inputs to the engine's items, and from their answers to text."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -25,7 +26,7 @@ class Generation:
     ids: list[int]
     """Without the start token. With the prefix, and the end token or the stop string's tokens if one was reached."""
     score: float
-    """The sum of the tokens' log-probabilities; for beams, over `len(ids) ** length_penalty`."""
+    """The sum of `logprobs`. For beams, it is transformers' `sequences_scores`."""
     finish_reason: Literal["stop", "length"]
     logprobs: list[float] = field(default_factory=list)
     """For each id, under the model: before any penalty, ban or temperature."""
@@ -73,7 +74,8 @@ class Generator:
 
     def prefix(self, value: object, what: str = "the prefix") -> Prefix:
         """As in transformers, ids take the place of a forced first token. A text, or a choice, comes after it."""
-        ids, tokenizer = [] if value is None else self._reader.prefix(value, what), self._reader.tokenizer
+        is_absent = value is None or (isinstance(value, float) and math.isnan(value))  # pandas' empty cell
+        ids, tokenizer = [] if is_absent else self._reader.prefix(value, what), self._reader.tokenizer
         if (ids and isinstance(value, str)) or (not ids and self._choices):
             ids = [*self.options.forced_bos_token_id, *ids]
         if not ids:
@@ -175,7 +177,8 @@ class Generator:
         if text is not None and (prefix.ids or self._choices or self.options.stop):
             start, new = self._divided_text(prefix, text)
             if self._choices:  # whose ids may not spell it
-                new = " " * bool(start and new.startswith(" ")) + self._choices[tuple(answer.ids[len(prefix.ids) :])]
+                choice = self._choices[tuple(answer.ids[len(prefix.ids) :])]
+                new = " " * bool(start and new.startswith(" ") and not choice.startswith(" ")) + choice
             text, is_cut = start + new[: (end := self._stop_place(new))], is_cut and end == len(new)
         reason: Literal["stop", "length"] = "length" if is_cut else "stop"
         return Generation(text, answer.ids, answer.score, reason, answer.logprobs, prompt.is_truncated)

@@ -70,6 +70,8 @@ _OTHERS = (
     ),
 )
 
+_WITH_CHOICES = {"max_new_tokens": MAX_TOKENS, "length_penalty": 0.0}  # or beams would favour the longest
+
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a generation_config.json, or a config.json, that can change an answer."""
@@ -117,7 +119,7 @@ def _warn_not_sampling() -> None:
 
 def _inherited(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     overridden = {*given, *(length for length, count in _COUNTS.items() if count in given)}
-    overridden |= {*_BANS, *_COUNTS, *_COUNTS.values()} if "choices" in given else set()
+    overridden |= {*_BANS, *_COUNTS, *_COUNTS.values(), "length_penalty"} if "choices" in given else set()
     inherited = {name: value for name, value in settings.items() if name in _APPLIED and name not in overridden}
     for name, most in (("max_new_tokens", MAX_TOKENS), ("max_length", MAX_TOKENS + 1)):
         if isinstance(inherited.get(name), Integral):
@@ -132,7 +134,7 @@ def _with_counts(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _reconciled(inherited: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    values = vars(Options()) | ({"max_new_tokens": MAX_TOKENS} if "choices" in given else {}) | inherited | given
+    values = vars(Options()) | (_WITH_CHOICES if "choices" in given else {}) | inherited | given
 
     if values["min_new_tokens"] > values["max_new_tokens"]:
         if "min_new_tokens" in inherited and "max_new_tokens" in {*inherited, *given}:

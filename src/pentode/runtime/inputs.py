@@ -2,6 +2,7 @@
 
 import logging
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import takewhile
 from numbers import Integral
@@ -14,7 +15,7 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, Pe
 from pentode.runtime.engine.request import Ids, Source
 from pentode.runtime.files.tokenizer import FILENAMES, Tokenizer
 from pentode.runtime.network import NetworkConfig
-from pentode.runtime.option_kinds import as_list
+from pentode.runtime.option_kinds import as_integers, as_list
 from pentode.runtime.options import MAX_TOKENS
 from pentode.runtime.template import Framed
 
@@ -130,7 +131,9 @@ class InputReader:
             ids, visible = ids[kept], None if all(visible[kept]) else visible[kept]
         elif ids:
             raise ArgumentError(f"attention_mask hides all of {row.name}: leave at least its end token visible")
-        if row.max_tokens and len(ids) > row.max_tokens:
+        if row.max_tokens and len(ids) > row.max_tokens and isinstance(row.value, Framed) and len(row.value.frame) > 2:
+            ids, visible = Truncated(self._with_each_copy_cut(row, row.max_tokens)), None
+        elif row.max_tokens and len(ids) > row.max_tokens:
             start, end = self._excess(row, ids, row.max_tokens)
             ids, visible = Truncated(ids[:start] + ids[end:]), visible and visible[:start] + visible[end:]
         elif row.max_tokens and isinstance(row.value, str | Framed) and len(_framed(row).whole) > MAX_CHARACTERS:
@@ -166,6 +169,19 @@ class InputReader:
             raise ArgumentError(f"{row.name} cannot be cut to {most} tokens: the least is {head + tail}")
         start = head if tokenizer and tokenizer.cuts_start else most - tail
         return start, start + len(ids) - most
+
+    def _with_each_copy_cut(self, row: Row, most: int) -> list[int]:
+        """For a template that has the text more than once."""
+        (text, frame), tokenizer = _framed(row), self.require_tokenizer()
+
+        def ids(size: int) -> list[int]:
+            kept = text[len(text) - size :] if tokenizer.cuts_start else text[:size]
+            return tokenizer.encode(kept.strip().join(frame))
+
+        sizes = range(1, min(len(text), MAX_CHARACTERS // len(frame)) + 1)
+        if not (size := bisect_right(sizes, most, key=lambda size: len(ids(size)))):
+            raise ArgumentError(f"{row.name} cannot be cut to {most} tokens: the rest of its prompt has {len(ids(0))}")
+        return ids(size)
 
     def _checked(self, ids: list[int], what: str) -> list[int]:
         if len(ids) > MAX_TOKENS:
@@ -210,7 +226,7 @@ def rows_of(inputs: Inputs, what: str, mask: Mask | None = None, max_tokens: int
 
 def is_ids(values: list[Any]) -> bool:
     """Rather than a list of rows."""
-    return bool(values) and isinstance(values[0], Integral)
+    return bool(values) and isinstance(as_integers(values[:1])[0], Integral)
 
 
 def sound(results: list[Result | PentodeError]) -> list[Result]:
@@ -253,7 +269,7 @@ def _visible(mask: object, length: int) -> list[bool] | None:
 def _integers(value: object, what: str, wanted: str = "a string or a list of ids") -> list[int]:
     if (ids := as_list(value)) is None:
         raise ArgumentTypeError(f"{what} must be {wanted}, not {type(value).__name__}")
-    for kind in set(map(type, ids)):
+    for kind in set(map(type, ids := as_integers(ids))):
         if kind is not int and (kind is bool or not issubclass(kind, Integral)):
             raise ArgumentTypeError(f"{what} holds a {kind.__name__}, and ids must be integers")
     return ids

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import wraps
 from inspect import signature
 from typing import Any, NoReturn, TypeVar, cast
@@ -37,7 +37,7 @@ def _checking_keywords(method: Method) -> Method:
 
     @wraps(method)
     def checking(*arguments: Any, **keywords: Any) -> Any:
-        require_known(method.__name__, keywords, names)
+        require_known(method.__name__, keywords, names, synonyms={"input_ids": names[0]})
         return method(*arguments, **keywords)
 
     return cast(Method, checking)
@@ -94,7 +94,7 @@ class Model:
     ) -> Request:
         """Queue one input with the options of `generate`, and return at once. It joins the batch that is running."""
         generator = Generator(self._frontend, self._frontend.options(options), skip_special_tokens)
-        return Request(generator, *_prompts(generator, [Row("input", input, attention_mask)], template))
+        return Request(generator, *_prompts(generator, [_one_row(input, attention_mask)], template))
 
     def stream(
         self,
@@ -112,7 +112,7 @@ class Model:
         if any((checked(name, options.get(name)) or 1) > 1 for name in single):
             raise ArgumentError("stream writes one sequence with one beam: use generate for more")
         generator = Generator(self._frontend, self._frontend.options(options | single), skip_special_tokens)
-        (prompt,) = _prompts(generator, [Row("input", text)], template)
+        (prompt,) = _prompts(generator, [_one_row(text, None)], template)
         self._reader.require_tokenizer()
         _report([prompt.is_truncated], generator.options.max_input_tokens)
 
@@ -266,6 +266,14 @@ class Model:
 
 def _rows(inputs: Inputs, mask: Mask | None, max_input_tokens: object, what: str = "input") -> list[Row]:
     return rows_of(inputs, what, mask, checked("max_input_tokens", max_input_tokens))
+
+
+def _one_row(input: Any, mask: Any) -> Row:
+    if not isinstance(input, Mapping):
+        return Row("input", input, mask)
+    if len(rows := rows_of(input, "input", mask)) != 1:
+        raise ArgumentError(f"the tokenizer's result has {len(rows)} inputs: give one, or use generate")
+    return rows[0]
 
 
 def _framed(rows: list[Row], frame: tuple[str, ...], strips: bool = True) -> list[Row]:

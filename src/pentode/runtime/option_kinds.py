@@ -32,6 +32,12 @@ def as_list(value: object) -> list[Any] | None:
     return list(value) if isinstance(value, Iterable) else None
 
 
+def as_integers(values: list[Any]) -> list[Any]:
+    """With NumPy's and PyTorch's scalars as Python's."""
+    is_plain = set(map(type, values)) <= {int}
+    return values if is_plain else [x.item() if getattr(x, "ndim", None) == 0 else x for x in values]
+
+
 def _mistake(name: str, wanted: str, value: object) -> ArgumentTypeError:
     return ArgumentTypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
@@ -78,6 +84,7 @@ def tokens(fewest: int = 0, most: int = _MOST_IDS) -> Kind:
     def check(name: str, value: Any) -> Tokens:
         value = value.tolist() if hasattr(value, "tolist") else value
         ids = [value] if isinstance(value, Integral) else as_list(value)
+        ids = ids and as_integers(ids)
         if ids is None or any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
             raise _mistake(name, "a token's id, or a list of them", value)
         if not fewest <= len(ids) <= most:

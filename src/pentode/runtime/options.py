@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from pentode.core.errors import ArgumentError, require_known
+from pentode.core.errors import ArgumentError, ArgumentTypeError, require_known
 from pentode.runtime import option_kinds as kinds
 from pentode.runtime.option_kinds import Biases, Kind, Tokens, integer, number, switch, tokens
 
@@ -29,6 +29,14 @@ _SYNONYMS = {
     "end_token": "eos_token_id",
     "suppress_sequences": "bad_words_ids",
     "logit_bias": "sequence_bias",
+}
+_NEEDLESS = {
+    "use_cache",
+    "pad_token_id",
+    "token_type_ids",
+    "return_dict_in_generate",
+    "output_scores",
+    "max_batch_size",
 }
 
 
@@ -127,6 +135,8 @@ def checked_options(arguments: Mapping[str, Any], others: tuple[str, ...] = ()) 
     `others` are the caller's own keywords, which a mistaken name may be meant for.
     """
     if not arguments.keys() <= DECLARATIONS.keys():
+        if needless := _NEEDLESS.intersection(arguments):
+            raise ArgumentTypeError(f"generation has no option {min(needless)}, and needs none: leave it out")
         require_known("generation", arguments, DECLARATIONS, others, _SYNONYMS)
     given = {name: 0 if x is None else x for name, x in arguments.items() if x is not None or name == "top_k"}
     return {name: checked(name, value) for name, value in given.items()}

@@ -113,6 +113,9 @@ def ranker(frontend: Frontend, labels: object) -> Judge:
     targets = [ids[tokenizer.framing(ids)[0] if tokenizer else 0 :][:1] for ids in sequences]
     if len(targets) < 2 or len(set(targets)) < len(targets):
         raise ArgumentError("rank needs two labels or more, which start with different tokens")
+    for name, ids in zip(names, targets, strict=True):
+        if tokenizer and isinstance(name, str) and not tokenizer.decode(ids, skip_special_tokens=False).strip():
+            raise ArgumentError(f"the label {name!r} starts with a token that is only a space: give another, or ids")
     return Judge(frontend, names[:1], lambda source: [(source, targets)], lambda own: _log_softmax(own[0])[:1])
 
 
@@ -205,7 +208,7 @@ def _read_labels(frontend: Frontend, labels: object) -> tuple[list[Any], list[tu
     names = _listed_labels(labels)
     sequences = [tuple(ids) for ids in sound(frontend.reader.targets(rows_of(names, "label")))]
     if all(isinstance(name, str) for name in names):
-        by_ids(names, sequences, "labels")
+        by_ids(frontend.reader.require_tokenizer(), names, sequences, "labels")
     return names, sequences
 
 

@@ -1,5 +1,6 @@
 """A document as parts that are answered one by one, and the breaks that join the answers."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,12 +25,17 @@ def split(text: str, unit: str) -> Split:
         pieces = [sentence for line in pieces for sentence in _sentences(line)]
     parts, breaks = [], [""]
     for piece in pieces:
-        before, part, after = piece.partition(piece.strip()) if piece.strip() else (piece, "", "")
+        before, part, after = piece.partition(piece.strip()) if _has_text(piece) else (piece, "", "")
         breaks[-1] += before
         if part:
             parts.append(part)
             breaks.append(after)
     return Split(parts, breaks)
+
+
+def _has_text(piece: str) -> bool:
+    """A model would make up an answer to a lone byte order mark, or a space of no width."""
+    return any(not letter.isspace() and unicodedata.category(letter) not in ("Cf", "Cc") for letter in piece)
 
 
 def _sentences(line: str) -> list[str]:

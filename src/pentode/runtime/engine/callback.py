@@ -1,8 +1,9 @@
 """A caller's `prefix_allowed_tokens_fn`. It runs on a thread of its own, while the engine steps other sequences."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from pentode.core.errors import ArgumentError
 from pentode.ir.tables import token_list
 
 _NOTHING = token_list(())
+_IDLE_SECONDS = 0.2  # after which its thread ends
 
 
 @dataclass(eq=False, slots=True)
@@ -25,13 +27,33 @@ class Question:
 
 
 class Callback:
-    """The function is called for one sequence at a time, in order. Its thread ends when this is dropped."""
+    """The function is called for one sequence at a time, in order, on a daemon that cannot hold up exit."""
 
     def __init__(self, function: Callable[[int, Tensor], Sequence[int]]) -> None:
-        self._function, self._thread = function, ThreadPoolExecutor(1, "pentode-callback")
+        self._function, self._lock, self._is_serving = function, Lock(), False
+        self._asked: SimpleQueue[tuple[Sequence[Question], Callable[[], None]]] = SimpleQueue()
 
     def ask(self, questions: Sequence[Question], notify: Callable[[], None]) -> None:
-        self._thread.submit(self._answer, questions, notify)
+        with self._lock:
+            try:
+                if not self._is_serving:
+                    Thread(target=self._serve, name="pentode-callback", daemon=True).start()
+            except RuntimeError as error:  # the process may have no more threads
+                for question in questions:
+                    question.allowed = error
+            else:
+                self._is_serving = True
+                self._asked.put((questions, notify))
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._answer(*self._asked.get(timeout=_IDLE_SECONDS))
+            except Empty:
+                with self._lock:
+                    if self._asked.empty():
+                        self._is_serving = False
+                        return
 
     def _answer(self, questions: Sequence[Question], notify: Callable[[], None]) -> None:
         for question in questions:

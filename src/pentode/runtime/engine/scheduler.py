@@ -2,7 +2,8 @@
 
 Requests take turns. Beyond the limits on slots and on the KV cache there is headroom, which only a request that holds
 nothing may use, so long or wide requests leave room for short ones. Those that overtake such a request while it waits
-for memory hold no more than the headroom in all, so short ones cannot keep out a large one either.
+for memory hold no more than the headroom in all, so short ones cannot keep out a large one either. Sequences that wait
+for a callback, perhaps for long, are kept to a part of the places and of the KV cache.
 """
 
 from collections import OrderedDict, deque
@@ -80,6 +81,10 @@ class _Progress:
     encoded: dict[int, _Encoded] = field(default_factory=dict)
     running: set[SequenceGroup] = field(default_factory=set)
     scoring: Iterator[list[Any] | None] | None = None  # of its next item, if that has more targets than a pass takes
+
+    @property
+    def pauses(self) -> bool:
+        return isinstance(item := self.request.items[0], Generate) and item.params.pauses
 
 
 @dataclass(eq=False)
@@ -225,13 +230,22 @@ class Scheduler:
         assert lane.batch is not None
         (places, most), taken = self._places(lane.batch), len(lane.batch.running)
         for progress in lane.waiting if taken < most else ():
-            if not progress.ready and (taken < places or not progress.running) and self._may_reserve(progress):
+            could_start = not progress.ready and (taken < places or not progress.running)
+            if could_start and self._may_reserve(progress) and self._allowance(progress, lane.batch, 0):
                 yield progress
+
+    def _allowance(self, progress: _Progress, batch: Batch, starting: int) -> int:
+        """How many more groups it may start, as far as callbacks go, beside so many of theirs that are starting."""
+        places, most = self._places(batch)
+        if not progress.pauses:
+            return most
+        paused = starting + sum(group.item.params.pauses for group in batch.running.values())
+        return max(places // 2 - paused, int(not progress.running and paused < places - places // 4))
 
     def _may_reserve(self, progress: _Progress) -> bool:
         """For its next item. One that holds nothing may wait for the rows, and any other must find them free."""
         wanted = self._encoded(progress, progress.waiting[0]).reserved
-        return not progress.encoded or self._reserved + wanted <= self.limits.kv_rows
+        return not progress.encoded or self._reserved + wanted <= self.limits.kv_rows // (1 + progress.pauses)
 
     def _encoded(self, progress: _Progress, index: int) -> _Encoded:
         item, most = progress.request.items[index], self.limits.kv_rows
@@ -299,9 +313,11 @@ class Scheduler:
     def _startable(self, lane: _Lane, batch: Batch) -> list[SequenceGroup]:
         free, most = (places - len(batch.running) for places in self._places(batch))
         groups, served, drafts = list[SequenceGroup](), [], batch.buffers.drafter is not None
+        pausing = 0
         for progress in lane.ready if most > 0 else ():
             ready, before = progress.ready, len(groups)
-            while ready and ready[0].may_start and len(groups) < (free if progress.running else most):
+            end = before + self._allowance(progress, batch, pausing)
+            while ready and ready[0].may_start and len(groups) < min(free if progress.running else most, end):
                 encoded, item = ready[0], ready[0].item
                 assert encoded.shared is not None
                 own = self._allocate(item.beams * item.params.max_new_tokens)
@@ -312,6 +328,7 @@ class Scheduler:
                 encoded.started += 1
                 if encoded.started == item.groups:
                     ready.popleft()
+            pausing += progress.pauses * (len(groups) - before)
             served += [progress] * (len(groups) > before)
             if len(groups) == most:
                 break
