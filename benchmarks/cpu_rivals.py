@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from conversions import ctranslate2_models, gguf_file, onnx_graphs
 from stepper import Stepper
-from workloads import MODEL, pentode_runner
+from workloads import MODEL, load_on_cpu, pentode_runner
 
-import pentode
 from pentode.bench.rival import load_rival, rival_runner
 from pentode.runtime.opening import open_checkpoint
 
@@ -111,7 +110,7 @@ class Transformers:
 
 class Pentode:
     def __init__(self, source, quant=None):
-        self._model = pentode.load(source, device="cpu", quant=quant)
+        self._model = load_on_cpu(source, quant)
         self.logits = self._model.logits
 
     def runner(self, work):

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 from draft_prompts import TASKS
-from workloads import MODEL, time_in_turns
+from workloads import MODEL, time_in_turns, without_drafts
 
 from pentode.backends.cpu import CpuBackend
 from pentode.formats import FORMATS
@@ -17,9 +17,10 @@ from pentode.runtime.load import load_on
 
 
 def load_both(source, quant):
-    plain = CpuBackend()
-    plain.most_forks = 0
-    return {"plain": load_on(plain, source, quant), "drafts": load_on(CpuBackend(), source, quant)}
+    return {
+        "plain": load_on(without_drafts(CpuBackend()), source, quant),
+        "drafts": load_on(CpuBackend(), source, quant),
+    }
 
 
 def run_task(models, template, texts, batch, rounds):

@@ -6,9 +6,7 @@ import sys
 from contextlib import contextmanager
 
 import torch
-from workloads import MODEL, WORKLOADS, pentode_runner, print_table, time_in_turns
-
-import pentode
+from workloads import MODEL, WORKLOADS, load_on_cpu, pentode_runner, print_table, time_in_turns
 
 
 @contextmanager
@@ -40,7 +38,7 @@ def main():
     arguments = parser.parse_args()
 
     # One for each count, since a model plans again when the count changes.
-    models = {count: pentode.load(arguments.model, device="cpu", quant=arguments.quant) for count in arguments.threads}
+    models = {count: load_on_cpu(arguments.model, arguments.quant) for count in arguments.threads}
     with busy_processes(arguments.busy):
         for name in arguments.workloads:
             runners = {

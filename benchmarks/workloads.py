@@ -3,6 +3,9 @@
 import sys
 from pathlib import Path
 
+import torch
+
+from pentode.backends.select import backend_for
 from pentode.bench.timing import captured as captured
 from pentode.bench.timing import repeated as repeated
 from pentode.bench.timing import time_in_turns as time_in_turns
@@ -11,13 +14,21 @@ from pentode.bench.workloads import SHAPES
 from pentode.bench.workloads import Workload as Workload
 from pentode.bench.workloads import pentode_runner as pentode_runner
 from pentode.bench.workloads import shortfall as shortfall
+from pentode.bench.workloads import without_drafts as without_drafts
 from pentode.bench.workloads import workload as workload
+from pentode.formats import FORMATS, named_format
+from pentode.runtime.load import load_on
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.formats import random_blocks as random_blocks
 
 MODEL = "google/flan-t5-base"
 WORKLOADS = {"A": workload(*SHAPES["decode"]), "B": workload(*SHAPES["encode"]), "C": workload(*SHAPES["batch"])}
+
+
+def load_on_cpu(source, quant):
+    """For `WORKLOADS`."""
+    return load_on(without_drafts(backend_for(torch.device("cpu"))), source, quant and named_format(quant, FORMATS))
 
 
 def compare(title, functions, baseline, device, calls=None, in_graph=False, rest=0.0):

@@ -30,6 +30,7 @@ class Backend(ABC):
     # Decoder steps that the host queues between copies of the slots to the host, and copies that may lag behind.
     steps_per_copy = 1
     copies_in_flight = 0
+    screens = False  # whether it takes a `Screen`
     most_expanded = 2**22  # packed weights that are held as floats at one time
 
     # Three ways to ask for kernels, which differ in what is fixed from one call to the next.

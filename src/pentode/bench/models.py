@@ -11,7 +11,16 @@ from pentode.bench.limits import matmul_arithmetic
 from pentode.bench.result import OURS, Result, Side
 from pentode.bench.rival import RIVAL, load_rival, rival_runner
 from pentode.bench.timing import Runner, Spread, repeated, seconds_of, time_in_turns
-from pentode.bench.workloads import SHAPES, WORDS, Workload, pentode_runner, shortfall, workload, workload_cost
+from pentode.bench.workloads import (
+    SHAPES,
+    WORDS,
+    Workload,
+    pentode_runner,
+    shortfall,
+    without_drafts,
+    workload,
+    workload_cost,
+)
 from pentode.core.errors import ModelError
 from pentode.formats import WritableFormat
 from pentode.runtime.files.assets import Assets
@@ -54,7 +63,8 @@ class ModelBench:
     def run(self, names: list[str], announce: Callable[[str], None]) -> list[Result]:
         """In stages, each of which loads what it compares with and then frees it: a large model has little room."""
         announce("Loading the model")
-        model = model_of(self._checkpoint, self._assets, backend_for(self._device), self._quant, self._dtype)
+        backend = without_drafts(backend_for(self._device))
+        model = model_of(self._checkpoint, self._assets, backend, self._quant, self._dtype)
         timed = self._time(model, names, announce)
         qualities = {}
         if not self._is_exact:

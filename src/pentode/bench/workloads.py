@@ -3,12 +3,14 @@
 import math
 import random
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pentode.backends.base import Backend, DraftingBackend
 from pentode.bench.timing import Runner
 from pentode.core.facts import Cost
 from pentode.ir.plan import Matrix
@@ -39,6 +41,13 @@ class Workload:
 def workload(lengths: Sequence[int], new_tokens: int, *, words: int = WORDS, end_token: int = END_TOKEN) -> Workload:
     draw = random.Random(0)
     return Workload([[*draw.choices(range(3, words), k=length - 1), end_token] for length in lengths], new_tokens)
+
+
+def without_drafts(backend: Backend) -> Backend:
+    """With drafts the time would depend on the ids, and an answer that may not end is apt to repeat its source."""
+    if isinstance(backend, DraftingBackend):
+        (backend := copy(backend)).most_forks = 0
+    return backend
 
 
 def pentode_runner(model: Model, work: Workload, **options: Any) -> Runner:

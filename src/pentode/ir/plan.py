@@ -14,6 +14,8 @@ from pentode.formats import BlockFormat, Format
 from pentode.formula import Formula, epilogues
 from pentode.ir.slots import Candidates, Hypotheses, Slots
 
+RUN, RESCORED_RUNS = 32, 16  # of a `Screen`. Twice as many runs take only a third off the error in scores.
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -71,6 +73,21 @@ class Normalize:
 
 
 @dataclass(frozen=True)
+class Screen:
+    """A quicker head, for the rows whose slots are IS_PLAIN. It is given only to a backend that `screens`.
+
+    Coarser weights score every token. The head's own then score the RESCORED_RUNS runs of RUN tokens whose best coarse
+    scores are highest. The other tokens keep their coarse scores, which serve only in the softmax's sum.
+    """
+
+    coarse: Matrix
+    norm: Norm
+    means: Tensor  # float32 [columns]. The coarse scores are norm(x) @ coarse.T + the step's own norm(x) @ means.
+    slots: Slots
+    is_for_all: bool  # that are not done, so the whole head need not be read
+
+
+@dataclass(frozen=True)
 class Linear:
     """out = epilogue(norm(x) @ weight.T)"""
 
@@ -81,6 +98,7 @@ class Linear:
     epilogue: Formula = epilogues.plain
     precision: torch.dtype = torch.float32  # a backend may round both operands to this; with integer codes, to bfloat16
     fine_input: bool = False  # a backend may round the input of integer codes to blocks of 8 bits, or with this of 16
+    screen: Screen | None = None
 
     @property
     def may_round_input(self) -> bool:

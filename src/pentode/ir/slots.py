@@ -38,6 +38,7 @@ class Field(IntEnum):
     PAUSES = auto()  # after each token, for the host to give the list of allowed tokens as CHOICES
     STOPS_EARLY = auto()
     HOPES_FOR_LONGEST = auto()  # a running beam is judged at the length limit, rather than at its present length
+    IS_PLAIN = auto()
     # These are float32.
     TEMPERATURE = auto()
     TOP_P = auto()
@@ -94,7 +95,7 @@ class SamplingParams:
         integers = (
             *(self.min_new_tokens, self.max_new_tokens, self.do_sample, self.top_k, self.no_repeat_ngram_size),
             *(self.encoder_no_repeat_ngram_size, start, self.renormalize_logits, self.pauses),
-            *(self.early_stopping is True, self.early_stopping == "never" and self.length_penalty > 0),
+            *(self.early_stopping is True, self.early_stopping == "never" and self.length_penalty > 0, self.is_plain),
         )
         floats = (
             *(self.temperature, self.top_p, np.log(self.min_p) if self.min_p else -np.inf, self.repetition_penalty),
@@ -108,6 +109,11 @@ class SamplingParams:
         of_source = self.encoder_no_repeat_ngram_size or self.encoder_repetition_penalty != 1
         rare = self.exponential_decay_length_penalty, self.renormalize_logits, self.pauses, of_source
         return len(self.tables) > 1 or any(rare)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the next token is the model's likeliest, unless that would end the answer too soon."""
+        return not (self.do_sample or self.has_controls or self.no_repeat_ngram_size or self.repetition_penalty != 1)
 
     @property
     def end_count(self) -> int:

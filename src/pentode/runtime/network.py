@@ -1,6 +1,7 @@
 """All that the engine knows of a network. Its methods describe work as plans, and run nothing."""
 
 from abc import ABC, abstractmethod
+from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -43,6 +44,14 @@ class Stack(NamedTuple):
     spare: Tensor  # a buffer that the plan has then finished with
 
 
+class Screening(Enum):
+    """For which of a step's slots the head may be screened."""
+
+    NONE = auto()
+    SOME = auto()
+    ALL = auto()
+
+
 class NetworkConfig(Protocol):
     @property
     def vocabulary(self) -> int: ...
@@ -60,6 +69,7 @@ class Network(ABC):
     config: NetworkConfig
     backend: Backend
     has_decoder: bool
+    screens: bool  # whether it gains by `Screening`
     classifier: Classifier | None  # in place of the head
     kv_bytes: int  # of one token, over all decoder layers
     activation_bytes: int  # of one token: an estimate, with room for the backend's scratch
@@ -96,5 +106,13 @@ class Network(ABC):
         """Each source token's cross-attention keys and values go to its row of the cache, unless that is negative."""
 
     @abstractmethod
-    def step(self, slots: Slots, beams: int, kv_cache: Tensor, logits: Tensor, has_forks: bool = False) -> Plan:
+    def step(
+        self,
+        slots: Slots,
+        beams: int,
+        kv_cache: Tensor,
+        logits: Tensor,
+        screening: Screening = Screening.NONE,
+        has_forks: bool = False,
+    ) -> Plan:
         """One position of every slot, of which each `beams` share a source. logits: float32 [slots, vocabulary]"""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import assert_never
@@ -32,6 +33,7 @@ from pentode.backends.cpu.pools import pool
 from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.rearrange import rearrange_task
 from pentode.backends.cpu.sample import sample_task
+from pentode.backends.cpu.screening import rescoring_tasks
 from pentode.backends.cpu.store_kv import store_kv_task
 from pentode.backends.cpu.team import keeping_threads
 from pentode.backends.cpu.threads import Schedule
@@ -62,6 +64,7 @@ _SMALL_BYTES = 4096
 
 class CpuBackend(DraftingBackend):
     device = torch.device("cpu")
+    screens = True
     most_forks = 6  # with 8 rows a matmul no longer streams its weights, and with 12 AMX changes its sums
 
     def __init__(self, isa: instruction_sets.Isa | None = None) -> None:
@@ -168,6 +171,8 @@ class CpuBackend(DraftingBackend):
                 return [embed_task(step, self._panels(step.table.format))]
             case steps.Normalize():
                 return [normalize_task(step)]
+            case steps.Linear(screen=steps.Screen() as screen):
+                return self._screened_tasks(step, screen, threads)
             case steps.Linear():
                 return self._linear_tasks(step, records, threads)
             case steps.Attend():
@@ -223,6 +228,12 @@ class CpuBackend(DraftingBackend):
                 address_of(task.variant, self.isa)
             self._matmuls_loaded.add(kind)
         return on_amx() if self._takes_amx(step) else in_registers()
+
+    def _screened_tasks(self, step: steps.Linear, screen: steps.Screen, threads: int) -> list[Task]:
+        exact, scores = replace(step, screen=None), step.out if screen.is_for_all else self.empty(*step.out.shape)
+        coarse = replace(exact, weight=screen.coarse, out=scores, norm=screen.norm, fine_input=False)
+        matmuls = self.lower([coarse] if screen.is_for_all else [coarse, exact], threads)
+        return matmuls + rescoring_tasks(step, screen, scores, self._tile(exact), threads)
 
     def _takes_amx(self, step: steps.Linear) -> bool:
         return self.isa.has_amx and amx_linear.accepts(step) and len(step.x) >= amx_linear.FEWEST_ROWS

@@ -5,7 +5,19 @@ from torch import Tensor
 
 from pentode.backends.twin.formulas import rules_on
 from pentode.formats import BlockFormat
-from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Matrix, Norm, Normalize, StoreKV
+from pentode.ir.plan import (
+    RESCORED_RUNS,
+    RUN,
+    Attend,
+    DecodeAttention,
+    Embed,
+    Linear,
+    Matrix,
+    Norm,
+    Normalize,
+    Screen,
+    StoreKV,
+)
 from pentode.ir.slots import Field
 
 
@@ -25,6 +37,8 @@ def normalize(step: Normalize) -> None:
 def linear(step: Linear) -> None:
     x = rms_norm(step.x, step.norm) if step.norm else step.x.float()
     product = x @ _values(step.weight, step.weight.data).T
+    if step.screen:
+        product = _screened(rms_norm(step.x, step.screen.norm), x @ step.screen.means, product, step.screen)
     inputs = {"product": product, "gate": product[:, ::2], "up": product[:, 1::2], "residual": step.out.float()}
     step.out.copy_(step.epilogue.evaluate(rules_on(x.device), *(inputs[name] for name in step.epilogue.inputs))[0])
 
@@ -65,6 +79,13 @@ def decode_attention(step: DecodeAttention) -> None:
         keys, values = step.kv_cache[rows].chunk(2, -1)
         bias = _bias(step.bias, position - torch.arange(len(rows), device=device)[None])
         step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step.heads)[0]
+
+
+def _screened(x: Tensor, offsets: Tensor, exact: Tensor, screen: Screen) -> Tensor:
+    coarse, tokens = x @ _values(screen.coarse, screen.coarse.data).T + offsets[:, None], exact.shape[1]
+    maxima = torch.nn.functional.pad(coarse, (0, -tokens % RUN), value=-torch.inf).unflatten(1, (-1, RUN)).amax(2)
+    ranks = maxima.argsort(descending=True, stable=True).argsort().repeat_interleave(RUN, 1)[:, :tokens]
+    return torch.where((ranks < RESCORED_RUNS) | (screen.slots.state[:, Field.IS_PLAIN, None] == 0), exact, coarse)
 
 
 def _values(matrix: Matrix, canonical: Tensor) -> Tensor:

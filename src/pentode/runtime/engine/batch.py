@@ -15,11 +15,12 @@ from torch import Tensor
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.slots import ENDED, PAUSED
 from pentode.runtime.engine.callback import Callback, Question
+from pentode.runtime.engine.needs import Needs
 from pentode.runtime.engine.request import Answer, not_a_number
 from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.engine.slot_buffers import SlotBuffers
 from pentode.runtime.engine.snapshot import Snapshot
-from pentode.runtime.network import Network
+from pentode.runtime.network import Network, Screening
 
 Outcomes = list[tuple[SequenceGroup, list[Answer] | Exception]]
 
@@ -40,6 +41,7 @@ class Batch:
         self.has_stepped = False  # since it was last empty
         self._width, self._clock = 0, 1  # places that a step runs; steps so far
         self._sampling = self._controlled = self._calling = 0  # how many groups sample, have controls, have a callback
+        self._screened = 0  # and how many may have their head screened
         # Of each place, on that clock. The first is moved back by every draft, to stay a bound on the position.
         self._first_steps, self._last_steps = np.zeros((2, 0), np.int64)
         self._paused: dict[SequenceGroup, Question] = {}
@@ -106,12 +108,12 @@ class Batch:
         """A few positions, and then a snapshot. A device that the host waits for anyway is first asked for news."""
         self._narrow()
         if steps := min(self._backend.steps_per_copy, self._steps_left):
-            needs = self._sampling > 0, self._controlled > 0, kv_cache
+            needs = self._needs
             for _ in range(steps):
-                if drafted := self.buffers.step_drafts(*needs):
+                if drafted := self.buffers.step_drafts(needs, kv_cache):
                     self._first_steps -= drafted
                 else:
-                    self.buffers.program(self._width, *needs)()
+                    self.buffers.program(self._width, needs, kv_cache)()
             self._clock, self.has_stepped = self._clock + steps, True
         if (steps or not self._copies) and (self._backend.copies_in_flight or self._has_news()):
             self._copies.append(self._copy())
@@ -153,11 +155,17 @@ class Batch:
     def _steps_left(self) -> int:
         return max(int(self._last_steps.max()) - self._clock, 0)
 
+    @property
+    def _needs(self) -> Needs:
+        some = Screening.ALL if self._screened == len(self.running) else Screening.SOME
+        return Needs(self._sampling > 0, self._controlled > 0, some if self._screened else Screening.NONE)
+
     def _count(self, groups: Iterable[SequenceGroup], change: int) -> None:
         for params in (group.item.params for group in groups):
             self._sampling += change * params.do_sample
             self._controlled += change * params.has_controls
             self._calling += change * params.pauses
+            self._screened += change * (params.is_plain and self.beams == 1 and self._network.screens)
 
     def _grow(self, places: int, capacity: int) -> None:
         held = self.buffers.places

@@ -7,6 +7,7 @@ from pentode.backends.base import DraftingBackend, Program
 from pentode.ir.drafts import Accept, Draft
 from pentode.ir.plan import Sample
 from pentode.ir.slots import Candidates, Slots
+from pentode.runtime.engine.needs import Needs
 from pentode.runtime.network import Network
 
 
@@ -25,9 +26,9 @@ class Drafter:
     def forget_programs(self) -> None:
         """They hold the slots, the tables and the KV cache that they were compiled for."""
         self._draft: Program | None = None
-        self._checks: dict[tuple[int, bool, bool], Program] = {}
+        self._checks: dict[tuple[int, Needs], Program] = {}
 
-    def step(self, slots: Slots, tables: Tensor, may_sample: bool, has_controls: bool, kv_cache: Tensor) -> int:
+    def step(self, slots: Slots, tables: Tensor, needs: Needs, kv_cache: Tensor) -> int:
         """Returns the number of tokens that were drafted. If there are none, it leaves the slots as they are."""
         if self._draft is None:
             self._forks = Slots(*(self._rows_like(buffer) for buffer in vars(slots).values()))
@@ -35,18 +36,18 @@ class Drafter:
         self._draft()
         forks, drafted = self._counts.tolist()
         if drafted:
-            if (key := (forks, may_sample, has_controls)) not in self._checks:
+            if (key := (forks, needs)) not in self._checks:
                 self._checks[key] = self._check(slots, tables, kv_cache, *key)
             self._checks[key]()
         return int(drafted)
 
-    def _check(self, slots: Slots, tables: Tensor, kv_cache: Tensor, count: int, *needs: bool) -> Program:
+    def _check(self, slots: Slots, tables: Tensor, kv_cache: Tensor, count: int, needs: Needs) -> Program:
         forks, logits = Slots(*(buffer[:count] for buffer in vars(self._forks).values())), self._logits[:count]
         dtypes = [torch.int32] * 2 + [torch.float32] * 3
         candidates = Candidates(*(self._backend.empty(count, 1, dtype=dtype) for dtype in dtypes))
         # Forks keep no log-probabilities, so theirs serve as scratch.
-        sample = Sample(logits, self._scratch[:count], forks.logprobs, tables, forks, candidates, *needs)
-        network = self._network.step(forks, 1, kv_cache, logits, has_forks=True)
+        sample = Sample(logits, self._scratch[:count], forks.logprobs, tables, forks, candidates, *needs[:2])
+        network = self._network.step(forks, 1, kv_cache, logits, needs.screening, has_forks=True)
         return self._backend.compile([*network, sample, Accept(candidates, forks, self._owners, slots)])
 
     def _rows_like(self, buffer: Tensor) -> Tensor:

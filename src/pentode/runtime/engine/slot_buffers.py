@@ -18,6 +18,7 @@ from pentode.ir.slots import ENDED, PARAMETER_FIELDS, PAUSED, TABLE_FIELDS, Cand
 from pentode.ir.tables import MID_TEXT
 from pentode.runtime.engine.drafter import Drafter
 from pentode.runtime.engine.kv_cache import Span
+from pentode.runtime.engine.needs import Needs
 from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.engine.snapshot import Snapshot, copy_slots
 from pentode.runtime.engine.table_pool import TablePool
@@ -34,7 +35,7 @@ class SlotBuffers:
         """`running` is the batch's own, by place."""
         self._network, self._backend, self._running = network, network.backend, running
         self._beams, self._candidate_count, self._tables = beams, candidates, TablePool(self._backend)
-        self._programs: dict[tuple[int, bool, bool], Program] = {}
+        self._programs: dict[tuple[int, Needs], Program] = {}
         self.drafter = Drafter.of(network) if beams == 1 else None
         self._allocate(0, _LEAST_CAPACITY)
 
@@ -47,26 +48,24 @@ class SlotBuffers:
         if self.drafter:
             self.drafter.forget_programs()
 
-    def step_drafts(self, may_sample: bool, has_controls: bool, kv_cache: Tensor) -> int:
+    def step_drafts(self, needs: Needs, kv_cache: Tensor) -> int:
         """One step of every place, if any has a draft. Returns the number of tokens that were drafted."""
         if self.drafter is None or len(self._running) >= self.drafter.most_forks:
             return 0
-        return self.drafter.step(self.slots, self._tables.buffer, may_sample, has_controls, kv_cache)
+        return self.drafter.step(self.slots, self._tables.buffer, needs, kv_cache)
 
-    def program(self, places: int, may_sample: bool, has_controls: bool, kv_cache: Tensor) -> Program:
+    def program(self, places: int, needs: Needs, kv_cache: Tensor) -> Program:
         """One step of the first places."""
-        if (key := (places, may_sample, has_controls)) not in self._programs:
+        if (key := (places, needs)) not in self._programs:
             count = places * self._beams
             slots, candidates = _first(self.slots, count), _first(self._candidates, count)
             logits, *scratch = (buffer[:count] for buffer in (self._logits, *self._scratch))
-            sample = Sample(
-                logits, scratch[0], scratch[1], self._tables.buffer, slots, candidates, may_sample, has_controls
-            )
+            sample = Sample(logits, scratch[0], scratch[1], self._tables.buffer, slots, candidates, *needs[:2])
             advance: Step = Advance(candidates, slots)
             if self._finished:
                 advance = AdvanceBeams(candidates, slots, self._beams, _first(self._finished, count))
             self._programs[key] = self._backend.compile(
-                [*self._network.step(slots, self._beams, kv_cache, logits), sample, advance]
+                [*self._network.step(slots, self._beams, kv_cache, logits, needs.screening), sample, advance]
             )
         return self._programs[key]
 

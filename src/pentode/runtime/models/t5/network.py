@@ -1,17 +1,21 @@
 """T5, written once as plans. Nothing here runs a kernel or asks what device it is on."""
 
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from pentode.backends.base import Backend
+from pentode.formats import Q8_0
 from pentode.formula.epilogues import add_residual
-from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Norm, Normalize, Plan, Step, StoreKV
+from pentode.ir.plan import Attend, DecodeAttention, Embed, Linear, Norm, Normalize, Plan, Screen, Step, StoreKV
 from pentode.ir.slots import Field, Slots
+from pentode.runtime.models.t5.coarse_head import CoarseHead, coarse_head
 from pentode.runtime.models.t5.config import Config
 from pentode.runtime.models.t5.weights import CrossAttention, Decoder, FeedForward, Joined, SelfAttention, Weights
-from pentode.runtime.network import Network, Stack, Targets, Tokens
+from pentode.runtime.network import Network, Screening, Stack, Targets, Tokens
+
+_FEWEST_SCREENED = 4096  # tokens. With fewer, rescoring would read much of the head anyway.
 
 
 class T5(Network):
@@ -28,6 +32,8 @@ class T5(Network):
         self.config, self.weights, self.backend = config, weights, backend
         self.activation_dtype, self.cache_dtype = activation_dtype, cache_dtype
         self.has_decoder, self.classifier = weights.decoder is not None, weights.classifier
+        has_q8_head = weights.decoder is not None and weights.decoder.head.format == Q8_0
+        self.screens = backend.screens and has_q8_head and config.vocabulary >= _FEWEST_SCREENED
         self.kv_bytes = config.decoder_layers * 2 * config.attention_width * cache_dtype.itemsize
         self.activation_bytes = 4 * (config.width + 4 * config.attention_width + 2 * config.feed_forward_width)
 
@@ -65,10 +71,10 @@ class T5(Network):
     def decoder_output(self, states: Tensor, out: Tensor) -> Plan:
         return [Normalize(states, self._decoder.norm, out)]
 
-    def head(self, states: Tensor, logits: Tensor) -> Plan:
+    def head(self, states: Tensor, logits: Tensor, screen: Screen | None = None) -> Plan:
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
         head, norm = self._decoder.head, self._decoder.norm
-        return [Linear(states, head, logits, norm, precision=self.activation_dtype, fine_input=True)]
+        return [Linear(states, head, logits, norm, precision=self.activation_dtype, fine_input=True, screen=screen)]
 
     def kv_cache(self, rows: int) -> Tensor:
         shape = len(self._decoder.layers), rows, 2 * self.config.attention_width
@@ -81,7 +87,15 @@ class T5(Network):
             plan += [*projection, StoreKV(cross_kv, cache_rows, cache)]
         return plan
 
-    def step(self, slots: Slots, beams: int, kv_cache: Tensor, logits: Tensor, has_forks: bool = False) -> Plan:
+    def step(
+        self,
+        slots: Slots,
+        beams: int,
+        kv_cache: Tensor,
+        logits: Tensor,
+        screening: Screening = Screening.NONE,
+        has_forks: bool = False,
+    ) -> Plan:
         rows, heads = _Rows(self, slots.count), self.config.heads
         plan: Plan = [Embed(self._decoder.embedding, slots.state[:, Field.TOKEN], rows.residual)]
         for (own, cross, feed_forward), cache in zip(self._decoder.layers, kv_cache, strict=True):
@@ -89,7 +103,12 @@ class T5(Network):
             plan += rows.self_attention(own, attend(rows.keys_values, own.bias))
             plan += rows.cross_attention(cross, attend(beams=beams))
             plan += rows.feed_forward(feed_forward)
-        return plan + self.head(rows.residual, logits)
+        screen = None if screening is Screening.NONE else Screen(*self._coarse_head, slots, screening is Screening.ALL)
+        return plan + self.head(rows.residual, logits, screen)
+
+    @cached_property
+    def _coarse_head(self) -> CoarseHead:
+        return coarse_head(self.backend, self._decoder.head, self._decoder.norm)
 
     @property
     def _decoder(self) -> Decoder:
