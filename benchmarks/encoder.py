@@ -1,19 +1,22 @@
-"""T5-XXL's encoder from GGUF files on a GPU, beside transformers in bfloat16 with the same random weights."""
+"""A random T5-XXL encoder from GGUF and float8 files on a GPU, beside transformers in bfloat16."""
 
 import argparse
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from workloads import print_table, random_blocks, repeated, time_in_turns
 
 import pentode
 from pentode.formats import GGML_FORMATS, Q8_0
+from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.gguf_writer import Pending
-from pentode.runtime.files.stored import Blocks, floats
+from pentode.runtime.files.stored import floats
 from pentode.runtime.models.t5.checkpoint import EMBEDDING, Sublayer, is_table
 from pentode.runtime.models.t5.config import parse_config
 from pentode.runtime.models.t5.to_gguf import write_t5
@@ -38,16 +41,20 @@ def format_in(mix, name, layers):
 def random_matrix(stored_as, name, rows, columns):
     size = 1 if name == EMBEDDING else (columns * (XXL["d_kv"] if name.endswith(".q.weight") else 1)) ** -0.5
     with torch.device("cuda"):
-        if stored_as is Q8_0:
-            return pentode.ops.ggml_quantize(torch.randn(rows, columns) * size, "q8_0")
+        if stored_as in (Q8_0, None):
+            matrix = torch.randn(rows, columns) * size
+            return pentode.ops.ggml_quantize(matrix, "q8_0") if stored_as else matrix
         return random_blocks(stored_as, rows, columns, size)
 
 
-def write_random(path, config, mix):
+def shapes_of(config):
     with torch.device("meta"):
-        shapes = {name: x.shape for name, x in transformers.T5EncoderModel(config).named_parameters()}
+        return {name: x.shape for name, x in transformers.T5EncoderModel(config).named_parameters()}
+
+
+def write_random(path, config, mix):
     tensors = {}
-    for name, shape in shapes.items():
+    for name, shape in shapes_of(config).items():
         if is_table(name):
             tensors[name] = Pending(
                 shape, torch.float32, partial(torch.ones if len(shape) == 1 else torch.randn, shape)
@@ -55,7 +62,21 @@ def write_random(path, config, mix):
         else:
             stored_as = format_in(mix, name, config.num_layers)
             tensors[name] = Pending(shape, stored_as, partial(random_matrix, stored_as, name, *shape))
-    write_t5(path, parse_config(config.to_dict(), {}, "XXL"), tensors, None)
+    write_t5(path, parse_config(config.to_dict(), {}, "XXL"), tensors, Assets())
+
+
+def write_float8(path, config):
+    """As ComfyUI's scaled files are, beside a config.json."""
+    config.save_pretrained(path.parent)
+    tensors = {}
+    for name, shape in shapes_of(config).items():
+        if is_table(name) or name == EMBEDDING:
+            tensors[name] = (torch.ones if len(shape) == 1 else torch.randn)(shape, device="cuda").bfloat16().cpu()
+        else:
+            matrix = random_matrix(None, name, *shape)
+            scale = tensors[name.removesuffix("weight") + "scale_weight"] = matrix.abs().max().cpu() / 448
+            tensors[name] = (matrix / scale).to(torch.float8_e4m3fn).cpu()
+    save_file(tensors, path)
 
 
 def rival_of(path, config):
@@ -63,7 +84,7 @@ def rival_of(path, config):
         model = transformers.T5EncoderModel(config).bfloat16()
     weights = model.to_empty(device="cuda").requires_grad_(False).state_dict()
     for name, stored in open_checkpoint(path)[0].tensors.items():
-        weights[name].copy_(floats(Blocks(stored.data.cuda(), stored.format) if isinstance(stored, Blocks) else stored))
+        weights[name].copy_(floats(stored if torch.is_tensor(stored) else replace(stored, data=stored.data.cuda())))
     weights["encoder.embed_tokens.weight"].copy_(weights[EMBEDDING])
     return model.eval()
 
@@ -90,7 +111,7 @@ def measure(path, config, batches, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mixes", nargs="+", default=["q8_0", "q5_k_m"])
+    parser.add_argument("--mixes", nargs="+", default=["q8_0", "q5_k_m", "float8"])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=9)
@@ -99,7 +120,10 @@ def main():
     config = transformers.T5Config(num_layers=arguments.layers, **XXL)
     for mix in arguments.mixes:
         with tempfile.TemporaryDirectory() as folder:
-            write_random(path := Path(folder, f"{mix}.gguf"), config, mix)
+            if mix == "float8":
+                write_float8(path := Path(folder, "float8.safetensors"), config)
+            else:
+                write_random(path := Path(folder, f"{mix}.gguf"), config, mix)
             measure(path, config, arguments.batches, arguments.rounds)
 
 

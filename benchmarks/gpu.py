@@ -20,6 +20,11 @@ SHAPES = {
     "base": {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12},
     "xl": {"d_model": 2048, "d_ff": 5120, "num_heads": 32, "num_layers": 24},
 }
+CASES = {  # inputs, tokens in, tokens out, beams
+    **{str(batch): (batch, 128, 64, 1) for batch in (1, 8, 64, 256)},
+    "beams": (1, 128, 64, 4),
+    "long": (16, 1024, 128, 4),
+}
 ROUNDED = 0.15  # the most shortfall that is not wrong. An unrelated answer has about 1.
 
 
@@ -81,7 +86,7 @@ def report(title, rivals, ours, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SHAPES, default="base")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 64])
+    parser.add_argument("--cases", choices=CASES, nargs="+", default=[*CASES])
     parser.add_argument("--no-transformers", action="store_true", help="do not time it: it compiles for minutes")
     parser.add_argument("--ctranslate2", nargs="*", default=["bfloat16", "int8_bfloat16"], help="its compute types")
     parser.add_argument("--rounds", type=int, default=7)
@@ -103,15 +108,14 @@ def main():
         rivals = {f"CTranslate2 {kind}": ctranslate2_runner(one, work, beams) for kind, one in translators.items()}
         return rivals, {name: pentode_runner(model, work, num_beams=beams) for name, model in models.items()}
 
-    for batch in arguments.batches:
-        rivals, ours = sides(work := workload([128] * batch, 64))
-        if not arguments.no_transformers:
+    for batch, length, new_tokens, beams in map(CASES.get, arguments.cases):
+        rivals, ours = sides(work := workload([length] * batch, new_tokens), beams)
+        if not arguments.no_transformers and beams == 1 and batch in (1, 64):
             rivals["transformers bf16, compiled"] = transformers_runner(reference, work)
-        wrong |= wrong_sides(reference, work, rivals | ours)  # transformers compiles, and records on the next call
-        report(f"{arguments.size}, batch {batch}, 128 tokens in and 64 out", rivals, ours, arguments.rounds)
-        if batch % 4 == 0:
-            rivals, ours = sides(workload([128] * (batch // 4), 64), beams=4)
-            report(f"{arguments.size}, batch {batch // 4} with 4 beams", rivals, ours, arguments.rounds)
+        if beams == 1:  # a beam need not take the likeliest tokens
+            wrong |= wrong_sides(reference, work, rivals | ours)  # transformers compiles, and records on the next call
+        title = f"{arguments.size}, batch {batch}, {length} tokens in and {new_tokens} out, beams {beams}"
+        report(title, rivals, ours, arguments.rounds)
     if wrong:
         raise SystemExit(f"These gave wrong answers, so their times mean nothing: {', '.join(sorted(wrong))}")
 

@@ -2,9 +2,9 @@
 
     python benchmarks/quantized.py [--device cuda]
 
-The weights are 10240 x 4096, and calls take turns among ten copies, so that no cache holds them. On a GPU, the rival is
-cuBLAS in bfloat16, and calls are replayed from a CUDA graph. On the CPU, it is ONNX Runtime's MatMulNBits with 8-bit
-arithmetic, and for one row a plain read of the weights.
+The weights are 10240 x 4096, and calls take turns among ten copies, so that no cache holds them. On a GPU, the rivals
+are cuBLAS in bfloat16 and Humming (pip install humming-kernels), and calls are replayed from a CUDA graph. On the CPU,
+the rival is ONNX Runtime's MatMulNBits with 8-bit arithmetic, and for one row a plain read of the weights.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from pentode.backends.work import PackedMatmul
 from pentode.formats import GGML_FORMATS
 
 FEATURES, DEPTH, COPIES = 10240, 4096, 10
+HUMMING_ERRORS = {"int4": 0.12, "int8": 0.02}  # beside the weights before it rounded them
 
 
 def in_turn(function, operands):
@@ -33,9 +34,9 @@ def copies(x):
     return [x.clone() for _ in range(COPIES)]
 
 
-def check(product, x, weight):
+def check(product, x, weight, tolerance=0.02):
     wanted = x.float() @ weight.float().T
-    assert (torch.as_tensor(product()) - wanted).norm() < 0.02 * wanted.norm()
+    assert (torch.as_tensor(product()) - wanted).norm() < tolerance * wanted.norm()
 
 
 def random_k_quant(name):
@@ -51,12 +52,25 @@ def multiply(x, weights, format):
     return out
 
 
+def humming_layer(weight, kind):
+    """It rounds the weights itself, with a scale for each 32."""
+    from humming.layer import HummingLayer
+
+    settings = {"weight_config": {"dtype": kind, "group_size": 32}, "torch_dtype": weight.dtype}
+    layer = HummingLayer(shape_n=FEATURES, shape_k=DEPTH, **settings).cuda()
+    layer.load_from_unquantized(weight)
+    layer.transform()
+    return layer
+
+
+@torch.no_grad()
 def gpu_matmuls():
     dense = copies(torch.randn(FEATURES, DEPTH, dtype=torch.bfloat16, device="cuda") / 64)
     packed = {name: copies(pentode.pack(dense[0], name)) for name in ("q4_0", "q8_0")}
     raw = copies(packed["q4_0"][0].to_bytes())
     k_quants = {name: random_k_quant(name) for name in ("q4_k", "q5_k", "q6_k")}
-    for rows in (1, 8, 16, 32, 128, 512, 4096):
+    humming = {kind: [humming_layer(weight, kind) for weight in dense] for kind in HUMMING_ERRORS}
+    for rows in (1, 8, 16, 32, 64, 128, 256, 512, 4096):
         x = torch.randn(rows, DEPTH, dtype=torch.bfloat16, device="cuda")
         products = {name: in_turn(partial(ops.quantized_linear, x), weights) for name, weights in packed.items()}
         on_blocks = in_turn(partial(ops.ggml_gemm, ops.ggml_quantize(x, "q8_1"), a_qtype="q8_1", b_qtype="q4_0"), raw)
@@ -65,6 +79,9 @@ def gpu_matmuls():
         for name, (values, weights) in k_quants.items():
             products[name] = in_turn(partial(multiply, x, format=name), weights)
             check(products[name], x, values)
+        for kind, layers in humming.items():
+            products[f"Humming {kind}"] = in_turn(lambda layer, x=x: layer(x), layers)
+            check(products[f"Humming {kind}"], x, dense[0], HUMMING_ERRORS[kind])
         rival = {"cuBLAS": in_turn(partial(F.linear, x), dense)}
         compare(f"{rows} rows", products | rival, "cuBLAS", "cuda", in_graph=True)
         if rows == 1:

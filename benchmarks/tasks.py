@@ -86,8 +86,9 @@ def controls(model, words, rounds):
     short = {"none": dict.fromkeys(lengths, CHOICE_TOKENS), "100,000 choices": {"choices": choices}}
     searches = {"greedy": {}, "sampling": {"do_sample": True, "seed": 0}, "4 beams": {"num_beams": 4}}
     print("\nThe microseconds of each step after the first, and their ratio to those with no controls")
-    for count, search in [(1, "greedy"), (1, "sampling"), (1, "4 beams"), (16, "greedy")]:
-        rows = rows_of([" ".join(draw.choices(words, k=31)) for _ in range(count)], "input")
+    batch = (100, 256) if model.device.type == "cuda" else (16, 32)  # the first would take a CPU hours
+    for count, length, search in [(1, 32, "greedy"), (1, 32, "sampling"), (1, 32, "4 beams"), (*batch, "greedy")]:
+        rows = rows_of([" ".join(draw.choices(words, k=length - 1)) for _ in range(count)], "input")
         more = {"min_p": lengths | {"min_p": 0.05}} if search == "sampling" else {}
         for own, tokens in ((cases | more, STEPS), (short, CHOICE_TOKENS)):
             runners = {name: engine_runner(model, rows, searches[search] | x) for name, x in (own | FIRST).items()}

@@ -127,9 +127,9 @@ def test_an_empty_nvrtc_log_is_not_written_into_pythons_shared_bytes():
     pytest.importorskip("cuda.bindings")
     from pentode.backends.cuda import compilers
 
-    assert compilers._run_nvrtc(
-        compilers.CudaKernel("block_matmul.cu", "", (("Word", "short"), ("WARPS", 4))), 80
-    ).startswith(b"\x7fELF")
+    sizes = dict.fromkeys(("TILES", "OCTETS", "ACROSS", "DOWN", "SHARERS"), 1) | {"RUN": 8, "STAGES": 2}
+    defines = ("Word", "short"), *sizes.items()
+    assert compilers._run_nvrtc(compilers.CudaKernel("block_matmul.cu", "", defines), 80).startswith(b"\x7fELF")
     assert [bytes([value])[0] for value in range(256)] == list(range(256))
 
 

@@ -10,6 +10,7 @@ from support.matmuls import ROLES, check, linear_case
 from support.rig import Rig, rounding, with_twin
 
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
+from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
 from pentode.formats.k_quants import Q5_K, Q6_K
 from pentode.formula import activations, epilogues
 from pentode.ir.plan import Linear, Norm
@@ -162,6 +163,22 @@ def test_the_largest_k_quant_codes_do_not_saturate(backend, stored_as):
         return [out]
 
     check(backend, case, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("dtype", FLOAT8_FORMATS, ids=format_name)
+@pytest.mark.parametrize("is_damaged", [False, True], ids=["finite", "damaged"])
+def test_every_float8_code_as_a_weight(backend, is_brief, rows, dtype, is_damaged):
+    if is_brief and rows > 3:
+        pytest.skip("needs a GPU or --exhaustive")
+    rig, codes = Rig(backend, seed=0), torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 128)
+    if not is_damaged:
+        codes *= codes.view(dtype).float().isfinite()
+    weight = backend.lay_out(rig.place(float8_blocks(codes.view(dtype), 0.25)), FLOAT8_FORMATS[dtype])
+    x, out = rig.place(torch.eye(rows, 128), BF16), rig.output(rows, 256)
+    rig.run(Linear(x, weight, out, precision=BF16))
+    wanted = x.cpu().float() @ (codes.view(dtype).float() * 0.25).T
+    torch.testing.assert_close(out.cpu(), wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [3, 20])

@@ -115,7 +115,7 @@ def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_pa
     plan, ran = step_of(Rig(TWIN, 0), tmp_path)[0], []
     backend = cuda.CudaBackend(TWIN.device, Mock(architecture=90))
     monkeypatch.setattr(cuda.persistent, "launch", lambda *_: "persistent")
-    vars(backend).update(bind=bind, lower=lambda step, _: [id(step)], _load_every_route=id, _load_both_attentions=id)
+    vars(backend).update(bind=bind, lower=lambda step, _: [id(step)], _load_ahead=id)
     for program in [backend.compile(plan), backend.compile(plan)] * 2:
         program()
     assert ran == [list(map(id, plan))] * 4

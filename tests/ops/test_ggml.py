@@ -5,6 +5,7 @@ import random
 import pytest
 import sympy
 import torch
+from support.backends import open_backend
 from support.marks import needs_gpu
 from support.rig import assert_close
 
@@ -44,6 +45,11 @@ def test_random_matmuls_of_blocks(routed_device, seed):
     draw = random.Random(torch.manual_seed(seed).initial_seed())
     rows, n, k = draw.choice([1, 2, 7, 9, 33, 70]), draw.randint(1, 70), 32 * draw.choice([1, 3, 8, 46])
     check_matmul((rows, k), (n, k), routed_device, draw.choice([0, 0, 1, 2, 8]), draw.choice([0, 0, 3, 4]))
+
+
+@pytest.mark.parametrize(("rows", "n"), [(1, 11000), (12, 4500), (30, 9000), (50, 2200), (100, 7000), (200, 300)])
+def test_every_tiling_of_blocks_on_cuda(rows, n):
+    check_matmul((rows, 32 * 83), (n, 32 * 83), open_backend("cuda").device, gap=2 * (rows % 3))
 
 
 BATCHES = [((4,), (2,)), ((1,), (3,)), ((2, 4), (2, 2)), ((2, 3), (1, 3)), ((4, 2), (2, 1)), ((1, 2, 1), (2, 1, 2))]

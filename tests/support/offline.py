@@ -59,17 +59,15 @@ class _Offline:
 class _Nvidia(_Offline, CudaBackend):
     def __init__(self, architecture):
         self.architecture, self.kernels = architecture, {}
-        super().__init__(
-            CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, l2_bytes=2**26, load=self.note)
-        )
+        loading = {"load": self.note, "load_all": lambda kernels: [*map(self.note, kernels)]}
+        super().__init__(CPU, gpu=SimpleNamespace(architecture=architecture, sm_count=132, l2_bytes=2**26, **loading))
 
     def _compile(self, kernel):
         binary = binary_of(kernel, self.architecture)
         return binary.cubin, binary.shared_bytes
 
     def relauncher(self, launches):
-        for launch in launches:
-            self.load(launch)
+        self.load(launches)
         return lambda addresses: None
 
     def launcher(self, kernel):

@@ -20,6 +20,9 @@ def _ptx_of(kernel, architecture):
 
 
 class _OlderGpu(driver.Gpu):
+    def load_all(self, kernels):
+        [*map(self.load, kernels)]
+
     def load(self, kernel):
         with patch.object(driver, "binary_of", _ptx_of):
             return super().load(kernel)

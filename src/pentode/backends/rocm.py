@@ -47,8 +47,9 @@ class RocmBackend(GpuBackend):
         types = [float if dtype.is_floating_point else int for dtype in kinds]
         return lambda programs, values: queue((programs,), [kind(x) for kind, x in zip(types, values, strict=True)])
 
-    def load(self, launch: Launch) -> None:
-        self._queuer(specialize(launch)[0])
+    def load(self, launches: list[Launch]) -> None:
+        for launch in launches:
+            self._queuer(specialize(launch)[0])
 
     def upload(self, words: np.ndarray) -> Tensor:
         pinned = torch.from_numpy(words).pin_memory()

@@ -25,6 +25,7 @@ class Matrix:
     columns: int
     format: Format
     data: Tensor
+    is_finite_float8: bool = False  # known to be, so that a kernel need not look for NaN
 
     @property
     def is_packed(self) -> bool:

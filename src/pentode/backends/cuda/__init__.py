@@ -76,15 +76,15 @@ class CudaBackend(GpuBackend):
     def relauncher(self, launches: list[Launch]) -> Callable[[list[int]], None]:
         return Chain(self._gpu, launches).queue_at
 
-    def load(self, launch: Launch) -> None:
-        self._gpu.load(kernel_of(launch)[0])
+    def load(self, launches: list[Launch]) -> None:
+        self._gpu.load_all([kernel_of(launch)[0] for launch in launches])
 
     def upload(self, words: np.ndarray) -> Tensor:
         return self._gpu.upload(words)
 
     def launches(self, work: MatrixWork) -> list[Launch]:
-        if isinstance(work, BlockMatmul) and work.out.shape[1] <= block_matmul.MOST_ROWS:
-            return block_matmul.block_matmul_launches(work)
+        if isinstance(work, BlockMatmul):
+            return block_matmul.block_matmul_launches(work, self._gpu.sm_count, self._shared_bytes)
         return super().launches(work)
 
     def lower_plan(self, plan: Plan, scratch: Scratch) -> list[Launch]:

@@ -56,6 +56,17 @@ template <class T> __device__ void prefetch_run(const T* items, unsigned count) 
 #endif
 }
 
+// To shared memory, asynchronously. Bytes past `count` are not read, and arrive as zeros.
+template <class T> __device__ void copy(T* to, const void* from, int count) {
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(to)), "l"(from), "r"(count)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address_of(to)), "l"(from), "r"(count),
+                 "n"(sizeof(T)) : "memory");
+  }
+}
+
 // Eight or sixteen bytes that this SM will not want again. The load stays where it is written.
 template <class T> __device__ T load_once(const T* from) {
   uint4 x;
@@ -114,11 +125,13 @@ __device__ void multiply_block(uint2 top, uint2 bottom, uint2 column, int (&dots
       : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(column.x), "r"(column.y));
 }
 
-// The dots must have started at ROUNDER_BITS.
+// The dots must have started at ROUNDER_BITS. That times a float16 is exact, so one instruction removes it and scales.
+template <class Scale>
 __device__ void add_scaled(const int (&dots)[4], float2 weight_scales, float2 column_scales, float (&sums)[4]) {
 #pragma unroll
   for (int j = 0; j < 4; j++) {
-    const float scale = (j / 2 ? weight_scales.y : weight_scales.x) * (j % 2 ? column_scales.y : column_scales.x);
-    sums[j] += (__int_as_float(dots[j]) - ROUNDER) * scale;
+    const float scale = j / 2 ? weight_scales.y : weight_scales.x, dot = __int_as_float(dots[j]);
+    const float scaled = sizeof(Scale) == 2 ? fmaf(dot, scale, -ROUNDER * scale) : (dot - ROUNDER) * scale;
+    sums[j] += scaled * (j % 2 ? column_scales.y : column_scales.x);
   }
 }

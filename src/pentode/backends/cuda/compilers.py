@@ -2,8 +2,14 @@
 
 import json
 import logging
+import os
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +23,7 @@ from pentode.backends.triton.launch import Launch
 
 log = logging.getLogger("pentode")
 
+_MOST_THREADS = 8
 HOPPER = 90
 HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES = 227 * 1024, 99 * 1024  # that a thread block may have
 _HEADERS = sorted(path.name for path in Path(__file__).parent.glob("*.cuh"))
@@ -55,14 +62,25 @@ def kernel_of(launch: Launch) -> tuple[Kernel, list[Any]]:
 def binary_of(kernel: Kernel, architecture: int) -> Binary:
     with compiler_lock:
         if isinstance(kernel, CudaKernel):
-            key = repr((kernel.defines, architecture, nvrtc.nvrtcVersion()[1:]))
-            cubin = cached(f"nvrtc-{Path(kernel.file).stem}", key, lambda: _run_nvrtc(kernel, architecture))
-            return Binary(cubin, kernel.entry, kernel.shared_bytes)
+            return Binary(_cubin_of(kernel, architecture), kernel.entry, kernel.shared_bytes)
         described = [(name, kind, getattr(detail, "__name__", detail)) for name, kind, detail in kernel.signature]
         key = repr((described, kernel.warps, kernel.stages, kernel.is_exact, architecture, triton.__version__))
         entry = cached(f"triton-{kernel.function.__name__}", key, lambda: _run_triton(kernel, architecture))
         header, _, cubin = entry.partition(b"\n")
         return Binary(cubin, *json.loads(header))
+
+
+def compile_together(kernels: Iterable[Kernel], architecture: int) -> None:
+    """NVRTC, unlike Triton, can run on several threads. `binary_of` then finds each result, or meets its error."""
+    if own := [kernel for kernel in kernels if isinstance(kernel, CudaKernel)]:
+        with compiler_lock, suppress(RuntimeError), ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            [*pool.map(_cubin_of, own, repeat(architecture))]
+
+
+@lru_cache(maxsize=256)
+def _cubin_of(kernel: CudaKernel, architecture: int) -> bytes:
+    key = repr((kernel.defines, architecture, nvrtc.nvrtcVersion()[1:]))
+    return cached(f"nvrtc-{Path(kernel.file).stem}", key, lambda: _run_nvrtc(kernel, architecture))
 
 
 def _run_triton(kernel: TritonKernel, architecture: int) -> bytes:

@@ -16,7 +16,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from pentode.backends.cuda.compilers import CudaKernel, Kernel, binary_of, kernel_of
+from pentode.backends.cuda.compilers import CudaKernel, Kernel, binary_of, compile_together, kernel_of
 from pentode.backends.cuda.tapes import record_launch
 from pentode.backends.tape import Address, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
@@ -82,6 +82,11 @@ class Gpu:
                     _checked(driver.cuFuncSetAttribute(function, limit, binary.shared_bytes))
             self._functions[kernel] = function, binary.shared_bytes
         return self._functions[kernel]
+
+    def load_all(self, kernels: list[Kernel]) -> None:
+        compile_together({x for x in kernels if x not in self._functions}, self.architecture)
+        for kernel in kernels:
+            self.load(kernel)
 
     def stream(self) -> int:
         """PyTorch's current one."""

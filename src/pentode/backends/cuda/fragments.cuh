@@ -115,13 +115,8 @@ template <int BITS, class Scale> struct Int8 : OnInputs<Packed<BITS, Scale>> {
       int dots[4] = {ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS, ROUNDER_BITS};
       multiply_block(eight(piece.codes[0], 0), eight(piece.codes[1], 0), {x.codes[block].x, x.codes[block].y}, dots);
       multiply_block(eight(piece.codes[0], 1), eight(piece.codes[1], 1), {x.codes[block].z, x.codes[block].w}, dots);
-#pragma unroll
-      for (int j = 0; j < 4; j++) {
-        const float scale = widen(piece.scales[j / 2].blocks[block]), dot = __int_as_float(dots[j]);
-        // ROUNDER times a float16 is exact, so one instruction can both remove it and scale.
-        const float scaled = sizeof(Scale) == 2 ? fmaf(dot, scale, -ROUNDER * scale) : (dot - ROUNDER) * scale;
-        sums[j] += scaled * (j % 2 ? x.scales[block].y : x.scales[block].x);
-      }
+      const float2 scales = {widen(piece.scales[0].blocks[block]), widen(piece.scales[1].blocks[block])};
+      add_scaled<Scale>(dots, scales, x.scales[block], sums);
     }
   }
 };

@@ -1,8 +1,8 @@
 // How the matmuls of packed weights and 16-bit activations decode.
 //
 // Compiled with outlet.cuh's definitions, and Input (an element type), INPUT_PTX (PTX's name for it) and BLOCKS (in a
-// row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of a code), SUPERBLOCK (in blocks), BLOCK_GROUPS and
-// FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (or 0).
+// row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of a code), MANTISSA_BITS (0 unless that is a float),
+// SUPERBLOCK (in blocks), BLOCK_GROUPS and FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (or 0).
 
 #include "outlet.cuh"
 
@@ -105,8 +105,11 @@ using Embedded = Embedding<Input>;
 // With no base and no minimum, that multiply-add can take in the scale too, and still round only once. The scale is
 // raised as far as a float16 one can be, and the weights come out smaller by SHORTFALL.
 constexpr bool IS_DIRECT = Embedded::BASE == 0 && !MINIMUM_SIGN && !FACTORS && sizeof(Scale) == 2;
-constexpr double GAIN = IS_DIRECT ? 0x1p111 : Embedded::GAIN;
-constexpr float SHORTFALL = IS_DIRECT ? 1 / (GAIN * Embedded::UNIT) : 1;
+constexpr double GAIN = IS_DIRECT || MANTISSA_BITS ? 0x1p111 : Embedded::GAIN;
+
+// A float8's bits, moved to their places in a bfloat16, give its value times this. So it too needs only the scale.
+constexpr double FLOAT8_UNIT = MANTISSA_BITS == 3 ? 0x1p-120 : 0x1p-112;
+constexpr float SHORTFALL = MANTISSA_BITS ? 1 / (GAIN * FLOAT8_UNIT) : IS_DIRECT ? 1 / (GAIN * Embedded::UNIT) : 1;
 
 // What takes a block's codes to its weights, for two rows: one in each half.
 struct Mapping {
@@ -129,11 +132,15 @@ struct Mapping {
   // The two weights whose codes start at bit LOW of one half of `bits` and at bit HIGH of the other. They are among
   // the block's `eight`th eight values.
   template <int LOW, int HIGH> __device__ Pair decode(unsigned bits, int half, int eight) const {
+    const Pair *own = groups[eight * BLOCK_GROUPS / 4], scale = own[0].twice(half);
+    if (MANTISSA_BITS) {
+      constexpr int SHIFT = 7 - MANTISSA_BITS;
+      return Pair{permute(bits, 0, 0xA280) << SHIFT & 0x10001u * (0x8000 | 0x7F << SHIFT)} * scale;  // with signs extended
+    }
     constexpr unsigned CODE = (1 << BITS) - 1, FLIP = Embedded::HIGH | (BITS == 8 ? 0x00800080 : 0);
     Pair codes;
     asm("lop3.b32 %0, %1, %2, %3, 0x6A;"  // (bits & mask) ^ FLIP
         : "=r"(codes.bits) : "r"(bits), "r"(CODE << LOW | CODE << (16 + HIGH)), "r"(FLIP));
-    const Pair *own = groups[eight * BLOCK_GROUPS / 4], scale = own[0].twice(half);
     if (IS_DIRECT) {
       const Pair steps = LOW || HIGH ? scale * Pair::of(1.f / (1 << LOW), 1.f / (1 << HIGH)) : scale;
       return codes.fma(steps, scale * Pair{0x10001u * (0x8000 | ZERO_POINT)});

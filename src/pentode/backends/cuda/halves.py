@@ -13,14 +13,16 @@ from pentode.formats import BLOCK
 from pentode.ir.plan import Linear
 
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+_MANTISSA_BITS = {None: 0, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 def accepts(step: Linear) -> bool:
     if not uses_only(step, "x weight out norm epilogue precision fine_input"):  # a norm is a launch of its own
         return False
-    if not step.weight.has_integer_codes or planes_of(step).low_bits < 4:
+    if not (step.weight.has_integer_codes or step.weight.is_finite_float8) or planes_of(step).low_bits < 4:
         return False
-    return step.precision in PTX_TYPES if step.norm else step.x.dtype in PTX_TYPES and step.is_aligned
+    dtypes = PTX_TYPES if step.weight.has_integer_codes else [torch.bfloat16]  # float16 lacks a float8 scale's range
+    return step.precision in dtypes if step.norm else step.x.dtype in dtypes and step.is_aligned
 
 
 def planes_of(step: Linear) -> Planes:
@@ -37,6 +39,7 @@ def header_defines(step: Linear, x: Tensor) -> tuple[tuple[str, object], ...]:
         ("Scale", dtype_name(stored_as.scale_dtype)),
         ("LOW_BITS", planes.low_bits),
         ("HIGH_BITS", planes.high_bits),
+        ("MANTISSA_BITS", _MANTISSA_BITS[stored_as.code_dtype]),
         ("BLOCKS", step.weight.columns // BLOCK),
         ("SUPERBLOCK", stored_as.blocks),
         ("BLOCK_GROUPS", stored_as.groups),

@@ -15,17 +15,6 @@ constexpr int TILE_N = 16 * TILES, EIGHTS = TOKENS / 8, THREADS = 32 * WARPS;
 constexpr int SPAN = 4, ROUND = SPAN * WARPS;  // blocks of a row, for a warp and for all
 constexpr int ROUNDS = (BLOCKS + ROUND - 1) / ROUND, AHEAD = (SLOTS + TILES - 1) / TILES;
 
-// Bytes past `count` are not read, and arrive as zeros.
-template <class T> __device__ void copy(T* to, const void* from, int count) {
-  if constexpr (sizeof(T) == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(to)), "l"(from), "r"(count)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address_of(to)), "l"(from), "r"(count),
-                 "n"(sizeof(T)) : "memory");
-  }
-}
-
 __device__ void await_oldest_slot() { asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 1) : "memory"); }
 
 // A plane of small numbers, COUNT to a row. It is copied whole: a few bytes cost the memory as much as a line does.

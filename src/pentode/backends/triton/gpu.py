@@ -24,19 +24,15 @@ class GpuBackend(TritonBackend):
         self._routed: set[Hashable] = set()
 
     @abstractmethod
-    def load(self, launch: Launch) -> None:
-        """Have its kernel ready."""
+    def load(self, launches: list[Launch]) -> None:
+        """Have their kernels ready."""
 
     @abstractmethod
     def relauncher(self, launches: list[Launch]) -> Callable[[list[int]], None]:
         """Queues the launches, given new addresses for all their tensors in turn."""
 
     def compile(self, plan: Plan) -> Program:
-        for step in plan:
-            if isinstance(step, Linear):
-                self._load_every_route(step)
-            elif isinstance(step, DecodeAttention):
-                self._load_both_attentions(step)
+        self._load_ahead(plan)
         return super().compile(plan)
 
     def queue(self, lower: Callable[..., list[Launch]], *operands: Any) -> None:
@@ -76,25 +72,27 @@ class GpuBackend(TritonBackend):
     def _is_on_default_stream(self) -> bool:
         return torch_private.current_raw_stream(self.device.index) == 0
 
-    def _load_every_route(self, step: Linear) -> None:
+    def _load_ahead(self, plan: Plan) -> None:
         """Compile for other numbers of rows too, so that no later length or batch size has to wait."""
-        weight = step.weight
-        kind = (weight.rows, weight.columns, weight.format, step.x.dtype, step.out.dtype, step.norm is None)
-        kind_and_rules = (*kind, step.epilogue, step.precision, step.fine_input)
-        if kind_and_rules not in self._routed:
-            for route in self.routes(step):
-                for launch in route.launches(step, Scratch(torch.device("meta"))):
-                    self.load(launch)
-            self._routed.add(kind_and_rules)
-
-    def _load_both_attentions(self, step: DecodeAttention) -> None:
-        bias = None if step.bias is None else step.bias.shape
-        kind = step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias, step.beams > 1
-        if kind not in self._routed:
-            for launch in decode_attention_launches(step):
-                self.load(launch)
-            self._routed.add(kind)
+        steps = {_kind(step): step for step in plan if isinstance(step, Linear | DecodeAttention)}
+        launches, scratch = list[Launch](), Scratch(torch.device("meta"))
+        for step in (step for kind, step in steps.items() if kind not in self._routed):
+            if isinstance(step, Linear):
+                launches += (launch for route in self.routes(step) for launch in route.launches(step, scratch))
+            else:
+                launches += decode_attention_launches(step)
+        self.load(launches)
+        self._routed.update(steps)
 
     def _prepare(self, lower: Callable[..., list[Launch]], *operands: Any) -> Prepared:
         launches = lower(*operands)
         return Prepared([x for launch in launches for x in launch.tensors], self.relauncher(launches))
+
+
+def _kind(step: Linear | DecodeAttention) -> Hashable:
+    """Steps of one kind have the same kernels."""
+    if isinstance(step, DecodeAttention):
+        bias = None if step.bias is None else step.bias.shape
+        return step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias, step.beams > 1
+    matrix = step.weight.rows, step.weight.columns, step.weight.format, step.weight.is_finite_float8
+    return *matrix, step.x.dtype, step.out.dtype, step.norm is None, step.epilogue, step.precision, step.fine_input

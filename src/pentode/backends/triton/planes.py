@@ -74,7 +74,8 @@ def lay_out(canonical: Tensor, stored_as: Format) -> Matrix:
     for slab, *planes in _slabs(superblocks, *layout.of(data, rows)):
         for plane, share in zip(planes, _moved(slab, layout, into_planes=True).split(layout.sizes, 2), strict=True):
             plane.copy_(share)
-    return Matrix(rows, columns, stored_as, data)
+    is_finite = stored_as.code_dtype is not None and _is_finite(layout.of(data, rows)[0], stored_as.code_dtype)
+    return Matrix(rows, columns, stored_as, data, is_finite_float8=is_finite)
 
 
 def canonical(matrix: Matrix) -> Tensor:
@@ -85,6 +86,11 @@ def canonical(matrix: Matrix) -> Tensor:
     for slab, *planes in _slabs(superblocks, *layout.of(matrix.data, matrix.rows)):
         slab.copy_(_moved(torch.cat(planes, 2), layout, into_planes=False))
     return superblocks.flatten(1)
+
+
+def _is_finite(codes: Tensor, dtype: torch.dtype) -> bool:
+    largest = torch.tensor(torch.finfo(dtype).max, device="cpu").to(dtype).view(torch.uint8)
+    return all(int((slab & 0x7F).max()) <= largest for (slab,) in _slabs(codes))
 
 
 def _slabs(*tensors: Tensor) -> list[tuple[Tensor, ...]]:

@@ -30,12 +30,11 @@ def process(
     tables: tl.tensor,
     HAS_CONTROLS: tl.constexpr,
 ) -> None:
+    """`row` is a copy of `raw`, or all minus infinity if the slot has choices."""
     length = tl.load(state + fields.POSITION) + 1
     written = length - 1 - tl.load(state + fields.PREFIX_LENGTH)
     if HAS_CONTROLS:
-        _follow_last_token(state, tables, written)
         if tl.load(state + fields.CHOICES) != 0:
-            _ban_all(row, size)
             _copy_listed(row, raw, tables + tl.load(state + fields.CHOICES) + tl.load(state + fields.CHOICE_NODE))
         if tl.load(state + fields.BIASES) != 0:
             _add_biases(row, tables + tl.load(state + fields.BIASES), past, length)
@@ -58,8 +57,14 @@ def process(
 @triton.jit
 def needs_processing(state: tl.tensor, HAS_CONTROLS: tl.constexpr) -> tl.tensor:
     """Unless it does, `process` would ban only the tokens that are `is_too_early`."""
-    is_penalized = load_float(state + fields.REPETITION_PENALTY) != 1
-    return is_penalized | (tl.load(state + fields.NGRAM_SIZE) > (-1 if HAS_CONTROLS else 0))
+    is_needed = (load_float(state + fields.REPETITION_PENALTY) != 1) | (tl.load(state + fields.NGRAM_SIZE) > 0)
+    if HAS_CONTROLS:
+        own = tl.load(state + fields.CHOICES) | tl.load(state + fields.BIASES) | tl.load(state + fields.BANNED_FIRST)
+        own |= tl.load(state + fields.SOURCE_TOKENS) | tl.load(state + fields.SOURCE_IDS)
+        own |= tl.load(state + fields.FORCED_FIRST) | tl.load(state + fields.FORCED_LAST)
+        own |= tl.load(state + fields.RENORMALIZES)
+        is_needed |= (own != 0) | (tl.load(state + fields.POSITION) > tl.load(state + fields.DECAY_START))
+    return is_needed
 
 
 @triton.jit
@@ -106,7 +111,8 @@ def mark_ends(
 
 
 @triton.jit
-def _follow_last_token(state: tl.tensor, tables: tl.tensor, written: tl.tensor) -> None:
+def follow_last_token(state: tl.tensor, tables: tl.tensor) -> None:
+    written = tl.load(state + fields.POSITION) - tl.load(state + fields.PREFIX_LENGTH)
     token, choices = tl.load(state + fields.TOKEN), tl.load(state + fields.CHOICES)
     if (written > 0) & (choices != 0) & (tl.load(state + fields.PAUSES) == 0):
         node = _child(tables + choices + tl.load(state + fields.CHOICE_NODE), token)

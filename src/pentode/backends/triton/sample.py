@@ -8,7 +8,14 @@ from pentode.backends.triton import fields
 from pentode.backends.triton.common import INFINITY, await_previous, release_next
 from pentode.backends.triton.fields import load_float
 from pentode.backends.triton.launch import Launch, rows_of
-from pentode.backends.triton.processors import is_too_early, mark_ends, needs_processing, prefetch_tables, process
+from pentode.backends.triton.processors import (
+    follow_last_token,
+    is_too_early,
+    mark_ends,
+    needs_processing,
+    prefetch_tables,
+    process,
+)
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import Sample
 from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE
@@ -56,36 +63,36 @@ def sample(
     slot = tl.program_id(0).to(tl.int64)
     state += slot * fields.FIELDS
     prefetch_tables(state, tables, table_words, HAS_CONTROLS)  # no step changes them
-    await_previous(OVERLAP)
     if tl.load(state + fields.DONE) != 0:
+        await_previous(OVERLAP)
         return
+    if HAS_CONTROLS:
+        follow_last_token(state, tables)  # no earlier kernel of a step touches what it changes
     raw, row, is_beam = logits + slot * logits_stride, processed + slot * processed_stride, candidates > 1
     position, random_key = tl.load(state + fields.POSITION), tl.load(state + fields.RANDOM_KEY)
     samples = tl.load(state + fields.DO_SAMPLE) != 0
 
-    normalizer, leaders = _survey(raw, vocabulary, LANES)
-    shift = tl.where(is_beam, normalizer, 0.0)  # beams process log-probabilities, the others logits
     # Most slots ban at most their end tokens. They need no copy to work on, and so no second pass.
-    is_processed = samples | needs_processing(state, HAS_CONTROLS)
+    is_processed, has_choices = samples | needs_processing(state, HAS_CONTROLS), tl.load(state + fields.CHOICES) != 0
+    await_previous(OVERLAP)
+
+    normalizer, leaders = _survey(raw, vocabulary, row, is_processed, has_choices, LANES)
+    shift = tl.where(is_beam, normalizer, 0.0)  # beams process log-probabilities, the others logits
     if is_processed:
-        for first in range(0, vocabulary, BLOCK):
-            ids, values = _block(raw, first, vocabulary, BLOCK)
-            tl.store(row + ids, values, mask=ids < vocabulary)
         tl.debug_barrier()
         past = slot * history_stride
         process(row, raw, vocabulary, shift, state, history + past, gathered + past, tables, HAS_CONTROLS)
 
-    floor, temperature = -INFINITY, 1.0
+    renormalizes = is_beam & (tl.load(state + fields.RENORMALIZES) != 0)
     if MAY_SAMPLE and samples:
         temperature = load_float(state + fields.TEMPERATURE)
         end_count = tl.load(tables + tl.load(state + fields.END_TOKENS))
         fewest_kept = tl.where(is_beam, 1 + end_count, 1)  # a beam keeps a token besides those
         floor = _sampling_floor(row, vocabulary, state, temperature, fewest_kept, BLOCK)
-    if HAS_CONTROLS and is_beam & (tl.load(state + fields.RENORMALIZES) != 0):
-        largest = _largest(row, vocabulary, BLOCK)
-        total = _weigh(row, vocabulary, floor, largest, temperature, BLOCK)
-        shift = tl.where(largest > -INFINITY, largest + temperature * tl.log(total), shift)
-    if MAY_SAMPLE and samples:
+        if HAS_CONTROLS and renormalizes:
+            largest = _largest(row, vocabulary, BLOCK)
+            total = _weigh(row, vocabulary, floor, largest, temperature, BLOCK)
+            shift = tl.where(largest > -INFINITY, largest + temperature * tl.log(total), shift)
         for first in range(0, vocabulary, BLOCK):
             ids, values = _block(row, first, vocabulary, BLOCK)
             noisy = (values - shift) / temperature + _gumbel_noise(random_key, position, ids)
@@ -94,7 +101,9 @@ def sample(
         tl.debug_barrier()
 
     if is_processed:
-        _, leaders = _survey(row, vocabulary, LANES)
+        logsumexp, leaders = _survey(row, vocabulary, None, False, False, LANES)
+        if HAS_CONTROLS:
+            shift = tl.where(renormalizes & (logsumexp > -INFINITY), logsumexp, shift)
     else:
         row = raw
     for place in range(slot * candidates, (slot + 1) * candidates):
@@ -137,13 +146,20 @@ def _largest(row: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _survey(row: tl.tensor, size: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Its logsumexp, and each lane's best of the tokens that are LANES apart, so that candidates take no pass."""
+def _survey(
+    row: tl.tensor, size: tl.tensor, copy: tl.tensor, copies: tl.tensor, bans: tl.tensor, LANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its logsumexp, and each lane's best of the tokens that are LANES apart, so that candidates take no pass.
+
+    If it `copies`, it writes the row to `copy`, or minus infinity if it also `bans`.
+    """
     largest, tokens = tl.full((LANES,), -INFINITY, tl.float32), tl.zeros((LANES,), tl.int32)
     bases, totals = tl.full((LANES,), _LOWEST, tl.float32), tl.zeros((LANES,), tl.float32)
     for first in range(0, size, _UNROLL * LANES):
         ids = first + LANES * tl.arange(0, _UNROLL)[:, None] + tl.arange(0, LANES)[None, :]
         values = tl.load(row + ids, mask=ids < size, other=-INFINITY)
+        if copy is not None and copies:
+            tl.store(copy + ids, tl.where(bans, -INFINITY, values), mask=ids < size)
         tops = tl.max(tl.where(values == values, values, -INFINITY), 0)
         tokens = tl.where(tops > largest, tl.min(tl.where(values == tops[None, :], ids, size), 0), tokens)
         largest = tl.maximum(largest, tops)

@@ -90,7 +90,7 @@ def _levels(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     else:
         # In a float16's bits, E4M3's exponent falls short by 8, and its NaN is lost.
         wide = codes.to(tl.uint16)
-        bits = tl.where(wide & 127 == 127, 0x7FFF, wide + (wide & 128) << 7).to(tl.uint16)
+        bits = tl.where(wide & 127 == 127, 0x7E00, wide + (wide & 128) << 7).to(tl.uint16)
         levels = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
     return levels
 
