@@ -5,6 +5,7 @@ Each prompt is timed both ways in turn, from text to text. The exit status is 1 
 
 import argparse
 import sys
+from copy import copy
 from functools import partial
 
 import torch
@@ -13,14 +14,18 @@ from workloads import MODEL, time_in_turns, without_drafts
 
 from pentode.backends.cpu import CpuBackend
 from pentode.formats import FORMATS
-from pentode.runtime.load import load_on
+from pentode.runtime.load import network_of
+from pentode.runtime.model import Model
+from pentode.runtime.opening import open_checkpoint
 
 
 def load_both(source, quant):
-    return {
-        "plain": load_on(without_drafts(CpuBackend()), source, quant),
-        "drafts": load_on(CpuBackend(), source, quant),
-    }
+    """They share their weights, so that neither gains by where those lie in memory."""
+    checkpoint, assets = open_checkpoint(source)
+    network = network_of(checkpoint, CpuBackend(), quant, torch.float32)
+    (drafts := Model(network, assets, torch.float32)).generate("Make the screened head now.", max_new_tokens=1)
+    (network := copy(network)).backend = without_drafts(network.backend)
+    return {"plain": Model(network, assets, torch.float32), "drafts": drafts}
 
 
 def run_task(models, template, texts, batch, rounds):
