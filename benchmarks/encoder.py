@@ -62,7 +62,7 @@ def write_random(path, config, mix):
         else:
             stored_as = format_in(mix, name, config.num_layers)
             tensors[name] = Pending(shape, stored_as, partial(random_matrix, stored_as, name, *shape))
-    write_t5(path, parse_config(config.to_dict(), {}, "XXL"), tensors, Assets())
+    write_t5(path, parse_config(config.to_dict() | {"id2label": None}, {}, "XXL"), tensors, Assets())
 
 
 def write_float8(path, config):
