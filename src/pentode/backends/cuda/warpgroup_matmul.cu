@@ -247,19 +247,22 @@ __device__ void store_tile(const float (&sums)[TOKENS / 2], const Tile& tile, Ou
   if (own_n >= n) return;
   out += (tile.first_token + 2 * at.part) * stride + own_n / (2 / WIDTH);
   auto offset = [](int i) { return i / 2 * 8 + i % 2; };
+  auto is_own = [&](int i) { return tile.top <= offset(i) + 2 * at.part && offset(i) + 2 * at.part < height; };
   auto move = [&](int i, Outputs& to, const Outputs& from) {
     if (IS_PLAIN) to = from;
-    else if (const int token = offset(i) + 2 * at.part; tile.top <= token && token < height) {
+    else if (is_own(i)) {
       to.at[0] = from.at[0];
       if (WIDTH == 2 && own_n + 1 < n) to.at[WIDTH - 1] = from.at[WIDTH - 1];
     }
   };
-  if (IS_PLAIN && ADDS_RESIDUAL) {  // L2 adds, so nothing waits for a load. One addend each keeps it deterministic.
+  if (ADDS_RESIDUAL) {  // L2 adds, so nothing waits for a load. One addend each keeps it deterministic.
 #pragma unroll
     for (int i = 0; i < TOKENS / 4; i++) {
-      const float* pair = sums + i / 2 * 4 + i % 2;
-      asm volatile("red.global.add.v2.f32 [%0], {%1, %2};"
-                   ::"l"(out + offset(i) * stride), "f"(pair[0] * SHORTFALL), "f"(pair[2] * SHORTFALL) : "memory");
+      const float first = sums[i / 2 * 4 + i % 2] * SHORTFALL, second = sums[i / 2 * 4 + i % 2 + 2] * SHORTFALL;
+      float* const to = reinterpret_cast<float*>(out + offset(i) * stride);
+      if (IS_PLAIN) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
+      if (!IS_PLAIN && is_own(i)) atomicAdd(to, first);
+      if (!IS_PLAIN && is_own(i) && own_n + 1 < n) atomicAdd(to + 1, second);
     }
     return;
   }
