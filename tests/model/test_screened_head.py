@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from support.checkpoints import random_t5
+from support.checkpoints import add_word_tokenizer, random_t5
 
 from pentode.backends.cpu import CpuBackend
 from pentode.formats import Q8_0
@@ -27,6 +27,7 @@ def models(tmp_path_factory):
     for block in model.decoder.block:  # so that a source can hold its own answer
         block.layer[1].EncDecAttention.o.weight *= 0.01
     model.save_pretrained(folder)
+    add_word_tokenizer(folder, 4204)
     whole = CpuBackend()
     whole.screens, whole.most_forks = False, 0
     return [load_on(backend, folder, Q8_0) for backend in (whole, CpuBackend())]
@@ -41,6 +42,13 @@ def test_the_ids_stay_and_the_scores_move_a_little(models):
     for whole, screened in zip(*(model.generate(sources_of(8), **LENGTH) for model in models), strict=True):
         assert whole.ids == screened.ids
         assert whole.logprobs != screened.logprobs == pytest.approx(whole.logprobs, abs=0.02)
+
+
+def test_a_stop_string_keeps_the_screened_head(models):
+    (whole,), (screened,) = (model.generate(sources_of(1), **LENGTH) for model in models)
+    (stopped,) = models[1].generate(sources_of(1), stop=screened.text.split()[-1], **LENGTH)
+    assert (stopped.finish_reason, stopped.ids) == ("stop", screened.ids[: (count := len(stopped.ids))])
+    assert stopped.logprobs == screened.logprobs[:count] != whole.logprobs[:count]
 
 
 def test_screened_and_other_requests_share_a_batch(models):

@@ -106,14 +106,19 @@ class SamplingParams:
     @cached_property
     def has_controls(self) -> bool:
         """Whether it needs more of `Sample` than most do."""
-        of_source = self.encoder_no_repeat_ngram_size or self.encoder_repetition_penalty != 1
-        rare = self.exponential_decay_length_penalty, self.renormalize_logits, self.pauses, of_source
-        return len(self.tables) > 1 or any(rare)
+        return Field.STOP_STRINGS in self.tables or self._has_rare_processors
 
     @cached_property
     def is_plain(self) -> bool:
         """Whether the next token is the model's likeliest, unless that would end the answer too soon."""
-        return not (self.do_sample or self.has_controls or self.no_repeat_ngram_size or self.repetition_penalty != 1)
+        is_penalized = self.no_repeat_ngram_size or self.repetition_penalty != 1
+        return not (self.do_sample or is_penalized or self._has_rare_processors)
+
+    @property
+    def _has_rare_processors(self) -> bool:
+        of_source = self.encoder_no_repeat_ngram_size or self.encoder_repetition_penalty != 1
+        rare = self.exponential_decay_length_penalty, self.renormalize_logits, self.pauses, of_source
+        return any(rare) or not self.tables.keys() <= {Field.END_TOKENS, Field.STOP_STRINGS, Field.SPELLINGS}
 
     @property
     def end_count(self) -> int:
