@@ -2,10 +2,10 @@
 
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -183,3 +183,10 @@ class Hypotheses:
 # where mix is MurmurHash3's finaliser.
 NOISE_STRIDE = 0x9E3779B1
 MIX_MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+
+
+Buffers = TypeVar("Buffers", Slots, Candidates, Hypotheses)
+
+
+def first_rows(buffers: Buffers, count: int) -> Buffers:
+    return replace(buffers, **{name: buffer[:count] for name, buffer in vars(buffers).items()})

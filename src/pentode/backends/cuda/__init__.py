@@ -95,7 +95,7 @@ class CudaBackend(GpuBackend):
         return [*lower(run.before, scratch), layers, *lower(run.after, scratch)]
 
     def routes(self, step: Linear) -> tuple[Route, ...]:
-        sm_count, is_small = self._gpu.sm_count, step.weight.rows * step.weight.columns <= split_matmul.SMALL_MATRIX
+        sm_count, is_small = self._gpu.sm_count, split_matmul.is_small(step)
         splits = split_matmul.split_routes(step, sm_count) if split_matmul.accepts(step) else []
         if not halves.accepts(step):
             return (*splits, *ROUTES[1:]) if splits and (is_small or step.weight.is_packed) else ROUTES

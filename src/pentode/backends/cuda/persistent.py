@@ -11,7 +11,7 @@ from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.driver import Gpu
 from pentode.backends.cuda.epilogues import function_body
 from pentode.backends.cuda.runs import Node, Run
-from pentode.backends.cuda.split_matmul import SLICE, SMALL_MATRIX, TILE, Codecs, codecs_of, partial_bytes, sharers_of
+from pentode.backends.cuda.split_matmul import SLICE, TILE, Codecs, codecs_of, is_small, partial_bytes, sharers_of
 from pentode.backends.fields import uses_only
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.facts import dtype_name
@@ -120,8 +120,7 @@ def launch(run: Run, gpu: Gpu, shared_bytes: int) -> Launch | None:
     linears, chosen = [step for step in steps if isinstance(step, Linear)], None
     is_bfloat16 = all(step.precision == torch.bfloat16 for step in linears)
     # The tensor cores win even for one slot, if the weights can wait for them decoded, in registers.
-    is_small = all(step.weight.rows * step.weight.columns <= SMALL_MATRIX for step in linears)
-    skips_gemv = is_bfloat16 and is_small and gpu.sm_count >= _MANY_SMS
+    skips_gemv = is_bfloat16 and all(map(is_small, linears)) and gpu.sm_count >= _MANY_SMS
     for slots in (*(() if skips_gemv else _GEMV_SLOTS), _MOST_SLOTS):
         element = torch.bfloat16 if is_bfloat16 and slots == _MOST_SLOTS else torch.float32  # float16 lacks the range
         kernel = _kernel(kinds, _Grid(gpu.sm_count, slots, run.residual.shape[1] // TILE), heads, element)

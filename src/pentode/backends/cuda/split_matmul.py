@@ -17,7 +17,7 @@ from pentode.ir.plan import Linear
 
 SLICE, TILE = 64, 16  # columns and weight rows, as in fragments.cuh
 # Up to here latency decides, and this kernel takes in the norm and loads its weights beside the kernel before.
-SMALL_MATRIX = 2**22
+_SMALL_MATRIX = 2**22
 _MOST_READY = 5  # tiles of a slice that a lane's registers hold in bfloat16
 _MOST_WARPS = 16
 _MOST_PRODUCTS = 16  # of a tile and an octet, whose sums a lane's registers hold
@@ -121,6 +121,10 @@ def split_routes(step: Linear, sm_count: int) -> list[SplitMatmul]:
             break
         routes.append(replace(best, tiles=min(best.tiles, _MOST_PRODUCTS // best.octets)))
     return routes
+
+
+def is_small(step: Linear) -> bool:
+    return step.weight.rows * step.weight.columns <= _SMALL_MATRIX
 
 
 def accepts(step: Linear) -> bool:

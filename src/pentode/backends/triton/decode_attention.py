@@ -18,7 +18,7 @@ def decode_attention_launch(step: DecodeAttention) -> Launch:
     return decode_attention_launches(step)[step.slots.count * step.heads >= _MANY_PROGRAMS]
 
 
-def beam_attention_launch(step: DecodeAttention, keys: int = 128, warps: int = 4, stages: int = 3) -> Launch:
+def _beam_attention_launch(step: DecodeAttention) -> Launch:
     head_size = step.out.shape[1] // step.heads
     padded = max(16, next_power_of_two(head_size))
     arguments = dict(
@@ -27,16 +27,16 @@ def beam_attention_launch(step: DecodeAttention, keys: int = 128, warps: int = 4
         beams=step.beams,
         HEAD_SIZE=head_size,
         PADDED=padded,
-        KEYS=max(16, min(keys, keys * 128 // (padded * step.kv_cache.itemsize))),
+        KEYS=max(16, min(128, 2**14 // (padded * step.kv_cache.itemsize))),
     )
     grid = step.slots.count // step.beams, step.heads, ceil_div(step.beams, _BEAMS.value)
-    return Launch(beam_attention, grid, arguments, warps, stages)
+    return Launch(beam_attention, grid, arguments, warps=4, stages=3)
 
 
 def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
     """For few programs, and for many."""
     if step.beams > 1 and step.new_kv is None and step.bias is None:
-        return (shared := beam_attention_launch(step)), shared
+        return (shared := _beam_attention_launch(step)), shared
     head_size, slots = step.out.shape[1] // step.heads, step.slots
     padded = next_power_of_two(head_size)
     arguments = dict(

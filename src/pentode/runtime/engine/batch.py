@@ -40,7 +40,7 @@ class Batch:
         self.running: dict[int, SequenceGroup] = {}  # by place
         self.has_stepped = False  # since it was last empty
         self._width, self._clock = 0, 1  # places that a step runs; steps so far
-        self._sampling = self._controlled = self._calling = 0  # how many groups sample, have controls, have a callback
+        self._sampling = self._controlled = self.calling = 0  # how many groups sample, have controls, have a callback
         self._screened = 0  # and how many may have their head screened
         # Of each place, on that clock. The first is moved back by every draft, to stay a bound on the position.
         self._first_steps, self._last_steps = np.zeros((2, 0), np.int64)
@@ -69,7 +69,7 @@ class Batch:
             self._clock + (0 if x.item.callback else x.item.params.max_new_tokens) for x in groups
         ]
         self.buffers.start(groups)
-        if self._calling:
+        if self.calling:
             start = self._network.config.start_token
             self._ask({group: [[start, *group.item.prefix]] * self.beams for group in groups if group.item.callback})
 
@@ -136,7 +136,7 @@ class Batch:
                 is_sound = group.request.listeners and seen.scores[place, 0] > -math.inf
                 if is_sound and self.running.get(group.place) is group:
                     group.request.stream(seen.tokens[place, 0, 1 : seen.lengths[place, 0] + 1].tolist())
-        if self._calling:
+        if self.calling:
             paused = [
                 (x, group)
                 for x, group in current(~has_ended & (seen.done == PAUSED))
@@ -164,7 +164,7 @@ class Batch:
         for params in (group.item.params for group in groups):
             self._sampling += change * params.do_sample
             self._controlled += change * params.has_controls
-            self._calling += change * params.pauses
+            self.calling += change * params.pauses
             self._screened += change * (params.is_plain and self.beams == 1 and self._network.screens)
 
     def _grow(self, places: int, capacity: int) -> None:
@@ -214,5 +214,5 @@ class Batch:
 
     def _copy(self) -> _Copy:
         longest = self._clock - int(self._first_steps[self._last_steps > 0].min())
-        wait = self.buffers.copy(self._width, longest, has_history=self._calling > 0)
+        wait = self.buffers.copy(self._width, longest, has_history=self.calling > 0)
         return _Copy(dict(self.running), self._last_steps[: self._width] <= self._clock, wait)

@@ -6,7 +6,7 @@ from torch import Tensor
 from pentode.backends.base import DraftingBackend, Program
 from pentode.ir.drafts import Accept, Draft
 from pentode.ir.plan import Sample
-from pentode.ir.slots import Candidates, Slots
+from pentode.ir.slots import Candidates, Slots, first_rows
 from pentode.runtime.engine.needs import Needs
 from pentode.runtime.network import Network
 
@@ -42,7 +42,7 @@ class Drafter:
         return int(drafted)
 
     def _check(self, slots: Slots, tables: Tensor, kv_cache: Tensor, count: int, needs: Needs) -> Program:
-        forks, logits = Slots(*(buffer[:count] for buffer in vars(self._forks).values())), self._logits[:count]
+        forks, logits = first_rows(self._forks, count), self._logits[:count]
         dtypes = [torch.int32] * 2 + [torch.float32] * 3
         candidates = Candidates(*(self._backend.empty(count, 1, dtype=dtype) for dtype in dtypes))
         # Forks keep no log-probabilities, so theirs serve as scratch.

@@ -239,7 +239,7 @@ class Scheduler:
         places, most = self._places(batch)
         if not progress.pauses:
             return most
-        paused = starting + sum(group.item.params.pauses for group in batch.running.values())
+        paused = starting + batch.calling
         return max(places // 2 - paused, int(not progress.running and paused < places - places // 4))
 
     def _may_reserve(self, progress: _Progress) -> bool:

@@ -5,8 +5,6 @@ A place holds one sequence group, in as many adjacent slots as it has beams.
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +12,17 @@ from torch import Tensor
 
 from pentode.backends.base import Program
 from pentode.ir.plan import Advance, AdvanceBeams, Sample, Step
-from pentode.ir.slots import ENDED, PARAMETER_FIELDS, PAUSED, TABLE_FIELDS, Candidates, Field, Hypotheses, Slots
+from pentode.ir.slots import (
+    ENDED,
+    PARAMETER_FIELDS,
+    PAUSED,
+    TABLE_FIELDS,
+    Candidates,
+    Field,
+    Hypotheses,
+    Slots,
+    first_rows,
+)
 from pentode.ir.tables import MID_TEXT
 from pentode.runtime.engine.drafter import Drafter
 from pentode.runtime.engine.kv_cache import Span
@@ -23,8 +31,6 @@ from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.engine.snapshot import Snapshot, copy_slots
 from pentode.runtime.engine.table_pool import TablePool
 from pentode.runtime.network import Network
-
-Buffers = TypeVar("Buffers", Slots, Candidates, Hypotheses)
 
 _LEAST_CAPACITY = 256  # positions. More of them need new programs, and cost little.
 _TABLES = [*Field][TABLE_FIELDS]
@@ -58,12 +64,12 @@ class SlotBuffers:
         """One step of the first places."""
         if (key := (places, needs)) not in self._programs:
             count = places * self._beams
-            slots, candidates = _first(self.slots, count), _first(self._candidates, count)
+            slots, candidates = first_rows(self.slots, count), first_rows(self._candidates, count)
             logits, *scratch = (buffer[:count] for buffer in (self._logits, *self._scratch))
             sample = Sample(logits, scratch[0], scratch[1], self._tables.buffer, slots, candidates, *needs[:2])
             advance: Step = Advance(candidates, slots)
             if self._finished:
-                advance = AdvanceBeams(candidates, slots, self._beams, _first(self._finished, count))
+                advance = AdvanceBeams(candidates, slots, self._beams, first_rows(self._finished, count))
             self._programs[key] = self._backend.compile(
                 [*self._network.step(slots, self._beams, kv_cache, logits, needs.screening), sample, advance]
             )
@@ -194,7 +200,3 @@ class SlotBuffers:
             if group.allowed:
                 offsets[number, :, _TABLES.index(Field.CHOICES)] = [*map(pool.offset, group.allowed)]
         return offsets
-
-
-def _first(buffers: Buffers, count: int) -> Buffers:
-    return replace(buffers, **{name: buffer[:count] for name, buffer in vars(buffers).items()})
