@@ -18,6 +18,10 @@ _NAP_MICROSECONDS = 100
 _YIELD_HINT = 1
 
 
+def peek(counter: Pointer) -> Value:
+    return Value(builder().load_atomic(_word(counter), "acquire", 8), I64)
+
+
 def increment(counter: Pointer, amount: Value | None = None) -> Value:
     """Returns the count before."""
     amount = constant(1, I64) if amount is None else amount
@@ -36,7 +40,7 @@ def exchange(counter: Pointer, count: Value) -> Value:
 def wait_for(counter: Pointer, count: Value, rests: Pointer) -> None:
     """Until it has reached the count. `rests` is `ways_to_rest()`."""
     spins, void = Variable(0), ir.VoidType()
-    with repeat_while(lambda: Value(builder().load_atomic(_word(counter), "acquire", 8), I64) < count):
+    with repeat_while(lambda: peek(counter) < count):
         spins.value += 1
         if target().is_arm:
             call("llvm.aarch64.hint", void, constant(_YIELD_HINT, I32).ref)

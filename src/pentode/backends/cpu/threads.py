@@ -1,7 +1,8 @@
 """Run a list of tasks in one parallel region.
 
-A thread waits until every earlier task is done, then takes chunks by ticket. Unlike barriers, tickets work with any
-number of threads: one that loses its core while it waits holds up nobody.
+A thread waits until every earlier task is done, then takes chunks by ticket: those of its own share from the front, and
+then what is left of the others' from the back. So it reads one run of weights, and meets the same rows in each task.
+Unlike barriers, tickets work with any number of threads: one that loses its core while it waits holds up nobody.
 """
 
 import ctypes
@@ -13,8 +14,8 @@ from functools import cache
 import numpy as np
 import torch
 
-from pentode.backends.cpu.atomics import call_address, increment, wait_for, ways_to_rest
-from pentode.backends.cpu.ir import I8, I64, Value, Variable, loop, minimum, repeat_while
+from pentode.backends.cpu.atomics import call_address, increment, peek, wait_for, ways_to_rest
+from pentode.backends.cpu.ir import I8, I64, Value, Variable, loop, repeat_while, select, when
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
@@ -25,8 +26,9 @@ from pentode.core.sizes import round_up
 # Python sees Ctrl-C only between regions, so a region ends after about this much work.
 _REGION_MULTIPLY_ADDS = 2**35
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)  # a null pointer is index 0
-_ARGUMENTS = struct.Struct("10q")  # of `work`, in which a pointer is an address and a stride
-_ARGUMENT_BYTES = round_up(_ARGUMENTS.size, CACHE_LINE)
+_ARGUMENTS = struct.Struct("12q")  # of `work`, in which a pointer is an address and a stride
+_LINE_WORDS = CACHE_LINE // 8
+_STOLEN = 2**32  # a ticket counts thefts in these units, and below them the chunks that the owner took
 
 
 class _Column(IntEnum):
@@ -44,32 +46,62 @@ class _Counter(IntEnum):
 
     THREADS = 0
     DONE = 1
-    TICKETS = 2  # of the first task, and so on
+
+
+_COUNTER_BYTES = len(_Counter) * CACHE_LINE
+_FIXED_WORDS = (_ARGUMENTS.size + CACHE_LINE + _COUNTER_BYTES) // 8
 
 
 @kernel
 def work(
-    chunk: Chunk, table: Pointer, tasks: Value, rests: Pointer, counters: Pointer, scratch: Pointer, per_ticket: Value
+    chunk: Chunk,
+    table: Pointer,
+    tasks: Value,
+    rests: Pointer,
+    counters: Pointer,
+    tickets: Pointer,
+    scratch: Pointer,
+    threads: Value,
 ) -> None:
-    own_scratch = scratch.row(increment(counters.row(_Counter.THREADS)))
-    task = Variable(0)
+    """`tickets` is [thread][task]."""
+    thread, done, task = increment(counters.row(_Counter.THREADS)), counters.row(_Counter.DONE), Variable(0)
     with repeat_while(lambda: task.value < tasks):
-        row, done = table.row(task.value), counters.row(_Counter.DONE)
+        row = table.row(task.value)
         wait_for(done, row[_Column.CHUNKS_BEFORE], rests)
-        _take_chunks(row, per_ticket, counters.row(task.value + _Counter.TICKETS), done, own_scratch)
+        _take_part(row, thread, threads, tickets + task.value, done, scratch.row(thread))
         task.value += row[_Column.LINKS]
 
 
-def _take_chunks(row: Pointer, per_ticket: Value, tickets: Pointer, done: Pointer, scratch: Pointer) -> None:
-    first = Variable(increment(tickets, per_ticket))
-    with repeat_while(lambda: first.value < row[_Column.CHUNKS]):
-        end = minimum(first.value + per_ticket, row[_Column.CHUNKS])
-        for index in loop(first.value, end):
+def _take_part(row: Pointer, thread: Value, threads: Value, tickets: Pointer, done: Pointer, scratch: Pointer) -> None:
+    chunks, turn = row[_Column.CHUNKS], Variable(0)
+    with repeat_while(lambda: (turn.value < threads) & (peek(done) < row[_Column.CHUNKS_BEFORE] + chunks)):
+        owner = (thread + turn.value) % threads
+        first, end = (((owner + i) * chunks + threads - 1) // threads for i in (0, 1))
+        taken = _take_chunks(row, first, end, turn.value > 0, tickets.row(owner), scratch)
+        with when(taken > 0):
+            increment(done, taken)
+        with when(turn.value.equals(0)):
+            for other in loop(0, threads):  # all at once, since each is in another core's cache
+                tickets.row(other).prefetch(1)
+        turn.value += 1
+
+
+def _take_chunks(row: Pointer, first: Value, end: Value, steals: Value, ticket: Pointer, scratch: Pointer) -> Value:
+    """Until that share has none left. Returns how many."""
+
+    def has_more(count: Value) -> Value:
+        return first + count % _STOLEN < end - count // _STOLEN
+
+    taken = Variable(0)
+    with repeat_while(lambda: has_more(peek(ticket))):
+        count = increment(ticket, select(steals, _STOLEN, 1))
+        with when(has_more(count)):
+            index = select(steals, end - 1 - count // _STOLEN, first + count % _STOLEN)
             for link in loop(0, row[_Column.LINKS]):
                 own = row.row(link)
                 call_address(own[_Column.FUNCTION], (own + _Column.WORDS).address, index.ref, scratch.address)
-        increment(done, end - first.value)
-        first.value = increment(tickets, per_ticket)
+            taken.value += 1
+    return taken.value
 
 
 class Schedule:
@@ -106,9 +138,7 @@ class Standalone:
         if not self._region:
             self._entry(self._words, None, scratch)
             return
-        threads, address = thread_count(), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch)).value
-        # Long runs of chunks keep two threads out of one new huge page.
-        self._region.run(threads, address, 0, per_ticket=max(1, min(self._task.chunks // (8 * threads), 64)))
+        self._region.run(thread_count(), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch)).value, 0)
 
 
 class _Region:
@@ -118,20 +148,23 @@ class _Region:
         self.table, self._function = _table(tasks, isa), _worker(isa)
         # All threads or one: asked for some of them, OpenMP stops the others and later starts them again.
         self._is_parallel = any(task.chunks > 1 for task in tasks)
-        self._frame = ctypes.c_int64 * ((_ARGUMENT_BYTES + (_Counter.TICKETS + len(tasks)) * CACHE_LINE) // 8)
+        self._ticket_words = round_up(len(tasks), _LINE_WORDS)  # for each thread
         self._fixed = self.table.ctypes.data, self.table.shape[1], len(tasks), ways_to_rest().data_ptr(), 1
 
-    def run(self, threads: int, scratch: int, scratch_stride: int, per_ticket: int = 1) -> None:
-        frame = self._frame()  # the arguments, and then the counters
-        counters = ctypes.addressof(frame) + _ARGUMENT_BYTES
-        _ARGUMENTS.pack_into(frame, 0, *self._fixed, counters, CACHE_LINE // 8, scratch, scratch_stride, per_ticket)
-        run_on_threads(self._function, frame, threads if self._is_parallel else 1)
+    def run(self, threads: int, scratch: int, scratch_stride: int) -> None:
+        threads = threads if self._is_parallel else 1
+        # The arguments, the counters and the tickets, with room to start the counters on a line of their own.
+        frame = (ctypes.c_int64 * (_FIXED_WORDS + threads * self._ticket_words))()
+        counters = round_up(ctypes.addressof(frame) + _ARGUMENTS.size, CACHE_LINE)
+        shared = counters, _LINE_WORDS, counters + _COUNTER_BYTES, self._ticket_words
+        _ARGUMENTS.pack_into(frame, 0, *self._fixed, *shared, scratch, scratch_stride, threads)
+        run_on_threads(self._function, frame, threads)
 
 
 @cache
 def _worker(isa: Isa) -> int:
     words, scratch = (torch.empty(0, dtype=dtype, device="cpu") for dtype in (I64, I8))
-    task = work.task(0, table=words, tasks=0, rests=words, counters=words, scratch=scratch, per_ticket=0)
+    task = work.task(0, table=words, tasks=0, rests=words, counters=words, tickets=words, scratch=scratch, threads=0)
     return address_of(task.variant, isa)
 
 
