@@ -12,7 +12,9 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 HEADS = 2
 
 
-def attend_case(query_lengths, key_lengths=None, head_size=16, dtype=F32, causal=False, hidden=None, bias=True):
+def attend_case(
+    query_lengths, key_lengths=None, head_size=16, dtype=F32, causal=False, hidden=None, bias=True, may_round=False
+):
     key_lengths = key_lengths or query_lengths
     width = HEADS * head_size
 
@@ -22,7 +24,7 @@ def attend_case(query_lengths, key_lengths=None, head_size=16, dtype=F32, causal
         line = rig.place(bias_line(rig.normal(32, HEADS, scale=2), 128, bidirectional=not causal)) if bias else None
         mask = None if hidden is None else rig.place(torch.where(hidden, -torch.inf, 0.0))
         out, spans = rig.output(len(queries), width, dtype), (rig.spans(query_lengths), rig.spans(key_lengths))
-        rig.run(Attend(queries, keys, values, out, HEADS, *spans, line, causal, mask))
+        rig.run(Attend(queries, keys, values, out, HEADS, *spans, line, causal, mask, may_round))
         return [out]
 
     return case
@@ -65,6 +67,35 @@ def test_hidden_keys_and_a_sequence_with_none_to_see(backend):
 def test_random_lengths(backend, seed):
     draw = random.Random(seed)
     check(backend, attend_case([draw.randint(1, 260) for _ in range(2)], causal=seed % 2 == 1), seed=seed)
+
+
+@pytest.mark.parametrize("head_size", [64, 24])
+def test_rounded_operands_keep_as_many_bits_as_float16(compiled_backend, head_size):
+    hidden = torch.cat([torch.arange(331) < 110, torch.ones(7, dtype=torch.bool), torch.zeros(98, dtype=torch.bool)])
+    case = attend_case([331, 7, 1, 97], head_size=head_size, hidden=hidden, may_round=True)
+    ((got, wanted),) = with_twin(compiled_backend, case)
+    assert_close(got, wanted, rounding(F16))
+    assert (got[331:338] == 0).all()
+
+
+@pytest.mark.parametrize("size", [1e-6, 1.0, 1e6])
+def test_rounded_operands_that_are_all_alike_do_not_overflow(compiled_backend, size):
+    """Parallel vectors and equal weights make the largest integer sums."""
+    rig = Rig(compiled_backend, seed=0)
+    queries, values = (rig.rows(torch.full((200, 64), x)) for x in (1 / size, size))
+    out, spans = rig.output(200, 64), rig.spans([200])
+    rig.run(Attend(queries, values, values, out, 1, spans, spans, may_round=True))
+    assert_close(out, values, rounding(F16))
+
+
+def test_rounding_loses_no_nan_and_spreads_none_between_sequences(compiled_backend):
+    rig = Rig(compiled_backend, seed=0)
+    queries, keys, values = (rig.rows(rig.normal(40, 64)) for _ in range(3))
+    queries[3, 5] = keys[13, 5] = values[23, 5] = torch.nan
+    out, spans, wanted = rig.output(40, 64), rig.spans([10] * 4), torch.zeros(40, 64, dtype=torch.bool)
+    rig.run(Attend(queries, keys, values, out, 1, spans, spans, may_round=True))
+    wanted[3] = wanted[10:20] = wanted[20:30, 5] = True
+    assert torch.equal(out.isnan().cpu(), wanted)
 
 
 def test_scores_beyond_the_range_of_exp(backend):

@@ -124,6 +124,7 @@ class Attend:
     bias: Tensor | None = None  # a `bias_line`
     causal: bool = False
     key_mask: Tensor | None = None  # float32 [key rows]: 0, or minus infinity to hide the key
+    may_round: bool = False  # the operands of both matmuls to 16-bit integers, with scales that a sequence's keys share
 
 
 @dataclass(frozen=True)

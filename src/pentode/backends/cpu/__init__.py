@@ -176,7 +176,7 @@ class CpuBackend(DraftingBackend):
             case steps.Linear():
                 return self._linear_tasks(step, records, threads)
             case steps.Attend():
-                return [attend_task(step)]
+                return [attend_task(step, self.isa)]
             case steps.StoreKV():
                 return [store_kv_task(step)]
             case steps.DecodeAttention():

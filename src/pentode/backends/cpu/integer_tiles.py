@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from pentode.backends.cpu.codecs import largest_magnitude
-from pentode.backends.cpu.ir import F32, I8, I16, I32, Value, call, constant, maximum, pinned, select
+from pentode.backends.cpu.ir import F32, I8, I16, I32, Value, call, constant, maximum, pinned, select, target
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.maths import fma, round_to_integer
 from pentode.backends.cpu.panels import QUADS, VECTORS, Block, CodedPanels, StagedPanels
@@ -225,12 +225,18 @@ class WordTile(IntegerTile):
         return (pairs.view(I16) for pairs in super()._inputs(record, range(2 * quads[0], 2 * quads[-1] + 2)))
 
     def _dot(self, total: Value, codes: Value, inputs: Value) -> Value:
-        if self.isa.is_portable:
-            return total + (codes.to(I32) * inputs.to(I32)).sums(2)
-        if self.isa.has_vnni:
-            operands = total.ref, codes.view(I32).ref, inputs.view(I32).ref
-            return Value(call("llvm.x86.avx512.vpdpwssd.512", total.ref.type, *operands), I32)
-        return pinned(total + _word_pairs(codes, inputs))
+        return add_word_products(total, codes, inputs)
+
+
+def add_word_products(total: Value, a: Value, b: Value) -> Value:
+    """Each lane of the total gains the products of its two 16-bit integers."""
+    if target().is_portable:
+        return total + (a.to(I32) * b.to(I32)).sums(2)
+    if target().has_vnni:
+        return Value(
+            call("llvm.x86.avx512.vpdpwssd.512", total.ref.type, total.ref, a.view(I32).ref, b.view(I32).ref), I32
+        )
+    return pinned(total + _word_pairs(a, b))
 
 
 def _word_pairs(a: Value, b: Value) -> Value:

@@ -199,6 +199,15 @@ def minimum(first: Operand, second: Operand) -> Value:
     return select(a < b, a, b)
 
 
+def transposed(rows: list[Value]) -> list[Value]:
+    """Of a square whose side is a power of two."""
+    side, half = len(rows), len(rows) // 2
+    zips = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [rows[i].shuffle(picks, rows[half + i]) for i in range(half) for picks in zips]
+    return rows
+
+
 def call(name: str, returns: Any, *arguments: Any) -> Any:
     """Call an LLVM intrinsic, with llvmlite's own types and values."""
     module = builder().module

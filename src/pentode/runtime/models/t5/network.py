@@ -41,7 +41,9 @@ class T5(Network):
         rows = _Rows(self, len(source.ids))
         plan: Plan = [Embed(self.weights.embedding, source.ids, rows.residual)]
         for own, feed_forward in self.weights.encoder.layers:
-            plan += rows.self_attention(own, rows.attend_within(source, own.bias))
+            plan += rows.self_attention(
+                own, rows.attend_within(source, own.bias, may_round=own.output.has_integer_codes)
+            )
             plan += rows.feed_forward(feed_forward)
         return Stack(plan, rows.residual, rows.projected)
 
@@ -140,9 +142,11 @@ class _Rows:
         self.context = empty(count, inner, dtype=dtype)
         self.linear = partial(Linear, precision=dtype)
 
-    def attend_within(self, tokens: Tokens, bias: Tensor, causal: bool = False) -> Step:
+    def attend_within(self, tokens: Tokens, bias: Tensor, causal: bool = False, may_round: bool = False) -> Step:
         (keys, values), (_, spans, key_mask) = self.keys_values.chunk(2, -1), tokens
-        return Attend(self.queries, keys, values, self.context, self._heads, spans, spans, bias, causal, key_mask)
+        return Attend(
+            self.queries, keys, values, self.context, self._heads, spans, spans, bias, causal, key_mask, may_round
+        )
 
     def attend_across(self, targets: Targets, cross_kv: Tensor, key_mask: Tensor | None = None) -> Step:
         (keys, values), (_, by_source, sources) = cross_kv.chunk(2, -1), targets
