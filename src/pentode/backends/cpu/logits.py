@@ -17,8 +17,10 @@ from pentode.backends.cpu.ir import (
     target,
     vector,
 )
-from pentode.backends.cpu.maths import exp, log
+from pentode.backends.cpu.maths import exp_of_negative, log
 from pentode.backends.cpu.pointer import Pointer, sweep
+
+_NEGLIGIBLE = -80.0  # its exponential is not yet subnormal
 
 
 class Row:
@@ -36,7 +38,7 @@ class Row:
 
     def logsumexp(self) -> Value:
         largest = self.largest()
-        return largest + log(self.total(lambda x: exp(x - largest)))
+        return largest + log(self.total(lambda x: exp_of_negative(x - largest, _NEGLIGIBLE)))
 
     def total(self, function: Callable[[Value], Value]) -> Value:
         total = Variable(constant(0, F32, self.lanes))

@@ -14,14 +14,15 @@ from pentode.ir.slots import MIX_MULTIPLIERS, NOISE_STRIDE, Field
 
 
 def sample_task(step: Sample) -> Task:
-    return sample.task(step.slots.count, scratch_bytes=4 * step.logits.shape[1], **sample_arguments(step))
+    arguments = sample_arguments(step)
+    del arguments["processed"]  # a thread's own scratch stays in its cache from slot to slot
+    return sample.task(step.slots.count, scratch_bytes=8 * step.logits.shape[1], **arguments)
 
 
 @kernel
 def sample(
     chunk: Chunk,
     logits: Pointer,
-    processed: Pointer,
     gathered: Pointer,
     tables: Pointer,
     state: Pointer,
@@ -37,7 +38,8 @@ def sample(
     HAS_CONTROLS: bool,
 ) -> None:
     slot, fields, is_beam = chunk.index, state.row(chunk.index), candidates > 1
-    raw, row = Row(logits.row(slot), vocabulary), Row(processed.row(slot), vocabulary)
+    scratch = chunk.scratch.view(F32, vocabulary)
+    raw, row, weights = (Row(start, vocabulary) for start in (logits.row(slot), scratch, scratch.row(1)))
     with when(fields[Field.DONE].equals(0)):
         normalizer, processors = raw.logsumexp(), Processors(fields, history.row(slot), tables, HAS_CONTROLS)
         shift = select(is_beam, normalizer, 0.0)  # beams process log-probabilities
@@ -46,7 +48,7 @@ def sample(
         samples, random_key, position = fields[Field.DO_SAMPLE] > 0, fields[Field.RANDOM_KEY], fields[Field.POSITION]
         if MAY_SAMPLE:
             with when(samples):
-                temperature, weights = fields.view(F32)[Field.TEMPERATURE], Row(chunk.scratch.view(F32), vocabulary)
+                temperature = fields.view(F32)[Field.TEMPERATURE]
                 row.fill(row, lambda _, x: x / temperature)
                 fewest_kept = select(is_beam, 1 + processors.end_tokens[0], 1)  # a beam keeps a token besides those
                 floor = _sampling_floor(row, weights, fields, fewest_kept)
