@@ -26,7 +26,10 @@ MODEL_KERNELS = {
     *("gemv", "gemm", "look_up", "normalize"),
     *("attend", "decode_attention", "beam_attention", "sample", "advance", "advance_beams", "store_kv"),
 }
-OPERATOR_KERNELS = {"attend_batch", "query_gradients", "key_gradients", "dense_bias", "encode", "block_matmul"}
+OPERATOR_KERNELS = {
+    *("attend_batch", "query_gradients", "key_gradients"),
+    *("dense_bias", "encode", "dequantize", "block_matmul"),
+}
 NVRTC_KERNELS = {"split_matmul", "stream_matmul", "warpgroup_matmul"}
 
 

@@ -1,7 +1,6 @@
 """What the NVIDIA backend sends to the driver, which is a mock."""
 
 import ctypes
-import struct
 from dataclasses import replace
 from unittest.mock import MagicMock
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 from support.backends import TWIN
 from support.rig import Rig, extended
+from support.tapes import replay_of
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
@@ -16,7 +16,6 @@ pytest.importorskip("cuda.bindings")
 from pentode.backends.cuda import CudaBackend, driver
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.split_matmul import SplitMatmul
-from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel
 from pentode.backends.triton.launch import Launch
 from pentode.backends.triton.linear import ROUTES
@@ -26,21 +25,23 @@ from pentode.ir.plan import Linear, Norm
 ADDRESS = 2**40
 
 
-def by_chain(gpu):
+def by_chain(gpu, address):
     arguments = {"x": torch.empty(1), "count": -3, "scale": 0.5, "absent": None, "last": 0}
-    driver.Chain(gpu, [Launch(CudaKernel("", "", ()), (7,), arguments, warps=2)]).queue_at([ADDRESS])
+    driver.Chain(gpu, [Launch(CudaKernel("", "", ()), (7,), arguments, warps=2)]).queue_at([address])
 
 
-def by_launcher(gpu):
+def by_launcher(gpu, address):
     signature = ("x_address", "i64", False), ("count", "i32", False), ("scale", "fp32", False)
-    driver.Launcher(gpu, TritonKernel(None, signature, warps=2, stages=1))(7, [ADDRESS, -3, 0.5])
+    driver.Launcher(gpu, TritonKernel(None, signature, warps=2, stages=1))(7, [address, -3, 0.5])
 
 
 @pytest.mark.parametrize("queue", [by_chain, by_launcher])
 def test_a_launch_and_its_recording_have_the_same_grid_and_arguments(monkeypatch, queue):
-    gpu, seen = MagicMock(architecture=90, load=lambda kernel: ("function", 96), stream=lambda: 5), []
+    gpu, seen = MagicMock(architecture=90, load=lambda kernel: (3, 96), stream=lambda: 5), []
 
-    def launch(config, function, pointers, _):
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+    def launch(address, function, pointers, _):
+        config = driver.driver.CUlaunchConfig(_ptr=address)
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
         block = config.blockDimX, config.blockDimY, config.blockDimZ
         kinds = ctypes.c_int64, ctypes.c_int32, ctypes.c_float, ctypes.c_int64, ctypes.c_int64
@@ -49,16 +50,16 @@ def test_a_launch_and_its_recording_have_the_same_grid_and_arguments(monkeypatch
             for kind, x in zip(kinds, (ctypes.c_void_p * 5).from_address(pointers), strict=True)
         ]
         seen.append((int(config.hStream), function, (*grid, *block, config.sharedMemBytes), values))
-        return (0,)
+        return 0
 
-    monkeypatch.setattr(driver.driver, "cuLaunchKernelEx", launch)
-    monkeypatch.setattr(driver, "record_launch", lambda recording, gpu, *call: seen.append(call))
-    queue(gpu)
-    monkeypatch.setattr(active, "recording", Recording())
-    queue(gpu)
-    shape, (half,) = (7, 1, 1, 64, 1, 1, 96), struct.unpack("i", struct.pack("f", 0.5))
-    assert seen == [(5, "function", shape, [ADDRESS, -3, 0.5, 0, 0]), ("function", shape, [ADDRESS, -3, half, 0, 0])]
-    assert [type(word) for word in seen[1][-1]] == [Address, int, int, int, int]
+    def recorded(_, x):
+        queue(gpu, x.data_ptr())
+        return [None]
+
+    monkeypatch.setattr(driver, "libcuda", lambda: MagicMock(cuLaunchKernelEx=launch))
+    queue(gpu, ADDRESS)
+    replay_of(recorded, None, [torch.empty(1)])(2 * ADDRESS)
+    assert seen == [(5, 3, (7, 1, 1, 64, 1, 1, 96), [address, -3, 0.5, 0, 0]) for address in (ADDRESS, 2 * ADDRESS)]
 
 
 def test_a_matmul_with_a_field_that_the_cuda_kernels_lack_is_left_to_triton():

@@ -1,38 +1,15 @@
 """A tape's bookkeeping, with C's own memory functions in place of a GPU's launches."""
 
-import ctypes
 import functools
 
 import pytest
 import torch
+from support.tapes import launch, note, replay_of
 
 import pentode
-from pentode.backends.tape import Address, Tape, active
+from pentode.backends.tape import UnrecordableError, active
 
 KEPT = torch.tensor([7.0, 8.0])
-FAILS = False
-
-
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.POINTER(ctypes.c_int64)))
-def launch(words):
-    """Takes its arguments as a kernel does."""
-    ctypes.memmove(words[0][0], words[1][0], words[2][0])
-    return 0
-
-
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-def move(out, x, nbytes):
-    ctypes.memmove(out, x, nbytes)
-    return 13 if FAILS else 0
-
-
-def note(out, x, function=move):
-    active.recording.hold([out, x])
-    arguments = [Address(out.data_ptr()), Address(x.data_ptr()), x.nbytes]
-    if function is launch:
-        active.recording.call(lambda words: launch(ctypes.cast(words, launch.argtypes[0])), arguments)
-    else:
-        active.recording.call(move, *arguments)
 
 
 def shuffled(cut, a, absent, b):
@@ -45,26 +22,22 @@ def shuffled(cut, a, absent, b):
     return None, out.view(2, 3)
 
 
-def failure(function, status):
-    return RuntimeError(f"status {status}")
-
-
 def test_a_tape_follows_its_inputs_and_makes_new_results():
     same = torch.zeros(4)
-    tape = Tape(shuffled, 1, [same, None, same], failure)
+    tape = replay_of(shuffled, 1, [same, None, same])
     inputs = [torch.arange(4.0) + 10 * index for index in range(4)]
-    (_, first), (nothing, second) = (tape([a.data_ptr(), b.data_ptr()]) for a, b in (inputs[:2], inputs[2:]))
+    (_, first), (nothing, second) = (tape(a.data_ptr(), b.data_ptr()) for a, b in (inputs[:2], inputs[2:]))
     assert (first.tolist(), second.tolist()) == ([[8, 10, 11], [1, 2, 7]], [[8, 30, 31], [21, 22, 7]])
     assert nothing is active.recording is None
 
 
 def test_failures_are_raised(monkeypatch):
-    monkeypatch.setitem(globals(), "FAILS", True)
+    monkeypatch.setattr("support.tapes.STATUS", 13)
     x = torch.zeros(4)
-    with pytest.raises(RuntimeError, match="status 13"):
-        Tape(shuffled, 0, [x, None, x], failure)([x.data_ptr()] * 2)
+    with pytest.raises(RuntimeError, match="error 13"):
+        replay_of(shuffled, 0, [x, None, x])(x.data_ptr(), x.data_ptr())
     with pytest.raises(pentode.PentodeError, match="share a device"):
-        Tape(shuffled, 1, [x, None, x.to("meta")], failure)
+        replay_of(shuffled, 1, [x, None, x.to("meta")])
 
 
 @pytest.mark.parametrize(
@@ -78,6 +51,7 @@ def test_failures_are_raised(monkeypatch):
         ("neg", lambda x, scratch, out: torch.neg(KEPT, out=out[:2])),
         ("relu", lambda x, scratch, out: torch.nn.functional.relu(out, inplace=True)),
         ("item", lambda x, scratch, out: scratch[0].item()),
+        ("randint", lambda x, scratch, out: torch.randint(9, (1,))),
         ("ones", lambda x, scratch, out: note(out, torch.ones(4))),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -90,20 +64,25 @@ def test_an_operator_that_a_replay_would_leave_out_raises(name, operator):
         operator(x, scratch, out)
         return [out]
 
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match=f"uses PyTorch's {name},"):
-            Tape(copy, None, [torch.zeros(4)], failure)
+    with pytest.raises(UnrecordableError, match=f"uses PyTorch's {name},"):
+        replay_of(copy, None, [torch.zeros(4)])
     assert active.recording is None
 
 
-def test_a_reshape_that_copies_raises_though_it_was_a_view_at_first():
+def test_a_reshape_that_copies_raises():
     def transposed(_, x):
         note(out := x.new_empty(x.numel()), x.T.reshape(-1))
         return [out]
 
-    Tape(transposed, None, [torch.zeros(1, 3)], failure)
-    with pytest.raises(RuntimeError, match="uses PyTorch's reshape,"):
-        Tape(transposed, None, [torch.zeros(2, 3)], failure)
+    replay_of(transposed, None, [torch.zeros(1, 3)])
+    with pytest.raises(UnrecordableError, match="uses PyTorch's reshape,"):
+        replay_of(transposed, None, [torch.zeros(2, 3)])
+
+
+@pytest.mark.parametrize("view", [lambda x, out: x, lambda x, out: out[1:]])
+def test_a_result_may_not_be_part_of_another_tensor(view):
+    with pytest.raises(UnrecordableError, match="returns a view"):
+        replay_of(lambda _, x: [view(x, x.new_empty(4))], None, [torch.zeros(4)])
 
 
 def test_a_pass_may_take_views_and_fill_a_cache_with_operators():
@@ -117,4 +96,4 @@ def test_a_pass_may_take_views_and_fill_a_cache_with_operators():
         return [out]
 
     x = torch.arange(4.0)
-    assert Tape(join, None, [x], failure)([x.data_ptr()])[0].tolist() == [0, 1, 2, 3, 1, 4]
+    assert replay_of(join, None, [x])(x.data_ptr())[0].tolist() == [0, 1, 2, 3, 1, 4]

@@ -74,7 +74,15 @@ def test_pytorchs_machinery(device):
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("hidden", "columns", "groups", "merges"),
-    [(64, 48, 1, 0), (64, 48, 12, 1), (64, 48, 192, 2), (70, 33, 14, 0), (140, 33, 210, 1), (4, 6, 24, 0)],
+    [
+        (64, 48, 1, 0),
+        (64, 48, 12, 1),
+        (64, 48, 192, 2),
+        (70, 33, 14, 0),
+        (140, 33, 210, 1),
+        (4, 6, 24, 0),
+        (75, 300, 500, 0),
+    ],
 )
 def test_grouped_int8_there_and_back(routed_device, hidden, columns, groups, merges):
     torch.manual_seed(0)
@@ -87,6 +95,12 @@ def test_grouped_int8_there_and_back(routed_device, hidden, columns, groups, mer
     assert_close(got, (codes, scales), rtol=0, atol=0, check_device=False)
     back = ops.dequantize(*got, columns, hidden, groups, merges, torch.bfloat16)
     assert torch.equal(back.cpu(), (codes * scales[owner]).bfloat16())
+    gradient = torch.randn(hidden, columns)
+    ops.dequantize(got[0], got[1].requires_grad_(), columns, hidden, groups, merges).backward(
+        gradient.to(routed_device)
+    )
+    wanted = torch.zeros_like(scales).double().index_add(0, owner.flatten(), (gradient.double() * codes).flatten())
+    assert_close(got[1].grad.cpu().double(), wanted, rtol=1e-5, atol=1e-2)
 
 
 def test_grouped_codes_stay_in_range_under_subnormal_scales(device):

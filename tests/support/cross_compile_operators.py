@@ -34,6 +34,7 @@ def main(card):
 
     for name, block_format in GGML_FORMATS.items():
         ops.ggml_dequantize(torch.ones(block_format.block_bytes, dtype=torch.uint8), name)
+    ops.dequantize(torch.ones(99, 64, dtype=torch.int8), torch.ones(3), 64, 99, 3, 0, torch.bfloat16)
     x = torch.ones(99, 64, dtype=torch.float16)
     inputs, weights = ops.ggml_quantize(x, "Q8_1"), ops.ggml_quantize(x, "Q4_0")
     grouped = pentode.PackedTensor.from_bytes(inputs, "int8")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.loops import Job, Runner
-from pentode.backends.tape import Pass, Tensors
+from pentode.backends.tape import Pass, Replay, Tensors
 from pentode.backends.work import Attention, BiasGradient, Encoding, Expansion, Work
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, BlockFormat, Format, WritableFormat
@@ -74,6 +74,14 @@ class Backend(ABC):
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
         """Around a function that asks for much work, which a backend may record once and then replay."""
         return function(settings, *[x if x is None else x.contiguous() for x in tensors])
+
+    def record(self, function: Pass, settings: Hashable, tensors: Tensors) -> Replay:
+        """Only `recorders` can. The replay is for aligned tensors that are laid out as these are."""
+        raise NotImplementedError
+
+    def bias_line(self, table: Tensor, buckets: Tensor) -> Tensor:
+        """[heads, places], from a table [buckets, heads] and the bucket of each place."""
+        return table.T.index_select(1, buckets)
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
         """out = scale * a @ b, or += that, by the vendor's BLAS, so with no kernel to lower. `out` may be float32."""
@@ -160,6 +168,14 @@ class DraftingBackend(Backend):
 
     @abstractmethod
     def compile(self, plan: Sequence[Step | DraftStep]) -> Program: ...
+
+
+class DequantizingBackend(Backend):
+    """One with its own kernel for grouped int8, which finds each code's scale. A formula needs a table of those."""
+
+    @abstractmethod
+    def dequantize(self, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+        """From int8 [hidden, columns] with dense rows and contiguous [groups, matrices], as in `ops.dequantize`."""
 
 
 def columns_of(canonical: Tensor, stored_as: Format) -> int:

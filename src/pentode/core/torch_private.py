@@ -3,6 +3,7 @@
 Only a method that a subclass overrides, such as `Module._load_from_state_dict`, is named elsewhere.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, TypeVar
@@ -23,16 +24,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 EXTENSION_FILE = torch._C.__file__  # a search from it finds the OpenMP and the MKL that PyTorch is linked with
 enable_amx = torch.cpu._init_amx
-device_guard = torch.cuda._DeviceGuard
+# A build for CPUs lacks these.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # of a device: 0 for its default one
+# Inductor's allocation on the current device, which skips the dispatcher. It takes plain tuples.
+empty_strided_cuda: Any = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
-def current_raw_stream(index: int | None) -> int:
-    """A CUDA device's, which is 0 for its default one. A build for CPUs lacks the function."""
-    return int(torch._C._cuda_getCurrentRawStream(index))  # type: ignore[arg-type]
-
-
-def current_blas_handle() -> int:
-    return int(torch._C._cuda_getCurrentBlasHandle())
+def allows_tf32() -> bool:
+    """In matmuls on a GPU, whichever of PyTorch's two settings says so."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 # The dispatcher and tensor subclasses
@@ -51,7 +52,7 @@ _is_transforming = torch._C._are_functorch_transforms_active
 
 def is_intercepting() -> bool:
     """Whether a dispatch mode, the JIT's tracer, torch.func or forward-mode autograd must see every operator."""
-    return bool(_count_modes()) or _is_tracing() or _is_transforming() or forward_ad._current_level >= 0
+    return _count_modes() > 0 or _is_tracing() or _is_transforming() or forward_ad._current_level >= 0
 
 
 # Autograd
@@ -89,8 +90,19 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+def specialized(number: Any) -> Any:
+    """Its value, if it is symbolic. Another value then causes a recompilation."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # which is slow to load
+
+    return guard_scalar(number)
+
+
 def tensor_guards(tensors: Iterable[Tensor]) -> Callable[..., bool]:
     """Dynamo's test of types, dtypes, devices, shapes and strides, in C++. It keeps no tensor alive."""
+    tensors = list(tensors)
+    if len({*map(id, tensors)}) < len(tensors):  # one test would refuse a tensor that comes twice
+        tests = [tensor_guards([x]) for x in tensors]
+        return lambda *given: len(given) == len(tests) and all(map(operator.call, tests, given))
     guards: Any = torch._C._dynamo.guards.TensorGuards
     test: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return test

@@ -20,6 +20,7 @@ from pentode.kernels.overlap import Overlaps
 
 OPTION_TYPES = (bool, str, type(None), torch.dtype)  # arguments that are compiled in
 
+_PLAIN_TYPES = Tensor, Parameter
 _address, _traits = Tensor.data_ptr, operator.attrgetter("dtype", "shape", "device", "requires_grad")
 
 plans = PlanCache[Any](4096)
@@ -27,7 +28,11 @@ plans = PlanCache[Any](4096)
 
 def is_watched(tensors: Iterable[Tensor]) -> bool:
     """Whether PyTorch must see a call on these tensors."""
-    return is_intercepting() or any(type(x) not in (Tensor, Parameter) or is_virtual(x) for x in tensors)
+    return is_intercepting() or not all(map(is_plain, tensors))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES and not is_virtual(tensor)
 
 
 def is_virtual(tensor: Tensor) -> bool:

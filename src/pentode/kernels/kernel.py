@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
+from pentode.core.generated import forwarder
 from pentode.core.torch_private import constant_when_compiled
 from pentode.formula import Expr
 from pentode.formula.expression import FLOAT, constant
@@ -21,6 +22,7 @@ from pentode.kernels.call import OPTION_TYPES, Resplitter, plans, split
 from pentode.kernels.dispatch import dispatch
 from pentode.kernels.layout import Operand, device_of
 from pentode.kernels.lowered import Lowered
+from pentode.kernels.replays import replaying
 
 Arguments = Sequence[Any]  # one for each parameter, in order
 
@@ -48,11 +50,13 @@ class Kernel:
             raise ArgumentError(f"{self._title}: inplace must name parameters, each once, but is {self._inplace}")
         self._traces: dict[tuple[object, ...], Trace] = {}
         self._flatten = forwarder(function, lambda arguments: arguments)
+        # A number is no option: it may be new at every call.
+        self._enter = self._call if self._inplace else replaying(self._call, OPTION_TYPES)
         functools.update_wrapper(self, function, updated=())
         _kernels[self._id] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._flatten(*args, **kwargs))
+        return self._enter(self._flatten(*args, **kwargs))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """The formula, facts, cost and generated source for these arguments. Nothing is run."""
@@ -158,23 +162,6 @@ def kernel(function: Callable[..., Any] | None = None, /, *, inplace: str | Sequ
     names. Given lists of tensors, it maps over them.
     """
     return functools.partial(Kernel, inplace=inplace) if function is None else Kernel(function, inplace)
-
-
-def forwarder(function: Any, target: Callable[[tuple[Any, ...]], Any]) -> Any:
-    """A function with the same parameters, which hands `target` their values. Python binds them quicker than we can."""
-    signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty, default=p.empty) for p in signature.parameters.values()]
-    values = "".join(f"{'*' * (p.kind is p.VAR_POSITIONAL)}{p.name}, " for p in bare)
-    scope: dict[str, Any] = {}
-    exec(f"make = lambda _target_: lambda {str(inspect.Signature(bare))[1:-1]}: _target_(({values}))", scope)
-    forward = scope["make"](target)
-    forward.__code__ = forward.__code__.replace(co_name=function.__name__, co_qualname=function.__name__)
-    optional = [p for p in signature.parameters.values() if p.default is not p.empty]
-    forward.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
-    forward.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
-    for attribute in ("__name__", "__qualname__", "__module__", "__doc__"):
-        setattr(forward, attribute, getattr(function, attribute))
-    return forward
 
 
 @constant_when_compiled

@@ -11,6 +11,10 @@ from pentode.backends.select import backend_for
 from pentode.backends.work import Attention, AttentionBackward, Gradients
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
+from pentode.formula import Expr
+from pentode.formula.functions import cast, where
+from pentode.kernels import kernel
+from pentode.kernels.replays import replayed
 from pentode.ops.checks import plain, plain_float32, require_device, require_tensor
 from pentode.ops.dropout import draw_noise
 from pentode.ops.operator import custom_op
@@ -26,8 +30,10 @@ from pentode.ops.position import (
 _TITLE = "relative_attention"
 MOST_HEAD_SIZE = 128
 LEAST_SCALE = 1e-20  # the GPU divides the bias by it
+_MASK_DTYPES = torch.bool, torch.int64, torch.int32, torch.int8, torch.uint8
 
 
+@replayed
 def relative_attention(
     q: Tensor,
     k: Tensor,
@@ -76,7 +82,7 @@ class Settings(NamedTuple):
 
     def line_of(self, table: Tensor, queries: int, keys: int) -> Tensor:
         buckets = buckets_within(table, self.max_distance, self.is_bidirectional, max(queries + self.offset, keys))
-        return table.T.index_select(1, buckets)
+        return backend_for(table.device).bias_line(table, buckets)
 
     def work(self, *tensors: Any, skips_hidden: bool = False) -> Attention:
         return Attention._make((*tensors, self.causal, self.offset, self.scale, self.dropout, skips_hidden))
@@ -93,10 +99,15 @@ class Settings(NamedTuple):
 
 
 def hidden_keys(key_mask: Tensor | None) -> Tensor | None:
-    """What the kernels add to the scores."""
+    """What the kernels add to the scores: 0, or minus infinity."""
     if key_mask is None:
         return None
-    return torch.where(key_mask.bool(), key_mask.new_zeros((), dtype=torch.float32), -math.inf)
+    return _hide(key_mask if key_mask.dtype in _MASK_DTYPES else key_mask.bool())  # a model takes any
+
+
+@kernel
+def _additive(is_seen: Expr) -> Expr:
+    return cast(where(is_seen != 0, 0.0, -math.inf), torch.float32)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, hidden: Tensor | None, settings: Settings) -> Tensor:
@@ -119,8 +130,7 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None = Non
     require_device(f"{_TITLE}: k", k, q)
     require_device(f"{_TITLE}: v", v, q)
     if key_mask is not None:
-        dtypes = torch.bool, torch.int64, torch.int32, torch.int8, torch.uint8
-        require_tensor(f"{_TITLE}: key_mask", key_mask, dtypes, (k.shape[0], k.shape[2]))
+        require_tensor(f"{_TITLE}: key_mask", key_mask, _MASK_DTYPES, (k.shape[0], k.shape[2]))
         require_device(f"{_TITLE}: key_mask", key_mask, q)
 
 
@@ -168,6 +178,7 @@ def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
+@replayed
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
     given = _Inputs.of(arguments)
     require_positions(_TITLE, given.q.shape[2], given.k.shape[2], given.settings.offset)
@@ -185,6 +196,7 @@ def _allocate_gradients(
     return _like(q), _like(k), _like(v), table.new_empty(table.shape) if wants_table else q.new_empty(0)
 
 
+@replayed
 def _run_backward(
     grad_output: Tensor, out: Tensor, logsumexp: Tensor, wants_table: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
@@ -233,6 +245,12 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
     "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
 )
+_hide = custom_op(
+    "hidden_keys",
+    "(Tensor key_mask) -> Tensor",
+    lambda key_mask: _additive(key_mask).contiguous(),
+    fake=lambda key_mask: key_mask.new_empty(key_mask.shape, dtype=torch.float32),
+)
 _forward = custom_op(
     _TITLE,
     f"({_ARGUMENTS}) -> (Tensor, Tensor)",
@@ -242,13 +260,15 @@ _forward = custom_op(
     backward=_differentiate,
     flops=_forward_flops,
 )
-_backward = custom_op(
-    f"{_TITLE}_backward",
-    f"(Tensor gradient, Tensor out, Tensor logsumexp, bool wants_table, {_ARGUMENTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _run_backward,
-    fake=_allocate_gradients,
-    setup_context=lambda ctx, inputs, output: None,
-    backward=_refuse_second_derivative,
-    flops=_backward_flops,
+_backward = replayed(
+    custom_op(
+        f"{_TITLE}_backward",
+        f"(Tensor gradient, Tensor out, Tensor logsumexp, bool wants_table, {_ARGUMENTS})"
+        " -> (Tensor, Tensor, Tensor, Tensor)",
+        _run_backward,
+        fake=_allocate_gradients,
+        setup_context=lambda ctx, inputs, output: None,
+        backward=_refuse_second_derivative,
+        flops=_backward_flops,
+    )
 )

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
+from pentode.core.generated import forwarder
 from pentode.formula import Expr
 from pentode.formula.tracing import TensorType, Trace
 from pentode.kernels.dispatch import as_tensor
-from pentode.kernels.kernel import Arguments, Kernel, forwarder
+from pentode.kernels.kernel import Arguments, Kernel
 from pentode.ops.checks import require_device, require_tensor, require_type
 from pentode.ops.operator import composite_op
 
@@ -107,7 +108,7 @@ class _Operator(Kernel):
         schema = f"({', '.join(declared)}) -> {f'({returns})' if ',' in returns else returns}"
         self._registered = composite_op(self._title, schema, forwarder(function, self._call_registered))
 
-        self.public = forwarder(function, self._call)
+        self.public = forwarder(function, self._enter)
         self.public.__annotations__ = {name: role.public for name, role in zip(self._names, self._roles, strict=True)}
 
     def _checked(self, arguments: Arguments) -> Arguments:

@@ -10,12 +10,14 @@ from pentode.backends.work import Decoding, Encoding
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_0, Q8_1, named_format
+from pentode.kernels.replays import replayed
 from pentode.ops.checks import require_tensor
 from pentode.ops.operator import custom_op
 
 _ENCODERS = {block_format.name: block_format for block_format in (Q4_0, Q8_0, Q8_1)}
 
 
+@replayed
 def ggml_quantize(x: Tensor, qtype: str) -> Tensor:
     """Finite floats [..., K] as blocks of Q4_0, Q8_0 or Q8_1 along the last axis, byte for byte as GGML makes them."""
     require_tensor("ggml_quantize: x", x, FLOATS)
@@ -24,6 +26,7 @@ def ggml_quantize(x: Tensor, qtype: str) -> Tensor:
     return _quantize(x.detach(), block_format.name)
 
 
+@replayed
 def ggml_dequantize(data: Tensor, qtype: str) -> Tensor:
     """uint8 blocks along the last axis, as float32 [..., K]."""
     require_tensor("ggml_dequantize: data", data, [torch.uint8])

@@ -12,6 +12,7 @@ from pentode.backends.work import BlockMatmul
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS, dtype_name
 from pentode.formats import BLOCK, GGML_FORMATS, Q4_0, Q8_1
+from pentode.kernels.replays import replayed
 from pentode.ops.checks import plain, require_dense, require_device, require_tensor, require_type
 from pentode.ops.ggml import require_blocks, with_even_rows
 from pentode.ops.operator import custom_op
@@ -21,6 +22,7 @@ Size = Any  # an int, a name, a SymPy expression or a torch.SymInt
 _RESULT_TYPES = {(name, name): name for name in map(dtype_name, FLOATS)} | {(Q8_1.name, Q4_0.name): "float32"}
 
 
+@replayed
 def ggml_gemm(a: Tensor, b: Tensor, a_qtype: str | None = None, b_qtype: str | None = None) -> Tensor:
     """[..., M, K] times [..., N, K], along the last axis of both: floats of one dtype, or Q8_1 and Q4_0 blocks.
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pentode.backends.base import DequantizingBackend
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import FLOATS
@@ -22,10 +23,12 @@ from pentode.formula.approximations import ROUNDER
 from pentode.formula.expression import apply
 from pentode.formula.functions import cast, where
 from pentode.kernels import kernel
+from pentode.kernels.replays import replayed
 from pentode.ops.checks import plain, require_device, require_tensor
 from pentode.ops.operator import composite_op, custom_op
 
 
+@replayed
 def dequantize(
     input: Tensor,
     qscale: Tensor,
@@ -141,7 +144,26 @@ def _dequantize(
     if dtype is not None and dtype not in FLOATS:
         raise ArgumentTypeError(f"dequantize: dtype must be float32, float16 or bfloat16, not {dtype!r}")
     _check_scales("dequantize", codes, qscale, groups, merge_count)
-    return _scaled(_EXPAND, codes, qscale.reshape(groups, -1).T, dtype or torch.float32)
+    return _expand_groups(codes, qscale.reshape(groups, -1), dtype or torch.float32)
+
+
+def _run_expansion(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scales` is [groups, matrices]."""
+    if not isinstance(backend := backend_for(codes.device), DequantizingBackend):
+        return _scaled(_EXPAND, codes, scales.detach().T, dtype)
+    out = backend.result(codes.shape, dtype)
+    backend.dequantize(codes if codes.stride(1) == 1 else codes.contiguous(), scales.contiguous(), out)
+    return out
+
+
+def _save_codes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.groups, ctx.matrices = inputs[1].shape
+
+
+def _scales_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    terms = (gradient.float() * ctx.saved_tensors[0]).unflatten(0, (ctx.matrices, -1))
+    return None, terms.mT.reshape(ctx.matrices, ctx.groups, -1).sum(2).T, None
 
 
 def _quantize(weight: Tensor, groups: int, merge_count: int = 0) -> tuple[Tensor, Tensor]:
@@ -158,6 +180,14 @@ _group_maxima: Callable[[Tensor, int], Tensor] = custom_op(
     "(Tensor x, int groups) -> Tensor",
     lambda x, groups: backend_for(x.device).group_maxima(x, groups),
     fake=lambda x, groups: x.new_empty(x.shape[0], groups, dtype=torch.float32),
+)
+_expand_groups: Callable[[Tensor, Tensor, torch.dtype], Tensor] = custom_op(
+    "expand_groups",
+    "(Tensor codes, Tensor scales, ScalarType dtype) -> Tensor",
+    _run_expansion,
+    fake=lambda codes, scales, dtype: codes.new_empty(codes.shape, dtype=dtype),
+    setup_context=_save_codes,
+    backward=_scales_gradient,
 )
 _dequantize_op = composite_op(
     "dequantize",

@@ -13,10 +13,12 @@ from pentode.core.facts import require_float
 from pentode.formula import Expr
 from pentode.formula.functions import cast, mean, rsqrt, stored_as, sum
 from pentode.kernels import kernel
+from pentode.kernels.replays import replayed
 from pentode.ops.checks import plain_float32
 from pentode.ops.operator import custom_op
 
 
+@replayed
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * weight along the last axis: in float32, then rounded to `out_dtype` or x's dtype."""
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
@@ -42,6 +44,7 @@ def _allocate(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype) -> 
     return x.new_empty(x.shape, dtype=out_dtype)
 
 
+@replayed
 def _run(x: Tensor, weight: Tensor, eps: float, out_dtype: torch.dtype) -> Tensor:
     out = _allocate(x, weight, eps, out_dtype)
     if out.numel():
@@ -58,9 +61,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
+    return *_run_backward(x, weight, ctx.eps, grad_output), None, None
+
+
+@replayed
+def _run_backward(x: Tensor, weight: Tensor, eps: float, grad_output: Tensor) -> tuple[Tensor, Tensor]:
     matrix = math.prod(x.shape[:-1]), x.shape[-1]
-    grad_x, grad_weight = norm_gradients(x.reshape(matrix), weight, ctx.eps, grad_output.reshape(matrix))
-    return grad_x.reshape(x.shape), grad_weight, None, None
+    grad_x, grad_weight = norm_gradients(x.reshape(matrix), weight, eps, grad_output.reshape(matrix))
+    return grad_x.reshape(x.shape), grad_weight
 
 
 def norm_gradients(x: Tensor, weight: Tensor, eps: float, grad_output: Tensor, bypass: Tensor | None = None) -> Any:

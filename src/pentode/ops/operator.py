@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from pentode.core.errors import ArgumentError
-from pentode.core.torch_private import below_autograd, has_tangent
-from pentode.kernels.call import is_watched, require_memory
+from pentode.core.torch_private import bare_apply, below_autograd, has_tangent, is_intercepting
+from pentode.kernels.call import is_plain, require_memory
 from pentode.kernels.dispatch import library
 
 T = TypeVar("T")
@@ -53,7 +53,10 @@ def custom_op(
         with below_autograd():
             return registered(*arguments)
 
-    run_recorded, redispatch_recorded = (_recording(name, one, setup_context, backward) for one in (run, redispatch))
+    run_recorded, redispatch_recorded = run, redispatch
+    if setup_context and backward:
+        run_recorded = bare_apply(_function(name, run, setup_context, backward))
+        redispatch_recorded = _function(name, redispatch, setup_context, backward).apply
 
     def autograd_kernel(*arguments: Any) -> Any:
         """In place of torch.library.register_autograd's, which drops tangents."""
@@ -63,11 +66,17 @@ def custom_op(
         return (redispatch_recorded if wants_gradient else redispatch)(*arguments)
 
     def call(*arguments: Any) -> Any:
-        if is_dynamo_compiling() or is_watched(tensors := [x for x in arguments if isinstance(x, Tensor)]):
+        if is_dynamo_compiling() or is_intercepting():
             return registered(*arguments)
-        require_memory(name, tensors)
-        wants_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        return (run_recorded if wants_gradient else run)(*arguments)
+        needs_gradient = False
+        for x in arguments:
+            if issubclass(type(x), Tensor):  # isinstance is slow to say no
+                if not is_plain(x):
+                    return registered(*arguments)
+                if not x.data_ptr():
+                    require_memory(name, [x])
+                needs_gradient |= x.requires_grad
+        return (run_recorded if needs_gradient and torch.is_grad_enabled() else run)(*arguments)
 
     library.impl(name, autograd_kernel, "Autograd")
     return call
@@ -79,17 +88,10 @@ def _define(name: str, schema: str, run: Callable[..., Any], dispatch_key: str) 
     return getattr(torch.ops.pentode, name).default
 
 
-def _recording(
-    name: str, run: Callable[..., Any], setup_context: Callable[..., None] | None, backward: Callable[..., Any] | None
-) -> Callable[..., Any]:
-    if not (setup_context and backward):
-        return run
-
+def _function(name: str, run: Callable[..., Any], setup: Callable[..., None], backward: Callable[..., Any]) -> Any:
     def forward(ctx: Any, *arguments: Any) -> Any:
-        setup_context(ctx, arguments, results := run(*arguments))
+        setup(ctx, arguments, results := run(*arguments))
         return results
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    apply: Callable[..., Any] = function.apply
-    return apply
+    return type(name, (torch.autograd.Function,), methods)

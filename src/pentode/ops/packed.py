@@ -18,8 +18,9 @@ from pentode.core.torch_private import (
 )
 from pentode.formats import BLOCK, PACKED_FORMATS, WritableFormat, named_format
 from pentode.ir.plan import Matrix
+from pentode.kernels.replays import replayed
 from pentode.ops import packed_kernels
-from pentode.ops.checks import plain, require_device, require_tensor, require_type
+from pentode.ops.checks import plain, require_device, require_tensor
 from pentode.ops.ggml import ggml_quantize, require_blocks
 from pentode.ops.grouped import grouped_blocks, quantize_grouped
 
@@ -165,15 +166,21 @@ def pack(tensor: Tensor, format: str, *, groups: int | None = None, merge_count:
 
 def quantized_linear(x: Tensor, weight: PackedTensor) -> Tensor:
     """x @ weight.T, in x's dtype or autocast's. It has x's gradient, and may round x to 8-bit blocks."""
+    if not isinstance(weight, PackedTensor):
+        raise ArgumentTypeError(f"quantized_linear: weight must be PackedTensor, not {type(weight).__name__}")
+    if (kind := weight._laid_out.device.type) != "meta" and torch.is_autocast_enabled(kind):
+        require_tensor("quantized_linear: x", x, FLOATS)
+        x = x.to(torch.get_autocast_dtype(kind))
+    return _multiply(x, weight._laid_out, weight.format, *weight._sizes)
+
+
+@replayed
+def _multiply(x: Tensor, laid_out: Tensor, format: str, out_features: int, columns: int) -> Tensor:
     require_tensor("quantized_linear: x", x, FLOATS)
-    require_type("quantized_linear: weight", weight, PackedTensor)
-    out_features, columns = weight._sizes
-    require_device("quantized_linear: x", x, weight._laid_out)
+    require_device("quantized_linear: x", x, laid_out)
     if not x.dim() or x.shape[-1] != columns:
         raise ArgumentError(f"quantized_linear: x is {list(x.shape)}, but the weight has {columns} columns")
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    return packed_kernels.multiply(x, weight._laid_out, weight.format, out_features)
+    return packed_kernels.multiply(x, laid_out, format, out_features)
 
 
 def linear(input: Tensor, weight: PackedTensor, bias: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from pentode.backends.select import backend_for
 from pentode.backends.work import Expansion, PackedMatmul
 from pentode.formats import PACKED_FORMATS
 from pentode.ir.plan import Matrix, has_aligned_rows
+from pentode.kernels.replays import replayed
 from pentode.ops.operator import custom_op
 
 
@@ -18,6 +19,7 @@ def _allocate_matmul(x: Tensor, laid_out: Tensor, format: str, width: int) -> Te
     return x.new_empty(*x.shape[:-1], width)
 
 
+@replayed
 def _run_matmul(x: Tensor, laid_out: Tensor, format: str, out_features: int) -> Tensor:
     backend = backend_for(x.device)
     out = backend.result((*x.shape[:-1], out_features), x.dtype)

@@ -17,6 +17,7 @@ from pentode.core.torch_private import assert_in_graph
 from pentode.formula import Expr
 from pentode.formula.functions import stored_as, sum, where
 from pentode.kernels import kernel
+from pentode.kernels.replays import replayed
 from pentode.ops.checks import plain, require_tensor
 from pentode.ops.operator import composite_op, custom_op
 
@@ -33,6 +34,7 @@ def relative_position_bucket(
     return _bucket_op(relative_position, num_buckets, max_distance, is_bidirectional)
 
 
+@replayed
 def relative_position_bias(
     bias_table: Tensor,
     query_length: int | Tensor,
@@ -153,6 +155,7 @@ def _allocate_bias(table: Tensor, queries: int, keys: int, *_: object) -> Tensor
     return table.new_empty(1, table.shape[1], queries, keys)
 
 
+@replayed
 def _run_bias(table: Tensor, queries: int, keys: int, max_distance: int, bidirectional: bool, offset: int) -> Tensor:
     require_positions("relative_position_bias", queries, keys, offset)
     backend = backend_for(table.device)

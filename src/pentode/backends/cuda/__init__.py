@@ -13,9 +13,9 @@ from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_S
 from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Graph, Launcher
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_matmul import stream_routes
-from pentode.backends.cuda.tapes import record_matmul, replay
+from pentode.backends.cuda.tapes import CudaTape, Passes, record_matmul
 from pentode.backends.cuda.warpgroup_matmul import warpgroup_routes
-from pentode.backends.tape import Pass, Tensors, active
+from pentode.backends.tape import Pass, Replay, Tensors, active, recorders
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
 from pentode.backends.triton.launch import Launch, Scratch
@@ -31,6 +31,8 @@ class CudaBackend(GpuBackend):
     def __init__(self, device: torch.device, gpu: Gpu | None = None) -> None:
         super().__init__(device)
         self._gpu = gpu or Gpu(device)
+        self._passes = Passes(self._gpu)
+        recorders.append(self)
         self._launchers: dict[LoopKernel, Launcher] = {}
         self._is_hopper, self._runs_persistent = self._gpu.architecture == HOPPER, True
         self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
@@ -63,7 +65,14 @@ class CudaBackend(GpuBackend):
         return launcher
 
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:
-        return replay(self._gpu, function, settings, [x if x is None else x.contiguous() for x in tensors])
+        return self._passes.run(function, settings, tensors)
+
+    def record(self, function: Pass, settings: Hashable, tensors: Tensors) -> Replay:
+        tape = CudaTape(self._gpu, function, settings, tensors)
+        return tape.replayer(tape.queue)
+
+    def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+        return self._gpu.allocator(shape, strides, dtype)
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, scale: float = 1.0, accumulates: bool = False) -> None:
         if active.recording is not None:

@@ -16,14 +16,15 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+from pentode.backends.cuda.bare import LaunchConfig, libcuda, quick_libcuda
 from pentode.backends.cuda.compilers import CudaKernel, Kernel, binary_of, compile_together, kernel_of
-from pentode.backends.cuda.tapes import record_launch
-from pentode.backends.tape import Address, active
+from pentode.backends.tape import Address, Recording, active
 from pentode.backends.triton.compiler import TritonKernel, overlaps
 from pentode.backends.triton.launch import Launch, Tiled
 from pentode.core import torch_private
 
 _ADDRESS, _INTEGER, _FLOAT = ctypes.c_uint64, ctypes.c_int64, ctypes.c_float  # a 32-bit integer is the low half
+_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _NOT_CAPTURING = driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 _QUEUED_COPY_BYTES = 2**16  # up to this, the driver copies from pageable memory without waiting for the device
 _ANY_ADDRESS = 2**32  # for a tensor that has none yet
@@ -51,8 +52,15 @@ def _checked(result: tuple[Any, ...], is_cooperative: bool = False) -> Any:
     raise RuntimeError(f"the CUDA driver reported {result[0].name}")
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.context = (ctypes.c_void_p * 1)()
+
+
 class Gpu:
     """One card's context, shared with PyTorch, and the kernels loaded into it. `with` makes it current."""
+
+    _thread = _Thread()
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -61,6 +69,7 @@ class Gpu:
         self.l2_bytes = card.L2_cache_size
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+        self._context_address, self._get_current = int(self._context), quick_libcuda().cuCtxGetCurrent
         self._functions: dict[Kernel, tuple[Any, int]] = {}
         self._captured: list[np.ndarray] = []
 
@@ -69,6 +78,22 @@ class Gpu:
 
     def __exit__(self, *_: object) -> None:
         driver.cuCtxPopCurrent()
+
+    def is_current(self) -> bool:
+        """Quicker than `with`."""
+        self._get_current(context := self._thread.context)
+        return bool(context[0] == self._context_address)
+
+    def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+        device, index, shape, strides = self.device, self.device.index, tuple(shape), tuple(strides)
+        current_device, allocate = torch_private.current_device, torch_private.empty_strided_cuda
+
+        def make() -> Any:
+            if current_device() == index:
+                return allocate(shape, strides, dtype)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+        return make
 
     def load(self, kernel: Kernel) -> tuple[Any, int]:
         """The kernel's handle, and the shared memory that its compiler asked for."""
@@ -90,13 +115,14 @@ class Gpu:
 
     def stream(self) -> int:
         """PyTorch's current one."""
-        return torch_private.current_raw_stream(self.device.index)
+        stream: int = torch_private.current_raw_stream(self.device.index)
+        return stream
 
     def upload(self, words: np.ndarray) -> Tensor:
         """Queue a copy, without waiting for the stream. It may be captured in a user's CUDA graph."""
         table, stream = torch.empty(words.shape, dtype=torch.int64, device=self.device), self.stream()
         with self:
-            if _checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING:
+            if is_capturing(stream):
                 self._captured.append(words)  # each replay reads it again, and nothing tells us of the last
             for start in range(0, words.nbytes, _QUEUED_COPY_BYTES):
                 nbytes = min(_QUEUED_COPY_BYTES, words.nbytes - start)
@@ -124,36 +150,56 @@ class _TensorMap:
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )
-        self.address = self._map.getPtr()
+        self.address, self._matrix = self._map.getPtr(), 0
 
     def move_to(self, address: int) -> None:
         _checked(driver.cuTensorMapReplaceAddress(self._map, address))
+        self._matrix = address
+
+    def record(self, recording: Recording) -> Any:
+        """A copy of the tape's own, which a call there moves."""
+        room = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+        copy = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _TENSOR_MAP_ALIGNMENT)
+        ctypes.memmove(copy, self.address, _TENSOR_MAP_BYTES)
+        recording.call(libcuda().cuTensorMapReplaceAddress, copy, Address(self._matrix))
+        return copy
 
 
 class _Call:
     """A loaded kernel, its configuration, and arguments that stay in place from one launch to the next."""
 
     def __init__(self, gpu: Gpu, kernel: Kernel, kinds: tuple[Any, ...], warps: int) -> None:
-        self._gpu, self.config = gpu, driver.CUlaunchConfig()
-        self._function, self.config.sharedMemBytes = gpu.load(kernel)
+        self.config = driver.CUlaunchConfig()
+        function, self.config.sharedMemBytes = gpu.load(kernel)
         self.config.gridDimX = self.config.gridDimY = self.config.gridDimZ = 1
         self.config.blockDimX, self.config.blockDimY, self.config.blockDimZ = 32 * warps, 1, 1
         self._is_cooperative = isinstance(kernel, CudaKernel) and kernel.is_cooperative
         layout = _layout(kinds)
-        self.arguments = layout()
+        self.arguments, self.tensor_maps = layout(), dict[int, _TensorMap]()
         pointers = [ctypes.addressof(self.arguments) + getattr(layout, name).offset for name, _ in layout._fields_]
         self.pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        self.bare_config, self._function = (
+            LaunchConfig.from_address(self.config.getPtr()),
+            ctypes.c_void_p(int(function)),
+        )
+        self._launch = partial(
+            libcuda().cuLaunchKernelEx, ctypes.byref(self.bare_config), self._function, self.pointers, None
+        )
 
-    def queue(self, stream: Any) -> None:
-        config = self.config
-        if active.recording is None:
-            config.hStream = stream
-            result = driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self.pointers), 0)
-            _checked(result, self._is_cooperative)
-        else:
-            shape = config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, 1, 1, config.sharedMemBytes
-            words = [_word(getattr(self.arguments, name), kind) for name, kind in self.arguments._fields_]
-            record_launch(active.recording, self._gpu, self._function, shape, words)
+    def queue(self) -> None:
+        """On the configuration's stream."""
+        if active.recording is not None:
+            self._record(active.recording)
+        elif status := self._launch():
+            _checked((driver.CUresult(status),), self._is_cooperative)
+
+    def _record(self, recording: Recording) -> None:
+        words = [_word(getattr(self.arguments, name), kind) for name, kind in self.arguments._fields_]
+        for place, tensor_map in self.tensor_maps.items():
+            words[place] = tensor_map.record(recording)
+        config = LaunchConfig.from_buffer_copy(self.bare_config)
+        config.owner = self.config  # of the attributes
+        recording.call(libcuda().cuLaunchKernelEx, ctypes.pointer(config), self._function, words, None)
 
 
 class Launcher:
@@ -168,11 +214,14 @@ class Launcher:
         self._call = _Call(gpu, kernel, (*kinds, _INTEGER, _INTEGER), kernel.warps)  # Triton's two unused pointers
 
     def __call__(self, programs: int, values: Sequence[float]) -> None:
-        call = self._call
-        with self._lock, self._gpu:
-            call.config.gridDimX = programs
+        call, gpu = self._call, self._gpu
+        with self._lock:
+            call.bare_config.grid_x, call.bare_config.stream = programs, gpu.stream()
             call.arguments.__init__(*values)
-            call.queue(self._gpu.stream())
+            if gpu.is_current():
+                return call.queue()
+            with gpu:
+                return call.queue()
 
 
 class Chain:
@@ -181,16 +230,15 @@ class Chain:
     def __init__(self, gpu: Gpu, launches: list[Launch]) -> None:
         self._gpu, self._launches = gpu, launches  # which keep their tensors alive
         self._movers: list[Callable[[int], None]] = []  # each takes a new address for one of the tensors
-        self._fits_tape = True
         self._calls = [self._bind(launch, follows_ours=index > 0) for index, launch in enumerate(launches)]
 
-    def queue(self, stream: Any) -> None:
+    def queue(self, stream: int) -> None:
         for call in self._calls:
-            call.queue(stream)
+            call.bare_config.stream = stream
+            call.queue()
 
     def queue_at(self, addresses: list[int]) -> None:
         """On PyTorch's current stream, with the launches' tensors moved to these addresses."""
-        assert self._fits_tape or active.recording is None, "a tape takes no tensor map"
         with self._gpu:
             for move, address in zip(self._movers, addresses, strict=True):
                 move(address)
@@ -210,7 +258,7 @@ class Chain:
             elif isinstance(value, Tiled):
                 with self._gpu:
                     tensor_map = _TensorMap(value)
-                call.pointers[place], self._fits_tape = tensor_map.address, False
+                call.pointers[place], call.tensor_maps[place] = tensor_map.address, tensor_map
                 self._movers.append(tensor_map.move_to)
             elif value is not None:
                 assign(value)
@@ -238,33 +286,43 @@ class Graph:
         self._gpu = gpu
         self._chain = Chain(gpu, launches)
         self._has_run = False
-        self._graph: Any = None
+        self._graph: Captured | None = None
 
     def __call__(self) -> None:
-        stream = driver.CUstream(self._gpu.stream())
+        stream = self._gpu.stream()
         with self._gpu:
             if self._has_run:
-                self._graph = self._graph or self._capture()
-                _checked(driver.cuGraphLaunch(self._graph, stream))
+                self._graph = self._graph or Captured(self._chain.queue)
+                self._graph.launch(stream)
             else:
                 self._chain.queue(stream)
                 self._has_run = True
 
-    def _capture(self) -> Any:
+
+class Captured:
+    """What a function queues on the stream that it is given, as a CUDA graph. The context must be current."""
+
+    def __init__(self, queue: Callable[[int], None]) -> None:
         # On a stream of its own and in the relaxed mode, so that other threads' work is neither caught nor refused.
         stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         try:
             _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                self._chain.queue(stream)
+                queue(int(stream))
             finally:
                 captured = driver.cuStreamEndCapture(stream)
-            graph = _checked(driver.cuGraphInstantiate(_checked(captured), 0))
+            self._graph = _checked(driver.cuGraphInstantiate(_checked(captured), 0))
             driver.cuGraphDestroy(captured[-1])
         finally:
             driver.cuStreamDestroy(stream)
-        weakref.finalize(self, driver.cuGraphExecDestroy, graph).atexit = False
-        return graph
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
+
+    def launch(self, stream: int) -> None:
+        _checked(driver.cuGraphLaunch(self._graph, stream))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(_checked(driver.cuStreamIsCapturing(stream)) != _NOT_CAPTURING)
 
 
 def _may_start_early(kernel: Kernel, follows_ours: bool) -> bool:
@@ -286,7 +344,7 @@ def _layout(kinds: tuple[Any, ...]) -> Any:
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
-def _word(argument: Any, kind: Any) -> int:
+def _word(argument: Any, kind: Any) -> Any:
     """For a tape: an argument in the low bytes of 64 bits."""
     if kind is _FLOAT:
         return int.from_bytes(struct.pack("<f", argument), "little")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pentode.backends.base import Backend, Program
+from pentode.backends.base import DequantizingBackend, Program
 from pentode.backends.loops import Job, Runner
 from pentode.backends.triton import batched_attention, loops, planes
 from pentode.backends.triton.advance import advance_beams_launch, advance_launch
@@ -18,6 +18,7 @@ from pentode.backends.triton.decode_attention import decode_attention_launch
 from pentode.backends.triton.decoding import decode_launches
 from pentode.backends.triton.dense_bias import dense_bias_launches
 from pentode.backends.triton.encoding import encode_launches
+from pentode.backends.triton.grouped import dequantize_launches
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import LARGEST_EXPANSION, ROUTES, Route, choose_route
 from pentode.backends.triton.loop_source import LoopKernel
@@ -43,7 +44,7 @@ from pentode.formats import Format
 from pentode.ir import plan as steps
 
 
-class TritonBackend(Backend):
+class TritonBackend(DequantizingBackend):
     default_dtype = torch.bfloat16
     max_slots = 1024
     fewest_slots = 32
@@ -80,6 +81,15 @@ class TritonBackend(Backend):
                 self.queue(dense_bias_launches, work)
             case _:
                 self.queue(self.launches, work)
+
+    def dequantize(self, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+        self.queue(dequantize_launches, codes, scales, out)
+
+    def bias_line(self, table: Tensor, buckets: Tensor) -> Tensor:
+        """As the dense bias of one key, so that a tape can hold it."""
+        line = self.result((table.shape[1], len(buckets)), table.dtype)
+        self.perform(DenseBias(table, buckets, line.unsqueeze(2), -(len(buckets) // 2)))
+        return line
 
     def empty_bias_gradient(self, work: Attention) -> BiasGradient:
         slots = batched_attention.Slots(work)

@@ -20,6 +20,7 @@ _POINTERS = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.int32: "*i32",
+    torch.int8: "*i8",
     torch.uint8: "*u8",
 }
 _NUMBERS = {torch.int64: "i64", torch.int32: "i32", torch.float32: "fp32"}

@@ -70,7 +70,7 @@ class GpuBackend(TritonBackend):
         return wait
 
     def _is_on_default_stream(self) -> bool:
-        return torch_private.current_raw_stream(self.device.index) == 0
+        return not torch_private.current_raw_stream(self.device.index)
 
     def _load_ahead(self, plan: Plan) -> None:
         """Compile for other numbers of rows too, so that no later length or batch size has to wait."""
