@@ -4,7 +4,11 @@ import argparse
 import copy
 import gc
 import itertools
+import os
 import random
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
 
 import torch
 import transformers
@@ -111,20 +115,37 @@ def check(trainees, batch):
     assert abs(losses[1] / losses[0] - 1) < 0.01, losses
 
 
+@contextmanager
+def on_a_shared_core():
+    """A slower host: all this process's threads take turns on one core with a process that never waits."""
+    cores = os.sched_getaffinity(0)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            for thread in other.pid, *map(int, os.listdir("/proc/self/task")):
+                os.sched_setaffinity(thread, {max(cores)})
+            yield
+        finally:
+            other.kill()
+            for thread in map(int, os.listdir("/proc/self/task")):
+                os.sched_setaffinity(thread, cores)
+
+
 def measure(shape, options):
     trainees, count = variants(options), 4 if options.device == "cuda" else 1
     if not options.alone:
         check(trainees, next(batches(shape, options.device, False)))
     streams = {name: batches(shape, options.device, options.varied) for name in trainees}
     runners = {name: lambda name=name: trainees[name].steps(streams[name], count) for name in trainees}
-    times = time_in_turns(runners, options.rounds)
-    baseline = next(iter(times.values()))[0]
-    print(f"\n{shape} in {options.precision}")
-    for name, spread in times.items():
-        median, least, most = (1e3 * time / count for time in spread)
-        line = f"  {name:<24}{median:9.1f} ms ({least:.1f} to {most:.1f}) {baseline / spread[0]:6.2f}x"
-        peak = f" {trainees[name].peak_bytes(streams[name]) / 2**30:7.2f} GiB" if options.device == "cuda" else ""
-        print(line + peak, flush=True)
+    for is_slowed in [False, True][: 1 + options.slow_host]:
+        with on_a_shared_core() if is_slowed else nullcontext():
+            times = time_in_turns(runners, options.rounds)
+        baseline = next(iter(times.values()))[0]
+        print(f"\n{shape} in {options.precision}{', on half a core' * is_slowed}")
+        for name, spread in times.items():
+            median, least, most = (1e3 * time / count for time in spread)
+            line = f"  {name:<24}{median:9.1f} ms ({least:.1f} to {most:.1f}) {baseline / spread[0]:6.2f}x"
+            peak = f" {trainees[name].peak_bytes(streams[name]) / 2**30:7.2f} GiB" if options.device == "cuda" else ""
+            print(line + peak, flush=True)
 
 
 def main(arguments=None):
@@ -137,6 +158,7 @@ def main(arguments=None):
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--varied", action="store_true", help="give each batch other lengths")
     parser.add_argument("--alone", action="store_true", help="for inputs that transformers has no memory for")
+    parser.add_argument("--slow-host", action="store_true", help="also time each with half of one core, on Linux")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args(arguments)
     options.precision = options.precision or ("bfloat16" if options.device == "cuda" else "float32")

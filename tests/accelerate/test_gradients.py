@@ -15,9 +15,12 @@ from support.training import (
     loss_and_gradients,
     nodes_of,
     stock_and_accelerated,
+    with_lora,
 )
 
 import pentode
+from pentode.ops.sublayers import compiled as operators
+from pentode.ops.sublayers import forms, nodes
 
 FUSED = {"AttentionSublayerBackward", "FeedForwardSublayerBackward"}
 
@@ -69,6 +72,7 @@ def test_random_sizes_masks_and_frozen_weights(pair, device, seed):
             weight.requires_grad_(is_trained)
     batch = batch_of(device, draw.randint(1, 3), draw.choice([3, 64, 150]), draw.choice([12, 65]), seed)
     batch["decoder_attention_mask"] = (batch["labels"] % 3 > 0).index_fill(1, torch.tensor([0], device=device), True)
+    batch["attention_mask"] = batch["attention_mask"].to(torch.float64 if seed else torch.int64)
     if seed % 2:
         del batch["attention_mask"]
     assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch))
@@ -144,12 +148,51 @@ def test_each_dropout_spreads_the_output_as_the_stock_one_does(pair, device, whe
 
 # Tracing is slow, so by default each family is compiled in one of the tests below.
 @pytest.mark.parametrize("family", ["T5", pytest.param("UMT5", marks=pytest.mark.exhaustive)])
-def test_compiled_as_one_graph(device, family):
-    stock, ours = stock_and_accelerated(family, device=device, num_layers=1)
+def test_compiled_as_one_graph(pair, device, family):
+    stock, ours = pair(family, num_layers=1)
+    torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     for lengths in [(21, 9), (30, 5)][: 2 if family == "T5" else 1]:
         batch = batch_of(device, 3, *lengths)
         assert_all_close(loss_and_gradients(compiled, batch), loss_and_gradients(stock, batch))
+
+
+def test_a_compiled_model_keeps_its_sublayers_whole_and_follows_their_rates():
+    (_, ours), batch, graphs = stock_and_accelerated(num_layers=1, dropout_rate=0.2), batch_of(), []
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for rate in (0.2, 0.4):
+        ours.encoder.block[0].layer[0].dropout.p, results = rate, []
+        for model in (compiled, ours):
+            torch.manual_seed(1)
+            results.append(loss_and_gradients(model, batch))
+        assert_all_close(*results)
+    assert [graph.code.count("torch.ops.pentode.sublayer(") for graph in graphs] == [5, 5]
+
+
+@pytest.mark.parametrize("projection", ["gated-gelu", "relu"])
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "quant"),
+    [(torch.float32, torch.bfloat16, None), (torch.float16, None, None), (torch.bfloat16, None, "q8_0")],
+    ids=str,
+)
+def test_the_compiler_is_told_the_true_results_of_each_pass(monkeypatch, projection, dtype, autocast, quant):
+    def checked(function, settings, tensors):
+        form, wanted = (settings, ()) if isinstance(settings, forms.Form) else settings
+        assert forms.parse(forms.text_of(form)) == form
+        results = run_pass(function, settings, tensors)
+        facts = [None if x is None else (x.shape, x.dtype) for x in results]
+        assert operators._blanks(function, form, wanted, tensors) == facts
+        assert all(x is None or x.is_contiguous() for x in results)
+        seen.add(function)
+        return results
+
+    run_pass, seen = nodes.run_pass, set()
+    monkeypatch.setattr(nodes, "run_pass", checked)
+    _, ours = stock_and_accelerated(num_layers=1, feed_forward_proj=projection)
+    ours = with_lora(pentode.accelerate(ours, quant), target_modules=["k", "wo"]) if quant else ours
+    loss_and_gradients(ours.to(dtype), batch_of(), autocast=autocast)
+    assert len(seen) == 4
 
 
 def test_compiled_with_dropout_and_checkpointing(device):
@@ -202,6 +245,27 @@ def test_a_step_runs_on_any_stream_and_in_a_cuda_graph():
     graph.replay()
     assert_all_close(got, loss_and_gradients(stock, batch))
     assert_close(outputs[0].logits, stock(**batch).logits, 1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16], ids=str)
+def test_steps_whose_addresses_recur_follow_their_values(autocast):
+    """Their passes become CUDA graphs, which must also outlast the memory that they were made on."""
+    (_, ours), batches = (
+        stock_and_accelerated(device="cuda", dropout_rate=0.1),
+        [batch_of("cuda", seed=i) for i in (0, 1)],
+    )
+
+    def step(index):
+        torch.manual_seed(index % 2)
+        return {name: x.cpu() for name, x in loss_and_gradients(ours, batches[index % 2], autocast=autocast).items()}
+
+    wanted = step(0), step(1)
+    for index in range(12):
+        assert_all_close(step(index), wanted[index % 2], 1e-5)
+        if index >= 6:
+            ours.zero_grad()
+            torch.cuda.empty_cache()
 
 
 def test_there_is_no_second_derivative():

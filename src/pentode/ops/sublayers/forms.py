@@ -1,9 +1,12 @@
 """All of a sublayer but its tensors. With their shapes, a form decides every launch."""
 
-from typing import NamedTuple
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
+from pentode.core.facts import dtype_name
 from pentode.ops.attention import Settings
 
 
@@ -21,6 +24,10 @@ class Linear(NamedTuple):
     format: str | None = None  # with one, the weight is a PackedTensor's bytes
     adapter: Adapter | None = None
 
+    @property
+    def tensors(self) -> int:
+        return 3 if self.adapter else 1
+
 
 class Residual(NamedTuple):
     """x + dropout(f(norm(x))), and f's linear layers. The last of those may compute in another dtype."""
@@ -30,6 +37,11 @@ class Residual(NamedTuple):
     linears: tuple[Linear, ...]
     dtype: torch.dtype
     last_dtype: torch.dtype
+
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """That each layer computes in."""
+        return [*[self.dtype] * (len(self.linears) - 1), self.last_dtype]
 
     @property
     def dropouts(self) -> int:
@@ -46,3 +58,20 @@ class FeedForward(NamedTuple):
     residual: Residual  # with the activation's layer, that of the values which it gates if it does, and the last
     activation: str
     dropout: float
+
+
+Form = Attention | FeedForward
+
+
+def text_of(form: tuple[Any, ...]) -> str:
+    return json.dumps(form, default=dtype_name, separators=(",", ":"))
+
+
+@lru_cache(256)
+def parse(text: str) -> Form:
+    (epsilon, dropout, layers, *dtypes), second, third = json.loads(text)
+    linears = tuple(Linear(tuple(shape), format, adapter and Adapter(*adapter)) for shape, format, adapter in layers)
+    residual = Residual(epsilon, dropout, linears, *(getattr(torch, name) for name in dtypes))
+    if isinstance(second, str):
+        return FeedForward(residual, second, third)
+    return Attention(residual, Settings(*second), third)

@@ -24,28 +24,28 @@ from pentode.ops.sublayers.projections import Projection, cast_to, projections
 Results = tuple[Tensor | None, ...]
 
 
-def attend(form: forms.Attention, hidden_keys: Any, line: Any, *inputs: Any) -> Results:
+def attend(form: forms.Attention, hidden_keys: Any, table: Any, *inputs: Any) -> Results:
     frame = _Frame(form.residual, *inputs)
     (wq, wk, wv, wo), normed = frame.projections, frame.normalize()
     source = frame.source(normed)
     q, k, v = wq(normed), wk(source), wv(source)
     context, logsumexp = _blank(q), q.new_empty(frame.batch, form.heads, frame.x.shape[1], dtype=torch.float32)
     kept = q, k, v, context, logsumexp
-    backend_for(q.device).perform(_attention(form, frame, hidden_keys, line, *kept))
+    backend_for(q.device).perform(_attention(form, frame, hidden_keys, table, *kept))
     return frame.finish(wo(cast_to(context, form.residual.last_dtype))), *kept
 
 
 def attention_gradients(settings: tuple[forms.Attention, Sequence[bool]], gradient: Tensor, *saved: Any) -> Results:
     """Of the table, the memory, x, the norm's weight and the layers' tensors."""
     form, (wants_table, wants_memory, _, _, *wanted) = settings
-    table, q, k, v, context, logsumexp, hidden_keys, line, *inputs = saved
+    q, k, v, context, logsumexp, hidden_keys, table, *inputs = saved
     frame = _Frame(form.residual, *inputs)
     wq, wk, wv, wo = frame.projections
 
     grad_context = cast_to(wo.receive(frame.branch_gradient(gradient)).input_gradient(), q.dtype)
     grads = grad_context, _blank(q), _blank(k), _blank(v)
     gradients = [_by_head(one, frame.batch, form.heads) for one in grads]
-    work = _attention(form, frame, hidden_keys, line, q, k, v, context, logsumexp)
+    work = _attention(form, frame, hidden_keys, table, q, k, v, context, logsumexp)
     grad_table = form.settings.backward(work, gradients, table if wants_table else None)
 
     first = [projection.receive(grad_output) for projection, grad_output in zip((wq, wk, wv), grads[1:], strict=True)]
@@ -100,8 +100,7 @@ class _Frame:
             )
             for linear, one in zip(form.linears, read, strict=True)
         ]
-        dtypes = [*[form.dtype] * (len(read) - 1), form.last_dtype]
-        self.projections = projections(form.linears, tensors, dtypes, dropouts)
+        self.projections = projections(form.linears, tensors, form.dtypes, dropouts)
 
     def normalize(self) -> Tensor:
         out = _blank(rows := self.x.flatten(0, 1), self._form.dtype)
@@ -135,10 +134,11 @@ def _input_gradient(readers: Sequence[Projection]) -> Tensor:
     return reduce(lambda total, reader: reader.input_gradient(total), readers[1:], readers[0].input_gradient())
 
 
-def _attention(form: forms.Attention, frame: _Frame, hidden_keys: Any, line: Any, *kept: Tensor) -> Attention:
+def _attention(form: forms.Attention, frame: _Frame, hidden_keys: Any, table: Any, *kept: Tensor) -> Attention:
     q, k, v, context = (_by_head(one, frame.batch, form.heads) for one in kept[:4])
     check_tensors(q, k, v)
     words = frame.noise.take(frame.batch, form.heads, q.shape[2] + k.shape[2]) if form.settings.dropout else None
+    line = None if table is None else form.settings.line_of(table, q.shape[2], k.shape[2])
     return form.settings.work(q, k, v, context, kept[4], line, hidden_keys, words)
 
 

@@ -20,8 +20,7 @@ class Projection:
         """Its tensors as given, and as floats of the dtype that it computes in. The dropout is its adapter's."""
         self._weight, *self._adapter = ready
         self._scale, self._dropout = form.adapter.scale if form.adapter else 1.0, dropout
-        # Under autocast, a float32 matrix's gradient is never rounded.
-        self._gradient_dtypes = [torch.float32 if x.dtype == torch.float32 else self._weight.dtype for x in given]
+        self._gradient_dtypes = [gradient_dtype(x, self._weight.dtype) for x in given]
 
     def __call__(self, x: Tensor) -> Tensor:
         out = matmul(x, self._weight.T)
@@ -68,11 +67,16 @@ class Projection:
         return dropped_as(x, x.dtype, self._dropout)
 
 
+def gradient_dtype(x: Tensor, computed_in: torch.dtype) -> torch.dtype:
+    """Under autocast, a float32 matrix's gradient is never rounded."""
+    return torch.float32 if x.dtype == torch.float32 else computed_in
+
+
 def projections(
     forms: Sequence[Linear], tensors: Sequence[Tensor], dtypes: Sequence[torch.dtype], dropouts: Sequence[Dropout]
 ) -> list[Projection]:
     remaining = iter(tensors)
-    given = [[next(remaining) for _ in range(3 if form.adapter else 1)] for form in forms]
+    given = [[next(remaining) for _ in range(form.tensors)] for form in forms]
     floats = [
         (_expanded(form, x, dtype) if x.dtype == torch.uint8 else x, dtype)
         for form, own, dtype in zip(forms, given, dtypes, strict=True)
