@@ -1,7 +1,7 @@
 """Attention with T5's learnt relative bias, in memory linear in the lengths."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -245,7 +245,7 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias_table, Tensor? hidden, Tensor? noise, bool causal, "
     "bool is_bidirectional, int max_distance, SymInt query_offset, float scale, float dropout_p"
 )
-_hide = custom_op(
+_hide: Callable[[Tensor], Tensor] = custom_op(
     "hidden_keys",
     "(Tensor key_mask) -> Tensor",
     lambda key_mask: _additive(key_mask).contiguous(),
