@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from support.backends import open_backend
 from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.core.buckets import bias_line
@@ -116,9 +117,24 @@ def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
         check_slots(backend, cached, head_size, dtype)
 
 
-@pytest.mark.parametrize(("beams", "head_size", "dtype"), [(3, 64, BF16), (18, 24, F32)], ids=str)
+@pytest.mark.parametrize(("head_size", "dtype"), [(32, BF16), (64, F16), (128, BF16)], ids=str)
+@pytest.mark.parametrize("card", ["cuda", "sm_80"])
+def test_every_launch_for_one_query_on_cuda(card, head_size, dtype, monkeypatch):
+    backend = open_backend(card)
+    launches_of = backend.decode_attention_launches
+    for number in range(4):
+        monkeypatch.setattr(backend, "decode_attention_launches", lambda step, i=number: launches_of(step)[i:])
+        check_slots(backend, True, head_size, dtype)
+        check_slots(backend, False, head_size, dtype)
+        check_beams(backend, 11, head_size, dtype)
+
+
 @pytest.mark.usefixtures("on_one_isa")
-def test_beams_that_share_a_source(backend, beams, head_size, dtype):
+def test_beams_that_share_a_source(backend):
+    check_beams(backend, 3, 64, BF16)
+
+
+def check_beams(backend, beams, head_size, dtype):
     def case(rig):
         fields = {"done": [0, 1, 0], "source_start": [301, 0, 1], "source_length": [1, 9, 290]}
         slots = rig.slots(

@@ -24,13 +24,13 @@ from pentode.runtime.load import load_on
 SHARED_KILOBYTES = {"sm_80": 99, "sm_90": 227, "gfx90a": 64, "gfx942": 64}
 MODEL_KERNELS = {
     *("gemv", "gemm", "look_up", "normalize"),
-    *("attend", "decode_attention", "beam_attention", "sample", "advance", "advance_beams", "store_kv"),
+    *("attend", "decode_attention", "sample", "advance", "advance_beams", "store_kv"),
 }
 OPERATOR_KERNELS = {
     *("attend_batch", "query_gradients", "key_gradients"),
     *("dense_bias", "encode", "dequantize", "block_matmul"),
 }
-NVRTC_KERNELS = {"split_matmul", "stream_matmul", "warpgroup_matmul"}
+NVRTC_KERNELS = {"split_matmul", "stream_matmul", "tiled_matmul"}
 
 
 @pytest.fixture
@@ -100,10 +100,7 @@ def test_model_kernels(report_of, tmp_path, card, quant, dtype):
     if card.startswith("gfx") or quant == "none":
         assert names - {"encode"} == MODEL_KERNELS
     else:
-        unused = {"warpgroup_matmul"} if card == "sm_80" else {"gemm"}
-        assert names >= (MODEL_KERNELS | NVRTC_KERNELS) - {"gemv", *unused}
-        assert card != "sm_80" or not names & unused
-        assert "persistent" in names
+        assert names >= {"persistent", *MODEL_KERNELS, *NVRTC_KERNELS} - {"gemv", "gemm"}
     assert report["new for other sizes"] == 0
 
 

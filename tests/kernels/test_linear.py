@@ -1,6 +1,7 @@
 import random
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -133,6 +134,30 @@ def test_few_rows_times_a_large_matrix_on_cuda(stored_as, n, k):
     for rows in 7, 16, 29:
         case = linear_case((rows, n, k), stored_as, "residual", BF16, BF16, fine_input=True)
         check(open_backend("cuda"), case, rounding(BF16))
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "dtype", "role"),
+    [(Q8_0, BF16, "residual"), (Q4_0, F16, "gate"), (Q6_K, BF16, "project"), (Q5_K, F16, "residual")],
+    ids=lambda x: x if isinstance(x, str) else format_name(x),
+)
+@pytest.mark.parametrize("card", ["cuda", "sm_80"])
+def test_every_tile_and_grid_on_cuda(card, stored_as, dtype, role, monkeypatch):
+    backend = open_backend(card)
+    from pentode.backends.cuda import tiled_matmul as tiled
+
+    is_hopper, k = backend._gpu.architecture == 90, 1792 if stored_as.blocks > 1 else 1696
+    for tile in tiled._HOPPER_TILES if is_hopper else tiled._AMPERE_TILES:
+        # So many SMs share one tile, split a last wave, and take whole tiles in turn.
+        for rows, n, sm_count in (tile.tokens - 3, 70, 8), (3 * tile.tokens + 5, 646, 10), (2 * tile.tokens, 256, 2):
+            monkeypatch.setattr(
+                backend, "routes", Mock(return_value=[tiled.TiledMatmul(tile, (tile,), sm_count, is_hopper)])
+            )
+            check(
+                backend,
+                linear_case((rows, n, k), stored_as, role, dtype, dtype, dtype, whole=True),
+                2 * rounding(dtype),
+            )
 
 
 @pytest.mark.parametrize("stored_as", [Q8_0, Q4_0], ids=format_name)

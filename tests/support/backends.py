@@ -26,7 +26,7 @@ def seed_range(count, usual):
 def open_backend(name):
     if name in isa.ISAS and isa.ISAS[name] not in isa.runnable():
         pytest.skip(f"this processor has no {name}")
-    if name == "cuda" and (torch.version.hip or not torch.cuda.is_available()):
+    if name in ("cuda", "sm_80") and (torch.version.hip or not torch.cuda.is_available()):
         pytest.skip("needs an NVIDIA GPU")
     if name == "triton":
         pytest.importorskip("triton")
@@ -37,6 +37,10 @@ def open_backend(name):
 def _open(name):
     if name in isa.ISAS:
         return CpuBackend(isa.ISAS[name])
+    if name == "sm_80":
+        from support.older_card import sm_80_backend
+
+        return sm_80_backend(108)
     assert name in ("cuda", "triton"), f"nothing opens the backend {name!r}"
     if not torch.cuda.is_available():
         return _interpreter()

@@ -1,6 +1,6 @@
 """Build the same step for a backend and for its twin, run both, and compare."""
 
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 
 import torch
 
@@ -44,8 +44,16 @@ class Rig:
         """In a format that cannot be written, other values of the same size."""
         if stored_as in READ_ONLY:
             data = random_blocks(stored_as, *values.shape, float(values.std()), self.random)
-            return self.backend.lay_out(self.place(data), stored_as)
-        return self.backend.lay_out(self.place(TWIN.encode(values, stored_as)), stored_as)
+        else:
+            data = TWIN.encode(values, stored_as)
+        matrix = self.backend.lay_out(self.place(data), stored_as)
+        if (
+            matrix.data.is_cuda and matrix.is_packed
+        ):  # compute-sanitizer counts all 16 bytes of a copy that is cut short
+            return replace(
+                matrix, data=torch.nn.functional.pad(matrix.data, (0, -len(matrix.data) % 16))[: len(matrix.data)]
+            )
+        return matrix
 
     def spans(self, lengths):
         starts = [sum(lengths[:i]) for i in range(len(lengths))]

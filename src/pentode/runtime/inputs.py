@@ -269,6 +269,8 @@ def _visible(mask: object, length: int) -> list[bool] | None:
 def _integers(value: object, what: str, wanted: str = "a string or a list of ids") -> list[int]:
     if (ids := as_list(value)) is None:
         raise ArgumentTypeError(f"{what} must be {wanted}, not {type(value).__name__}")
+    if set(map(type, ids)) == {int}:
+        return ids
     for kind in set(map(type, ids := as_integers(ids))):
         if kind is not int and (kind is bool or not issubclass(kind, Integral)):
             raise ArgumentTypeError(f"{what} holds a {kind.__name__}, and ids must be integers")

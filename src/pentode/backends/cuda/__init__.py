@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Program
-from pentode.backends.cuda import block_matmul, halves, persistent, split_matmul
+from pentode.backends.cuda import block_matmul, decode_attention, halves, persistent, split_matmul
 from pentode.backends.cuda.compilers import HOPPER, HOPPER_SHARED_BYTES, LEAST_SHARED_BYTES, kernel_of
 from pentode.backends.cuda.driver import Chain, CooperativeLaunchError, Gpu, Graph, Launcher
 from pentode.backends.cuda.runs import Run
 from pentode.backends.cuda.stream_matmul import stream_routes
 from pentode.backends.cuda.tapes import CudaTape, Passes, record_matmul
-from pentode.backends.cuda.warpgroup_matmul import warpgroup_routes
+from pentode.backends.cuda.tiled_matmul import tiled_routes
 from pentode.backends.tape import Pass, Replay, Tensors, active, recorders
 from pentode.backends.triton.compiler import specialize_loop
 from pentode.backends.triton.gpu import GpuBackend
@@ -22,7 +22,7 @@ from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.work import BlockMatmul, MatrixWork
-from pentode.ir.plan import Linear, Plan
+from pentode.ir.plan import DecodeAttention, Linear, Plan
 
 log = logging.getLogger("pentode")
 
@@ -37,7 +37,7 @@ class CudaBackend(GpuBackend):
         self._is_hopper, self._runs_persistent = self._gpu.architecture == HOPPER, True
         self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
         if self._is_hopper:
-            self.rows_for_blas = 3072
+            self.rows_for_blas = 8192
 
     def compile(self, plan: Plan) -> Program:
         compile = super().compile
@@ -109,12 +109,17 @@ class CudaBackend(GpuBackend):
         if not halves.accepts(step):
             return (*splits, *ROUTES[1:]) if splits and (is_small or step.weight.is_packed) else ROUTES
         few = splits if splits and is_small else stream_routes(step.weight, self._shared_bytes, sm_count)
-        return *few, *(warpgroup_routes(sm_count) if self._is_hopper else ROUTES[1:])
+        return *few, *tiled_routes(step.weight, sm_count, self._is_hopper)
+
+    def decode_attention_launches(self, step: DecodeAttention) -> list[Launch]:
+        if decode_attention.accepts(step):
+            return decode_attention.decode_attention_launches(step, self._gpu.sm_count, self._shared_bytes)
+        return super().decode_attention_launches(step)
 
     def route(self, step: type) -> str:
         if step is not Linear:
             return "Triton"
-        return f"NVRTC for packed weights{'' if self._is_hopper else ' and few rows'}, else Triton"
+        return "NVRTC for packed weights, else Triton"
 
     def describe(self) -> dict[str, str]:
         return super().describe() | {"instruction set": f"sm_{self._gpu.architecture}"}

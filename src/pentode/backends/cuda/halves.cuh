@@ -1,19 +1,14 @@
 // How the matmuls of packed weights and 16-bit activations decode.
 //
-// Compiled with outlet.cuh's definitions, and Input (an element type), INPUT_PTX (PTX's name for it) and BLOCKS (in a
-// row). The format is Scale (a type), LOW_BITS and HIGH_BITS (of a code), MANTISSA_BITS (0 unless that is a float),
-// SUPERBLOCK (in blocks), BLOCK_GROUPS and FACTORS (in a block), FACTOR_ZERO, and MINIMUM_SIGN (or 0).
+// Compiled with the headers' definitions, and BLOCKS (in a row). The format is Scale (a type), LOW_BITS and HIGH_BITS
+// (of a code), MANTISSA_BITS (0 unless that is a float), SUPERBLOCK (in blocks), BLOCK_GROUPS and FACTORS (in a block),
+// FACTOR_ZERO, and MINIMUM_SIGN (or 0).
 
+#include "mma.cuh"
 #include "outlet.cuh"
 
 constexpr int BITS = LOW_BITS + HIGH_BITS, PIECES = LOW_BITS / 4;  // of 16 bytes, in a block's low bits
 constexpr int FLOATS = MINIMUM_SIGN ? 2 : 1, HIGH_WORDS = HIGH_BITS ? HIGH_BITS : 1;
-
-__device__ unsigned short half_of(unsigned word, int half) {
-  unsigned short halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
-  return halves[half];
-}
 
 // Unlike __byte_perm, it does not mask the selector.
 __device__ unsigned permute(unsigned first, unsigned second, unsigned selector) {
@@ -51,41 +46,10 @@ struct Planes {
 
   __device__ Planes(const char* weights, int n, int first_row) {
     const size_t all = (size_t)n * BLOCKS, before = (size_t)first_row * BLOCKS;
-    const auto* all_floats = reinterpret_cast<const Floats*>(weights + all * 4 * BITS);
     lows = reinterpret_cast<const uint4*>(weights) + before * PIECES;
     highs = reinterpret_cast<const Highs*>(weights + all * 4 * LOW_BITS) + before;
-    floats = all_floats + before / SUPERBLOCK;
-    factors = reinterpret_cast<const Factors*>(all_floats + all / SUPERBLOCK) + before;
-  }
-
-  __device__ Header header(unsigned block) const {
-    return {HIGH_BITS ? highs[block] : Highs{}, floats[block / SUPERBLOCK], FACTORS ? factors[block] : 0u};
-  }
-};
-
-// Two inputs in a register, and arithmetic on both.
-struct Pair {
-  unsigned bits;
-
-  static __device__ Pair of(float low, float high) {
-    Pair pair;
-    asm("cvt.rn." INPUT_PTX "x2.f32 %0, %1, %2;" : "=r"(pair.bits) : "f"(high), "f"(low));
-    return pair;
-  }
-
-  __device__ Pair fma(Pair factor, Pair term) const {
-    Pair result;
-    asm("fma.rn." INPUT_PTX "x2 %0, %1, %2, %3;" : "=r"(result.bits) : "r"(bits), "r"(factor.bits), "r"(term.bits));
-    return result;
-  }
-
-  // Ampere has no plain multiply of bfloat16.
-  __device__ Pair operator*(Pair factor) const { return fma(factor, Pair{0x80008000}); }
-
-  __device__ Pair twice(int half) const {
-    Pair pair;
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair.bits) : "h"(half_of(bits, half)));
-    return pair;
+    factors = reinterpret_cast<const Factors*>(weights + all * 4 * BITS) + before;
+    floats = reinterpret_cast<const Floats*>(weights + all * (4 * BITS + FACTORS)) + before / SUPERBLOCK;
   }
 };
 

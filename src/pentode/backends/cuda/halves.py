@@ -29,13 +29,17 @@ def planes_of(step: Linear) -> Planes:
     return Planes(step.weight.block_format)
 
 
+def input_defines(dtype: torch.dtype) -> tuple[tuple[str, object], ...]:
+    """For mma.cuh."""
+    return ("Input", dtype_name(dtype)), ("INPUT_PTX", f'"{PTX_TYPES[dtype]}"')
+
+
 def header_defines(step: Linear, x: Tensor) -> tuple[tuple[str, object], ...]:
     planes, stored_as = planes_of(step), step.weight.block_format
     factors, minimum = stored_as.scale.factors, stored_as.minimum
     return (
         *epilogue_defines(step),
-        ("Input", dtype_name(x.dtype)),
-        ("INPUT_PTX", f'"{PTX_TYPES[x.dtype]}"'),
+        *input_defines(x.dtype),
         ("Scale", dtype_name(stored_as.scale_dtype)),
         ("LOW_BITS", planes.low_bits),
         ("HIGH_BITS", planes.high_bits),

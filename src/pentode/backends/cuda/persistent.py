@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cuda.compilers import CudaKernel
+from pentode.backends.cuda.decode_attention import STATE_DEFINES
 from pentode.backends.cuda.driver import Gpu
 from pentode.backends.cuda.epilogues import function_body
 from pentode.backends.cuda.runs import Node, Run
@@ -18,7 +19,6 @@ from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, next_power_of_two, round_up
 from pentode.formula import Formula, epilogues
 from pentode.ir.plan import DecodeAttention, Linear
-from pentode.ir.slots import Field
 
 _MOST_SLOTS, _GEMV_SLOTS = 8, (1, 2)  # a kernel for each
 _LARGEST_MATRIX = 2**25  # past this, reading the weights takes all the time anyway
@@ -171,8 +171,7 @@ def _kernel(kinds: tuple[_Kind, ...], grid: _Grid, heads: int, element: torch.dt
         ("KINDS", " ".join(f"struct Kind{i} {{ {x.members} }};" for i, x in enumerate(placed))),
         ("CASES", " ".join(f"case {i}: taken += {x.call.format(f'Kind{i}')}; break;" for i, x in enumerate(placed))),
         ("LAST_KIND", f"Kind{numbers[kinds[-1]]}"),
-        ("FIELDS", len(Field)),
-        *((field.name, field.value) for field in Field if field <= Field.SOURCE_LENGTH),
+        *STATE_DEFINES,
     )
     shared_bytes = 2 * stage_bytes + len(kinds) * _STEP.size
     return CudaKernel("persistent.cu", "persistent", defines, shared_bytes, is_cooperative=True)

@@ -80,7 +80,8 @@ class SplitMatmul:
 
     def cost(self, step: Linear) -> float:
         """A thread block decodes each tile, loads and perhaps normalizes each octet, and multiplies every pair."""
-        return 2 * self.tiles + self.octets * (2.25 if step.norm else 0.5) + self.products / 4
+        norm = 0.35 * self.octets**2 + 3 * (self.tiles >= _MOST_READY)  # beside its weights, so many tiles spill
+        return 2 * self.tiles + self.octets / 2 + self.products / 4 + (norm if step.norm else 0)
 
     def suits(self, step: Linear) -> bool:
         return len(step.x) <= self.most_rows
@@ -117,7 +118,7 @@ def split_routes(step: Linear, sm_count: int) -> list[SplitMatmul]:
             if 8 * octets <= rows
         ]
         best = min(choices, key=lambda route: (route.products > _MOST_PRODUCTS, route.cost(step)))
-        if rows > 32 and (best.products > _MOST_PRODUCTS or best.products * weight.columns > _MOST_WORK):
+        if rows > 32 and (best.products >= _MOST_PRODUCTS or best.products * weight.columns > _MOST_WORK):
             break
         routes.append(replace(best, tiles=min(best.tiles, _MOST_PRODUCTS // best.octets)))
     return routes

@@ -193,14 +193,9 @@ __device__ void multiply(const Held& held, const uint4 (&inputs)[EIGHTS][4], flo
 #pragma unroll
   for (int i = 0; i < 8; i++) {
     auto weights = [&](int half, int pair) { return held.pair(half, i / 2, i % 2 * 2 + pair).bits; };
+    const Fragment fragment = {weights(0, 0), weights(1, 0), weights(0, 1), weights(1, 1)};
 #pragma unroll
-    for (int eight = 0; eight < EIGHTS; eight++) {
-      const unsigned* x = &inputs[eight][i / 2].x + i % 2 * 2;
-      asm("mma.sync.aligned.m16n8k16.row.col.f32." INPUT_PTX "." INPUT_PTX ".f32"
-          " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-          : "+f"(sums[eight][0]), "+f"(sums[eight][1]), "+f"(sums[eight][2]), "+f"(sums[eight][3])
-          : "r"(weights(0, 0)), "r"(weights(1, 0)), "r"(weights(0, 1)), "r"(weights(1, 1)), "r"(x[0]), "r"(x[1]));
-    }
+    for (int eight = 0; eight < EIGHTS; eight++) multiply(fragment, &inputs[eight][i / 2].x + i % 2 * 2, sums[eight]);
   }
 }
 

@@ -14,7 +14,7 @@ from pentode.backends.triton import batched_attention, loops, planes
 from pentode.backends.triton.advance import advance_beams_launch, advance_launch
 from pentode.backends.triton.attention import attend_launch
 from pentode.backends.triton.block_matmul import block_matmul_launches
-from pentode.backends.triton.decode_attention import decode_attention_launch
+from pentode.backends.triton.decode_attention import decode_attention_launches
 from pentode.backends.triton.decoding import decode_launches
 from pentode.backends.triton.dense_bias import dense_bias_launches
 from pentode.backends.triton.encoding import encode_launches
@@ -133,7 +133,7 @@ class TritonBackend(DequantizingBackend):
             case steps.StoreKV():
                 return [store_kv_launch(step)]
             case steps.DecodeAttention():
-                return [decode_attention_launch(step)]
+                return self.decode_attention_launches(step)[:1]
             case steps.Sample():
                 return [sample_launch(step)]
             case steps.Advance():
@@ -145,6 +145,10 @@ class TritonBackend(DequantizingBackend):
     def routes(self, step: steps.Linear) -> tuple[Route, ...]:
         """Every route that the step could take, with some number of rows."""
         return ROUTES
+
+    def decode_attention_launches(self, step: steps.DecodeAttention) -> list[Launch]:
+        """The launch for this many slots, and then those for other numbers."""
+        return decode_attention_launches(step)
 
     def route(self, step: type) -> str:
         return "Triton"

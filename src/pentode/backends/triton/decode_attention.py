@@ -3,40 +3,18 @@
 import triton
 import triton.language as tl
 
-from pentode.backends.triton.common import INFINITY, await_previous, dot, release_next, rounded, store_rounded
+from pentode.backends.triton.common import INFINITY, await_previous, release_next, store_rounded
 from pentode.backends.triton.fields import DONE, FIELDS, POSITION, SOURCE_LENGTH, SOURCE_START
 from pentode.backends.triton.launch import Launch, rows_of
-from pentode.backends.triton.softmax import LOG2E, NO_SCORE, load_rows, products, store_rows
-from pentode.core.sizes import ceil_div, next_power_of_two
+from pentode.backends.triton.softmax import NO_SCORE
+from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import DecodeAttention
 
-_BEAMS = tl.constexpr(16)  # in a program: the fewest rows that the tensor cores take
 _MANY_PROGRAMS = 512  # from here on, each is one warp, which needs no barrier and wastes less on a short sequence
 
 
-def decode_attention_launch(step: DecodeAttention) -> Launch:
-    return decode_attention_launches(step)[step.slots.count * step.heads >= _MANY_PROGRAMS]
-
-
-def _beam_attention_launch(step: DecodeAttention) -> Launch:
-    head_size = step.out.shape[1] // step.heads
-    padded = max(16, next_power_of_two(head_size))
-    arguments = dict(
-        rows_of(queries=step.queries, kv_cache=step.kv_cache, out=step.out),
-        state=step.slots.state,
-        beams=step.beams,
-        HEAD_SIZE=head_size,
-        PADDED=padded,
-        KEYS=max(16, min(128, 2**14 // (padded * step.kv_cache.itemsize))),
-    )
-    grid = step.slots.count // step.beams, step.heads, ceil_div(step.beams, _BEAMS.value)
-    return Launch(beam_attention, grid, arguments, warps=4, stages=3)
-
-
-def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
-    """For few programs, and for many."""
-    if step.beams > 1 and step.new_kv is None and step.bias is None:
-        return (shared := _beam_attention_launch(step)), shared
+def decode_attention_launches(step: DecodeAttention) -> list[Launch]:
+    """The one for this many slots comes first."""
     head_size, slots = step.out.shape[1] // step.heads, step.slots
     padded = next_power_of_two(head_size)
     arguments = dict(
@@ -52,7 +30,8 @@ def decode_attention_launches(step: DecodeAttention) -> tuple[Launch, Launch]:
         keys = {"KEYS": max(1, min(128, values // padded))}
         return Launch(decode_attention, (slots.count, step.heads), arguments | keys, warps)
 
-    return launch(8192 if step.new_kv is None else 4096, warps=4), launch(2048, warps=1)
+    few, many = launch(8192 if step.new_kv is None else 4096, warps=4), launch(2048, warps=1)
+    return [few, many] if slots.count * step.heads < _MANY_PROGRAMS else [many, few]
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -140,44 +119,3 @@ def _load_block(
     rows = tl.load(place + indices, mask=indices < count, other=0) if IS_INDIRECT else place + indices
     keys, present = kv_cache + rows.to(tl.int64) * stride, (indices < count) & inside
     return tl.load(keys, mask=present, other=0), tl.load(keys + to_values, mask=present, other=0)
-
-
-@triton.jit(do_not_specialize=["beams"])
-def beam_attention(
-    queries: tl.tensor,
-    queries_stride: tl.tensor,
-    kv_cache: tl.tensor,
-    kv_cache_stride: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    state: tl.tensor,
-    beams: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-    KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """Cross-attention for the beams of one input, which read its keys and values once."""
-    release_next(OVERLAP)
-    slot, column, first_beam = tl.program_id(0) * beams, tl.program_id(1) * HEAD_SIZE, tl.program_id(2) * _BEAMS
-    state += slot * FIELDS
-    count = tl.where(tl.load(state + DONE) == 0, tl.load(state + SOURCE_LENGTH), 0)
-    keys = kv_cache + tl.load(state + SOURCE_START).to(tl.int64) * kv_cache_stride + column
-    values = keys + tl.num_programs(1) * HEAD_SIZE
-    await_previous(OVERLAP)
-    q = load_rows(
-        queries + slot * queries_stride + column, queries_stride, first_beam, beams, _BEAMS, HEAD_SIZE, PADDED, True
-    )
-
-    maxima, totals = tl.full((_BEAMS,), NO_SCORE, tl.float32), tl.zeros((_BEAMS,), tl.float32)
-    context = tl.zeros((_BEAMS, PADDED), tl.float32)
-    for first in range(0, count, KEYS):
-        k = load_rows(keys, kv_cache_stride, first, count, KEYS, HEAD_SIZE, PADDED, True)
-        v = load_rows(values, kv_cache_stride, first, count, KEYS, HEAD_SIZE, PADDED, True)
-        scores = tl.where(tl.arange(0, KEYS)[None, :] < count - first, products(q, k) * LOG2E, -INFINITY)
-        new_maxima = tl.maximum(maxima, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_maxima[:, None]), tl.exp2(maxima - new_maxima)
-        maxima, totals = new_maxima, totals * decay + tl.sum(weights, 1)
-        context = dot(rounded(weights, v.dtype), v, context * decay[:, None], "tf32x3")
-    context /= tl.where(totals == 0, 1.0, totals)[:, None]
-    store_rows(out + slot * out_stride + column, out_stride, first_beam, beams, context, HEAD_SIZE)

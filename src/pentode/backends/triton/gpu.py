@@ -12,7 +12,6 @@ from torch import Tensor
 from pentode.backends.base import Program
 from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.triton.backend import TritonBackend
-from pentode.backends.triton.decode_attention import decode_attention_launches
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.core import torch_private
 from pentode.ir.plan import DecodeAttention, Linear, Plan
@@ -80,7 +79,7 @@ class GpuBackend(TritonBackend):
             if isinstance(step, Linear):
                 launches += (launch for route in self.routes(step) for launch in route.launches(step, scratch))
             else:
-                launches += decode_attention_launches(step)
+                launches += self.decode_attention_launches(step)
         self.load(launches)
         self._routed.update(steps)
 
@@ -93,6 +92,6 @@ def _kind(step: Linear | DecodeAttention) -> Hashable:
     """Steps of one kind have the same kernels."""
     if isinstance(step, DecodeAttention):
         bias = None if step.bias is None else step.bias.shape
-        return step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias, step.beams > 1
+        return step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias
     matrix = step.weight.rows, step.weight.columns, step.weight.format, step.weight.is_finite_float8
     return *matrix, step.x.dtype, step.out.dtype, step.norm is None, step.epilogue, step.precision, step.fine_input

@@ -1,6 +1,7 @@
 """A kernel launch as plain data, and the scratch memory that a plan's launches share."""
 
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -36,9 +37,9 @@ class Launch:
 
 
 def rows_of(**tensors: Tensor | None) -> dict[str, Any]:
-    """Arguments `name` and `name_stride` for each tensor."""
-    strides = {f"{name}_stride": 0 if tensor is None else tensor.stride(0) for name, tensor in tensors.items()}
-    return tensors | strides
+    """Arguments `name` and `name_stride` for each tensor in turn."""
+    pairs = (((name, x), (f"{name}_stride", 0 if x is None else x.stride(0))) for name, x in tensors.items())
+    return dict(chain.from_iterable(pairs))
 
 
 class Scratch:

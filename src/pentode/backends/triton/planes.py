@@ -2,10 +2,11 @@
 
     low       the first piece of each code, in the order of the values, from the lowest bits of a byte up
     high      the rest of each code. Of a block's values 8j + 2p + e, byte p holds field 2j + e, or its share of them.
-    floats    each superblock's scale, then any minimum
     factors   each block's, as unsigned bytes: those of the scale, then those of the minimum
+    floats    each superblock's scale, then any minimum
 
-So the high bits of a value lie in the same byte of a word as its low four do.
+So the high bits of a value lie in the same byte of a word as its low four do, and every plane starts on a
+16-byte boundary.
 """
 
 from dataclasses import dataclass, replace
@@ -42,7 +43,7 @@ class Planes:
         """A superblock's bytes in each plane."""
         stored_as, eights = self.format, self.format.values // 8
         factors = stored_as.blocks * stored_as.factor_count
-        return [eights * self.low_bits, eights * self.high_bits, stored_as.float_bytes, factors]
+        return [eights * self.low_bits, eights * self.high_bits, factors, stored_as.float_bytes]
 
     def of(self, data: Tensor, rows: int) -> list[Tensor]:
         """Each as uint8 [rows, superblocks, bytes]."""
@@ -54,7 +55,7 @@ class Planes:
     def joined(self) -> BlockFormat:
         """One superblock's share of the planes, end to end."""
         stored_as, width = self.format, self.high_bits
-        high, floats, factors, end = accumulate(self.sizes)
+        high, factors, floats, end = accumulate(self.sizes)
 
         def place_high(index: int) -> tuple[int, int]:
             word, shift = divmod((index // 8 * 2 + index % 2) * width, 8)

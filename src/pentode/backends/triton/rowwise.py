@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pentode.backends.triton.common import release_and_await, store_rounded
+from pentode.backends.triton.common import await_previous, release_and_await, release_next, store_rounded
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.weights import load_weights, weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
@@ -81,11 +81,12 @@ def normalize(
     OVERLAP: tl.constexpr,
 ) -> None:
     """The first WIDTH columns stay in registers; any others are read twice."""
-    release_and_await(OVERLAP)
+    release_next(OVERLAP)
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     x, out = x + row * x_stride + lanes, out + row * out_stride + lanes
-    head = tl.load(x, mask=lanes < columns, other=0).to(tl.float32)
     head_weights = tl.load(weight + lanes, mask=lanes < columns).to(tl.float32)
+    await_previous(OVERLAP)
+    head = tl.load(x, mask=lanes < columns, other=0).to(tl.float32)
     squares = head * head
     for first in range(WIDTH, columns, WIDTH):
         values = tl.load(x + first, mask=first + lanes < columns, other=0).to(tl.float32)

@@ -44,8 +44,8 @@ def load_weights(
             codes |= _high_fields(highs, blocks, rows, first_block, WIDTH, PLANES.high_bits) << PLANES.low_bits
         tile = _levels(codes, FORMAT).reshape(rows.shape[0], WIDTH // FORMAT.group, FORMAT.group)
 
-        floats = weights + all_blocks * 4 * FORMAT.bits
-        factors = floats + all_blocks // FORMAT.blocks * FORMAT.float_bytes
+        factors = weights + all_blocks * 4 * FORMAT.bits
+        floats = factors + all_blocks * FORMAT.factor_count
         groups = first_block * FORMAT.groups + tl.arange(0, WIDTH // FORMAT.group)[None, :]
         tile *= _coefficients(floats, factors, blocks, rows, groups, FORMAT, 0)[:, :, None]
         if FORMAT.minimum is not None:

@@ -52,9 +52,9 @@ class T5(Network):
 
     def decoder(self, targets: Targets, source: Tokens, encoder: Stack) -> Stack:
         rows = _Rows(self, len(targets.tokens.ids))
-        plan: Plan = [Embed(self._decoder.embedding, targets.tokens.ids, rows.residual)]
-        for own, cross, feed_forward in self._decoder.layers:
-            projection, cross_kv = self._cross_kv(cross, encoder)
+        plan, projections, cross_kv = self._cross_kv(encoder)
+        plan += [Embed(self._decoder.embedding, targets.tokens.ids, rows.residual)]
+        for (own, cross, feed_forward), projection in zip(self._decoder.layers, projections, strict=True):
             plan += rows.self_attention(own, rows.attend_within(targets.tokens, own.bias, causal=True))
             plan += rows.cross_attention(cross, *projection, rows.attend_across(targets, cross_kv, source.key_mask))
             plan += rows.feed_forward(feed_forward)
@@ -83,9 +83,8 @@ class T5(Network):
         return self.backend.empty(*shape, dtype=self.cache_dtype)
 
     def store_cross_kv(self, encoder: Stack, cache_rows: Tensor, kv_cache: Tensor) -> Plan:
-        plan: Plan = []
-        for (_, cross, _), cache in zip(self._decoder.layers, kv_cache, strict=True):
-            projection, cross_kv = self._cross_kv(cross, encoder)
+        plan, projections, cross_kv = self._cross_kv(encoder)
+        for projection, cache in zip(projections, kv_cache, strict=True):
             plan += [*projection, StoreKV(cross_kv, cache_rows, cache)]
         return plan
 
@@ -117,13 +116,15 @@ class T5(Network):
         assert self.weights.decoder is not None
         return self.weights.decoder
 
-    def _cross_kv(self, weights: CrossAttention, encoder: Stack) -> tuple[Plan, Tensor]:
-        """One layer's, in a buffer that every layer uses in turn."""
-        out = encoder.spare.view(self.cache_dtype)[:, : 2 * self.config.attention_width]
-        return _project(encoder.states, weights.key_value, out, self.weights.encoder.norm, self.activation_dtype), out
+    def _cross_kv(self, encoder: Stack) -> tuple[Plan, list[Plan], Tensor]:
+        """The steps that every layer needs first, each layer's own, and the buffer that those fill in turn."""
+        dtype, out = self.activation_dtype, encoder.spare.view(self.cache_dtype)[:, : 2 * self.config.attention_width]
+        x = self.backend.empty(*encoder.states.shape, dtype=dtype)
+        projections = [_project(x, cross.key_value, out, None, dtype) for _, cross, _ in self._decoder.layers]
+        return self.encoder_output(encoder, x), projections, out
 
 
-def _project(x: Tensor, matrices: Joined, out: Tensor, norm: Norm, precision: torch.dtype) -> Plan:
+def _project(x: Tensor, matrices: Joined, out: Tensor, norm: Norm | None, precision: torch.dtype) -> Plan:
     shares = out.split([matrix.rows for matrix in matrices], 1)
     return [Linear(x, matrix, share, norm, precision=precision) for matrix, share in zip(matrices, shares, strict=True)]
 
