@@ -3,6 +3,8 @@
 The first band to meet a panel decodes it to bfloat16, a few blocks ahead of its own matmuls, which run meanwhile.
 """
 
+from math import sqrt
+
 from torch import Tensor
 
 from pentode.backends.cpu import amx
@@ -21,9 +23,11 @@ from pentode.ir.plan import Linear
 
 FEWEST_ROWS = 12  # for fewer, decoding costs more than the integer tile's matmuls
 _BANDS_IN_L2 = 2**20  # bytes that a chunk reuses for each of its panels
+_PANELS_PER_BAND = 3  # in a thread's share, all of which it must fetch. From 1.5 to 8 measure alike.
+_CHUNKS_PER_THREAD = 8
 _LEAD = 2  # blocks. The matrix units cannot load what is still on its way to the cache.
 _RING = 4  # blocks that a lone band decodes into, so that they stay in L1
-_FETCH_BYTES = 4096
+_FETCH_BYTES, _FETCH_RUN = 4096, 256
 
 
 def accepts(step: Linear) -> bool:
@@ -41,9 +45,9 @@ def bands_shape(rows: int, columns: int) -> tuple[int, int]:
 
 def amx_tasks(step: Linear, layout: StoredPanels, bands: Tensor, threads: int) -> list[Task]:
     (rows, columns), (count, band_bytes), panels = step.x.shape, bands.shape, len(step.weight.data)
-    groups = ceil_div(count, max(_BANDS_IN_L2 // max(band_bytes, 1), 4))
-    chunk_bands = ceil_div(count, groups)
-    chunk_panels = ceil_div(panels, ceil_div(threads if count == 1 else 4 * threads, groups))
+    balanced = round(sqrt(count * panels / threads / _PANELS_PER_BAND))
+    groups = ceil_div(count, min(max(_BANDS_IN_L2 // max(band_bytes, 1), 4), max(balanced, 2)))
+    chunk_bands, chunk_panels = ceil_div(count, groups), ceil_div(panels * groups, _CHUNKS_PER_THREAD * threads)
     written_rows = min(rows_per_chunk(columns), ceil_div(rows, threads))
     return [
         write_bands.task(ceil_div(rows, written_rows), **input_arguments(step), bands=bands, chunk_rows=written_rows),
@@ -96,6 +100,10 @@ def multiply_bands(
     end_row, width = minimum(first_row + chunk_rows, rows), output_width(layout, epilogue)
     decoded, products = chunk.scratch.view(I8, amx.OPERAND_BYTES), local(F32, amx.SIDE, amx.SIDE)
     wrap = select(end_row - first_row > amx.SIDE, -1, _RING - 1)
+    # Other cores have just written a lone band, and the matrix units' own loads would wait for a few lines at a time.
+    with when((rows <= amx.SIDE) & chunk.turn.equals(0)):
+        for offset in loop(0, bands.stride, _FETCH_RUN):
+            (bands + offset).prefetch(_FETCH_RUN, level=2)
     with amx.configured():
         for panel in share(chunk.index % chunks_across, chunk_panels, panels):
             for row in loop(first_row, end_row, amx.SIDE):

@@ -24,16 +24,18 @@ from pentode.backends.cpu.ir import F32, I8, I64, Value, emit_into, llvm_type
 from pentode.backends.cpu.isa import Isa, runnable
 from pentode.backends.cpu.pointer import Pointer
 
-# Every kernel is a C function of its argument words, a chunk's index and the thread's scratch memory.
-_ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [llvm_type(I8).as_pointer(), llvm_type(I64), llvm_type(I8).as_pointer()])
+# Every kernel is a C function of its argument words and a `Chunk`. Callers may leave off what a kernel does not read.
+_ADDRESS = llvm_type(I8).as_pointer()
+_ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [_ADDRESS, llvm_type(I64), _ADDRESS, llvm_type(I64)])
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """A kernel's first parameter: which share of the task to do."""
+    """A kernel's first parameter: which part of the task to do."""
 
     index: Value
-    scratch: Pointer
+    scratch: Pointer  # the thread's
+    turn: Value  # how many of its neighbours the thread has just done
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Variant:
                     word, used = words + used, used + 1 + kind.is_pointer
                     pointer = kind.is_pointer
                     arguments[name] = Pointer.at(word[0], kind.dtype, word[1]) if pointer else word.view(kind.dtype)[0]
-            self.function(Chunk(Value(function.args[1], I64), Pointer(function.args[2], I8)), **arguments)
+            _, index, scratch, turn = function.args
+            self.function(Chunk(Value(index, I64), Pointer(scratch, I8), Value(turn, I64)), **arguments)
         return str(module)
 
 

@@ -99,7 +99,8 @@ def _take_chunks(row: Pointer, first: Value, end: Value, steals: Value, ticket: 
             index = select(steals, end - 1 - count // _STOLEN, first + count % _STOLEN)
             for link in loop(0, row[_Column.LINKS]):
                 own = row.row(link)
-                call_address(own[_Column.FUNCTION], (own + _Column.WORDS).address, index.ref, scratch.address)
+                words = own + _Column.WORDS
+                call_address(own[_Column.FUNCTION], words.address, index.ref, scratch.address, taken.value.ref)
             taken.value += 1
     return taken.value
 
