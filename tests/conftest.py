@@ -45,6 +45,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --exhaustive")
 
 
+@pytest.fixture
+def is_exhaustive(request):
+    return request.config.getoption("--exhaustive")
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Every backend: each CPU path, Triton (interpreted if there is no GPU) and CUDA."""

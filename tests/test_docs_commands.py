@@ -25,6 +25,7 @@ import pentode
 TEXTS = ["The house is wonderful.", "Is it, though?", "I loved it."]
 NOT_RUN = {
     ("python3 -m venv", "pip install"): "scripts/test-release installs",
+    ("pentode serve", "PENTODE_API_KEY="): "it never ends, and tests/server starts it",
     ("scripts/",): "they run these tests",
     ("pentode bench", "python benchmarks/", "benchmarks/rivals"): "they time real models for minutes",
 }

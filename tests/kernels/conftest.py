@@ -30,11 +30,6 @@ def quicker_interpreter():
 
 
 @pytest.fixture
-def is_exhaustive(request):
-    return request.config.getoption("--exhaustive")
-
-
-@pytest.fixture
 def is_brief(backend, is_exhaustive):
     """Whether to leave out large cases, since the backend is Triton's interpreter."""
     return hasattr(backend, "routes") and backend.device.type == "cpu" and not is_exhaustive

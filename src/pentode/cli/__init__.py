@@ -19,11 +19,12 @@ from pentode.cli.inspect import inspect
 from pentode.cli.quantize import quantize
 from pentode.cli.rank import rank
 from pentode.cli.score import score
+from pentode.cli.serve import serve
 from pentode.core.errors import PentodeError, first_line
 
 # Rich's help cuts long flags short, and shows a type beside each switch.
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (generate, score, rank, classify, encode, quantize, inspect, bench, doctor):
+for command in (generate, score, rank, classify, encode, serve, quantize, inspect, bench, doctor):
     summary, examples = HELP[command.__name__]
     app.command(short_help=summary, epilog=epilog(examples))(command)
 

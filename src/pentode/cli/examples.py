@@ -30,6 +30,10 @@ HELP = {
         "Make vectors of texts.",
         [f"encode {_FLAN} --input passages.parquet --column body --output vectors.npy"],
     ),
+    "serve": (
+        "Answer HTTP requests from OpenAI's, Cohere's and Hugging Face's clients.",
+        [f"serve {_FLAN} --quant q8_0", f"serve {_MONOT5} --port 8001 --name ranker"],
+    ),
     "quantize": ("Write a quantized GGUF.", [f"quantize {_FLAN} flan.gguf --quant q4_0 --evaluate"]),
     "inspect": ("Show a model's architecture, size and cost.", [f"inspect {_FLAN}"]),
     "bench": ("Time operators or a model on this machine.", ["bench --json results.json"]),

@@ -1,8 +1,9 @@
 """The engine as its clients, `Model` and jobs, see it: checked ids go in, and ids or tensors come out."""
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -32,6 +33,7 @@ class Frontend:
         self.network, self.assets, self.dtype, self.device = network, assets, dtype, network.backend.device
         self.reader, self.loop = InputReader(assets.tokenizer, network.config), EngineLoop(network)
         self.controls = Controls(self.reader, network.config)
+        self._watcher: Callable[[Request], None] | None = None
         # Resolving options is half the cost of a `submit`, and most calls repeat another's.
         self._resolved = lru_cache(_KEPT_OPTIONS)(lambda **given: resolve_options(assets.generation, given))
         weakref.finalize(self, self.loop.stop).atexit = False
@@ -56,7 +58,18 @@ class Frontend:
         )
 
     def run(self, items: Sequence[Item], keeps_going: bool = False, advance: Advance | None = None) -> list[Any]:
-        return self.loop.run(Request(items, keeps_going, advance)) if items else []
+        if not items:
+            return []
+        request = Request(items, keeps_going, advance)
+        if self._watcher:
+            self._watcher(request)
+        return self.loop.run(request)
+
+    def watched_by(self, watcher: Callable[[Request], None]) -> "Frontend":
+        """The same engine, for a caller that must be able to cancel each request that it waits for."""
+        watched = copy(self)
+        watched._watcher = watcher
+        return watched
 
     @contextmanager
     def showing(self, progress: bool, total: int) -> Iterator[Advance | None]:

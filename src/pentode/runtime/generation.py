@@ -11,10 +11,19 @@ import torch
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.runtime.engine.request import Answer, Generate, Source
 from pentode.runtime.frontend import Frontend
-from pentode.runtime.inputs import Row, Truncated, first_error_or_all, is_ids, require_unicode, shared_length, sound
+from pentode.runtime.inputs import (
+    Row,
+    Truncated,
+    first_error_or_all,
+    in_template,
+    is_ids,
+    require_unicode,
+    shared_length,
+    sound,
+)
 from pentode.runtime.options import MAX_TOKENS, Options
 from pentode.runtime.splitting import Split, split
-from pentode.runtime.template import Framed
+from pentode.runtime.template import Framed, frame_of
 
 
 @dataclass(frozen=True)
@@ -55,9 +64,9 @@ class Prompt(NamedTuple):
 class Generator:
     def __init__(self, frontend: Frontend, options: Options, skip_special_tokens: bool = True) -> None:
         """A seed that is not given is drawn here, from PyTorch's generator, so `torch.manual_seed` repeats a run."""
-        self.frontend, self.options, self._skips = frontend, options, bool(skip_special_tokens)
+        self.frontend, self.options, self.skips_special_tokens = frontend, options, bool(skip_special_tokens)
         self._reader, controls, function = frontend.reader, frontend.controls, options.prefix_allowed_tokens_fn
-        self._params = {0: controls.sampling_params(options, self._skips)}  # by the length of the prefix
+        self._params = {0: controls.sampling_params(options, self.skips_special_tokens)}  # by the length of the prefix
         self._choices = controls.choices(options).texts if options.choices else None
         self._callback = function and controls.callback(function)
         draws_seed = options.seed is None and options.do_sample
@@ -81,9 +90,14 @@ class Generator:
         if not ids:
             return Prefix()
         self._params_after(len(ids), what)
-        decoded = tokenizer.decode(ids, self._skips) if tokenizer else ""
+        decoded = tokenizer.decode(ids, self.skips_special_tokens) if tokenizer else ""
         is_lossy = tokenizer and isinstance(value, str) and tokenizer.unknown_share(value, ids)
         return Prefix(ids, decoded, str(value).rstrip() if is_lossy else decoded)
+
+    def call_prompts(self, rows: list[Row], template: str | None = None) -> list[Prompt]:
+        """The prompts of a whole call. It raises the first error among them."""
+        rows = rows if template is None else in_template(rows, frame_of(template), strips=not self.options.split)
+        return sound(self.prompts(rows, range(len(rows)), self.prefixes(len(rows))))
 
     def prompts(
         self, rows: Sequence[Row], indices: Sequence[int], prefixes: Sequence[Prefix]
@@ -109,7 +123,9 @@ class Generator:
     def generations(self, prompts: Sequence[Prompt], results: Sequence[list[list[Answer]]]) -> list[list[Generation]]:
         tokenizer, count = self._reader.tokenizer, self.options.num_return_sequences
         ids = [answer.ids for parts in results for answers in parts for answer in answers]
-        texts: Iterator[str | None] = iter(tokenizer.decode_many(ids, self._skips) if tokenizer else [None] * len(ids))
+        texts: Iterator[str | None] = iter(
+            tokenizer.decode_many(ids, self.skips_special_tokens) if tokenizer else [None] * len(ids)
+        )
         generations = []
         for prompt, parts in zip(prompts, results, strict=True):
             own = [self._generation(prompt, answer, next(texts)) for answers in parts for answer in answers]
@@ -120,7 +136,7 @@ class Generator:
         """The start of one part's text that no later token can change."""
         if self._choices:
             return ""
-        decoded = self._reader.require_tokenizer().decode_partial(ids, self._skips)
+        decoded = self._reader.require_tokenizer().decode_partial(ids, self.skips_special_tokens)
         if len(decoded) <= len(prompt.prefix.decoded):
             return ""
         start, new = self._divided_text(prompt.prefix, decoded)

@@ -224,6 +224,16 @@ def rows_of(inputs: Inputs, what: str, mask: Mask | None = None, max_tokens: int
     return [Row(what if is_one else f"{what} {index}", *pair, max_tokens) for index, pair in pairs]
 
 
+def in_template(rows: list[Row], frame: tuple[str, ...], strips: bool = True) -> list[Row]:
+    """As in jobs, a text is stripped, since a trailing space may be a token."""
+    framed = []
+    for row in rows:
+        if not isinstance(text := row.value, str):
+            raise ArgumentTypeError(f"{row.name} goes in a template, so it must be a string, not {type(text).__name__}")
+        framed.append(row._replace(value=Framed(text.strip() if strips else text, frame)))
+    return framed
+
+
 def is_ids(values: list[Any]) -> bool:
     """Rather than a list of rows."""
     return bool(values) and isinstance(as_integers(values[:1])[0], Integral)

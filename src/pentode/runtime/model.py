@@ -16,15 +16,15 @@ from pentode.runtime import scoring
 from pentode.runtime.engine.request import Score
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.frontend import Frontend
-from pentode.runtime.generation import Generation, Generator, Prompt
-from pentode.runtime.inputs import Inputs, Mask, Row, Truncated, rows_of, sound
+from pentode.runtime.generation import Generation, Generator
+from pentode.runtime.inputs import Inputs, Mask, Row, Truncated, in_template, rows_of, sound
 from pentode.runtime.models.t5.network import T5
 from pentode.runtime.option_kinds import integer
 from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE, checked
 from pentode.runtime.saving import gguf_path, save_network
 from pentode.runtime.scoring import Ranked
 from pentode.runtime.submitted import Request
-from pentode.runtime.template import Framed, frame_of
+from pentode.runtime.template import frame_of
 
 log = logging.getLogger("pentode")
 
@@ -79,7 +79,7 @@ class Model:
         generator = Generator(self._frontend, self._frontend.options(options), skip_special_tokens)
         if (given := input_ids if inputs is None else inputs) is None or (inputs is not None and input_ids is not None):
             raise ArgumentTypeError("generate takes its inputs once: as its first argument, or as input_ids")
-        prompts = _prompts(generator, rows_of(given, "input", attention_mask), template)
+        prompts = generator.call_prompts(rows_of(given, "input", attention_mask), template)
         _report([prompt.is_truncated for prompt in prompts], generator.options.max_input_tokens)
         return [x for own in generator.generations(prompts, generator.run(prompts, progress=progress)) for x in own]
 
@@ -94,7 +94,7 @@ class Model:
     ) -> Request:
         """Queue one input with the options of `generate`, and return at once. It joins the batch that is running."""
         generator = Generator(self._frontend, self._frontend.options(options), skip_special_tokens)
-        return Request(generator, *_prompts(generator, [_one_row(input, attention_mask)], template))
+        return Request(generator, *generator.call_prompts([_one_row(input, attention_mask)], template))
 
     def stream(
         self,
@@ -112,7 +112,7 @@ class Model:
         if any((checked(name, options.get(name)) or 1) > 1 for name in single):
             raise ArgumentError("stream writes one sequence with one beam: use generate for more")
         generator = Generator(self._frontend, self._frontend.options(options | single), skip_special_tokens)
-        (prompt,) = _prompts(generator, [_one_row(text, None)], template)
+        (prompt,) = generator.call_prompts([_one_row(text, None)], template)
         self._reader.require_tokenizer()
         _report([prompt.is_truncated], generator.options.max_input_tokens)
 
@@ -209,12 +209,10 @@ class Model:
         if not isinstance(query, str):
             raise ArgumentTypeError(f"the query must be a string, not {type(query).__name__}")
         kept = None if top_k is None else integer(0).check("top_k", top_k)
-        rows = _framed(
+        rows = in_template(
             _rows(documents, None, max_input_tokens, "document"), frame_of(template, "document", query=query)
         )
-        scores = self._judged(scoring.ranker(self._frontend, labels), rows, progress)
-        ranked = [Ranked(index, float(score)) for index, (score,) in enumerate(scores)]
-        return sorted(ranked, key=lambda document: -document.score)[:kept]
+        return scoring.ranked(self._judged(scoring.ranker(self._frontend, labels), rows, progress))[:kept]
 
     @_checking_keywords
     def classify(
@@ -235,7 +233,7 @@ class Model:
         """
         judge = scoring.classifier(self._frontend, labels, hypothesis_template)
         rows = _rows(inputs, attention_mask, max_input_tokens)
-        rows = rows if template is None else _framed(rows, frame_of(template))
+        rows = rows if template is None else in_template(rows, frame_of(template))
         return self._tensor(np.reshape(self._judged(judge, rows, progress), (len(rows), len(judge.labels))))
 
     def tokenize(self, text: str) -> list[int]:
@@ -274,21 +272,6 @@ def _one_row(input: Any, mask: Any) -> Row:
     if len(rows := rows_of(input, "input", mask)) != 1:
         raise ArgumentError(f"the tokenizer's result has {len(rows)} inputs: give one, or use generate")
     return rows[0]
-
-
-def _framed(rows: list[Row], frame: tuple[str, ...], strips: bool = True) -> list[Row]:
-    """As in jobs, a text is stripped, since a trailing space may be a token."""
-    framed = []
-    for row in rows:
-        if not isinstance(text := row.value, str):
-            raise ArgumentTypeError(f"{row.name} goes in a template, so it must be a string, not {type(text).__name__}")
-        framed.append(row._replace(value=Framed(text.strip() if strips else text, frame)))
-    return framed
-
-
-def _prompts(generator: Generator, rows: list[Row], template: str | None) -> list[Prompt]:
-    rows = rows if template is None else _framed(rows, frame_of(template), strips=not generator.options.split)
-    return sound(generator.prompts(rows, range(len(rows)), generator.prefixes(len(rows))))
 
 
 def _report(are_truncated: list[bool], limit: int | str | None) -> None:

@@ -51,7 +51,10 @@ def _bounded(kind: type, least: float, most: float) -> Kind:
         if not least <= cast(float, value) <= most:
             bounds = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:.7g}"
             raise ArgumentError(f"{name} must be {bounds}, not {value}")
-        return kind(value)
+        try:
+            return kind(value)
+        except OverflowError:
+            raise ArgumentError(f"{name} is too large for a float") from None
 
     return Kind(check, kind)
 

@@ -119,6 +119,11 @@ def ranker(frontend: Frontend, labels: object) -> Judge:
     return Judge(frontend, names[:1], lambda source: [(source, targets)], lambda own: _log_softmax(own[0])[:1])
 
 
+def ranked(scores: Iterable[np.ndarray]) -> list[Ranked]:
+    """From a ranker's results, best first."""
+    return sorted((Ranked(index, float(score)) for index, (score,) in enumerate(scores)), key=lambda x: -x.score)
+
+
 def classifier(frontend: Frontend, labels: object, hypothesis_template: str | None) -> Judge:
     """It gives each label's probability."""
     head = frontend.network.classifier

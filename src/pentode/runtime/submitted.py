@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from pentode.core.errors import ArgumentError
+from pentode.runtime.engine.request import NOTHING
 from pentode.runtime.engine.request import Request as EngineRequest
 from pentode.runtime.generation import Generation, Generator, Prompt
 
@@ -19,10 +20,7 @@ class Request:
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
         self._generator, self._prompt = generator, prompt
         self._queued, self._process = EngineRequest(prompt.items), os.getpid()
-        if prompt.items:
-            generator.frontend.loop.submit(self._queued)
-        else:  # a blank text that was split
-            self._queued.future.set_result([])
+        generator.frontend.loop.submit(self._queued)
 
     def result(self, timeout: float | None = None) -> list[Generation]:
         """What `generate` gives for this input. After a TimeoutError, the request goes on."""
@@ -91,7 +89,7 @@ class Request:
         final: Generation | None = None
         while final is None:
             final = self.result()[0] if self.done() else None
-            ids = final.ids if final else queued.streamed
+            ids = final.ids if final else queued.streamed.get((0, 0), NOTHING).ids
             # The same pieces however far ahead the engine is. Each decodes all before it, so late ones are longer.
             while (end := read + 1 + read // 256) <= len(ids) * is_whole and not queued.future.cancelled():
                 if piece := self._generator.settled_text(self._prompt, ids[: (read := end)])[shown:]:

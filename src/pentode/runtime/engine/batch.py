@@ -5,6 +5,7 @@ waits for it.
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -123,7 +124,7 @@ class Batch:
         if len(self._copies) <= (self._backend.copies_in_flight if self._steps_left else 0):
             return []
         running, is_due, wait = self._copies.popleft()
-        seen = wait()
+        seen, now = wait(), time.monotonic()
         is_nan = np.isnan(seen.running_scores.max(1)) | np.isnan(seen.scores.max(1))
         has_ended = (seen.done == ENDED) | (is_due & (seen.done != PAUSED)) | is_nan
 
@@ -131,11 +132,12 @@ class Batch:
             groups = ((place, running.get(place)) for place in np.flatnonzero(chosen).tolist())
             return [(place, group) for place, group in groups if group and self.running.get(group.place) is group]
 
-        if self.beams == 1:
-            for place, group in running.items():
-                is_sound = group.request.listeners and seen.scores[place, 0] > -math.inf
-                if is_sound and self.running.get(group.place) is group:
-                    group.request.stream(seen.tokens[place, 0, 1 : seen.lengths[place, 0] + 1].tolist())
+        for place, group in running.items():
+            request = group.request
+            request.first_token_time = request.first_token_time or now
+            is_heard = request.listeners and self.beams == 1 and not has_ended[place]
+            if is_heard and seen.scores[place, 0] > -math.inf and self.running.get(group.place) is group:
+                request.stream(group.index, group.number, group.written(seen, place))
         if self.calling:
             paused = [
                 (x, group)
@@ -206,6 +208,7 @@ class Batch:
         return any(
             done[place * beams]
             or group.request.listeners
+            or not group.request.first_token_time
             or self._last_steps[place] <= self._clock
             or any(map(math.isnan, scores[place * beams : (place + 1) * beams]))
             for place, group in self.running.items()

@@ -34,8 +34,17 @@ class EngineLoop:
         self._start_afresh()
         _loops.add(self)
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether a request would be served."""
+        with self._starting:
+            return not self._is_stopping and (self._thread is None or self._thread.is_alive())
+
     def submit(self, request: Request) -> None:
         """Returns at once."""
+        if not request.items:  # such as a blank text that was split
+            request.future.set_result([])
+            return
         try:
             self._post(request)
             self._wake()

@@ -37,6 +37,16 @@ class Answer(NamedTuple):
     is_cut: bool  # by the length limit
 
 
+class Written(NamedTuple):
+    """An answer so far."""
+
+    ids: list[int]  # with the prefix
+    logprobs: list[float]  # without it
+
+
+NOTHING = Written([], [])
+
+
 @dataclass(frozen=True, slots=True)
 class Generate:
     """Its result is the answers of each of its sequence groups in turn, best first."""
@@ -106,7 +116,9 @@ class Request:
         self.future: Future[list[Any]] = Future()
         self.future._condition = _Condition()
         self.results: dict[int, Any] = {}
-        self.streamed: list[int] = []  # the ids so far of its one sequence. It is kept up only for listeners.
+        self.has_started = False  # its first pass
+        self.first_token_time: float | None = None  # when the host learnt of it, by `time.monotonic`
+        self.streamed: dict[tuple[int, int], Written] = {}  # by item and group. It is kept up only for listeners.
         self.listeners: list[Callable[[], object]] = []
 
     def finish(self, index: int, result: object) -> None:
@@ -115,6 +127,7 @@ class Request:
         self.results[index] = result
         if self._advance:
             self._advance()
+        self._tell_listeners()
         if len(self.results) == len(self.items):
             with suppress(InvalidStateError):  # it may have been cancelled just now
                 self.future.set_result([self.results[index] for index in range(len(self.items))])
@@ -124,15 +137,19 @@ class Request:
         with suppress(InvalidStateError):
             self.future.set_exception(error)
 
-    def stream(self, ids: list[int]) -> None:
+    def stream(self, index: int, group: int, written: Written) -> None:
         """After a restart, a sequence first writes again what it had written."""
-        shared = min(len(ids), len(self.streamed))
-        if ids[:shared] != self.streamed[:shared]:
+        ids, before = written.ids, self.streamed.get((index, group), NOTHING).ids
+        shared = min(len(ids), len(before))
+        if ids[:shared] != before[:shared]:
             self.fail(ModelError("the answer was restarted in another batch, and came out differently: ask again"))
         elif len(ids) > shared:
-            self.streamed = ids
-            for listener in self.listeners:
-                listener()
+            self.streamed[index, group] = written
+            self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener()
 
 
 def not_a_number() -> ModelError:

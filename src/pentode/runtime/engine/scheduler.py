@@ -278,6 +278,7 @@ class Scheduler:
             if progress.scoring:
                 break
         for progress in dict.fromkeys(progress for progress, _ in taken):
+            progress.request.has_started = True
             del lane.waiting[progress]
             if progress.waiting:
                 lane.waiting[progress] = None

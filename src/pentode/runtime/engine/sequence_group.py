@@ -10,7 +10,7 @@ from pentode.core.errors import ArgumentError
 from pentode.ir.slots import Field
 from pentode.ir.tables import token_list
 from pentode.runtime.engine.kv_cache import Span
-from pentode.runtime.engine.request import Answer, Generate, Request
+from pentode.runtime.engine.request import Answer, Generate, Request, Written
 from pentode.runtime.engine.snapshot import Snapshot
 
 
@@ -40,16 +40,19 @@ class SequenceGroup:
         beams = zip(seen.history[place, :, : seen.positions[place] + 1], seen.running_scores[place], strict=True)
         return [ids.tolist() if score > -math.inf else None for ids, score in beams]
 
+    def written(self, seen: Snapshot, place: int, beam: int = 0) -> Written:
+        first, end = len(self.item.prefix) + 1, seen.lengths.item(place, beam) + 1
+        return Written(seen.tokens[place, beam, 1:end].tolist(), seen.logprobs[place, beam, first:end].tolist())
+
     def outcome(self, seen: Snapshot, place: int) -> list[Answer] | Exception:
         """Best first, without the log-probabilities of the prefix."""
-        item, scores, first = self.item, seen.scores[place].tolist(), len(self.item.prefix) + 1
+        item, scores = self.item, seen.scores[place].tolist()
         best = sorted(range(item.beams), key=scores.__getitem__, reverse=True)[: item.answers]
         if scores[best[-1]] == -math.inf:
             return _too_few(item.beams - scores.count(-math.inf), item.answers)
         answers = []
         for beam in best:
-            end = seen.lengths.item(place, beam) + 1
-            ids, logprobs = seen.tokens[place, beam, 1:end].tolist(), seen.logprobs[place, beam, first:end].tolist()
+            ids, logprobs = self.written(seen, place, beam)
             is_cut = len(logprobs) == item.params.max_new_tokens and not self._ends_freely(ids[-1])
             answers.append(Answer(ids, logprobs, scores[beam], is_cut))
         return answers
