@@ -88,7 +88,7 @@ def test_the_fsdp_fragment(model):
 
 
 def test_no_example_is_left_out():
-    # The one for diffusers runs in tests/model/test_diffusers.py, which has a pipeline, and the server's in tests/server.
+    # The one for diffusers runs in tests/model/test_diffusers.py, and those for the server in tests/server.
     programs = [*(case.values[0] for case in PRINTED), "docs/jobs.md", "docs/diffusers.md"]
     fragments = ["docs/quantizing.md", "docs/finetuning.md", "docs/training.md", *["docs/serving.md"] * 4]
     for language, tested in {"python": programs, "py": fragments}.items():
