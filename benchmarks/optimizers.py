@@ -22,6 +22,8 @@ SHAPES = [(32128, 768), (32, 12), (768,)] * 2 + (3 * _ATTENTION + 2 * _FEED_FORW
 
 # Ours, the float32 values that it moves for each weight, and the rival if there is one.
 OPTIMIZERS = {
+    "AdamW": (ours.AdamW, 7, partial(theirs.AdamW, fused=True)),
+    "SGD with momentum": (partial(ours.SGD, momentum=0.9), 5, partial(theirs.SGD, momentum=0.9, fused=True)),
     "Adagrad": (ours.Adagrad, 5, partial(theirs.Adagrad, foreach=True, initial_accumulator_value=0.1)),
     "Adadelta": (ours.Adadelta, 7, partial(theirs.Adadelta, foreach=True)),
     "Adamax": (ours.Adamax, 7, partial(theirs.Adamax, foreach=True)),

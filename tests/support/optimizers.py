@@ -73,6 +73,20 @@ def adamax(w, g, state, lr, betas=(0.9, 0.999), eps=1e-8):
     return w - lr / (1 - betas[0] ** t) * _averaged(state, "m", g, betas[0]) / (state["v"] + eps)
 
 
+def adam(w, g, state, lr, betas=(0.9, 0.999), eps=1e-8, amsgrad=False):
+    t = state["t"] = state.get("t", 0) + 1
+    square = _averaged(state, "n", g * g, betas[1])
+    if amsgrad:
+        square = state["most"] = torch.maximum(state.get("most", square), square)
+    mean = _averaged(state, "m", g, betas[0]) / (1 - betas[0] ** t)
+    return w - lr * mean / ((square / (1 - betas[1] ** t)).sqrt() + eps)
+
+
+def sgd(w, g, state, lr, momentum, dampening):
+    state["v"] = momentum * state["v"] + (1 - dampening) * g if "v" in state else g
+    return w - lr * state["v"]
+
+
 def rms_prop(w, g, state, lr, rho=0.9, momentum=0, eps=1e-7, centered=False):
     variance = _averaged(state, "n", g * g, rho) - centered * _averaged(state, "m", g, rho) ** 2
     state["step"] = momentum * state.get("step", 0) + lr * g / (variance + eps).sqrt()
@@ -101,6 +115,8 @@ CASES = {
     "Ftrl-cold": ("Ftrl", {**_PENALTIES, "warm_start": False, "l2_shrinkage": 0.1}, ftrl),
     "Adadelta": ("Adadelta", {"rho": 0.8, "eps": 1e-2}, adadelta),
     "Adamax": ("Adamax", {"betas": (0.8, 0.9), "eps": 1e-2}, adamax),
+    "Adam": ("Adam", {"betas": (0.8, 0.9), "eps": 1e-2, "amsgrad": True}, adam),
+    "SGD": ("SGD", {"momentum": 0.8, "dampening": 0.3}, sgd),
     "RMSProp": ("RMSProp", {"eps": 1e-2}, rms_prop),
     "RMSProp-centered": ("RMSProp", {"centered": True, "momentum": 0.5, "eps": 1e-2}, rms_prop),
     "AddSign": ("AddSign", {"alpha": 1.2, "sign_decay": 0.7}, add_sign),

@@ -13,12 +13,16 @@ from pentode.optim.incremental import (
     ProximalGradientDescent,
     RMSProp,
 )
+from pentode.optim.standard import SGD, Adam, AdamW
 
 __all__ = [
+    "SGD",
     "Adadelta",
     "Adafactor",
     "Adagrad",
     "AdagradDA",
+    "Adam",
+    "AdamW",
     "Adamax",
     "AddSign",
     "Ftrl",

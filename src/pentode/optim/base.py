@@ -84,9 +84,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             for group in groups:
                 stored.check_label(self._title(), group)
                 self._settings(group)
-            restored.update(
-                stored.restore(self._title(), given["state"], groups, self.param_groups, self._expected_state)
-            )
+            states = {key: self._adopted_state(state) for key, state in given["state"].items()}
+            restored.update(stored.restore(self._title(), states, groups, self.param_groups, self._expected_state))
             return {"state": {}, "param_groups": groups}
 
         def give(_: object) -> None:
@@ -114,6 +113,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _adopted(self, group: Group) -> Group:
         """A stored group, labelled as ours if it is from another library's optimizer with the same state."""
         return group
+
+    def _adopted_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        return state
 
     @classmethod
     def _title(cls) -> str:
@@ -175,7 +177,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _prepare_sparse(self, param: Tensor, grad: Tensor, group: Group, settings: Settings) -> Callable[[], None]:
         if not (self._takes_sparse and grad.is_sparse):
-            raise ArgumentTypeError(f"{self._title()} needs dense gradients: Adagrad and Ftrl take sparse COO ones")
+            raise ArgumentTypeError(f"{self._title()} needs dense gradients: Adagrad, Ftrl and SGD take COO ones")
         whole = {name: tensor for name, tensor in self._member(param, grad, group).items() if name != "grad"}
         grad = grad.coalesce()  # a row that occurs twice has one gradient, their sum
         index = tuple(grad.indices())

@@ -18,13 +18,16 @@ _NOT_POSITIVE: _Rule = "at most 0", lambda x: -math.inf < x <= 0
 _POSITIVE: _Rule = "at least 1e-37, which float32 holds", lambda x: 1e-37 <= x < math.inf
 _FRACTION: _Rule = "at least 0 and below 1", lambda x: 0 <= x < 1
 
-_FLAGS = ("centered", "warm_start", "scale_parameter", "relative_step", "warmup_init")
+_FLAGS = (
+    *("centered", "warm_start", "scale_parameter", "relative_step", "warmup_init"),
+    *("amsgrad", "maximize", "nesterov", "decoupled_weight_decay"),
+)
 _RULES = {
     **dict.fromkeys(("lr", "weight_decay", "l1", "l2", "l2_shrinkage", "initial_accumulator_value"), _NOT_NEGATIVE),
     **dict.fromkeys(("eps", "eps1", "clip_threshold"), _POSITIVE),
     **dict.fromkeys(("rho", "beta", "beta1", "beta2", "momentum"), _FRACTION),
     **dict.fromkeys(("lr_power", "decay_rate"), _NOT_POSITIVE),
-    **dict.fromkeys(("alpha", "logbase", "sign_decay"), _FINITE),
+    **dict.fromkeys(("alpha", "logbase", "sign_decay", "dampening"), _FINITE),
     "eps2": _NOT_NEGATIVE,
 }
 

@@ -28,10 +28,10 @@ def squarable(grad: Expr) -> Expr:
     return where((abs(grad) > _LARGEST_TO_SQUARE) & (abs(grad) < math.inf), sign(grad) * _LARGEST_TO_SQUARE, grad)
 
 
-def decayed(x: Values) -> Expr:
-    """The gradient with that of `weight_decay`'s penalty."""
-    grad: Expr = x.grad + x.weight_decay * x.var if x.decays else x.grad
-    return grad
+def decayed(x: Values, direction: Expr | None = None) -> Expr:
+    """The gradient, or another direction, with the gradient of `weight_decay`'s penalty."""
+    own: Expr = x.grad if direction is None else direction
+    return own + x.weight_decay * x.var if x.decays else own
 
 
 def count_step(x: Values) -> None:

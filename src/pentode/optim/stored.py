@@ -13,7 +13,8 @@ from pentode.optim import shards
 VERSION = 1
 NOT_SETTINGS = ("state_of", "state_version", "differentiable")  # PyTorch adds the last
 # These come and go with the dtype or a setting, which may have changed since the last step.
-_OPTIONAL = {"remainder", "mom", "exp_avg", "ms", "mg", "variance"}
+_OPTIONAL = {"remainder", "mom", "exp_avg", "ms", "mg", "variance", "max_exp_avg_sq"}
+_WITH_MOMENTUM = {"momentum_buffer", "step"}
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -58,7 +59,8 @@ def meta_like(param: Tensor) -> Tensor:
 
 
 def _copied(what: str, stored: Mapping[str, Any], param: Tensor, expected: State) -> State:
-    if odd := (expected.keys() ^ stored.keys()) - _OPTIONAL:
+    optional = _OPTIONAL | (_WITH_MOMENTUM if {*expected, *stored} - _OPTIONAL == _WITH_MOMENTUM else set())
+    if odd := (expected.keys() ^ stored.keys()) - optional:
         raise ArgumentError(f"{what} must have the state {sorted(expected)}, but differs in {sorted(odd)}")
     state = {}
     for name, value in stored.items():
