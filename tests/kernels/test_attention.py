@@ -89,6 +89,22 @@ def test_rounded_operands_that_are_all_alike_do_not_overflow(compiled_backend, s
     assert_close(out, values, rounding(F16))
 
 
+@pytest.mark.parametrize("size", [1e3, 1e20])
+@pytest.mark.parametrize("outlier", ["key", "value", "channel"])
+def test_an_outlier_that_is_ignored_costs_the_rest_no_precision(compiled_backend, outlier, size):
+    rig = Rig(compiled_backend, seed=0)
+    queries, keys, values = (rig.normal(97, 64) * scale for scale in (0.3, 1, 1))
+    if outlier == "channel":
+        queries[:, 0], keys[:, 0] = 0, 8 * size
+    else:
+        queries[:, 0], keys[5, 0] = 1, -8 * size if outlier == "key" else -100
+        values[5] *= size if outlier == "value" else 1
+    wanted = (queries.double() @ keys.double().T).softmax(1) @ values.double()
+    out, spans = rig.output(97, 64), rig.spans([97])
+    rig.run(Attend(*map(rig.rows, (queries, keys, values)), out, 1, spans, spans, may_round=True))
+    assert_close(out.cpu(), wanted.float(), rounding(F16))
+
+
 def test_rounding_loses_no_nan_and_spreads_none_between_sequences(compiled_backend):
     rig = Rig(compiled_backend, seed=0)
     queries, keys, values = (rig.rows(rig.normal(40, 64)) for _ in range(3))

@@ -106,7 +106,7 @@ def calls(normal):
     return {
         "gemv": product(1),
         "gemm": product(200),
-        "blas": product(4096),
+        "blas": product(8192),
         "attention": (ops.relative_attention, attention),
         "dropout": (lambda *given: ops.relative_attention(*given, dropout_p=0.3), attention),
         "mask": (

@@ -106,13 +106,20 @@ def attend(
     head, sequence = chunk.index // chunks_per_head % heads, chunk.index // chunks_per_head // heads
     query_row, key_row = query_spans.row(sequence)[0] + first_query, key_spans.row(sequence)[0].to(I64)
     query_count = minimum(query_spans.row(sequence)[1] - first_query, _QUERIES)
-    column, state = head * head_size, _State(chunk.scratch.view(F32), head_size, Words if rounds else Floats)
+    column, key_count = head * head_size, key_spans.row(sequence)[1]
     scoring = _Scoring(first_query, None if bias is None else bias.row(head), key_mask and key_mask + key_row, causal)
-    with when(query_count > 0):
+
+    def run(operands: Floats) -> None:
+        state = _State(chunk.scratch.view(F32), head_size, operands)
         state.start(queries.row(query_row) + column, query_count)
-        key_count = key_spans.row(sequence)[1]
         state.sweep(query_count, keys.row(key_row) + column, values.row(key_row) + column, key_count, scoring)
         state.finish(out.row(query_row) + column, query_count)
+
+    with when(query_count > 0):
+        run(operands := (Words if rounds else Floats)(_row_size(head_size)))
+        if isinstance(operands, Words):
+            with when(operands.were_too_coarse):
+                run(Floats(_row_size(head_size)))
 
 
 def attend_batch_task(work: Attention) -> Task:
@@ -180,7 +187,7 @@ def attend_batch(
     queries, keys, values, out = one_head((queries, keys, values, out), strides, sequence, head)
     noise = noise and noise + pair * (query_count + key_count)
     dropout = None if noise is None else _Dropout(noise + first, count, noise + query_count, threshold)
-    state = _State(chunk.scratch.view(F32), head_size, Floats)
+    state = _State(chunk.scratch.view(F32), head_size, Floats(_row_size(head_size)))
     state.start(queries.row(first), count, scale)
     scoring = _Scoring(first + offset, line and line.row(head), key_mask and key_mask.row(sequence), causal, dropout)
     state.sweep(count, keys, values, key_count, scoring)
@@ -221,9 +228,9 @@ class _Scoring:
 class _State:
     """The running softmax of a chunk's queries. Queries and outputs are [tile][row size][queries in a tile]."""
 
-    def __init__(self, scratch: Pointer, head_size: int, operands: type[Floats]) -> None:
+    def __init__(self, scratch: Pointer, head_size: int, operands: Floats) -> None:
         self._head_size, self._size, self._lanes = head_size, _row_size(head_size), target().lanes
-        self._operands, self._height = operands(self._size), float_tile_height(target())
+        self._operands, self._height = operands, float_tile_height(target())
         self.width = VECTORS * self._lanes
         sizes = _scratch_floats(head_size)
         parts = [(scratch + sum(sizes[:i])).view(F32, self.width) for i in range(len(sizes))]

@@ -45,7 +45,7 @@ class Words(Floats):
     """Each operand is scaled by its Euclidean length, so by Cauchy and Schwarz no sum can overflow.
 
     A query has its own scale, a block's keys share one, and its values have one for each dimension. A weight is at
-    most 1. All of them keep about as many bits as float16 would.
+    most 1. So an outlier takes bits from its neighbours, and `were_too_coarse` tells when it took too many.
     """
 
     dtype = I32
@@ -53,20 +53,38 @@ class Words(Floats):
     _LENGTH = 32700  # of a query or a key, with room for rounding
     _ONE = 2**14  # as a weight
     _COLUMN_LENGTH = 0.99 * 2**31 / (_ONE * math.sqrt(KEYS))
+    _MOST_PRODUCT = 512.0  # of a query's length and a key's, at which a score errs by about 0.005
+    _MOST_SPREAD = 16  # of a block's longest value over their geometric mean
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._longest_query, self._coarse_blocks = Variable(constant(0, I32)), Variable(constant(0, I32))
+
+    @property
+    def were_too_coarse(self) -> Value:
+        return self._coarse_blocks.value > 0
 
     def query(self, values: Value) -> tuple[Value, Operand]:
-        factor, scale = _scaling((values * values).sum(), self._LENGTH)
+        self._longest_query.value = maximum(squares := _squares(values), self._longest_query.value)
+        factor, scale = _scaling(squares.view(F32), self._LENGTH)
         return round_to_integer(values * factor).to(I16).view(I32), scale
 
     def round_block(self, keys: Pointer, values: Pointer, count: Value) -> BlockScales:
-        size = self._size
-        longest, columns = Variable(constant(0, I32)), Variable(constant(0, F32, size))
+        size, columns = self._size, Variable(constant(0, F32, self._size))
+        longest_key, longest_value, logarithms = (Variable(constant(0, I32)) for _ in range(3))
         for index in loop(0, count):
             key, value = keys.row(index).load(size), values.row(index).load(size)
-            # Compared as integers, so that a NaN wins.
-            longest.value = maximum(abs((key * key).sum()).view(I32), longest.value)
+            longest_key.value = maximum(_squares(key), longest_key.value)
+            longest_value.value = maximum(squares := _squares(value), longest_value.value)
+            logarithms.value += squares >> 23
             columns.value = fma(value, value, columns.value)
-        key_factor, key_scale = _scaling(longest.value.view(F32), self._LENGTH)
+        is_fine = (
+            (longest_key.value.view(F32) * self._longest_query.value.view(F32) <= self._MOST_PRODUCT**2)
+            & (longest_value.value.view(F32) < 1e36)
+            & ((longest_value.value >> 23) - logarithms.value // count.to(I32) <= 2 * int(math.log2(self._MOST_SPREAD)))
+        )
+        self._coarse_blocks.value += select(is_fine, constant(0, I32), 1)
+        key_factor, key_scale = _scaling(longest_key.value.view(F32), self._LENGTH)
         factors, scales = _scaling(columns.value, self._COLUMN_LENGTH)
         for index in loop(0, count):
             keys.row(index).view(I16).store(round_to_integer(keys.row(index).load(size) * key_factor))
@@ -83,6 +101,11 @@ class Words(Floats):
 
     def add_products(self, total: Value, a: Value, b: Value) -> Value:
         return pinned(add_word_products(total, a.view(I16), b.view(I16)))
+
+
+def _squares(row: Value) -> Value:
+    """The bits of their sum. They order as it does, but with NaN on top."""
+    return abs((row * row).sum()).view(I32)
 
 
 def _scaling(squares: Value, wanted: float) -> tuple[Value, Value]:
