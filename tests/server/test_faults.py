@@ -10,13 +10,14 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from http.client import IncompleteRead
 
 import pytest
 from support.docs import blocks
 from support.serving import ENDLESS, KEY, Address, process, read, serving, wait_until
 
 from pentode.runtime.engine.scheduler import Scheduler
-from pentode.server import guard, responses
+from pentode.server import guard, http_protocol, responses
 
 PROMPT = {"prompt": "the cat"}
 
@@ -118,13 +119,38 @@ def test_a_client_that_stalls_holds_up_nobody_and_is_dropped(folder, monkeypatch
     with serving(folder) as server:
         large = {"prompt": ["a"] * 1024, "max_tokens": 64, "ignore_eos": True, "logprobs": 0, "stream": True}
         monkeypatch.setattr(responses, "_event", lambda data: b" " * 2**14)  # more than the sockets hold
-        monkeypatch.setattr(responses, "READER_SECONDS", 0.2)
+        monkeypatch.setattr(http_protocol, "READER_SECONDS", 0.2)
         unread = server.begin("/v1/completions", large)
         assert server.ask("/v1/completions", PROMPT).status == 200
         wait_until(lambda: server.metric("requests_total", status="499") == 1)
         unread.close()
         monkeypatch.setattr(guard, "BODY_SECONDS", 0.1)
         assert server.ask("/v1/completions", b"{", {"content-length": "2"}).status == 408
+
+
+def test_a_whole_reply_that_is_never_read_is_dropped(folder, monkeypatch):
+    monkeypatch.setattr(http_protocol, "READER_SECONDS", 0.1)
+    monkeypatch.setattr(responses, "to_json", lambda body: b" " * 2**25)  # more than the sockets hold
+    with serving(folder) as server:
+        unread = server.begin("/hf/translation", {"inputs": "a"})
+        wait_until(lambda: server.metric("requests_total"))
+        wait_until(lambda: not server.connections)
+        with pytest.raises((IncompleteRead, ConnectionResetError)):
+            read(unread)
+
+
+def test_a_pipelined_request_is_dropped_and_hides_no_disconnection(server, monkeypatch):
+    def pipelined():
+        (connection := server.begin("/v1/completions", PROMPT)).send(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+        return connection
+
+    left = server.metric("requests_total", status="499")
+    with held(server, monkeypatch):
+        leaving, staying = pipelined(), pipelined()
+        wait_until(lambda: server.metric("requests_waiting") == 2)
+        leaving.close()
+        wait_until(lambda: server.metric("requests_total", status="499") == left + 1)
+    assert ((reply := read(staying)).status, reply.headers["connection"]) == (200, "close")
 
 
 def test_health_fails_while_the_engine_does(folder, monkeypatch, caplog):
@@ -155,7 +181,18 @@ def test_sigterm_finishes_what_was_accepted_and_the_log_has_no_secrets(folder):
         own.send_signal(signal.SIGTERM)
         assert read(whole).body["usage"]["completion_tokens"] == 6000
         assert read(streamed).body.endswith("data: [DONE]\n\n")
-        assert (own.wait(120), own.stdout.read()) == (0, "")
+        assert own.wait(120) == 0
+        assert re.fullmatch(r"(pentode: finishing the open requests .*\n)?", own.stdout.read())
+
+
+def test_a_second_ctrl_c_answers_503(folder):
+    with process(folder) as (own, server):
+        connection = server.begin("/v1/completions", ENDLESS | {"num_beams": 8})
+        wait_until(lambda: server.metric("requests_running"))
+        own.send_signal(signal.SIGINT)
+        assert "finishing the open requests" in own.stdout.readline()
+        own.send_signal(signal.SIGINT)
+        assert (read(connection).status, own.wait(120), own.stdout.read()) == (503, 0, "")
 
 
 @contextmanager

@@ -105,3 +105,33 @@ def test_the_manuals_examples(server, model, capsys):
         dict.fromkeys(("document", "article"), QUERY) | {"documents": DOCUMENTS},
     )
     assert capsys.readouterr().out == f"{model.generate('translate English to German: Good morning.')[0].text}\n"
+
+
+def test_hugging_faces_chat_needs_no_model_name(server, model):
+    reply = InferenceClient(base_url=server.url, api_key=KEY).chat_completion([{"role": "user", "content": "the cat"}])
+    assert reply.choices[0].message.content == model.generate("the cat")[0].text
+
+
+def test_do_sample_outranks_a_temperature_at_the_other_level(server, model):
+    parameters = {"do_sample": False, "generate_parameters": {"temperature": 50.0}}
+    reply = server.ask("/hf/translation", {"inputs": "the cat", "parameters": parameters})
+    assert reply.body == [{"translation_text": model.generate("the cat")[0].text}]
+
+
+def test_vllms_spellings(server, model):
+    assert server.ask("/rerank", {"query": "a", "documents": ["b"]}).body["results"][0]["index"] == 0
+    reply = server.ask("/v1/completions", {"prompt": "a", "top_k": -1, "temperature": 1, "seed": 0})
+    assert reply.body["choices"][0]["text"] == model.generate("a", top_k=0, do_sample=True, seed=0)[0].text
+
+
+def test_text_that_the_vocabulary_lacks_belongs_to_the_unknown_token(server):
+    parameters = {"details": True, "prefix": "日本 the"}
+    (reply,) = server.ask("/hf/text-generation", {"inputs": "a", "parameters": parameters}).body
+    tokens = reply["details"]["tokens"]
+    assert "".join(token["text"] for token in tokens if not token["special"]) == reply["generated_text"]
+    assert next(token["text"].strip() for token in tokens if token["id"] == 2) == "日本"
+
+
+def test_an_error_quotes_a_template_as_it_was(server):
+    reply = server.ask("/v1/completions", {"prompt": "a", "template": "num_return_sequences {"})
+    assert "'num_return_sequences {'" in reply.body["error"]["message"]

@@ -80,6 +80,8 @@ def test_limits_are_checked_before_the_engine_has_any_work(folder, monkeypatch):
         "max_request_tokens": 50,
         "max_work": 99,
     }
+    spaces, twice = " " * 2000, {"num_return_sequences": 2, "temperature": 1}
+    echoing = twice | {"return_full_text": True}
     with serving(folder, **limits) as server:
         assert server.ask("/v1/completions", {"prompt": [[5] * 20] * 2, "n": 2, "num_beams": 2}).status == 200
         monkeypatch.delattr(server.service.frontend.loop, "_inbox")  # so that any work would be a 500
@@ -94,6 +96,13 @@ def test_limits_are_checked_before_the_engine_has_any_work(folder, monkeypatch):
             ("/v1/completions", {"prompt": ["a", "b"], "num_beams": 5, "max_tokens": 10}, 400, "--max-work"),
             ("/v1/completions", {"prompt": "a", "prefix": [5] * 90}, 400, "--max-work"),
             ("/v1/completions", {"prompt": "a" * 900, "template": "{}" * 900}, 400, "with the template"),
+            ("/v1/completions", {"prompt": ["a"] * 4, "template": "a" * 15 + "{}"}, 400, "copies of its template"),
+            ("/v2/rerank", {"query": "a" * 15, "documents": ["a"] * 4}, 400, "copies of its template"),
+            ("/v1/completions", {"prompt": "a" + spaces, "split": "lines", **twice}, 400, "would copy"),
+            ("/v1/completions", {"prompt": "a", "choices": ["a" + spaces], **twice}, 400, "would copy"),
+            ("/v1/completions", {"prompt": "a", "prefix": "#" * 2000, **twice}, 400, "would copy"),
+            ("/hf/text-generation", {"inputs": "a" + spaces, "parameters": echoing}, 422, "would copy"),
+            ("/v1/embeddings", {"input": [[5, 6, 7]]}, 400, "not from this model's tokenizer"),
             ("/v1/embeddings", {"input": ["a"] * 5}, 400, "--max-inputs"),
             ("/hf/feature-extraction", {"inputs": "a" * 30}, 422, "--max-prompt-tokens"),
             ("/v2/rerank", {"query": "a", "documents": ["a"] * 5}, 400, "--max-inputs"),

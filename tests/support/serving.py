@@ -47,8 +47,8 @@ class Reply(NamedTuple):
 
 
 class Address:
-    def __init__(self, port, key=None, service=None):
-        self.port, self.url, self.service = port, f"http://127.0.0.1:{port}", service
+    def __init__(self, port, key=None, service=None, connections=None):
+        self.port, self.url, self.service, self.connections = port, f"http://127.0.0.1:{port}", service, connections
         self.headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
 
     def begin(self, path, body=None, headers=None):
@@ -92,7 +92,7 @@ def serving(folder, api_key=None, allowed_hosts=(), **limits):
         listener.listen()
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
-            yield Address(listener.getsockname()[1], api_key, service)
+            yield Address(listener.getsockname()[1], api_key, service, server.server_state.connections)
         finally:
             server.should_exit = True
             thread.join()

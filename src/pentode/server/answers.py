@@ -48,12 +48,18 @@ class _Reader:
 
 class Answers:
     def __init__(
-        self, service: Service, generator: Generator, prompts: list[Prompt], request: Request, rivals: int | None
+        self,
+        service: Service,
+        generator: Generator,
+        prompts: list[Prompt],
+        request: Request,
+        rivals: int | None,
+        copied_tokens: int,
     ) -> None:
         """With `rivals`, pieces have their tokens, and each token so many of the likeliest at its place."""
         self._service, self._generator, self._prompts, self._request = service, generator, prompts, request
         self._rivals, self._each = rivals, generator.options.num_return_sequences
-        self.options, self.generated_tokens = generator.options, 0
+        self.options, self.generated_tokens, self._copied_tokens = generator.options, 0, copied_tokens
         self.prompt_tokens = sum(len(item.source.ids) for item in request.items)
         self._readers = [
             _Reader(number, None if rivals is None else Aligner(service.spellings, generator.skips_special_tokens))
@@ -67,7 +73,7 @@ class Answers:
 
     @property
     def is_light(self) -> bool:
-        return self.generated_tokens <= _LIGHT_TOKENS and not self._rivals
+        return self.generated_tokens + self._copied_tokens <= _LIGHT_TOKENS and not self._rivals
 
     async def whole(self) -> list[Piece]:
         """All that is left of each answer."""

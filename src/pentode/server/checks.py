@@ -1,9 +1,13 @@
 """The limits on one request, each checked before the work that it bounds."""
 
+import re
 from collections.abc import Sequence
 
 from pentode.runtime.engine.request import Generate, Ids
-from pentode.runtime.inputs import Row
+from pentode.runtime.files.tokenizer import Tokenizer
+from pentode.runtime.generation import Prompt
+from pentode.runtime.inputs import Row, require_unicode
+from pentode.runtime.options import Options
 from pentode.runtime.splitting import split
 from pentode.server.errors import HttpError
 from pentode.server.settings import Limits, flag_of
@@ -21,13 +25,31 @@ def check_rows(limits: Limits, rows: Sequence[Row], answers: int = 1, unit: str 
     return count
 
 
-def check_template(limits: Limits, template: str, rows: Sequence[Row], count: int, query: str = "") -> None:
+def check_template(
+    limits: Limits, tokenizer: Tokenizer, template: str, rows: Sequence[Row], count: int, query: str = ""
+) -> None:
     """A template repeats itself and the query for each input, and may repeat the input."""
-    texts, fields = sum(len(row.value) for row in rows if isinstance(row.value, str)), template.count("{")
-    queries = template.count("{query}")
-    size = (fields - queries) * texts + count * (len(template) + queries * len(query))
+    texts = sum(_bytes(row.value) for row in rows if isinstance(row.value, str))
+    fields, queries = template.count("{"), template.count("{query}")
+    size = (fields - queries) * texts + count * (_bytes(template) + queries * _bytes(query))
     if size > max(_CHARACTERS * limits.max_request_tokens, limits.max_body_bytes):
-        raise HttpError(400, f"with the template, the inputs have {size:,} characters: send fewer, or shorter ones")
+        raise HttpError(400, f"with the template, the inputs have {size:,} bytes: send fewer, or shorter ones")
+    repeated = count * queries * len(tokenizer.unframed(tokenizer.encode(require_unicode(query, "the query"))))
+    words = require_unicode(re.sub(r"\{\w*\}", " ", template), "the template")
+    repeated += count * len(tokenizer.unframed(tokenizer.encode(words)))
+    _require(limits, "max_request_tokens", repeated, "tokens in the copies of its template,")
+
+
+def check_own_ids(tokenizer: Tokenizer, rows: Sequence[Row], sources: Sequence[Ids]) -> None:
+    """Some clients turn text into the ids of OpenAI's tokenizer, which would give a vector of other words."""
+    ending = tokenizer.encode("")[-1:]
+    for row, ids in zip(rows, sources, strict=True):
+        if ending and not isinstance(row.value, str) and [*ids[-1:]] != ending:
+            raise HttpError(
+                400,
+                f"{row.name} does not end with id {ending[0]}, so it is not from this model's tokenizer: "
+                "send text (in LangChain, set check_embedding_ctx_length=False)",
+            )
 
 
 def check_sources(limits: Limits, sources: Sequence[Ids]) -> int:
@@ -46,6 +68,22 @@ def check_sources(limits: Limits, sources: Sequence[Ids]) -> int:
 def check_work(limits: Limits, items: Sequence[Generate]) -> None:
     work = sum(item.groups * item.beams * (len(item.prefix) + item.params.max_new_tokens) for item in items)
     _require(limits, "max_work", work, "tokens to generate, as inputs x n x beams x length,")
+
+
+def check_copies(limits: Limits, options: Options, prompts: Sequence[Prompt], echoed: int) -> int:
+    """Returns the tokens that the text is worth which answers copy from the request, such as a long run of spaces."""
+    choice = max(map(len, options.choices or ()), default=0)
+    characters = options.num_return_sequences * sum(
+        echoed + len(items) * (len(prefix.text) + choice) + sum(map(len, how.breaks if how else ()))
+        for items, prefix, how in prompts
+    )
+    if characters > _CHARACTERS * limits.max_work:
+        raise HttpError(400, f"the answers would copy {characters:,} characters from the request: ask for fewer")
+    return characters // _CHARACTERS
+
+
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
 def _require(limits: Limits, name: str, count: int, what: str) -> None:

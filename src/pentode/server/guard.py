@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pentode.server.calls import Call, current_call
-from pentode.server.errors import HttpError, http_error
+from pentode.server.errors import HttpError, engine_stopped, http_error
 from pentode.server.responses import error_response
 from pentode.server.service import Service
 
@@ -48,7 +48,7 @@ class Guard:
             scope["status"] = _LEFT
         except Exception as error:
             if "status" in scope:  # it has begun to answer, so all that is left is to hang up
-                scope["status"] = _LEFT if isinstance(error, TimeoutError) else http_error(error).status
+                scope["status"] = http_error(error).status
             else:
                 await error_response(http_error(error), path)(scope, receive, noting)
         finally:
@@ -115,9 +115,8 @@ class Guard:
         try:
             await self._app(scope, replay, send)
         except asyncio.CancelledError:
-            if watching.done():
-                raise ConnectionAbortedError from None
-            raise
+            has_left = watching.done() and not watching.cancelled()
+            raise ConnectionAbortedError() if has_left else engine_stopped() from None
         finally:
             watching.cancel()
 

@@ -39,7 +39,8 @@ def warm_up(frontend: Frontend) -> None:
         if network.has_decoder and not network.classifier:
             frontend.run([Score(source, [word]) for source in sources])
             frontend.run([Score(sources[0], [word], "logits")])
-            for options in _WARM_OPTIONS:
+            copying = {"num_beams": 1, "do_sample": False, "prefix": word * 2}  # from the source, so that it drafts
+            for options in (*_WARM_OPTIONS, copying):
                 with suppress(*[ArgumentError] * bool(options)):  # they may not suit the checkpoint's own
                     generator = Generator(frontend, frontend.options(options | {"max_new_tokens": 5, "seed": 0}))
                     generator.run(generator.call_prompts([Row("input", source.ids) for source in sources]))

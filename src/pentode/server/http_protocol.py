@@ -1,9 +1,11 @@
-"""uvicorn's quicker parser of HTTP, with the two things that only its slower one has."""
+"""uvicorn's quicker parser of HTTP, with bounds on what one connection can hold."""
 
+import asyncio
 import re
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+READER_SECONDS = 60  # for which a client may read nothing of its reply
 _MOST_HEADER_BYTES = 2**16
 # Java's client offers HTTP/2 like this, and httptools would then drop the request's body.
 _UPGRADE = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
@@ -11,6 +13,12 @@ _UPGRADE = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 class HttpProtocol(HttpToolsProtocol):
     _header_bytes = 0  # that have come since the last headers ended, or the last of a body
+    _is_pipelined = False
+    _reader_timer: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # since even one unsent byte keeps it from closing
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -19,9 +27,33 @@ class HttpProtocol(HttpToolsProtocol):
             self.send_400_response("The headers are too large.")
 
     def on_headers_complete(self) -> None:
+        """A pipelined request is dropped, as HTTP allows. To queue it, uvicorn would stop noticing a disconnection."""
         self._header_bytes = 0
-        super().on_headers_complete()
+        if self._is_pipelined or (self.cycle and not self.cycle.response_complete):
+            self._is_pipelined = True
+            self.shutdown()
+        else:
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
-        super().on_body(body)
+        if not self._is_pipelined:
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self._is_pipelined:
+            super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._await_reader()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._reader_timer.cancel()
+
+    def _await_reader(self, unsent_before: int | None = None) -> None:
+        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+            self.transport.abort()
+        elif self in self.connections:
+            self._reader_timer = self.loop.call_later(READER_SECONDS, self._await_reader, unsent)

@@ -1,6 +1,5 @@
 """JSON, and server-sent events."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -10,8 +9,6 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pentode.server.errors import HttpError, http_error, shaped
-
-READER_SECONDS = 60  # for which a client may leave a stream unread
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -40,16 +37,13 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(body: bytes, is_last: bool = False) -> None:
-            async with asyncio.timeout(READER_SECONDS):
-                await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async with aclosing(self._groups) as groups:
                 async for events in groups:
                     await write(b"".join(map(_event, events)))
-        except TimeoutError:
-            raise
         except Exception as error:
             body, scope["status"], _ = shaped(http_error(error), scope["path"])
             self._ending = _event(body)

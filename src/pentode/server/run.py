@@ -27,13 +27,21 @@ def serve(loading: Loading, settings: Settings) -> None:
         warm_up(frontend)
         server = server_of(service)
         gc.freeze()  # or each full collection would stop every request while it walks PyTorch's objects
-        signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again once it has finished
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has finished
+            signal.signal(number, server.handle_exit)
         listener.listen(server.config.backlog)
         print(f"pentode: serving {settings.name} at {_url_of(listener)}", file=sys.stderr, flush=True)
         try:
             server.run([listener])
         finally:
             frontend.loop.stop()
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if count := len(self.server_state.tasks):
+            print(f"pentode: finishing the open requests ({count}); Ctrl-C drops them", file=sys.stderr, flush=True)
+        await super().shutdown(sockets)
 
 
 def server_of(service: Service) -> uvicorn.Server:
@@ -50,7 +58,7 @@ def server_of(service: Service) -> uvicorn.Server:
         timeout_lame_duck=_LAME_DUCK_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def bound(host: str, port: int) -> socket.socket:

@@ -43,7 +43,7 @@ class Service:
             self.health.note(has_worked=status == 200)
 
     def require_model(self, name: str | None) -> None:
-        if name and name != self.settings.name:
+        if name and name not in (self.settings.name, "dummy"):  # which InferenceClient sends when it is given none
             raise HttpError(404, f"the only model here is {self.settings.name!r}", "model", "model_not_found")
 
     def frontend_of_call(self) -> Frontend:

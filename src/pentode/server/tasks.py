@@ -22,18 +22,28 @@ from pentode.server.service import Service
 
 _LIGHT_BYTES = 8192  # of a body that the event loop may tokenize by itself
 _LONGEST_WITH_RIVALS = 1024  # tokens, whose logits are held at once
+_QUOTATION_OR_WORD = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1)[^\\])*+\1|\w+""")
 
 
 async def generate(
-    service: Service, inputs: Inputs, options: dict[str, Any], fields: Mapping[str, str], rivals: int | None = None
+    service: Service,
+    inputs: Inputs,
+    options: dict[str, Any],
+    fields: Mapping[str, str],
+    rivals: int | None = None,
+    echoed: int = 0,
 ) -> Answers:
-    """Starts it. `options` are `Model.generate`'s and ignore_eos, and `fields` gives the protocol's names for some."""
+    """Starts it. `options` are `Model.generate`'s and ignore_eos, and `fields` gives the protocol's names for some.
+
+    The protocol adds `echoed` characters of the request to each answer.
+    """
     call = current_call.get()
     is_light = call.body_bytes <= _LIGHT_BYTES and options.keys().isdisjoint(("template", "split"))
     with _refusing(fields):
         generator, prompts = await service.compute(is_light, _prepare, service, inputs, options, rivals)
+    copied = checks.check_copies(service.limits, generator.options, prompts, echoed)
     call.watch(request := Request([item for prompt in prompts for item in prompt.items]))
-    answers = Answers(service, generator, prompts, request, rivals)
+    answers = Answers(service, generator, prompts, request, rivals, copied)
     service.metrics.prompt_tokens.inc(answers.prompt_tokens)
     service.frontend.loop.submit(request)
     return answers
@@ -49,7 +59,7 @@ def _prepare(
     options = frontend.options(given)
     count = checks.check_rows(limits, rows, options.num_return_sequences, options.split)
     if template is not None:
-        checks.check_template(limits, template, rows, count)
+        checks.check_template(limits, frontend.reader.require_tokenizer(), template, rows, count)
     prompts = (generator := Generator(frontend, options, skips)).call_prompts(rows, template)
     items = [item for prompt in prompts for item in prompt.items]
     checks.check_sources(limits, [item.source.ids for item in items])
@@ -83,6 +93,7 @@ def embed(
         rows = rows_of(inputs, "input", None, checked("max_input_tokens", max_input_tokens))
         checks.check_rows(service.limits, rows)
         sources = [source.ids for source in sound(frontend.reader.sources([*map(embedder.row, rows)]))]
+        checks.check_own_ids(frontend.reader.require_tokenizer(), rows, sources)
     service.metrics.prompt_tokens.inc(tokens := checks.check_sources(service.limits, sources))
     vectors, _ = frontend.embed(sources, embedder)
     return Vectors(vectors.cpu().numpy(), tokens)
@@ -106,7 +117,8 @@ def rank(
     frontend = service.frontend_of_call()
     with _refusing():
         rows = rows_of(documents, "document")
-        checks.check_template(service.limits, template, rows, checks.check_rows(service.limits, rows), query)
+        count = checks.check_rows(service.limits, rows)
+        checks.check_template(service.limits, frontend.reader.require_tokenizer(), template, rows, count, query)
         judge, frame = scoring.ranker(frontend, labels), frame_of(template, "document", query=query)
         most = checked("max_input_tokens", max_input_tokens)
         if max_document_tokens:
@@ -124,6 +136,6 @@ def _refusing(fields: Mapping[str, str] = {}) -> Iterator[None]:
     try:
         yield
     except PentodeError as error:
-        message = re.sub(r"\w+", lambda word: fields.get(word[0], word[0]), str(error))
+        message = _QUOTATION_OR_WORD.sub(lambda word: fields.get(word[0], word[0]), str(error))
         first = message.partition(" ")[0]
         raise HttpError(400, message, first if first in DECLARATIONS or first in fields.values() else None) from None

@@ -60,12 +60,15 @@ class Aligner:
             id, end = ids[place], self._end_of(self._shown[ids[place]], data)
             if is_final and place == len(ids) - 1:
                 end = len(data)
+            elif is_final and not self._shown[id]:
+                end = self._end_of_unknown(self._shown[ids[place + 1]], data, place + 2 == len(ids))
             elif end is None and not is_final:
                 break
             share = data[self._byte : self._byte if end is None else end]
             own, logprob = self._decoder.decode(share), max(logprobs[place], LEAST_LOGPROB)
             others = [(x, logprob if x == id else value) for x, value in (rivals[place] if rivals else ())]
-            tokens.append(Token(id, logprob, own, self._offset, share or full[id], full[id] != plain[id], others))
+            is_special = full[id] != plain[id] and share.strip() in (b"", full[id].strip())
+            tokens.append(Token(id, logprob, own, self._offset, share or full[id], is_special, others))
             self._count, self._byte, self._offset = place + 1, self._byte + len(share), self._offset + len(own)
         return tokens
 
@@ -76,6 +79,12 @@ class Aligner:
             return self._byte
         start = _SPACE.match(data, self._byte).end()  # type: ignore[union-attr]
         return start + len(bare) if data.startswith(bare, start) else None
+
+    def _end_of_unknown(self, following: bytes, data: bytes, ends_next: bool) -> int:
+        """A prefix may have text that the vocabulary lacks. It reaches to the following spelling."""
+        bare = following.strip()
+        start = data.find(bare, self._byte) if bare else len(data) if ends_next else -1
+        return self._byte + len(data[self._byte : max(start, 0)].rstrip())
 
 
 def rivals_of(frontend: Frontend, item: Generate, ids: Ids, count: int) -> list[Rivals]:

@@ -104,8 +104,8 @@ class TextEvent(Text):
 
 def add_routes(app: FastAPI, service: Service) -> None:
     async def pipeline(body: PipelineRequest, key: str) -> Response:
-        outer = body.parameters
-        options = outer.options()[0] | outer.generate_parameters.options()[0]
+        outer, inner = body.parameters, body.parameters.generate_parameters
+        options, _ = outer.model_copy(update={name: getattr(inner, name) for name in inner.model_fields_set}).options()
         if outer.truncation not in (False, "do_not_truncate"):
             options.setdefault("max_input_tokens", service.limits.max_prompt_tokens)
         answers = await tasks.generate(service, body.inputs, options, {})
@@ -128,7 +128,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if body.stream and options.setdefault("num_return_sequences", 1) > 1:
             raise HttpError(400, "a stream has one answer: leave out num_return_sequences")
         rivals = 0 if body.stream or body.parameters.details else None
-        answers = await tasks.generate(service, body.inputs, options, fields, rivals)
+        echoed = len(body.inputs) * body.parameters.return_full_text
+        answers = await tasks.generate(service, body.inputs, options, fields, rivals, echoed)
         if body.stream:
             return EventStream(_events(service, body, answers))
         return json_response([_text(service, body, answers, x.ended, _tokens(x)) for x in await answers.whole()])

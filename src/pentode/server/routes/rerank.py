@@ -80,6 +80,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v2/rerank", **documented(Results, RerankError))
     @app.post("/v1/rerank", **documented(Results, RerankError))
+    @app.post("/rerank", **documented(Results, RerankError))
     async def rerank(body: RerankRequest) -> Response:
         """Order documents by the probability that each is relevant to the query."""
         service.require_model(body.model)

@@ -29,6 +29,8 @@ class SharedRequest(GenerationBody):
 
     def options(self) -> tuple[dict[str, Any], dict[str, str]]:
         options, fields = super().options()
+        if options.get("top_k") == -1:  # vLLM's way to turn it off
+            options["top_k"] = 0
         if self.logit_bias:
             if "sequence_bias" in options:
                 raise HttpError(400, "give logit_bias or sequence_bias, not both", "logit_bias")
