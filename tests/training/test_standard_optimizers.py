@@ -60,6 +60,8 @@ def test_a_run_moves_between_the_libraries(device, name, settings, libraries):
     first, second = getattr(libraries[0], name)(params, **settings), getattr(libraries[1], name)(params)
     train(first, range(1, 4))
     second.load_state_dict(copy.deepcopy(first.state_dict()))
+    if libraries[1] is torch.optim:
+        second.param_groups[0]["foreach"] = True  # a GPU's default, which is stricter about the state
     wanted = train(getattr(torch.optim, name)(parameters(dtype=torch.float64), **settings), range(1, 7))
     assert_same_travel(train(second, range(4, 7)), wanted)
 

@@ -6,8 +6,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.formula import Expr
@@ -42,6 +43,14 @@ class Adam(FusedOptimizer):
         _refuse_differentiable(self._title(), differentiable)
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
+
+    def state_dict(self) -> StateDict:
+        """With steps as floats on the CPU, since PyTorch's Adam takes no others on a GPU."""
+        saved = super().state_dict()
+        saved["state"] = {
+            key: own and own | {"step": own["step"].to("cpu", torch.float64)} for key, own in saved["state"].items()
+        }
+        return saved
 
     def _start(self, param: Tensor, group: Group) -> State:
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
