@@ -151,7 +151,7 @@ def test_a_matmul_may_have_two_billion_elements():
 def test_weights_are_expanded_a_slab_at_a_time(routed_device, monkeypatch):
     backend = backend_for(routed_device)
     monkeypatch.setattr(backend, "most_expanded", 1)
-    monkeypatch.setattr(backend, "rows_for_blas", 1, raising=False)
+    monkeypatch.setattr(backend, "rows_for_blas", lambda format: 1, raising=False)
     weight = pack(torch.randn(300, 64, device=routed_device), "q4_0")
     check_matmul(torch.randn(5, 64, device=routed_device, dtype=F16), weight)
 

@@ -22,6 +22,7 @@ from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES, Route
 from pentode.backends.triton.loop_source import LoopKernel
 from pentode.backends.work import BlockMatmul, MatrixWork
+from pentode.formats import BlockFormat
 from pentode.ir.plan import DecodeAttention, Linear, Plan
 
 log = logging.getLogger("pentode")
@@ -36,8 +37,11 @@ class CudaBackend(GpuBackend):
         self._launchers: dict[LoopKernel, Launcher] = {}
         self._is_hopper, self._runs_persistent = self._gpu.architecture == HOPPER, True
         self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
-        if self._is_hopper:
-            self.rows_for_blas = 8192
+
+    def rows_for_blas(self, format: BlockFormat) -> int:
+        if not self._is_hopper:
+            return super().rows_for_blas(format)
+        return 8192 if format.bits in (4, 8) else 3072  # other codes take longer to unpack, which each tile repeats
 
     def compile(self, plan: Plan) -> Program:
         compile = super().compile

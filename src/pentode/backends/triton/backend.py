@@ -40,7 +40,7 @@ from pentode.backends.work import (
     Work,
 )
 from pentode.core.sizes import next_power_of_two, round_up
-from pentode.formats import Format
+from pentode.formats import BlockFormat, Format
 from pentode.ir import plan as steps
 
 
@@ -53,7 +53,6 @@ class TritonBackend(DequantizingBackend):
     steps_per_copy = 4
     copies_in_flight = 1
     most_expanded = LARGEST_EXPANSION
-    rows_for_blas = 512  # from here on, a matmul is quickest as an expansion and the vendor's BLAS
 
     @abstractmethod
     def bind(self, launches: list[Launch]) -> Program: ...
@@ -68,9 +67,13 @@ class TritonBackend(DequantizingBackend):
     def queue(self, lower: Callable[..., list[Launch]], *operands: Any) -> None:
         """Queue `lower(*operands)`, which depends on the layout of the tensors alone. It may make scratch."""
 
+    def rows_for_blas(self, format: BlockFormat) -> int:
+        """From so many on, a matmul is quickest as an expansion and the vendor's BLAS."""
+        return 512
+
     def perform(self, work: Work) -> None:
         match work:
-            case PackedMatmul() if len(work.x) >= self.rows_for_blas and work.x.itemsize == 2:
+            case PackedMatmul() if len(work.x) >= self.rows_for_blas(work.format) and work.x.itemsize == 2:
                 for out_features, weights in self.slabs(work.step.weight, work.x.dtype):
                     torch.mm(work.x, weights.T, out=work.out[:, out_features])
             case Attention():
