@@ -18,12 +18,16 @@ from pentode.formula.functions import (
     exp,
     expm1,
     floor,
+    index,
     isfinite,
     isnan,
     log,
     log1p,
+    logsumexp,
+    max,
     maximum,
     mean,
+    min,
     minimum,
     round,
     rsqrt,
@@ -41,6 +45,7 @@ from pentode.formula.functions import (
 
 __all__ = [
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cast", "ceil", "clamp", "cos", "cosh", "detach", "erf",
-    "exp", "expm1", "floor", "isfinite", "isnan", "log", "log1p", "maximum", "mean", "minimum", "round", "rsqrt",
-    "sigmoid", "sign", "sin", "sinh", "sqrt", "sum", "tan", "tanh", "where", "with_gradient",
+    "exp", "expm1", "floor", "index", "isfinite", "isnan", "log", "log1p", "logsumexp", "max", "maximum", "mean", "min",
+    "minimum", "round", "rsqrt", "sigmoid", "sign", "sin", "sinh", "sqrt", "sum", "tan", "tanh", "where",
+    "with_gradient",
 ]  # fmt: skip

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.backends import seed_range
+from support.gradients import derivatives
 from support.layouts import scrambled
 from support.rig import assert_close
 
@@ -56,17 +57,6 @@ def random_case(seed):
         return [getattr(m, end)(r * r, per=axis) if end else r for r, end in zip(results, endings, strict=True)]
 
     return formula, shapes, draw
-
-
-def derivatives(results, inputs, seed):
-    random = torch.Generator().manual_seed(seed)
-
-    def gradients_of_sum(values):
-        seeds = [(torch.rand(value.shape, generator=random) + 0.5).to(value) for value in values]
-        return torch.autograd.grad(values, inputs, seeds, create_graph=True)
-
-    first = gradients_of_sum(results)
-    return [*results, *first, *gradients_of_sum(first)]
 
 
 @pytest.mark.parametrize("seed", seed_range(12, usual=3))

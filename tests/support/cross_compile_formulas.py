@@ -37,6 +37,11 @@ def sums(x, w):
     return x * w, pm.sum(x, per=0), pm.mean(x, per=-1), pm.sum(x > w), pm.mean(x > w, per=0)
 
 
+@pentode.kernel
+def rows(x, w):
+    return x * w - pm.logsumexp(x, axis=-1), pm.sum(pm.min(pm.where(pm.index(x, -1) > 2, x, w), axis=-1))
+
+
 def formula_kernels():
     half = meta(999, 77, dtype=torch.bfloat16)
     cases = {
@@ -45,7 +50,10 @@ def formula_kernels():
         "list": update.lower([meta(9), meta(99)], [meta(9), meta(99)], meta()),
         "transposed": update.lower(half, meta(77, 999).T, 2),
         "sums": sums.lower(meta(5, 999, 777), meta(777)),
+        "rows": rows.lower(half, meta(77)),
+        "long rows": rows.lower(meta(9, 40_000), meta(40_000)),
     }
+    cases |= {f"{name} backward": cases[name].backward() for name in ("rows", "long rows")}
     return {name: kernels_of(lowered._layout.jobs) for name, lowered in cases.items()}
 
 

@@ -24,7 +24,8 @@ from pentode.formula.formula import unused_name
 # Does a call's work, or queues it, given its tensors, their addresses and its numbers.
 Runner = Callable[[Sequence[Tensor], Sequence[int], Sequence[float]], None]
 
-SCRATCH = -1  # the slot of the partials' buffer, whose address comes last
+# The last two slots. The address of a position is its value, counted from 0, and the other is the partials' buffer.
+POSITION, SCRATCH = -2, -1
 
 
 class View(NamedTuple):
@@ -43,6 +44,7 @@ class Job:
     inputs: Mapping[str, View]  # the tensors that it reads
     numbers: Mapping[str, int]  # and the numbers, by their places among the call's
     outputs: tuple[View, ...]
+    axis: int | None = None  # along which its formula reduces
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Access:
     strides: tuple[int | None, ...]  # None comes at run time
     summed: tuple[bool, ...]  # along such an axis, a tile has one element
     divides: bool
+    is_position: bool = False
 
     @property
     def by_row(self) -> bool:
@@ -64,8 +67,13 @@ class Access:
         return self.strides[-1] != 0 and not self.summed[-1]
 
     @property
+    def itemsize(self) -> int:
+        """The step in its address that a stride of 1 makes."""
+        return 1 if self.is_position else self.dtype.itemsize
+
+    @property
     def is_transposed(self) -> bool:
-        return self.by_row and self.by_column and self.strides[-2:] == (1, None)
+        return self.by_row and self.by_column and self.strides[-2:] == (1, None) and not self.is_position
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,7 @@ class Loop:
     numbers: tuple[tuple[str, int], ...]
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]  # one that overwrites an input is that input's
+    has_rows: bool = False  # the formula reduces along the columns, so a tile has all of them
 
     @property
     def rank(self) -> int:
@@ -87,7 +96,8 @@ class Loop:
 
     @property
     def branches(self) -> tuple[Formula, Formula, Formula] | None:
-        return _branches(self.formula, tuple(a.name for a in self.inputs if a.by_row or a.by_column))
+        per_element = tuple(a.name for a in self.inputs if a.by_row or a.by_column)
+        return None if self.has_rows else _branches(self.formula, per_element)
 
     @property
     def words(self) -> list[str]:
@@ -153,7 +163,8 @@ def plan_passes(jobs: Sequence[Job], tiling: Tiling) -> tuple[list[Pass], int]:
                 sizes = tuple(
                     (counts if is_summed else job.sizes)[axis] for axis, is_summed in enumerate(summed[index])
                 )
-                if any(size > 1 and not stride for size, stride in zip(sizes, view.strides, strict=True)):
+                is_running_sum = job.axis is not None and summed[index][-2:] == (True, False)  # kept in its output
+                if is_running_sum or any(size > 1 and not step for size, step in zip(sizes, view.strides, strict=True)):
                     outputs[index] = View(SCRATCH, dense_strides(sizes), scratch_bytes)
                     scratch_bytes += round_up(WIDE[result.value.kind].itemsize * prod(sizes), 64)
                     alike = unfinished.setdefault((sizes, view.strides), [])
@@ -176,7 +187,8 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int] | None = None) -> t
 
 def _simplified(job: Job) -> Job:
     views = [*job.outputs, *job.inputs.values()]
-    axes = [axis for axis, size in enumerate(job.sizes) if size > 1] or [len(job.sizes) - 1]
+    axes = [axis for axis, size in enumerate(job.sizes) if size > 1 and axis != job.axis]
+    axes = axes or [len(job.sizes) - 1] * (job.axis is None)
     if leader := next((view for view in views if all(view.strides[axis] for axis in axes)), None):
         axes.sort(key=lambda axis: -leader.strides[axis])
 
@@ -186,16 +198,21 @@ def _simplified(job: Job) -> Job:
         if merged and merged[-1][1] == [stride * size for stride in strides]:
             size *= merged.pop()[0]
         merged.append((size, strides))
+    if job.axis is not None:
+        lone_row = 1, [2] * len(views)  # with strides of which a kernel assumes nothing
+        merged = [*(merged or [lone_row]), (job.sizes[job.axis], [view.strides[job.axis] for view in views])]
 
     # Any outer axis may be the rows. Take one that a sum needs, or else one along which a tensor is dense.
-    summed = [axis for axis, (_, strides) in enumerate(merged) if 0 in strides[: len(job.outputs)]]
+    outer = merged if job.axis is None else merged[:-1]
+    summed = [axis for axis, (_, strides) in enumerate(outer) if 0 in strides[: len(job.outputs)]]
     dense = [axis for axis, (_, strides) in enumerate(merged[:-1]) if any(map(_is_across, strides, merged[-1][1]))]
     if (wanted := summed or dense) and wanted[-1] < len(merged) - 2:
         merged.insert(-1, merged.pop(wanted[-1]))
 
     new = [view._replace(strides=tuple(strides[index] for _, strides in merged)) for index, view in enumerate(views)]
     inputs = dict(zip(job.inputs, new[len(job.outputs) :], strict=True))
-    return replace(job, sizes=tuple(size for size, _ in merged), inputs=inputs, outputs=tuple(new[: len(job.outputs)]))
+    sizes, axis_of_rows = tuple(size for size, _ in merged), None if job.axis is None else len(merged) - 1
+    return Job(job.formula, sizes, inputs, job.numbers, tuple(new[: len(job.outputs)]), axis_of_rows)
 
 
 def _is_across(outer_stride: int, column_stride: int) -> bool:
@@ -210,7 +227,7 @@ def _loop(job: Job, summed: list[tuple[bool, ...]]) -> Loop:
     def access(name: str, dtype: torch.dtype, view: View, axes: tuple[bool, ...], divides: bool = False) -> Access:
         in_tile = range(len(axes))[-2:]
         known = (s if axis in in_tile and s <= 1 and not axes[axis] else None for axis, s in enumerate(view.strides))
-        return Access(name, dtype, tuple(known), axes, divides)
+        return Access(name, dtype, tuple(known), axes, divides, view.slot == POSITION)
 
     formula, nowhere = job.formula, (False,) * len(job.sizes)
     inputs = {name: access(name, formula.inputs[name], view, nowhere) for name, view in job.inputs.items()}
@@ -223,7 +240,7 @@ def _loop(job: Job, summed: list[tuple[bool, ...]]) -> Loop:
             name = unused_name(f"out{index}", formula.inputs)
             divides = result.reduction == "mean" and dtype.is_floating_point  # integer partials stay whole
             outputs.append(access(name, dtype, view, summed[index], divides))
-    return Loop(formula, tuple(job.numbers.items()), tuple(inputs.values()), tuple(outputs))
+    return Loop(formula, tuple(job.numbers.items()), tuple(inputs.values()), tuple(outputs), job.axis is not None)
 
 
 def _entry(job: Job, loop: Loop, tiles: int) -> Entry:

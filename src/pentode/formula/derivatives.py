@@ -1,15 +1,16 @@
 """Reverse-mode differentiation. The derivative of a formula is another formula."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from pentode.formula.expression import FLOAT, Expr, Operand, Rules, apply, constant, variable, walk
+from pentode.formula.expression import FLOAT, Expr, Operand, Rules, apply, as_kind, constant, variable, walk
 from pentode.formula.formula import Formula, Result, unused_name
 from pentode.formula.functions import cos, cosh, exp, log, sign, sin, sinh, sqrt, where
+from pentode.formula.rows import Rows, specialized, total
 
 # From the gradient g of a result y, and the operands, to each operand's gradient.
 PULLBACKS: Rules[Sequence[Expr | None]] = {
@@ -42,7 +43,7 @@ PULLBACKS: Rules[Sequence[Expr | None]] = {
     "acosh": lambda g, y, x: (g / (sqrt(x - 1) * sqrt(x + 1)),),  # x^2 would overflow
     "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
     "with_gradient": lambda g, y, value, like: (None, g),
-    **dict.fromkeys(("cast", "round_to_float16", "round_to_bfloat16"), lambda g, y, x: (g,)),
+    **dict.fromkeys(("axis_total", "cast", "round_to_float16", "round_to_bfloat16"), lambda g, y, x: (g,)),
 }
 # From the operands of a primitive that returns one of the last two, to whether it is the first of those.
 CHOICES: Rules[Expr] = {
@@ -71,27 +72,42 @@ class _Gradient(NamedTuple):
         return _Gradient(self.masked() + other.masked(), either)
 
 
-def pull_back(seeds: Iterable[tuple[Expr, Expr]], inputs: Sequence[Expr]) -> list[Expr]:
-    """The inputs' gradients, from pairs of a value and its gradient."""
-    gradients: dict[Expr, _Gradient] = {}
+def pull_back(
+    seeds: Iterable[tuple[Expr, Expr]], inputs: Sequence[Expr], varying: Container[Expr] = (), axis: int = 0
+) -> list[Expr]:
+    """The inputs' gradients, from pairs of a value and its gradient.
 
-    def add(x: Expr, gradient: _Gradient) -> None:
-        gradients[x] = gradients[x].plus(gradient) if x in gradients else gradient
+    A value that is the same along a row gathers what it gets from the `varying` ones.
+    """
+    gradients: dict[Expr, _Gradient] = {}
+    spread: dict[Expr, _Gradient] = {}
+
+    def add(x: Expr, gradient: _Gradient, user: Expr | None = None) -> None:
+        own = spread if user in varying and x not in varying else gradients
+        own[x] = own[x].plus(gradient) if x in own else gradient
+
+    def gradient_of(x: Expr) -> _Gradient | None:
+        if along := spread.pop(x, None):
+            add(x, _Gradient(total(along.masked(), axis)))
+        return gradients.get(x)
 
     for value, seed in seeds:
         add(value, _Gradient(seed))
     for y in reversed(walk(list(gradients), set(inputs), values_only=False)):
-        if (gradient := gradients.get(y)) is None:
+        if (gradient := gradient_of(y)) is None:
             continue
         if y.primitive in CHOICES:
             takes_first = CHOICES[y.primitive](*y.operands)
-            add(y.operands[-2], gradient.only_where(takes_first))
-            add(y.operands[-1], gradient.only_where(~takes_first))
+            add(y.operands[-2], gradient.only_where(takes_first), y)
+            add(y.operands[-1], gradient.only_where(~takes_first), y)
+        elif y.primitive in ("axis_max", "axis_min"):
+            ties = total(as_kind(is_tied := y.operands[0] == y, FLOAT), axis)
+            add(y.operands[0], _Gradient(gradient.value / ties, gradient.guard).only_where(is_tied))
         elif y.primitive in PULLBACKS:  # the rest are flat
             for x, share in zip(y.operands, PULLBACKS[y.primitive](gradient.value, y, *y.operands), strict=True):
                 if share is not None:
-                    add(x, _Gradient(share, gradient.guard))
-    return [gradients[x].masked() if x in gradients else constant(0, x.kind) for x in inputs]
+                    add(x, _Gradient(share, gradient.guard), y)
+    return [own.masked() if (own := gradient_of(x)) else constant(0, x.kind) for x in inputs]
 
 
 def gradients_of(function: Callable[..., Expr], seed: Expr, *inputs: Operand) -> list[Expr]:
@@ -107,19 +123,28 @@ def every_seed(formula: Formula) -> tuple[torch.dtype | None, ...]:
 
 
 @cache
-def backward(formula: Formula, seeds: tuple[torch.dtype | None, ...], wanted: tuple[bool, ...]) -> Formula:
+def backward(
+    formula: Formula, seeds: tuple[torch.dtype | None, ...], wanted: tuple[bool, ...], rows: Rows | None = None
+) -> Formula:
     """From the inputs, then the gradient of each result that has a dtype in `seeds`, to the wanted inputs' gradients.
 
     A mean's gradient must come divided by the number of its terms.
     """
-    inputs, pairs = dict(formula.inputs), []
+    formula = specialized(formula, rows) if rows else formula
+    inputs, pairs, axis, varying = (
+        dict(formula.inputs),
+        [],
+        formula.axis or 0,
+        rows.varying(formula.values) if rows else (),
+    )
     for index, (result, dtype) in enumerate(zip(formula.results, seeds, strict=True)):
         if dtype is not None:
             inputs[name := unused_name(f"gradient{index}", inputs)] = dtype
-            pairs.append((result.value, variable(name, FLOAT)))
+            seed, is_spread = variable(name, FLOAT), rows and not rows.by_row[index] and result.value not in varying
+            pairs.append((result.value, total(seed, axis) if is_spread else seed))
     chosen = [x for x, is_wanted in zip(formula.variables, wanted, strict=True) if is_wanted]
     results = (
         Result(gradient, inputs[x.leaf], "sum", per=x.leaf)  # an input that was broadcast gathers its gradient
-        for x, gradient in zip(chosen, pull_back(pairs, chosen), strict=True)
+        for x, gradient in zip(chosen, pull_back(pairs, chosen, varying, axis), strict=True)
     )
-    return Formula(f"{formula.name}_backward", inputs, tuple(results))
+    return Formula(f"{formula.name}_backward", inputs, tuple(results), formula.axis)

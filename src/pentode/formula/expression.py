@@ -51,15 +51,18 @@ BASIC = (
 )
 # These have the value of their first operand. One names a result's dtype; the other, whose derivative to take.
 MARKERS = ("cast", "with_gradient")
-REDUCTIONS = ("sum", "mean")
+REDUCTIONS = ("sum", "mean")  # that end a formula
+# Those whose results a formula may use again. Their leaf is an axis, as is that of the two with no operand.
+AXIS_REDUCTIONS = ("axis_sum", "axis_mean", "axis_total", "axis_max", "axis_min")
+AXIAL = (*AXIS_REDUCTIONS, "index", "axis_length")
 
 # The lowest kind that a primitive's operands are raised to, and its result's kind if another. The rest are float.
 _SIGNATURES: dict[str, tuple[Kind, Kind | None]] = {
-    **dict.fromkeys(("add", "subtract", "multiply", "abs", "minimum", "maximum"), (INT, None)),
+    **dict.fromkeys(("add", "subtract", "multiply", "abs", "minimum", "maximum", "axis_max", "axis_min"), (INT, None)),
     **dict.fromkeys(("less", "less_equal", "equal"), (INT, BOOL)),
     **dict.fromkeys(("and", "or", "xor", "where", *MARKERS), (BOOL, None)),
     **dict.fromkeys(("shift_left", "shift_right"), (INT, None)),
-    **dict.fromkeys(REDUCTIONS, (INT64, None)),
+    **dict.fromkeys((*REDUCTIONS, "axis_sum", "axis_total"), (INT64, None)),
     **dict.fromkeys(("truncate", "to_bits"), (FLOAT, INT)),
     **dict.fromkeys(("to_float", "from_bits"), (INT, FLOAT)),
     "to_int": (INT, INT),
@@ -100,7 +103,7 @@ class Expr:
     primitive: str
     operands: tuple["Expr", ...]
     kind: Kind
-    leaf: Any  # a constant's value, an input's name, a cast's dtype, or what a sum keeps
+    leaf: Any  # a constant's value, an input's name, a cast's dtype, what a sum keeps, or an axis
 
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("subtract")
@@ -155,7 +158,7 @@ class Expr:
     def __bool__(self) -> NoReturn:
         raise ArgumentTypeError(
             "a formula cannot branch on a traced value: use where(condition, a, b) from pentode.math for `if`, "
-            "minimum and maximum for min and max, and &, | and ~ for and, or and not"
+            "minimum and maximum for Python's min and max, and &, | and ~ for and, or and not"
         )
 
     def __float__(self) -> NoReturn:
@@ -164,7 +167,10 @@ class Expr:
     __round__ = __float__
 
     def __getitem__(self, _: object) -> NoReturn:
-        raise ArgumentTypeError("a formula sees one element of each tensor, so it cannot index: slice the argument")
+        raise ArgumentTypeError(
+            "a formula sees one element of each tensor, so it cannot index: "
+            "slice the argument, or compare with index(x, axis)"
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NoSuchMethodError(f"a traced value has no `{name}`: use Python's operators and pentode.math")
@@ -230,7 +236,9 @@ def checked_int32(number: int) -> int:
 def kind_of(x: object) -> Kind:
     if isinstance(x, Expr):
         if x.primitive in REDUCTIONS:
-            raise ArgumentError(f"a {x.primitive} must be returned as it is: scale or cast its terms instead")
+            raise ArgumentError(
+                f"a {x.primitive} with no axis= must be returned as it is: give it an axis, or scale or cast its terms"
+            )
         return x.kind
     for kind, types in ((BOOL, bool | np.bool_), (INT, int | np.integer), (FLOAT, float | np.floating)):
         if isinstance(x, types):
@@ -308,6 +316,8 @@ def evaluate(roots: Iterable[Expr], rules: Rules[T], known: dict[Expr, T]) -> li
             known[current] = known[current.operands[0]]
         elif current.primitive == "constant":
             known[current] = rules["constant"](current.leaf)
+        elif current.primitive in AXIAL:
+            known[current] = rules[current.primitive](*(known[x] for x in current.operands), current.leaf)
         else:
             known[current] = rules[current.primitive](*(known[x] for x in current.operands))
     return [known[root] for root in roots]

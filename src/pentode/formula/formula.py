@@ -47,6 +47,7 @@ class Formula:
     name: str
     inputs: Mapping[str, torch.dtype]
     results: tuple[Result, ...]
+    axis: int | None = None  # of its rows, if it or the formula that it is the derivative of reduces along one
 
     @cached_property
     def variables(self) -> list[Expr]:
@@ -126,7 +127,9 @@ class Formula:
         ]
         inputs = {name: dtype_name(dtype) for name, dtype in self.inputs.items()}
         results = [[nodes[r.value], dtype_name(r.dtype), r.reduction, r.per, r.into] for r in self.results]
-        return json.dumps([self.name, inputs, graph, results], separators=(",", ":"))
+        return json.dumps(
+            [self.name, inputs, graph, results, *[self.axis] * (self.axis is not None)], separators=(",", ":")
+        )
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -137,7 +140,7 @@ class Formula:
 
 @cache
 def parse(text: str) -> Formula:
-    name, inputs, graph, results = json.loads(text)
+    name, inputs, graph, results, *axis = json.loads(text)
     nodes: list[Expr] = []
     for primitive, operands, kind, leaf in graph:
         nodes.append(node(primitive, tuple(nodes[index] for index in operands), _KINDS_IN_TEXT[kind], leaf))
@@ -145,6 +148,7 @@ def parse(text: str) -> Formula:
         name,
         {name: getattr(torch, dtype) for name, dtype in inputs.items()},
         tuple(Result(nodes[index], getattr(torch, dtype), *rest) for index, dtype, *rest in results),
+        *axis,
     )
 
 
@@ -152,5 +156,5 @@ def unused_name(wanted: str, taken: Iterable[str]) -> str:
     return unused_name(wanted + "_", taken) if wanted in taken else wanted
 
 
-def _bracketed(parts: Iterable[str]) -> str:
-    return f"({', '.join(parts)})"
+def _bracketed(parts: Iterable[object]) -> str:
+    return f"({', '.join(map(str, parts))})"

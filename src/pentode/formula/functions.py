@@ -17,6 +17,7 @@ from pentode.formula.expression import (
     as_kind,
     at_least,
     kind_of,
+    node,
     truth,
 )
 
@@ -191,17 +192,54 @@ def detach(x: Operand) -> Expr:
     return with_gradient(x, 0) if kind_of(x) is FLOAT else as_kind(x, kind_of(x))
 
 
-def sum(x: Operand, per: int | Expr | None = None) -> Expr:
+def sum(x: Operand, per: int | Expr | None = None, *, axis: int | None = None) -> Expr:
     """Over all elements; for each index of the axis `per`; or down to the shape of the argument `per`.
 
+    With `axis` it is along that axis, which is kept with size 1, and the formula may use it again.
     A sum of integers or booleans is int64.
     """
-    return apply("sum", x, leaf=_kept(per))
+    return apply("sum", x, leaf=_kept(per)) if axis is None else _along("sum", x, per, axis)
 
 
-def mean(x: Operand, per: int | Expr | None = None) -> Expr:
-    """The sum, over the number of its terms. Integers are summed exactly, and give a float32."""
-    return apply("mean", x, leaf=_kept(per))
+def mean(x: Operand, per: int | Expr | None = None, *, axis: int | None = None) -> Expr:
+    """The sum, over the number of its terms. It is a float32 for integers, which with no `axis` are summed exactly."""
+    return apply("mean", x, leaf=_kept(per)) if axis is None else _along("mean", x, per, axis)
+
+
+def max(x: Operand, per: int | Expr | None = None, *, axis: int | None = None) -> Expr:
+    """Along an axis. NaN if any element is. Ties share the gradient evenly."""
+    return _along("max", x, per, axis)
+
+
+def min(x: Operand, per: int | Expr | None = None, *, axis: int | None = None) -> Expr:
+    """Along an axis. NaN if any element is. Ties share the gradient evenly."""
+    return _along("min", x, per, axis)
+
+
+def logsumexp(x: Operand, per: int | Expr | None = None, *, axis: int | None = None) -> Expr:
+    """log(sum(exp(x))) along an axis, without overflow."""
+    largest = detach(_along("max", at_least(x, FLOAT), per, axis, "logsumexp"))
+    shift = where(isfinite(largest), largest, 0)
+    return log(sum(exp(x - shift), axis=axis)) + shift
+
+
+def index(x: Operand, axis: int) -> Expr:
+    """Each element's position along an axis, as an int64."""
+    kind_of(x)
+    return as_kind(node("index", (), INT, _checked_axis("index", axis)), INT64)
+
+
+def _along(name: str, x: Operand, per: object, axis: object, title: str = "") -> Expr:
+    if per is not None or axis is None:
+        other = f"; of two values, write {name}imum(a, b)" if not title and name in ("max", "min") else ""
+        raise ArgumentTypeError(f"write {title or name}(x, axis=-1), with an axis and no `per`{other}")
+    return apply(f"axis_{name}", x, leaf=_checked_axis(title or name, axis))
+
+
+def _checked_axis(title: str, axis: object) -> int:
+    if type(axis) is not int:
+        raise ArgumentTypeError(f"{title} takes one axis, written in the formula as a number and not passed to it")
+    return axis
 
 
 def _kept(per: object) -> int | str | None:

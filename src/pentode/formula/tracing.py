@@ -11,6 +11,7 @@ import torch
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import dtype_name
 from pentode.formula.expression import (
+    AXIS_REDUCTIONS,
     BOOL,
     FLOAT,
     INT,
@@ -83,7 +84,9 @@ def trace(function: Callable[..., Any], arguments: Sequence[object], inplace: Se
     results = tuple(_result(title, value, into, tensors) for value, into in zip(values, destinations, strict=True))
     if axes := [result.per for result in results if isinstance(result.per, str) and named[result.per] is int]:
         raise ArgumentTypeError(f"{title}: an axis must be written in the formula, but {axes[0]} comes at run time")
-    return Trace(Formula(title, inputs, results), isinstance(returned, tuple | list))
+    nodes = walk((result.value for result in results), values_only=False)
+    axis = next((x.leaf for x in nodes if x.primitive in AXIS_REDUCTIONS), None)
+    return Trace(Formula(title, inputs, results, axis), isinstance(returned, tuple | list))
 
 
 def call_flat(function: Callable[..., Any], arguments: Sequence[object]) -> Any:

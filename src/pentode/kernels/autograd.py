@@ -14,6 +14,7 @@ from pentode.formula import Formula
 from pentode.formula.derivatives import backward, every_seed
 from pentode.formula.expression import checked_int32, walk
 from pentode.formula.formula import parse
+from pentode.formula.rows import Rows
 from pentode.kernels.call import Call, is_virtual, is_watched, plans, split
 from pentode.kernels.dispatch import dispatch, library
 from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
@@ -96,7 +97,8 @@ class _Recorded:
         self.forward, self._formula = plan, formula
         self._is_tensor = [isinstance(x, Tensor) for x in operands]
         self._wanted = rows_of(formula, [isinstance(x, Tensor) and x.requires_grad for x in operands])
-        is_read = [flag for wanted in self._wanted for flag in _read_by_backward(formula, tuple(wanted))]
+        runs = zip(self._wanted, rows_of(formula, operands), strict=True)
+        is_read = [flag for own, row in runs for flag in _read_by_backward(formula, tuple(own), _rows(formula, row))]
         tensors = [(x, flag) for x, flag in zip(operands, is_read, strict=True) if isinstance(x, Tensor)]
         self.saved = [slot for slot, (_, flag) in enumerate(tensors) if flag]
         self._unread = [None if flag else _Unread(x.shape, x.dtype) for x, flag in tensors]
@@ -150,9 +152,13 @@ class _Function(torch.autograd.Function):
 
 
 @cache
-def _read_by_backward(formula: Formula, wanted: tuple[bool, ...]) -> list[bool]:
-    nodes = set(walk(backward(formula, every_seed(formula), wanted).values, values_only=False))
+def _read_by_backward(formula: Formula, wanted: tuple[bool, ...], rows: Rows | None) -> list[bool]:
+    nodes = set(walk(backward(formula, every_seed(formula), wanted, rows).values, values_only=False))
     return [x in nodes for x in formula.variables]
+
+
+def _rows(formula: Formula, row: Sequence[Operand]) -> Rows | None:
+    return None if formula.axis is None else shapes_of(formula, row).rows
 
 
 def _backward_row(
@@ -165,7 +171,7 @@ def _backward_row(
             seed = seed.view(shapes.aligned(index))
             seeds[index] = seed.float() / shapes.terms(index) if result.reduction == "mean" else seed
     dtypes = tuple(None if seed is None else seed.dtype for seed in seeds)
-    return backward(formula, dtypes, wanted), [*row, *(seed for seed in seeds if seed is not None)]
+    return backward(formula, dtypes, wanted, _rows(formula, row)), [*row, *(seed for seed in seeds if seed is not None)]
 
 
 def _wants_gradient(formula: Formula, operands: Sequence[Operand]) -> bool:

@@ -156,7 +156,7 @@ def kernel(function: Callable[..., Any], /, *, inplace: str | Sequence[str] = ()
 @overload
 def kernel(*, inplace: str | Sequence[str] = ()) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(function: Callable[..., Any] | None = None, /, *, inplace: str | Sequence[str] = ()) -> Any:
-    """Make an elementwise formula into one fused, differentiable kernel, for the CPU and the GPU.
+    """Make a formula into one fused, differentiable kernel, for the CPU and the GPU.
 
     The formula may use Python's operators and `pentode.math`. Its first results overwrite the arguments that `inplace`
     names. Given lists of tensors, it maps over them.

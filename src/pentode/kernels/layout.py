@@ -1,16 +1,18 @@
 """Where a call's results go, and the jobs that fill them. No memory is touched, so fake tensors will do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pentode.backends.loops import Job, View, dense_strides
+from pentode.backends.loops import POSITION, Job, View, dense_strides
 from pentode.core.errors import ArgumentError, ArgumentTypeError, DeviceError
 from pentode.formula import Formula
 from pentode.formula.expression import T
+from pentode.formula.rows import specialized, total, with_positions
 from pentode.formula.shapes import Shape, Shapes
 
 Operand = Tensor | float
@@ -96,6 +98,10 @@ class Layout:
             is_mean = result.reduction == "mean"
             outputs.append(View(slot, spread, divisor=shapes.terms(index) if is_mean else 1))
             self.results.append(slot)
+            if 0 in sizes and 0 not in shapes.results[index] and shapes.axis is not None and not sizes[shapes.axis]:
+                raise ArgumentError(
+                    f"{formula.name}: there is nothing along axis {formula.axis} of {list(sizes)} to reduce"
+                )
             if 0 in sizes and result.reduction:
                 self.fills.append((slot, torch.nan if is_mean else 0))
 
@@ -106,7 +112,7 @@ class Layout:
                 if name in formula.reads and name not in self.fetched
             }
             numbers = {name: i for i, name in enumerate([*self.numbers, *self.fetched]) if name in formula.reads}
-            self.jobs.append(Job(formula, sizes, inputs, numbers, tuple(outputs)))
+            self.jobs.append(_job(Job(formula, sizes, inputs, numbers, tuple(outputs)), shapes))
 
     def _check(self, name: str, tensor: Tensor) -> None:
         title, is_written = self.formula.name, any(result.into == name for result in self.formula.results)
@@ -119,6 +125,25 @@ class Layout:
 
     def _is_elsewhere(self, operand: Operand) -> bool:
         return isinstance(operand, Tensor) and operand.device != self.device
+
+
+def _job(job: Job, shapes: Shapes) -> Job:
+    """In a job with an axis, a result has one term for each row unless it is stored along that axis."""
+    formula, rank, axis = job.formula, len(job.sizes), shapes.axis if shapes.rows and shapes.rows.axes else None
+    if shapes.rows:
+        results = zip(formula.results, job.outputs, shapes.rows.by_row, strict=True)
+        values = [
+            x.value if axis is None or is_by_row or view.strides[axis] else total(x.value, axis)
+            for x, view, is_by_row in results
+        ]
+        formula = specialized(formula.with_values(values), shapes.rows)
+    formula, axes = with_positions(formula, rank)
+    positions = {
+        name: View(POSITION, tuple(int(x == own) for x in range(rank)), job.sizes[shapes.axis or 0] * (own is None))
+        for name, own in axes.items()
+        if name in formula.reads
+    }
+    return replace(job, formula=formula, inputs={**job.inputs, **positions}, axis=axis)
 
 
 def _spans(tensor: Tensor, space: Shape) -> bool:

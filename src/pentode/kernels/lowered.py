@@ -58,7 +58,7 @@ class Lowered:
         for row, shapes in zip(self._rows, self._shapes, strict=True):
             operands += [x.to("meta") if isinstance(x, Tensor) else x for x in row]
             operands += [torch.empty(shapes.aligned(i), dtype=t, device="meta") for i, t in enumerate(seeds) if t]
-        return Lowered(backward(formula, seeds, wanted), operands, self._device)
+        return Lowered(backward(formula, seeds, wanted, self._shapes[0].rows), operands, self._device)
 
     def __repr__(self) -> str:
         return self.formula

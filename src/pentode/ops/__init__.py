@@ -2,6 +2,7 @@
 
 from pentode.ops.attention import relative_attention
 from pentode.ops.batched import bmm, gemm_strided_batched
+from pentode.ops.cross_entropy import cross_entropy
 from pentode.ops.diagonals import matrix_diag_part, matrix_set_diag
 from pentode.ops.elementwise import (
     acosh,
@@ -32,6 +33,7 @@ from pentode.ops.folds import accumulate_nv2, addn, eltwise
 from pentode.ops.ggml import ggml_dequantize, ggml_quantize
 from pentode.ops.ggml_matmul import ggml_gemm, ggml_gemm_cost, ggml_gemm_facts
 from pentode.ops.grouped import dequantize, quantize_grouped
+from pentode.ops.layer_norm import layer_norm
 from pentode.ops.norm import rms_norm
 from pentode.ops.optimizer_steps import (
     apply_ada_max,
@@ -50,6 +52,7 @@ from pentode.ops.optimizer_steps import (
 )
 from pentode.ops.packed import quantized_linear
 from pentode.ops.position import relative_position_bias, relative_position_bucket
+from pentode.ops.softmax import log_softmax, softmax
 
 __all__ = [
     "accumulate_nv2",
@@ -76,6 +79,7 @@ __all__ = [
     "atan2",
     "atan_grad",
     "bmm",
+    "cross_entropy",
     "dequantize",
     "eltwise",
     "fake_quant_with_min_max_args",
@@ -93,6 +97,8 @@ __all__ = [
     "inv",
     "inv_grad",
     "l1_loss",
+    "layer_norm",
+    "log_softmax",
     "logical_or",
     "matrix_diag_part",
     "matrix_set_diag",
@@ -105,4 +111,5 @@ __all__ = [
     "relative_position_bucket",
     "rms_norm",
     "select",
+    "softmax",
 ]

@@ -12,14 +12,13 @@ from torch import Tensor
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError
 from pentode.core.sizes import ceil_div
-from pentode.core.torch_private import assert_async
 from pentode.formula import Expr
 from pentode.formula.functions import cast, exp, log, maximum, sum, where
 from pentode.kernels import kernel
 from pentode.ops.checks import require_tensor
+from pentode.ops.cross_entropy import IGNORED, require_labels
 from pentode.ops.operator import custom_op
 
-IGNORED = -100
 _SLAB_BYTES = 2**26
 _LEAST_ROWS = 256  # with fewer, adding to the weight's gradient would take longer than the matmuls
 
@@ -44,7 +43,7 @@ def _shapes(hidden: Tensor, weight: Tensor, wants_hidden: bool, wants_weight: bo
 def _run(hidden: Tensor, weight: Tensor, labels: Tensor, wants_hidden: bool, wants_weight: bool) -> tuple[Tensor, ...]:
     """The loss, the number of labels that count, and the two gradients."""
     backend, counts = backend_for(hidden.device), labels != IGNORED
-    _check_labels(labels, counts, vocabulary := len(weight))
+    require_labels(labels, vocabulary := len(weight), IGNORED, "a token id")
     shapes = _shapes(hidden, weight, wants_hidden, wants_weight)
     grad_hidden, grad_weight = (backend.result(shape, torch.float32) for shape in shapes)
     # On a GPU every row is taken, since finding those that count would make the host wait.
@@ -92,15 +91,6 @@ def _softmax_gradient(logit: Expr, peak: Expr, total: Expr, token: Expr, target:
 @kernel
 def _of_the_mean(gradient: Expr, grad_output: Expr, count: Expr, dtype: torch.dtype) -> Expr:
     return cast(gradient * (grad_output / maximum(count, 1)), dtype)
-
-
-def _check_labels(labels: Tensor, counts: Tensor, vocabulary: int) -> None:
-    are_valid = ((labels == labels.clamp(0, vocabulary - 1)) == counts).all()
-    message = f"a label must be a token id from 0 to {vocabulary - 1}, or {IGNORED} to be left out"
-    if not labels.is_cpu:
-        assert_async(are_valid, message)
-    elif not are_valid:
-        raise ArgumentError(message)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

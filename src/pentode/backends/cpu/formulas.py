@@ -1,7 +1,7 @@
 """A formula's loop as a vector kernel. A chunk is one tile, and its scratch holds the call's numbers and addresses."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cpu import ir
-from pentode.backends.cpu.ir import BOOL, F32, F64, I8, I32, I64, Value, Variable, constant, minimum, select
+from pentode.backends.cpu.ir import F32, F64, I8, I64, Value, Variable, constant, select
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, assembly, kernel
 from pentode.backends.cpu.maths import RULES
 from pentode.backends.cpu.pointer import Pointer, local, sweep
+from pentode.backends.cpu.row_formulas import KEPT_COLUMNS, row_tiling, sweep_rows
 from pentode.backends.cpu.threads import Standalone
-from pentode.backends.loops import SCRATCH, Access, Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.backends.cpu.tile_view import TileView, load_widened, store_narrowed
+from pentode.backends.loops import Access, Job, Loop, Pass, Runner, Tile, plan_passes
 from pentode.core.sizes import round_up
 from pentode.formula import Expr
 from pentode.formula.branches import varying
@@ -25,17 +27,22 @@ _TILE_ELEMENTS = 2**15
 _BUFFERED_COLUMNS = 2**12  # the most in a tile that keeps something for each
 _ROWS_TOGETHER = 4
 _LONG_OPERATIONS = 22
-_PREFETCH_BYTES = 1024
 
 
 @kernel
-def formula(chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile_columns: Value, loop: Loop) -> None:
-    tile = _TileView(chunk, table, entries, tile_rows, tile_columns, loop)
+def formula(
+    chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile_columns: Value, loop: Loop, keeps: bool
+) -> None:
+    lanes = ir.target().lanes * (1 + (loop.has_rows or _is_long(loop)))  # two chains of operations hide each other
+    tile = TileView(chunk, table, entries, tile_rows, tile_columns, loop, lanes)
     known = {
         variable(name, KINDS[loop.formula.inputs[name]]): chunk.scratch.view(F64)[place].to(loop.formula.inputs[name])
         for name, place in loop.numbers
     }
     known |= tile.load(lambda access: not (access.by_row or access.by_column))
+    if loop.has_rows:
+        sweep_rows(tile, loop, known, keeps)
+        return
     if loop.branches is None:
         _sweep_tile(tile, loop, known)
         return
@@ -46,7 +53,7 @@ def formula(chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile
             _sweep_tile(tile, replace(loop, formula=side), known)
 
 
-def _sweep_tile(tile: "_TileView", loop: Loop, known: dict[Expr, Value]) -> None:
+def _sweep_tile(tile: TileView, loop: Loop, known: dict[Expr, Value]) -> None:
     lanes, roots = tile.lanes, loop.formula.expanded.values
     # LLVM hoists what is the same along a row. What is the same down a column, we compute once and keep.
     kept = {x: local(WIDE[x.kind], _BUFFERED_COLUMNS) for x in _column_invariants(loop)}
@@ -54,7 +61,7 @@ def _sweep_tile(tile: "_TileView", loop: Loop, known: dict[Expr, Value]) -> None
         for column, mask in sweep(tile.width, lanes):
             inputs = known | tile.load(lambda access: access.by_column and not access.by_row, 0, column, mask)
             for buffer, value in zip(kept.values(), evaluate(kept, RULES, inputs), strict=True):
-                _store(buffer + column, value.spread(lanes))
+                store_narrowed(buffer + column, value.spread(lanes))
 
     outputs = [
         _Sum(tile, access, root.kind) if any(access.summed) else _Output(tile, access)
@@ -66,7 +73,7 @@ def _sweep_tile(tile: "_TileView", loop: Loop, known: dict[Expr, Value]) -> None
     for rows in _row_groups(tile.height, together):
         along_rows = [known | tile.load(lambda access: access.by_row and not access.by_column, row) for row in rows]
         for column, mask in sweep(tile.width, lanes):
-            down_column = {x: _load(buffer + column, lanes) for x, buffer in kept.items()}
+            down_column = {x: load_widened(buffer + column, lanes) for x, buffer in kept.items()}
             down_column |= tile.load(lambda access: access.by_column and not access.by_row, 0, column, mask)
             for row, along_row in zip(rows, along_rows, strict=True):
                 if mask is None and (shares_columns or _is_long(loop)):
@@ -92,76 +99,8 @@ def _row_groups(height: Value, together: int) -> Iterator[list[Value]]:
         yield from ([row] for row in ir.loop(whole, height))
 
 
-class _TileView:
-    """Finds a chunk's entry in the table, and its tile in that entry's tensors."""
-
-    def __init__(self, chunk: Chunk, table: Pointer, entries: Value, rows: Value, columns: Value, loop: Loop) -> None:
-        self.lanes = ir.target().lanes * (1 + _is_long(loop))  # two chains of dependent operations hide each other
-        low, high = Variable(0), Variable(entries)
-        with ir.repeat_while(lambda: high.value - low.value > 1):
-            middle = (low.value + high.value) >> 1
-            has_begun = table.row(middle)[0] <= chunk.index
-            low.value, high.value = select(has_begun, middle, low.value), select(has_begun, high.value, middle)
-        entry = table.row(low.value)
-        self._loop, self.words = loop, {name: entry[1 + index] for index, name in enumerate(loop.words)}
-
-        rest, numbers, starts, extents = chunk.index - entry[0], list[Value](), list[Value](), list[Value]()
-        for axis in reversed(range(loop.rank)):
-            size, span = self.words[f"size{axis}"], {loop.rank - 1: columns, loop.rank - 2: rows}.get(axis, 1)
-            count = (size + span - 1) // span
-            numbers.insert(0, rest % count if axis else rest)
-            starts.insert(0, numbers[0] * span)
-            extents.insert(0, minimum(size - starts[0], span))
-            rest = rest // count
-        self.height, self.width = [ir.as_value(1), *extents][-2:]
-
-        self._corners, places = {}, entry + 1 + len(loop.words)
-        for index, access in enumerate(loop.tensors):
-            corner = Pointer.at(chunk.scratch.view(I64)[places[2 * index]] + places[2 * index + 1], access.dtype)
-            for axis, is_summed in enumerate(access.summed):
-                corner += (numbers if is_summed else starts)[axis] * self._stride(access, axis)
-            self._corners[access] = corner
-
-    def load(
-        self, wanted: Callable[[Access], bool], row: ir.Index = 0, column: ir.Index = 0, mask: Value | None = None
-    ) -> dict[Expr, Value]:
-        """The wanted inputs: vectors of those that differ between columns, and scalars of the rest."""
-        return {
-            variable(access.name, KINDS[access.dtype]): _load(
-                self._at(access, row, column), self.lanes if access.by_column else None, mask, self._gap(access)
-            )
-            for access in self._loop.inputs
-            if wanted(access)
-        }
-
-    def store(self, access: Access, value: Value, row: ir.Index, column: ir.Index, mask: Value | None = None) -> None:
-        if access.divides:
-            real = F64 if value.dtype == I64 else value.dtype
-            value = value.to(real) / self.words[f"{access.name}_divisor"].to(real)
-        _store(self._at(access, row, column), value, mask, self._gap(access))
-
-    def prefetch(self, row: Value, column: Value) -> None:
-        for access in self._loop.inputs:
-            if access.strides[-1] == 1 and (access.by_row or self._loop.rank == 1):
-                ahead = self._at(access, row, column).view(I8) + _PREFETCH_BYTES
-                ahead.prefetch(self.lanes * access.dtype.itemsize)
-
-    def _at(self, access: Access, row: ir.Index, column: ir.Index) -> Pointer:
-        rank, pointer = self._loop.rank, self._corners[access]
-        pointer += row * self._stride(access, rank - 2) if access.by_row else 0
-        return pointer + (column * self._stride(access, rank - 1) if access.by_column else 0)
-
-    def _stride(self, access: Access, axis: int) -> ir.Index:
-        known = access.strides[axis]
-        return self.words[f"{access.name}_stride{axis}"] if known is None else known
-
-    def _gap(self, access: Access) -> ir.Index | None:
-        """Between a vector's lanes, if they are not adjacent."""
-        return self._stride(access, self._loop.rank - 1) if access.by_column and access.strides[-1] is None else None
-
-
 class _Output:
-    def __init__(self, tile: _TileView, access: Access) -> None:
+    def __init__(self, tile: TileView, access: Access) -> None:
         self._tile, self._access = tile, access
 
     def take(self, value: Value, row: Value, column: Value, mask: Value | None) -> None:
@@ -177,7 +116,7 @@ class _Output:
 class _Sum(_Output):
     """Along a row, floats add up in float64, so that a long run of equal terms does not drift. Columns are short."""
 
-    def __init__(self, tile: _TileView, access: Access, kind: Kind) -> None:
+    def __init__(self, tile: TileView, access: Access, kind: Kind) -> None:
         super().__init__(tile, access)
         real = F32 if access.by_column else F64
         self._zeros = constant(0, real if kind is FLOAT else I64, tile.lanes)
@@ -207,19 +146,6 @@ class _Sum(_Output):
             self._tile.store(self._access, self._lanes.value.sum(), 0, 0)
 
 
-def _load(pointer: Pointer, lanes: int | None, mask: Value | None = None, gap: ir.Index | None = None) -> Value:
-    """Widened to the dtype of its kind."""
-    source = pointer.view(I8) if pointer.dtype == BOOL else pointer
-    raw = source.load(lanes, mask if lanes else None, gap)
-    if pointer.dtype == BOOL:
-        return ~raw.equals(0)
-    return raw.to(I32) & 255 if pointer.dtype == torch.uint8 else raw.to(WIDE[KINDS[pointer.dtype]])
-
-
-def _store(pointer: Pointer, value: Value, mask: Value | None = None, gap: ir.Index | None = None) -> None:
-    (pointer.view(I8) if pointer.dtype == BOOL else pointer).store(value, mask, gap)
-
-
 @cache
 def _is_long(loop: Loop) -> bool:
     """Whether too few iterations fit in the processor's window for it to keep memory busy. Prefetches slow the rest."""
@@ -244,6 +170,8 @@ def _column_invariants(loop: Loop) -> list[Expr]:
 
 
 def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
+    if loop.has_rows:
+        return row_tiling(loop, sizes)
     if any(access.is_transposed for access in loop.tensors):
         return Tile(256, 64)  # the lines that one row touches stay in L1 for the next
     sides = [replace(loop, formula=side) for side in loop.branches[1:]] if loop.branches else [loop]
@@ -256,25 +184,26 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
 
 def _task(one: Pass, numbers: int, tensors: int) -> Task:
     def place(slot: int) -> int:
-        return numbers + (tensors if slot == SCRATCH else slot)
+        return numbers + slot % (tensors + 2)
 
     rows = [
         [end - entry.tiles, *entry.words, *(word for view in entry.views for word in (place(view.slot), view.offset))]
         for end, entry in zip(one.ends, one.entries, strict=True)
     ]
     table = torch.tensor(rows, dtype=I64, device="cpu")
+    keeps = one.loop.has_rows and one.tile.columns <= KEPT_COLUMNS
     tile = {"tile_rows": one.tile.rows, "tile_columns": one.tile.columns}
-    return formula.task(one.ends[-1], table=table, entries=len(rows), **tile, loop=one.loop)
+    return formula.task(one.ends[-1], table=table, entries=len(rows), **tile, loop=one.loop, keeps=keeps)
 
 
 def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> Runner:
     passes, scratch_bytes = plan_passes(jobs, _tiling)
     launches = [Standalone(_task(one, numbers, tensors), isa).run for one in passes]
-    pack = struct.Struct(f"{numbers}d{tensors + 1}q").pack
+    pack = struct.Struct(f"{numbers}d{tensors + 2}q").pack
 
     def run(_: Sequence[Tensor], addresses: Sequence[int], values: Sequence[float]) -> None:
         scratch = torch.empty(scratch_bytes, dtype=I8, device="cpu") if scratch_bytes else None
-        arguments = pack(*values, *addresses, 0 if scratch is None else scratch.data_ptr())
+        arguments = pack(*values, *addresses, 0, 0 if scratch is None else scratch.data_ptr())
         for launch in launches:
             launch(arguments)
 

@@ -46,6 +46,10 @@ class Pointer:
     def at(cls, address: Value, dtype: torch.dtype, stride: Index = 1) -> "Pointer":
         return cls(builder().inttoptr(address.ref, llvm_type(I8).as_pointer()), dtype, stride)
 
+    @property
+    def number(self) -> Value:
+        return Value(builder().ptrtoint(self.address, llvm_type(I64)), I64)
+
     def __add__(self, elements: Index) -> "Pointer":
         offset = as_value(elements).to(I64) * self.dtype.itemsize
         return Pointer(builder().gep(self.address, [offset.ref]), self.dtype, self.stride)
@@ -101,8 +105,8 @@ class Pointer:
 
     def _apart(self, like: Value, mask: Value | None, gap: Index) -> list[ir.Value]:
         """The addresses, alignment and mask of a gather or a scatter."""
-        lanes, first = like.lanes or 1, Value(builder().ptrtoint(self.address, llvm_type(I64)), I64)
-        addresses = vector(range(lanes)).to(I64) * (gap * self.dtype.itemsize) + first
+        lanes = like.lanes or 1
+        addresses = vector(range(lanes)).to(I64) * (gap * self.dtype.itemsize) + self.number
         pointers = builder().inttoptr(addresses.ref, ir.VectorType(llvm_type(like.dtype).as_pointer(), lanes))
         return [pointers, constant(1, I32).ref, (constant(True, BOOL, lanes) if mask is None else mask).ref]
 

@@ -13,7 +13,6 @@ from triton.compiler import ASTSource
 
 from pentode.backends.triton.launch import Launch
 from pentode.backends.triton.loop_source import LoopKernel
-from pentode.backends.triton.loops import WARPS
 
 _POINTERS = {
     torch.float32: "*fp32",
@@ -86,7 +85,7 @@ def specialize(launch: Launch) -> tuple[TritonKernel, list[Any]]:
 
 def specialize_loop(kernel: LoopKernel) -> TritonKernel:
     signature = tuple((name, _NUMBERS[dtype], False) for name, dtype in kernel.parameters.items())
-    return TritonKernel(kernel.function, signature, WARPS, stages=1, is_exact=True)
+    return TritonKernel(kernel.function, signature, kernel.warps, stages=1, is_exact=True)
 
 
 @cache

@@ -56,12 +56,18 @@ def define(source: str, name: str) -> Any:
     import triton
     import triton.language as tl
 
-    from pentode.backends.triton.common import rounded
+    from pentode.backends.triton.common import rounded, row_maxima
 
     unique = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     text, filename = source.replace(f"def {name}(", f"def {unique}("), f"<formula {unique}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # Triton reads source
-    scope: dict[str, Any] = {"triton": triton, "tl": tl, "rounded": rounded, "__name__": __name__}
+    scope: dict[str, Any] = {
+        "triton": triton,
+        "tl": tl,
+        "rounded": rounded,
+        "row_maxima": row_maxima,
+        "__name__": __name__,
+    }
     exec(compile(text, filename, "exec"), scope)
     return scope[unique]
 

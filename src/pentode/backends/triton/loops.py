@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pentode.backends.loops import Job, Loop, Pass, Runner, Tile, plan_passes
 from pentode.backends.tape import active
-from pentode.backends.triton.loop_source import LoopKernel, vector_length
+from pentode.backends.triton.loop_source import WARPS, LoopKernel
+from pentode.backends.triton.row_source import row_tiling
+from pentode.backends.triton.tile_source import vector_length
 from pentode.core.sizes import next_power_of_two
-
-WARPS = 4
 
 
 class Device(Protocol):
@@ -33,7 +33,9 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
     def run(tensors: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
         if scratch_bytes:
             scratch = torch.empty(scratch_bytes, dtype=torch.int8, device=device.device)
-            tensors, addresses = [*tensors, scratch], [*addresses, scratch.data_ptr()]
+            tensors, addresses = [*tensors, scratch], [*addresses, 0, scratch.data_ptr()]
+        else:
+            addresses = [*addresses, 0, 0]
         if active.recording is not None:
             active.recording.hold(tensors)
         for launch in launches:
@@ -80,6 +82,8 @@ def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[
 
 def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     """As measured on an H100. Plain work is quickest with one access of each tensor for each thread."""
+    if loop.has_rows:
+        return row_tiling(loop, sizes)
     sums = [access for access in loop.outputs if any(access.summed)]
     elements, widest = 32 * WARPS * vector_length(loop), 32 * vector_length(loop)
     if len(sums) == len(loop.outputs) and not any(x.operands for x in loop.formula.values):

@@ -1,0 +1,203 @@
+"""Formulas that reduce along an axis or read a position, against PyTorch in float64."""
+
+import math
+import random
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.backends import seed_range
+from support.gradients import derivatives
+from support.layouts import scrambled
+from support.marks import needs_gpu
+from support.rig import assert_close
+
+import pentode
+from pentode import math as pm
+
+
+def position(x, axis):
+    return torch.arange(x.shape[axis]).view(-1, *[1] * (x.dim() - 1 - axis % x.dim()))
+
+
+def kept(function):
+    return lambda x, axis=None: function(x) if axis is None else function(x, axis, keepdim=True)
+
+
+TORCH = SimpleNamespace(
+    **{name: getattr(torch, name) for name in ("sin", "tanh", "exp", "rsqrt", "where")},
+    **{name: kept(getattr(torch, name)) for name in ("sum", "mean", "logsumexp")},
+    max=kept(torch.amax),
+    min=kept(torch.amin),
+    index=position,
+)
+STEPS = [
+    lambda m, a, b, axis: a - m.mean(a * m.tanh(b), axis=axis),
+    lambda m, a, b, axis: a * m.rsqrt(m.mean(b * b, axis=axis) + 0.5),
+    lambda m, a, b, axis: m.exp(a - m.logsumexp(a, axis=axis)) + m.sin(b),
+    lambda m, a, b, axis: m.sin(m.max(a, axis=axis) * b),
+    lambda m, a, b, axis: m.tanh(m.min(a + b, axis=axis)),
+    lambda m, a, b, axis: m.sin(m.sum(m.tanh(a), axis=axis) / 30) * b,
+    lambda m, a, b, axis: m.tanh(a) * b,
+]
+
+
+def check(device, formula, tensors, seed=0):
+    inputs = [scrambled(x.to(device), random.Random(seed)).requires_grad_() for x in tensors]
+    exact = [x.double().requires_grad_() for x in tensors]
+    ours = derivatives(pentode.kernel(lambda *given: formula(pm, *given))(*inputs), inputs, seed)
+    for got, wanted in zip(ours, derivatives(formula(TORCH, *exact), exact, seed), strict=True):
+        assert_close(got.cpu(), wanted.float(), 2e-4)
+
+
+@pytest.mark.parametrize("seed", seed_range(20, usual=2))
+def test_random_values_and_two_derivatives(routed_device, seed, request):
+    draw = random.Random(seed := seed + 100 * sum(request.node.callspec.params["routed_device"].encode()))
+    space = [draw.choice([1, 2, 3, 5, 16, 33, 70]) for _ in range(draw.randint(1, 3))]
+    shapes = [space] + [[size if draw.random() < 0.6 else 1 for size in space] for _ in range(2)]
+    program = [(draw.choice(STEPS), draw.randrange(3 + index), draw.randrange(3 + index)) for index in range(3)]
+    axis, other = (draw.randrange(-len(space), len(space)) for _ in range(2))
+    ending = draw.choice([None, "sum", "mean"])
+
+    def formula(m, x, y, z):
+        values = [x, y, z]
+        for step, first, second in program:
+            values.append(step(m, values[first], values[second], axis))
+        whole = m.where(m.index(x, other) == 1, values[-2], values[-1]) + m.sin(x + y - z)
+        by_row = m.mean(whole * whole, axis=axis)
+        return whole, getattr(m, ending)(by_row) if ending else by_row
+
+    torch.manual_seed(seed)
+    check(routed_device, formula, [torch.randn(shape) for shape in shapes], seed)
+
+
+@pytest.mark.parametrize("shape", [(3, 40_000), (600, 24), (20, 17_001)], ids=str)
+def test_long_rows_and_weight_gradients_that_span_tiles(routed_device, shape):
+    def formula(x, weight, gain):
+        y = x * weight
+        return pm.exp(y - pm.logsumexp(y, axis=-1)) * gain
+
+    torch.manual_seed(0)
+    *tensors, seed = (torch.randn(size) for size in (shape, shape[1], (), shape))
+    inputs, exact = ([x.to(to).requires_grad_() for x in tensors] for to in (routed_device, torch.float64))
+    got, wanted = pentode.kernel(formula)(*inputs), (exact[0] * exact[1]).softmax(-1) * exact[2]
+    ours, theirs = ([y, *torch.autograd.grad(y, own, seed.to(y))] for y, own in ((got, inputs), (wanted, exact)))
+    for one, other in zip(ours, theirs, strict=True):
+        assert_close(one.cpu(), other.float(), 1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 37, 20_000])
+def test_infinities_and_nan(routed_device, length):
+    x = torch.randn(5, length, generator=torch.Generator().manual_seed(0))
+    x[0], x[1, -1], x[2, 0], x[3, length // 2] = -math.inf, math.nan, math.inf, -math.inf
+    reduce = pentode.kernel(lambda x: [f(x, axis=1) for f in (pm.max, pm.min, pm.logsumexp, pm.mean)])
+    for got, name in zip(reduce(x.to(routed_device)), ("amax", "amin", "logsumexp", "mean"), strict=True):
+        torch.testing.assert_close(got.cpu(), getattr(x, name)(1, keepdim=True), equal_nan=True)
+
+
+def test_integers_are_exact(routed_device):
+    x = torch.randint(-(2**55), 2**55, (4, 50), generator=torch.Generator().manual_seed(0))
+
+    @pentode.kernel
+    def summary(x):
+        first = pm.min(pm.where(x == pm.max(x, axis=-1), pm.index(x, -1), 99), axis=-1)
+        return first, pm.sum(x, axis=-1), pm.sum(x > 0, axis=-1)
+
+    wanted = x.argmax(-1), x.sum(-1), (x > 0).sum(-1)
+    assert [got[:, 0].tolist() for got in summary(x.to(routed_device))] == [x.tolist() for x in wanted]
+
+
+def test_positions_without_a_reduction(routed_device):
+    x = torch.randn(2, 70, 90)
+    causal = pentode.kernel(lambda x: pm.where(pm.index(x, -1) <= pm.index(x, 1), x, 0))
+    assert torch.equal(causal(x.to(routed_device)).cpu(), x.tril())
+
+
+@pytest.mark.parametrize("length", [100, 17_000])
+def test_lists_in_place(routed_device, length):
+    tensors = [torch.randn(rows, length) for rows in (3, 1, 5)]
+    own = [x.to(routed_device, copy=True) for x in tensors]
+    pentode.kernel(lambda x: x - pm.max(x, axis=-1), inplace="x")(own)
+    torch.testing.assert_close([x.cpu() for x in own], [x - x.amax(-1, keepdim=True) for x in tensors])
+
+
+def test_ties_share_the_gradient_of_a_maximum():
+    x = torch.tensor([1.0, 3, 3, 0], requires_grad=True)
+    pentode.kernel(lambda x: pm.max(x, axis=0))(x).backward(torch.ones(1))
+    assert x.grad.tolist() == [0, 0.5, 0.5, 0]
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    x, weight, before = torch.randn(700, 300), torch.randn(300, requires_grad=True), torch.get_num_threads()
+    norm, gradients = pentode.kernel(lambda x, w: (x - pm.mean(x, axis=-1)) * w), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            gradients += torch.autograd.grad(norm(x, weight), weight, x)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(*gradients)
+
+
+def test_facts_cost_source_and_compilation():
+    centred, x = pentode.kernel(lambda x: (x - pm.mean(x, axis=-1), pm.max(x, axis=-1))), torch.randn(6, 10)
+    lowered = centred.lower(x)
+    assert [fact.shape for fact in lowered.facts] == [(6, 10), (6, 1)]
+    assert (lowered.cost.operations, lowered.cost.bytes) == (3 * 60, 4 * (60 + 60 + 6))
+    assert "tl.sum" in lowered.backward().source("cuda")
+    compiled = torch.compile(lambda x: centred(x * 2), fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (x.requires_grad_(), x[:4, :7]):
+        pair = (
+            torch.autograd.grad(sum(y.sin().sum() for y in f(rows)), x) for f in (compiled, lambda x: centred(x * 2))
+        )
+        torch.testing.assert_close(*pair)
+
+
+@pytest.mark.parametrize(
+    ("formula", "shape", "words"),
+    [
+        (lambda x: x / pm.sum(x), (2, 3), "give it an axis"),
+        (lambda x: pm.max(x), (2, 3), r"write max\(x, axis=-1\)"),
+        (lambda x: pm.max(x, 0), (2, 3), r"write maximum\(a, b\)"),
+        (lambda x: pm.sum(x, axis=(0, 1)), (2, 3), "takes one axis"),
+        (lambda x: pm.sum(x, axis=0) + pm.sum(x, axis=1), (2, 3), "write a kernel for each"),
+        (lambda x: pm.sum(x, axis=2), (2, 3), "no axis 2"),
+        (lambda x: pm.max(x, axis=1), (2, 0), "nothing along axis 1"),
+    ],
+)
+def test_an_error_says_what_to_write(formula, shape, words):
+    with pytest.raises(pentode.PentodeError, match=words):
+        pentode.kernel(formula)(torch.ones(shape))
+
+
+def test_the_examples():
+    examples = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "examples/kernels.py"))
+    functional, (a, b) = torch.nn.functional, torch.randn(2, 3, 5, 8, generator=torch.Generator().manual_seed(0))
+    angles = torch.arange(5)[:, None] * 1e4 ** (-torch.arange(8) / 8)
+    turned = torch.complex(a, b) * torch.polar(torch.ones(5, 8), angles)
+    divergence = functional.kl_div((a / 2).log_softmax(-1), (b / 2).softmax(-1), reduction="sum") * 4 / 15
+    torch.testing.assert_close(
+        (
+            examples.add_and_norm(a, b, a[0, 0]),
+            examples.rotary(a, b),
+            examples.swiglu(a, b),
+            examples.distillation_loss(a, b),
+        ),
+        (
+            (a + b, functional.rms_norm(a + b, [8], a[0, 0], 1e-6)),
+            (turned.real, turned.imag),
+            functional.silu(a) * b,
+            divergence,
+        ),
+    )
+
+
+@needs_gpu
+@pytest.mark.parametrize("length", [2**12, 2**18])
+def test_more_than_2_to_the_31_elements(length):
+    x = torch.ones(2**31 // length + 2, length, dtype=torch.int8, device="cuda")
+    x[-1, -1] = 7
+    got = pentode.kernel(lambda x: x - pm.max(x, axis=-1))(x)
+    assert (got[-1, -2:].tolist(), got[-2].any().item()) == ([-6, 0], False)
