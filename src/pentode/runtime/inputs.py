@@ -236,7 +236,7 @@ def in_template(rows: list[Row], frame: tuple[str, ...], strips: bool = True) ->
 
 def is_ids(values: list[Any]) -> bool:
     """Rather than a list of rows."""
-    return bool(values) and isinstance(as_integers(values[:1])[0], Integral)
+    return bool(values) and not isinstance(values[0], str) and isinstance(as_integers(values[:1])[0], Integral)
 
 
 def sound(results: list[Result | PentodeError]) -> list[Result]:

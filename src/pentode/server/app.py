@@ -9,7 +9,6 @@ from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 from pentode import __version__
-from pentode.server.bodies import BodyRoute
 from pentode.server.errors import HttpError, OpenAIError, engine_stopped
 from pentode.server.guard import Guard
 from pentode.server.responses import documented, error_response, json_response
@@ -17,7 +16,7 @@ from pentode.server.routes import huggingface, openai, rerank
 from pentode.server.service import Service
 
 
-def app_of(service: Service) -> FastAPI:
+def app_of(service: Service) -> Guard:
     app = FastAPI(
         title="Pentode",
         version=__version__,
@@ -25,9 +24,8 @@ def app_of(service: Service) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         telemetry={"logs": False},  # they would quote the requests
-        exception_handlers={HTTPException: _unroutable},
+        exception_handlers={HTTPException: _unroutable, HttpError: _refused},
     )
-    app.router.route_class = BodyRoute
     for protocol in (openai, rerank, huggingface):
         protocol.add_routes(app, service)
 
@@ -43,13 +41,16 @@ def app_of(service: Service) -> FastAPI:
         """In Prometheus's format."""
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    posted = {route.path for route in app.routes if isinstance(route, APIRoute) and route.methods == {"POST"}}
-    app.add_middleware(Guard, service=service, routes=posted)
     if service.settings.api_key:
         document = app.openapi()  # which it keeps
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"], document["paths"]["/health"]["get"]["security"] = [{"key": []}], []
-    return app
+    posted = (route for route in app.routes if isinstance(route, APIRoute) and route.methods == {"POST"})
+    return Guard(app, service, {route.path: route.endpoint for route in posted})
+
+
+async def _refused(request: Request, error: Any) -> Response:
+    return error_response(error, request.scope["path"])
 
 
 async def _unroutable(request: Request, error: Any) -> Response:

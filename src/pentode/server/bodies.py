@@ -1,11 +1,9 @@
 """What the routes' request bodies share."""
 
 import json
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from fastapi import Request, Response
-from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from pentode.runtime.option_kinds import Json
@@ -57,18 +55,6 @@ def _complaint(error: ValidationError) -> HttpError:
     chosen = max((x for x in complaints if x["loc"][:1] == first["loc"][:1]), key=lambda x: len(x["loc"]))
     names = [str(x)[:100] for x in chosen["loc"] if x not in _TYPE_NAMES and "[" not in str(x)]
     return HttpError(400, f"{'.'.join(names) or 'the body'}: {chosen['msg']}", names[0] if names else None)
-
-
-class BodyRoute(APIRoute):
-    """For an endpoint that takes a body and nothing else. FastAPI's general way is a tenth of a request's time."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        async def handle(request: Request) -> Response:
-            response: Response = await self.endpoint(kind.parsed(await request.body()))
-            return response
-
-        kind: Any = self.endpoint.__annotations__.get("body")
-        return handle if kind else super().get_route_handler()
 
 
 _TYPES: dict[str, Any] = {

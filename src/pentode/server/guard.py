@@ -1,15 +1,16 @@
 """What every request passes before its route: who may ask, how much, and for how long.
 
-It is plain ASGI middleware, since Starlette's own kind would hide that a client has left.
+It calls the endpoints that take work itself. FastAPI's layers would be a quarter of such a request's time.
 """
 
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pentode.server.calls import Call, current_call
@@ -20,10 +21,12 @@ from pentode.server.service import Service
 BODY_SECONDS = 60  # within which a request's body must arrive
 _LEFT = 499  # nginx's status for a client that left
 
+Endpoint = Callable[..., Awaitable[Response]]
+
 
 class Guard:
-    def __init__(self, app: ASGIApp, service: Service, routes: Collection[str]) -> None:
-        """`routes` are the paths that take work."""
+    def __init__(self, app: ASGIApp, service: Service, routes: Mapping[str, Endpoint]) -> None:
+        """`routes` are those that take work. Each endpoint takes only a `body`."""
         self._app, self._service, self._routes, settings = app, service, routes, service.settings
         self._limits, self._key = settings.limits, settings.api_key and _digest(settings.api_key.encode())
         self._host_names = {"localhost", *map(str.lower, settings.allowed_hosts)}
@@ -103,9 +106,6 @@ class Guard:
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """After its body, all that a client can say is that it has left."""
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": body}
-
         async def watch() -> None:
             await receive()
             assert serving is not None
@@ -113,7 +113,9 @@ class Guard:
 
         serving, watching = asyncio.current_task(), asyncio.create_task(watch())
         try:
-            await self._app(scope, replay, send)
+            endpoint = self._routes[scope["path"]]
+            response = await endpoint(endpoint.__annotations__["body"].parsed(body))
+            await response(scope, receive, send)
         except asyncio.CancelledError:
             has_left = watching.done() and not watching.cancelled()
             raise ConnectionAbortedError() if has_left else engine_stopped() from None

@@ -18,7 +18,11 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # since even one unsent byte keeps it from closing
+        self._watch_reader(0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._reader_timer.cancel()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -44,16 +48,9 @@ class HttpProtocol(HttpToolsProtocol):
         if not self._is_pipelined:
             super().on_message_complete()
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._await_reader()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._reader_timer.cancel()
-
-    def _await_reader(self, unsent_before: int | None = None) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+    def _watch_reader(self, unsent_before: int) -> None:
+        """Even one unsent byte would keep the connection from closing, and the server from stopping."""
+        if (unsent := self.transport.get_write_buffer_size()) and unsent == unsent_before:
             self.transport.abort()
-        elif self in self.connections:
-            self._reader_timer = self.loop.call_later(READER_SECONDS, self._await_reader, unsent)
+        else:
+            self._reader_timer = self.loop.call_later(READER_SECONDS, self._watch_reader, unsent)

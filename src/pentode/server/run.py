@@ -27,6 +27,7 @@ def serve(loading: Loading, settings: Settings) -> None:
         warm_up(frontend)
         server = server_of(service)
         gc.freeze()  # or each full collection would stop every request while it walks PyTorch's objects
+        gc.collect()  # or the collector would still count those, and let garbage grow to a quarter of their number
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has finished
             signal.signal(number, server.handle_exit)
         listener.listen(server.config.backlog)

@@ -1,7 +1,7 @@
 """OpenAI's completions, chat completions, embeddings and models."""
 
 import base64
-import secrets
+import random
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
@@ -87,7 +87,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 
 def _empty(prefix: str, kind: str, model: str) -> Completion[Any]:
-    return Completion(f"{prefix}-{secrets.token_hex(12)}", kind, int(time.time()), model, [])
+    return Completion(f"{prefix}-{random.randbytes(12).hex()}", kind, int(time.time()), model, [])
 
 
 async def _respond(
