@@ -82,13 +82,17 @@ def learnt_ranges(device):
             print_table(f"Learnt ranges along axis {axis}, layers: {layers}, threaded: {threaded}", times, "torch")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def parsed_options(description):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtypes", default="float32,bfloat16")
     parser.add_argument("--only", default="")
     parser.add_argument("--no-compile", action="store_true")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main():
+    options = parsed_options(__doc__)
     cases = [case for case in FORMULA_CASES if re.search(options.only, case.name)]
     for dtype in filter(None, options.dtypes.split(",")):
         large(cases, getattr(torch, dtype), options.device, not options.no_compile)

@@ -3,12 +3,12 @@
 python benchmarks/rows.py [--device cuda] [--dtypes float32,bfloat16] [--only PATTERN] [--no-compile]
 """
 
-import argparse
 import itertools
 import re
 from functools import partial
 
 import torch
+from formulas import parsed_options
 from torch.nn import functional
 from workloads import repeated, time_in_turns
 
@@ -46,12 +46,7 @@ def comparisons(name, dtype, length, source, compiles):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtypes", default="float32,bfloat16")
-    parser.add_argument("--only", default="")
-    parser.add_argument("--no-compile", action="store_true")
-    options = parser.parse_args()
+    options = parsed_options(__doc__)
     torch._dynamo.config.recompile_limit, torch._functorch.config.donated_buffer = 64, False
     device, names = options.device, [name for name in CASES if re.search(options.only, name)]
     elements, calls = (2**28, 5) if device == "cuda" else (2**24, 1)

@@ -75,6 +75,12 @@ def test_the_qat_fragment():
     assert pentode.load("tuned.gguf").tokenize("A valve")
 
 
+def test_the_softmax_fragment():
+    softmax = run_example("docs/kernels.md", "py", torch=torch, pentode=pentode, math=pentode.math)["causal_softmax"]
+    scores = torch.randn(2, 5, 5)
+    torch.testing.assert_close(softmax(scores), (scores + torch.ones(5, 5).tril().log()).softmax(-1))
+
+
 def test_the_lora_fragment(model):
     weights = dict(run_example("docs/finetuning.md", "py", model=model, pentode=pentode)["model"].named_parameters())
     assert {"lora_" in name for name, weight in weights.items() if weight.requires_grad} == {True}
@@ -90,7 +96,7 @@ def test_the_fsdp_fragment(model):
 def test_no_example_is_left_out():
     # The one for diffusers runs in tests/model/test_diffusers.py, and those for the server in tests/server.
     programs = [*(case.values[0] for case in PRINTED), "docs/jobs.md", "docs/diffusers.md"]
-    fragments = ["docs/quantizing.md", "docs/finetuning.md", "docs/training.md", *["docs/serving.md"] * 4]
+    fragments = [f"docs/{page}.md" for page in ("quantizing", "finetuning", "training", "kernels", *["serving"] * 4)]
     for language, tested in {"python": programs, "py": fragments}.items():
         assert [page for page in PAGES for _ in blocks(page, language)] == sorted(tested)
 
