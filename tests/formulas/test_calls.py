@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.marks import needs_compiler, needs_gpu
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -237,14 +236,12 @@ def test_chosen_gradients():
     assert gradient(lambda x: pm.clamp(x, 0, 1), [-1.0, 0.0, 1.0, 2.0]) == [0, 1, 1, 0]
 
 
-def test_autograd_sees_an_overwrite_and_refuses_a_tangent():
+def test_autograd_sees_an_overwrite():
     x, w = torch.ones(3), torch.ones(3, requires_grad=True)
     y = gate(x, w)
     step(x, torch.ones(3), torch.ones(3), 1)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        gate(forward_ad.make_dual(x, x), x)
 
 
 def test_meta_tensors_and_the_flop_counter():

@@ -77,6 +77,13 @@ def test_they_compile_whole(device, case):
     torch.testing.assert_close(*(outcome(one, case, device, torch.float32) for one in (compiled, function)))
 
 
+@pytest.mark.parametrize("case", ["softmax", "log_softmax", "layer_norm", "labels"])
+def test_autocast_gives_pytorchs_dtype(device, case):
+    with torch.autocast(device, torch.bfloat16):
+        results = [outcome(getattr(x, CASES[case][0]), case, device, torch.bfloat16)[0] for x in (ops, functional)]
+    assert results[0].dtype == results[1].dtype
+
+
 def test_masked_logits_and_rows_that_are_ignored():
     logits = torch.tensor([[0, -math.inf, 1], [math.nan] * 3], requires_grad=True)
     (loss := ops.cross_entropy(logits, torch.tensor([2, -100]))).backward()

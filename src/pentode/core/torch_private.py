@@ -5,6 +5,7 @@ Only a method that a subclass overrides, such as `Module._load_from_state_dict`,
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -55,6 +56,12 @@ def is_intercepting() -> bool:
     return _count_modes() > 0 or _is_tracing() or _is_transforming() or forward_ad._current_level >= 0
 
 
+def is_under_transform() -> bool:
+    """Of torch.func, but for `functionalize`, which takes operators and no autograd Function."""
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() != torch._C._functorch.TransformType.Functionalize
+
+
 # Autograd
 
 increment_versions = torch._C._increment_version
@@ -67,6 +74,11 @@ def version_of(tensor: Tensor) -> int:
 
 def has_tangent(tensors: Iterable[Tensor]) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
+def tangents_enabled() -> AbstractContextManager[None]:
+    """Autograd turns them off inside a Function's `jvp`."""
+    return forward_ad._set_fwd_grad_enabled(True)
 
 
 def is_in_backward() -> bool:

@@ -1,7 +1,6 @@
 """Run a formula with its gradient recorded, if one is wanted. The backward pass is a formula, run the same way."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,16 +8,16 @@ import torch
 from torch import Tensor
 
 from pentode.core.errors import ArgumentError
-from pentode.core.torch_private import below_autograd, has_tangent
+from pentode.core.torch_private import below_autograd, has_tangent, is_under_transform
 from pentode.formula import Formula
-from pentode.formula.derivatives import backward, every_seed
-from pentode.formula.expression import checked_int32, walk
+from pentode.formula.expression import checked_int32
 from pentode.formula.formula import parse
-from pentode.formula.rows import Rows
 from pentode.kernels.call import Call, is_virtual, is_watched, plans, split
 from pentode.kernels.dispatch import dispatch, library
-from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
+from pentode.kernels.gradients import backward_row, read_by_backward
+from pentode.kernels.layout import Layout, Operand, rows_of
 from pentode.kernels.overlap import Overlaps
+from pentode.kernels.transforms import transformed
 
 Key = TypeVar("Key", bound=Hashable)
 Plan = Callable[[list[Tensor], list[float]], Sequence[Tensor]]  # of a call's tensors and its numbers
@@ -28,6 +27,8 @@ def execute(formula: Formula, operands: Sequence[Operand]) -> list[Tensor]:
     """The results of each run of operands, one run after another."""
     if (found := split(formula, operands)) is None:
         tensors, numbers = _parted(operands)
+        if is_under_transform() or has_tangent(tensors):
+            return [x for row in rows_of(formula, operands) for x in transformed(execute, formula, row)]
         return list(make_plan(formula, operands, dispatches=True)(tensors, numbers))
     key, tensors, numbers = found
     if (plan := plans.get(key)) is None:
@@ -98,7 +99,7 @@ class _Recorded:
         self._is_tensor = [isinstance(x, Tensor) for x in operands]
         self._wanted = rows_of(formula, [isinstance(x, Tensor) and x.requires_grad for x in operands])
         runs = zip(self._wanted, rows_of(formula, operands), strict=True)
-        is_read = [flag for own, row in runs for flag in _read_by_backward(formula, tuple(own), _rows(formula, row))]
+        is_read = [flag for own, row in runs for flag in read_by_backward(formula, row, own)]
         tensors = [(x, flag) for x, flag in zip(operands, is_read, strict=True) if isinstance(x, Tensor)]
         self.saved = [slot for slot, (_, flag) in enumerate(tensors) if flag]
         self._unread = [None if flag else _Unread(x.shape, x.dtype) for x, flag in tensors]
@@ -124,7 +125,7 @@ class _Recorded:
         for index, row in enumerate(rows_of(formula, _joined(self._is_tensor, tensors, numbers))):
             own, wanted = seeds[index * width : (index + 1) * width], tuple(self._wanted[index])
             if any(wanted) and any(seed is not None for seed in own):
-                rows.append(_backward_row(formula, row, own, wanted))
+                rows.append(backward_row(formula, row, own, wanted))
                 places += [index * len(row) + place for place, is_wanted in enumerate(wanted) if is_wanted]
         if found and _is_in_memory(rows[0][1]):
             return self._run_planned(plans.add(found[0], Call(*rows[0])), saved, numbers, given)
@@ -149,29 +150,6 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.recorded.backward(ctx.saved_tensors, ctx.numbers, seeds)
-
-
-@cache
-def _read_by_backward(formula: Formula, wanted: tuple[bool, ...], rows: Rows | None) -> list[bool]:
-    nodes = set(walk(backward(formula, every_seed(formula), wanted, rows).values, values_only=False))
-    return [x in nodes for x in formula.variables]
-
-
-def _rows(formula: Formula, row: Sequence[Operand]) -> Rows | None:
-    return None if formula.axis is None else shapes_of(formula, row).rows
-
-
-def _backward_row(
-    formula: Formula, row: Sequence[Operand], gradients: Sequence[Tensor | None], wanted: tuple[bool, ...]
-) -> tuple[Formula, list[Operand]]:
-    seeds, shapes = list(gradients), None
-    for index, (result, seed) in enumerate(zip(formula.results, gradients, strict=True)):
-        if seed is not None and (result.reduction == "mean" or isinstance(result.per, int)):
-            shapes = shapes or shapes_of(formula, row)
-            seed = seed.view(shapes.aligned(index))
-            seeds[index] = seed.float() / shapes.terms(index) if result.reduction == "mean" else seed
-    dtypes = tuple(None if seed is None else seed.dtype for seed in seeds)
-    return backward(formula, dtypes, wanted, _rows(formula, row)), [*row, *(seed for seed in seeds if seed is not None)]
 
 
 def _wants_gradient(formula: Formula, operands: Sequence[Operand]) -> bool:

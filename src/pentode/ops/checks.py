@@ -56,3 +56,8 @@ def plain_float32(what: str, value: Any) -> float:
     if 0 < abs(number) < _TINIEST or _LARGEST < abs(number) < math.inf:
         raise ArgumentError(f"{what} is outside float32's range: a magnitude must be 0, or from 1.2e-38 to 3.4e38")
     return float(number)
+
+
+def widened_by_autocast(x: Tensor, devices: Sequence[str] = ("cuda",)) -> torch.dtype:
+    """The dtype of a result that PyTorch's autocast keeps in float32 on those kinds of device."""
+    return torch.float32 if x.device.type in devices and torch.is_autocast_enabled(x.device.type) else x.dtype

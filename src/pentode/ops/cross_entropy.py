@@ -6,15 +6,13 @@ from torch import Tensor
 from pentode import math
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
-from pentode.core.torch_private import assert_async
 from pentode.formula import Expr
 from pentode.kernels import kernel
-from pentode.kernels.call import is_watched
-from pentode.ops.checks import plain, require_device, require_tensor
+from pentode.ops.checks import plain, require_device, require_tensor, widened_by_autocast
+from pentode.ops.labels import IGNORED, checked_labels
 from pentode.ops.operator import composite_op
 from pentode.ops.softmax import shifted
 
-IGNORED = -100
 _REDUCTIONS = ("mean", "sum", "none")
 
 
@@ -47,21 +45,6 @@ def cross_entropy(
         raise ArgumentError(f"cross_entropy: label_smoothing must be from 0 to 1, not {smoothing}")
     ignored = plain("cross_entropy: ignore_index", ignore_index, int)
     return _cross_entropy_op(input, target, weight, ignored, reduction, float(smoothing))
-
-
-def require_labels(labels: Tensor, classes: int, ignored: int, what: str = "a class") -> None:
-    """As in PyTorch, a GPU finds out later, so that the host need not wait."""
-    are_valid = _count_strays(labels, classes, ignored) == 0
-    message = f"a label must be {what} from 0 to {classes - 1}, or {ignored} to be left out"
-    if not labels.is_cpu or is_watched([labels]):
-        assert_async(are_valid, message)
-    elif not are_valid:
-        raise ArgumentError(message)
-
-
-@kernel
-def _count_strays(label: Expr, classes: Expr, ignored: Expr) -> Expr:
-    return math.sum(((label < 0) | (label >= classes)) & (label != ignored))
 
 
 @kernel
@@ -106,13 +89,13 @@ def _run(
     smoothing: float = 0.0,
 ) -> Tensor:
     logits, sums = input.movedim(_class_axis(input), -1), reduction != "none"
-    classes, dtype = logits.shape[-1], input.dtype
+    classes, dtype = logits.shape[-1], widened_by_autocast(input, ("cpu", "cuda"))
     if target.is_floating_point():
         target, dtype = target.movedim(_class_axis(input), -1), torch.promote_types(dtype, target.dtype)
         loss = _of_probabilities(logits, target, weight, smoothing, smoothing / max(classes, 1), sums)
         count = logits.numel() // max(classes, 1)
     else:
-        require_labels(target, classes, ignored)
+        target = checked_labels(target, classes, ignored, "a class")
         loss, count = _of_labels(logits, target[..., None], weight, ignored, smoothing or None, sums)
     result: Tensor = loss / count if reduction == "mean" else loss if sums else loss[..., 0]
     return result.to(dtype)

@@ -16,7 +16,7 @@ from pentode.formula import Expr
 from pentode.formula.functions import cast, exp, log, maximum, sum, where
 from pentode.kernels import kernel
 from pentode.ops.checks import require_tensor
-from pentode.ops.cross_entropy import IGNORED, require_labels
+from pentode.ops.labels import IGNORED, checked_labels
 from pentode.ops.operator import custom_op
 
 _SLAB_BYTES = 2**26
@@ -43,7 +43,7 @@ def _shapes(hidden: Tensor, weight: Tensor, wants_hidden: bool, wants_weight: bo
 def _run(hidden: Tensor, weight: Tensor, labels: Tensor, wants_hidden: bool, wants_weight: bool) -> tuple[Tensor, ...]:
     """The loss, the number of labels that count, and the two gradients."""
     backend, counts = backend_for(hidden.device), labels != IGNORED
-    require_labels(labels, vocabulary := len(weight), IGNORED, "a token id")
+    labels = checked_labels(labels, vocabulary := len(weight), IGNORED, "a token id")
     shapes = _shapes(hidden, weight, wants_hidden, wants_weight)
     grad_hidden, grad_weight = (backend.result(shape, torch.float32) for shape in shapes)
     # On a GPU every row is taken, since finding those that count would make the host wait.

@@ -10,7 +10,7 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.formula import Expr
 from pentode.kernels import kernel
-from pentode.ops.checks import plain, plain_float32, require_device, require_tensor, require_type
+from pentode.ops.checks import plain, plain_float32, require_device, require_tensor, require_type, widened_by_autocast
 from pentode.ops.operator import composite_op
 
 
@@ -46,7 +46,7 @@ def _run(
     input: Tensor, shape: list[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     rows = (x if x is None else x.flatten(-len(shape)) for x in (input, weight, bias))
-    result: Tensor = _layer_norm(*rows, eps, input.dtype)
+    result: Tensor = _layer_norm(*rows, eps, widened_by_autocast(input))
     return result if len(shape) == 1 else result.unflatten(-1, shape)
 
 

@@ -10,7 +10,7 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import require_float
 from pentode.formula import Expr
 from pentode.kernels import Kernel, kernel
-from pentode.ops.checks import plain, require_dense
+from pentode.ops.checks import plain, require_dense, widened_by_autocast
 from pentode.ops.operator import composite_op
 
 
@@ -55,7 +55,7 @@ def _along(formula: Kernel, input: Tensor, dim: int, dtype: torch.dtype | None =
         return _along(formula, input[None], 0, dtype)[0]
     if dim % input.dim() < input.dim() - 1:
         return _along(formula, input.transpose(dim, -1), -1, dtype).transpose(dim, -1)
-    result: Tensor = formula(input, dtype or input.dtype)
+    result: Tensor = formula(input, dtype or widened_by_autocast(input))
     return result
 
 
