@@ -141,6 +141,20 @@ def _codec_cases() -> Iterator[Case]:
     yield Case("quantize_grouped", _quantize_grouped, lambda s: Inputs([s.normal(s.width, s.width), 64]), slack=0.008)
 
 
+def _row_cases() -> Iterator[Case]:
+    def rows(s: Setting) -> Tensor:
+        return s.normal(s.width, s.width)
+
+    yield Case("softmax", F.softmax, lambda s: Inputs([rows(s), -1]))
+    yield Case("log_softmax", F.log_softmax, lambda s: Inputs([rows(s), -1]))
+    yield Case("layer_norm", F.layer_norm, lambda s: Inputs([rows(s), [s.width], *s.normal(2, s.width)]))
+    yield Case(
+        "cross_entropy",
+        F.cross_entropy,
+        lambda s: Inputs([rows(s), s.integers(0, s.width, s.width, dtype=torch.int64)]),
+    )
+
+
 def _small_matrices(s: Setting) -> Tensor:
     """In larger ones, a diagonal would use few of the bytes in each cache line."""
     return s.normal(s.width**2 // 16, 4, 4)
@@ -153,6 +167,7 @@ _CASES = [
         lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
         lambda s: Inputs([s.normal(s.width, s.width), s.normal(s.width), 1e-6]),
     ),
+    *_row_cases(),
     Case("matrix_diag_part", lambda x: x.diagonal(0, 1, 2).contiguous(), lambda s: Inputs([_small_matrices(s)])),
     Case(
         "matrix_set_diag",
