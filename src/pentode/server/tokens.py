@@ -75,8 +75,8 @@ class Aligner:
     def _end_of(self, spelling: bytes, data: bytes) -> int | None:
         if data.startswith(spelling, self._byte):
             return self._byte + len(spelling)
-        if not (bare := spelling.strip()):
-            return self._byte
+        if not (bare := spelling.strip()):  # a space was dropped, unless the text has yet to reach it
+            return None if spelling.startswith(data[self._byte : self._byte + len(spelling)]) else self._byte
         start = _SPACE.match(data, self._byte).end()  # type: ignore[union-attr]
         return start + len(bare) if data.startswith(bare, start) else None
 
