@@ -14,7 +14,7 @@ from pentode.cli.tables import print_lines
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import prefix_template
 from pentode.runtime.option_kinds import Json
-from pentode.runtime.options import DECLARATIONS, Options, checked_options
+from pentode.runtime.options import DECLARATIONS, Options, checked_options, flag_of
 
 log = logging.getLogger("pentode")
 
@@ -65,7 +65,7 @@ def generate(
 def _arguments(flags: dict[str, Any], choices_file: Path | None) -> dict[str, Any]:
     arguments = {name: flags[name] for name in _OPTION_FLAGS if flags[name] not in (None, [])}
     for name in (name for name in arguments if DECLARATIONS[name].kind.flag is Json):
-        arguments[name] = parsed_json(arguments[name], f"--{name.replace('_', '-')} must be JSON, as --help shows")
+        arguments[name] = parsed_json(arguments[name], f"{flag_of(name)} must be JSON, as --help shows")
     if choices_file is not None:
         try:
             lines = choices_file.expanduser().read_text("utf-8-sig").split("\n")

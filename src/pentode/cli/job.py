@@ -11,6 +11,7 @@ from pentode.cli.options import load_arguments
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import Template, input_template, require_used
 from pentode.jobs.formats import InputFormat, OutputFormat
+from pentode.runtime.options import flag_of
 
 if TYPE_CHECKING:
     from pentode.jobs.tasks.task import Task
@@ -41,7 +42,7 @@ _OF_FILES = "input", "column", "input_format", "encoding", "header"
 
 
 def first_given(given: Mapping[str, Any], names: Sequence[str]) -> str | None:
-    return next((f"--{name.replace('_', '-')}" for name in names if given[name] not in (None, False)), None)
+    return next((flag_of(name) for name in names if given[name] not in (None, False)), None)
 
 
 def prompt(given: Mapping[str, Any]) -> Template:

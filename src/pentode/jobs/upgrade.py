@@ -13,9 +13,8 @@ from pentode.jobs.readers.delimited import Delimited
 from pentode.jobs.readers.table import Row, Table
 from pentode.jobs.readers.text import codec_name
 from pentode.jobs.record import VERSION, Record
-from pentode.jobs.tasks.task import flag_of
 from pentode.runtime.files.assets import Assets
-from pentode.runtime.options import Options
+from pentode.runtime.options import Options, flag_of
 
 
 def with_recorded_options(assets: Assets, record: Record | None) -> Assets:

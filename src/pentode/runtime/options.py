@@ -129,6 +129,10 @@ class Options:
 DECLARATIONS: dict[str, Declaration] = {option.name: option.metadata["declaration"] for option in fields(Options)}
 
 
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def checked_options(arguments: Mapping[str, Any], others: tuple[str, ...] = ()) -> dict[str, Any]:
     """Those that are given, each checked by itself. None means not given, but top_k=None keeps every token.
 

@@ -7,10 +7,10 @@ from pentode.runtime.engine.request import Generate, Ids
 from pentode.runtime.files.tokenizer import Tokenizer
 from pentode.runtime.generation import Prompt
 from pentode.runtime.inputs import Row, require_unicode
-from pentode.runtime.options import Options
+from pentode.runtime.options import Options, flag_of
 from pentode.runtime.splitting import split
 from pentode.server.errors import HttpError
-from pentode.server.settings import Limits, flag_of
+from pentode.server.settings import Limits
 
 _CHARACTERS = 32  # for each token that a request may have. More are refused without the wait for their tokens.
 

@@ -1,5 +1,6 @@
 """JSON, and server-sent events."""
 
+import random
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -14,6 +15,11 @@ from pentode.server.errors import HttpError, http_error, shaped
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """A body that is already bytes is sent as it is."""
     return Response(body if isinstance(body, bytes) else to_json(body), status, headers, "application/json")
+
+
+def reply_id(prefix: str) -> str:
+    """It is no secret, so it need not cost a system call."""
+    return f"{prefix}-{random.randbytes(12).hex()}"
 
 
 def error_response(error: HttpError, path: str) -> Response:

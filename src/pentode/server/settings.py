@@ -5,13 +5,9 @@ from ipaddress import ip_address
 from typing import Any
 
 from pentode.core.errors import ArgumentError
-from pentode.runtime.options import MAX_TOKENS
+from pentode.runtime.options import MAX_TOKENS, flag_of
 
 KEY_VARIABLE = "PENTODE_API_KEY"
-
-
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _limit(default: int, help: str) -> Any:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pentode.core.errors import ArgumentError, PentodeError
-from pentode.jobs.tasks.task import Kind, Request, Task, Values, flag_of, numbered
+from pentode.jobs.tasks.task import Kind, Request, Task, Values, numbered
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.generation import Generation, Generator, Prefix, Prompt
 from pentode.runtime.generation_config import resolve_options
 from pentode.runtime.inputs import Row
-from pentode.runtime.options import Options
+from pentode.runtime.options import Options, flag_of
 
 _NAMES = [*Options.__dataclass_fields__]
 _ALWAYS_RECORDED = _NAMES[: _NAMES.index("seed") + 1]  # as in every release

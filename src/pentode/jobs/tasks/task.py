@@ -107,10 +107,6 @@ class Task(ABC):
         return rows
 
 
-def flag_of(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
-
-
 def numbered(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}_{number}" for number in range(1, count + 1)]
 

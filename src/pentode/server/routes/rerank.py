@@ -1,7 +1,6 @@
 """Reranking, as Cohere's clients and vLLM have it."""
 
 import math
-import secrets
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -13,7 +12,7 @@ from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE
 from pentode.server import tasks
 from pentode.server.bodies import Body, Many
 from pentode.server.errors import HttpError, RerankError
-from pentode.server.responses import documented, json_response
+from pentode.server.responses import documented, json_response, reply_id
 from pentode.server.service import Service
 
 
@@ -76,7 +75,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             for index, score in ranked[: body.top_n or None]
         ]
         usage, meta = {"prompt_tokens": tokens, "total_tokens": tokens}, {"tokens": {"input_tokens": tokens}}
-        return Results(f"rerank-{secrets.token_hex(12)}", service.settings.name, results, usage, meta)
+        return Results(reply_id("rerank"), service.settings.name, results, usage, meta)
 
     @app.post("/v2/rerank", **documented(Results, RerankError))
     @app.post("/v1/rerank", **documented(Results, RerankError))

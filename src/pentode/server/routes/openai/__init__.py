@@ -1,7 +1,6 @@
 """OpenAI's completions, chat completions, embeddings and models."""
 
 import base64
-import random
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
@@ -14,7 +13,7 @@ from starlette.responses import Response
 from pentode.server import tasks
 from pentode.server.answers import Answers, Piece
 from pentode.server.errors import HttpError, OpenAIError
-from pentode.server.responses import EventStream, documented, json_response
+from pentode.server.responses import EventStream, documented, json_response, reply_id
 from pentode.server.routes.openai import replies
 from pentode.server.routes.openai.replies import ChatChoice, Completion, TextChoice, Usage
 from pentode.server.routes.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest, SharedRequest
@@ -87,7 +86,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 
 def _empty(prefix: str, kind: str, model: str) -> Completion[Any]:
-    return Completion(f"{prefix}-{random.randbytes(12).hex()}", kind, int(time.time()), model, [])
+    return Completion(reply_id(prefix), kind, int(time.time()), model, [])
 
 
 async def _respond(
