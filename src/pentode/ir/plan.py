@@ -43,10 +43,14 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Norm:
-    """x / sqrt(mean(x^2) + epsilon) * weight, along each row."""
+    """RMSNorm: x / sqrt(mean(x^2) + epsilon) * weight, along each row.
+
+    With a bias it is LayerNorm, which takes the row's mean from x first and adds the bias last.
+    """
 
     weight: Tensor  # [columns]; float32, if it is part of a Linear
     epsilon: float
+    bias: Tensor | None = None  # like the weight
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,23 @@ class Spans:
 
 
 @dataclass(frozen=True)
+class Positions:
+    """Each row's absolute position, as the vector table[indices[i]]. An index past the table reads its last row."""
+
+    table: Tensor  # float32 [positions, width]
+    indices: Tensor  # int32 [rows], with any stride
+
+
+@dataclass(frozen=True)
 class Embed:
-    """out[i] = table[ids[i]]"""
+    """out[i] = norm(table[ids[i]] * scale + positions[i])"""
 
     table: Matrix
     ids: Tensor  # int32 [rows], with any stride
     out: Tensor
+    scale: float = 1.0
+    positions: Positions | None = None
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -83,14 +98,14 @@ class Screen:
 
     coarse: Matrix
     norm: Norm
-    means: Tensor  # float32 [columns]. The coarse scores are norm(x) @ coarse.T + the step's own norm(x) @ means.
+    means: Tensor  # float32 [columns]. Coarse scores are norm(x) @ coarse.T + the step's own norm(x) @ means and bias.
     slots: Slots
     is_for_all: bool  # that are not done, so the whole head need not be read
 
 
 @dataclass(frozen=True)
 class Linear:
-    """out = epilogue(norm(x) @ weight.T)"""
+    """out = epilogue(norm(x) @ weight.T + bias)"""
 
     x: Tensor
     weight: Matrix
@@ -100,6 +115,8 @@ class Linear:
     precision: torch.dtype = torch.float32  # a backend may round both operands to this; with integer codes, to bfloat16
     fine_input: bool = False  # a backend may round the input of integer codes to blocks of 8 bits, or with this of 16
     screen: Screen | None = None
+    bias: Tensor | None = None  # float32 [weight.rows]
+    normed: Tensor | None = None  # float32, apart from x and out: gets norm(x), which is a post-norm layer's residual
 
     @property
     def may_round_input(self) -> bool:
@@ -112,7 +129,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Attend:
-    """out = softmax(queries @ keys.T + bias) @ values, for each sequence and head. With no key to see, it is zero."""
+    """out = softmax(queries @ keys.T * scale + bias) @ values, for each sequence and head; zero with no key to see."""
 
     queries: Tensor  # [rows, heads * head size], as are keys, values and out
     keys: Tensor
@@ -125,6 +142,7 @@ class Attend:
     causal: bool = False
     key_mask: Tensor | None = None  # float32 [key rows]: 0, or minus infinity to hide the key
     may_round: bool = False  # the operands of both matmuls to 16-bit integers, with scales that a sequence's keys share
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -154,6 +172,7 @@ class DecodeAttention:
     bias: Tensor | None = None
     beams: int = 1  # adjacent slots that have one span and are done together, so that a backend may read it once
     has_forks: bool = False  # of `Draft`, so a slot may read the rows that the slots before it store in this step
+    scale: float = 1.0  # of the scores, as in `Attend`
 
 
 @dataclass(frozen=True)

@@ -27,18 +27,24 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def embed(step: Embed) -> None:
-    step.out.copy_(_values(step.table, step.table.data[step.ids]))
+    x = _values(step.table, step.table.data[step.ids]) * step.scale
+    if step.positions:
+        table, indices = step.positions.table, step.positions.indices
+        x += table[indices.clamp(max=len(table) - 1)]
+    step.out.copy_(_normed(x, step.norm))
 
 
 def normalize(step: Normalize) -> None:
-    step.out.copy_(rms_norm(step.x, step.norm))
+    step.out.copy_(_normed(step.x, step.norm))
 
 
 def linear(step: Linear) -> None:
-    x = rms_norm(step.x, step.norm) if step.norm else step.x.float()
-    product = x @ _values(step.weight, step.weight.data).T
-    if step.screen:
-        product = _screened(rms_norm(step.x, step.screen.norm), x @ step.screen.means, product, step.screen)
+    x, bias = _normed(step.x, step.norm), 0 if step.bias is None else step.bias
+    product = x @ _values(step.weight, step.weight.data).T + bias
+    if step.normed is not None:
+        step.normed.copy_(x)
+    if screen := step.screen:
+        product = _screened(_normed(step.x, screen.norm), x @ screen.means[:, None] + bias, product, screen)
     inputs = {"product": product, "gate": product[:, ::2], "up": product[:, 1::2], "residual": step.out.float()}
     step.out.copy_(step.epilogue.evaluate(rules_on(x.device), *(inputs[name] for name in step.epilogue.inputs))[0])
 
@@ -55,7 +61,7 @@ def attend(step: Attend) -> None:
         if step.key_mask is not None:
             bias = bias + step.key_mask[key_rows]
         step.out[query_rows] = _attention(
-            step.queries[query_rows], step.keys[key_rows], step.values[key_rows], bias, step.heads
+            step.queries[query_rows], step.keys[key_rows], step.values[key_rows], bias, step
         )
 
 
@@ -78,11 +84,19 @@ def decode_attention(step: DecodeAttention) -> None:
             step.kv_cache[rows[-1]] = step.new_kv[slot]
         keys, values = step.kv_cache[rows].chunk(2, -1)
         bias = _bias(step.bias, position - torch.arange(len(rows), device=device)[None])
-        step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step.heads)[0]
+        step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step)[0]
+
+
+def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x.float()
+    if norm.bias is None:
+        return rms_norm(x, norm)
+    return rms_norm(x.float() - x.float().mean(-1, keepdim=True), norm) + norm.bias
 
 
 def _screened(x: Tensor, offsets: Tensor, exact: Tensor, screen: Screen) -> Tensor:
-    coarse, tokens = x @ _values(screen.coarse, screen.coarse.data).T + offsets[:, None], exact.shape[1]
+    coarse, tokens = x @ _values(screen.coarse, screen.coarse.data).T + offsets, exact.shape[1]
     maxima = torch.nn.functional.pad(coarse, (0, -tokens % RUN), value=-torch.inf).unflatten(1, (-1, RUN)).amax(2)
     ranks = maxima.argsort(descending=True, stable=True).argsort().repeat_interleave(RUN, 1)[:, :tokens]
     return torch.where((ranks < RESCORED_RUNS) | (screen.slots.state[:, Field.IS_PLAIN, None] == 0), exact, coarse)
@@ -99,8 +113,8 @@ def _bias(line: Tensor | None, distances: Tensor) -> Tensor:
     return line[:, reach + distances.clamp(-reach, reach)]
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, heads: int) -> Tensor:
-    q, k, v = (x.float().unflatten(-1, (heads, -1)).transpose(0, 1) for x in (queries, keys, values))
-    scores = q @ k.mT + bias
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, step: Attend | DecodeAttention) -> Tensor:
+    q, k, v = (x.float().unflatten(-1, (step.heads, -1)).transpose(0, 1) for x in (queries, keys, values))
+    scores = q @ k.mT * step.scale + bias
     weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
     return torch.matmul(weights, v).transpose(0, 1).flatten(1)
