@@ -8,7 +8,7 @@ import torch
 from support.amx import amx_backend
 from support.checkpoints import random_t5
 from support.formats import READ_ONLY
-from support.matmuls import ROLES, check, linear_case
+from support.matmuls import ROLES, check, check_post_norm, linear_case, post_norm_case
 from support.rig import Rig, assert_close, extended, rounding, with_twin
 
 from pentode.backends.cpu import amx_linear, jit
@@ -47,8 +47,9 @@ def test_only_many_rows_that_may_be_rounded_take_them(backend):
 def test_a_step_with_a_field_that_they_lack_is_declined(backend):
     rig = Rig(backend, seed=0)
     step = Linear(rig.normal(40, 64), rig.matrix(rig.normal(8, 64), Q4_0), rig.normal(40, 8), Norm(rig.normal(64), 0.1))
-    steps = extended(step, None), extended(step, 1), replace(step, norm=extended(step.norm, 1))
-    assert list(map(amx_linear.accepts, steps)) == [True, False, False]
+    post_norm = replace(step, norm=rig.layer_norm(64), bias=rig.normal(8), normed=rig.normal(40, 64))
+    steps = extended(step, None), post_norm, extended(step, 1), replace(step, norm=extended(step.norm, 1))
+    assert list(map(amx_linear.accepts, steps)) == [True, True, False, False]
 
 
 def case_of(*values, is_usual):
@@ -64,6 +65,12 @@ def case_of(*values, is_usual):
 def test_matmuls_are_exact_to_bfloat16(backend, stored_as, role):
     for size in SIZES:
         check(backend, linear_case(size, stored_as, role, BF16), rounding(BF16))
+
+
+@pytest.mark.parametrize("stored_as", [case_of(x, is_usual=x == Q8_0) for x in (Q8_0, Q4_0, BF16)])
+def test_layer_norm_and_biases(backend, stored_as):
+    for size in SIZES[:4]:
+        check_post_norm(backend, post_norm_case(size, stored_as, BF16), 2 * rounding(BF16))
 
 
 @pytest.mark.parametrize("stored_as", [case_of(x, is_usual=x in (Q5_K, Q6_K)) for x in (*READ_ONLY, INT8)])

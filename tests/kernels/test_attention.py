@@ -14,7 +14,15 @@ HEADS = 2
 
 
 def attend_case(
-    query_lengths, key_lengths=None, head_size=16, dtype=F32, causal=False, hidden=None, bias=True, may_round=False
+    query_lengths,
+    key_lengths=None,
+    head_size=16,
+    dtype=F32,
+    causal=False,
+    hidden=None,
+    bias=True,
+    may_round=False,
+    scale=1.0,
 ):
     key_lengths = key_lengths or query_lengths
     width = HEADS * head_size
@@ -25,7 +33,7 @@ def attend_case(
         line = rig.place(bias_line(rig.normal(32, HEADS, scale=2), 128, bidirectional=not causal)) if bias else None
         mask = None if hidden is None else rig.place(torch.where(hidden, -torch.inf, 0.0))
         out, spans = rig.output(len(queries), width, dtype), (rig.spans(query_lengths), rig.spans(key_lengths))
-        rig.run(Attend(queries, keys, values, out, HEADS, *spans, line, causal, mask, may_round))
+        rig.run(Attend(queries, keys, values, out, HEADS, *spans, line, causal, mask, may_round, scale))
         return [out]
 
     return case
@@ -43,6 +51,11 @@ def test_packed_sequences_near_and_far_from_the_diagonal(backend, causal):
 
 def test_cross_attention(backend):
     check(backend, attend_case([5, 70, 1], [200, 3, 97], bias=False))
+
+
+@pytest.mark.parametrize("bias", [False, True], ids=["plain", "biased"])
+def test_a_scale_applies_to_the_products_and_not_to_the_bias(backend, bias):
+    check(backend, attend_case([70, 9], bias=bias, scale=0.3))
 
 
 @pytest.mark.parametrize("head_size", [4, 24, 64, 128])
@@ -73,7 +86,7 @@ def test_random_lengths(backend, seed):
 @pytest.mark.parametrize("head_size", [64, 24])
 def test_rounded_operands_keep_as_many_bits_as_float16(compiled_backend, head_size):
     hidden = torch.cat([torch.arange(331) < 110, torch.ones(7, dtype=torch.bool), torch.zeros(98, dtype=torch.bool)])
-    case = attend_case([331, 7, 1, 97], head_size=head_size, hidden=hidden, may_round=True)
+    case = attend_case([331, 7, 1, 97], head_size=head_size, hidden=hidden, may_round=True, scale=0.7)
     ((got, wanted),) = with_twin(compiled_backend, case)
     assert_close(got, wanted, rounding(F16))
     assert (got[331:338] == 0).all()
@@ -133,6 +146,12 @@ def test_one_query_a_slot(backend, cached, head_size, dtype, monkeypatch):
         check_slots(backend, cached, head_size, dtype)
 
 
+@pytest.mark.parametrize("cached", [True, False], ids=["cache", "source"])
+@pytest.mark.usefixtures("on_one_isa")
+def test_one_query_a_slot_with_scaled_scores(backend, cached):
+    check_slots(backend, cached, 64, F16, scale=0.3)
+
+
 @pytest.mark.parametrize(("head_size", "dtype"), [(32, BF16), (64, F16), (128, BF16)], ids=str)
 @pytest.mark.parametrize("card", ["cuda", "sm_80"])
 def test_every_launch_for_one_query_on_cuda(card, head_size, dtype, monkeypatch):
@@ -140,8 +159,8 @@ def test_every_launch_for_one_query_on_cuda(card, head_size, dtype, monkeypatch)
     launches_of = backend.decode_attention_launches
     for number in range(4):
         monkeypatch.setattr(backend, "decode_attention_launches", lambda step, i=number: launches_of(step)[i:])
-        check_slots(backend, True, head_size, dtype)
-        check_slots(backend, False, head_size, dtype)
+        check_slots(backend, True, head_size, dtype, scale=0.7)
+        check_slots(backend, False, head_size, dtype, scale=0.7)
         check_beams(backend, 11, head_size, dtype)
 
 
@@ -158,7 +177,7 @@ def check_beams(backend, beams, head_size, dtype):
         )
         queries = rig.rows(rig.normal(3 * beams, 2 * head_size, scale=2 * head_size**-0.5), dtype)
         kv_cache, out = rig.rows(rig.normal(302, 4 * head_size), dtype), rig.output(*queries.shape, dtype)
-        rig.run(DecodeAttention(queries, kv_cache, out, 2, slots, beams=beams))
+        rig.run(DecodeAttention(queries, kv_cache, out, 2, slots, beams=beams, scale=0.7))
         return [out]
 
     ((out, wanted),) = with_twin(backend, case)
@@ -166,7 +185,7 @@ def check_beams(backend, beams, head_size, dtype):
     assert (out[beams : 2 * beams] == 0).all()
 
 
-def check_slots(backend, cached, head_size, dtype):
+def check_slots(backend, cached, head_size, dtype, scale=1.0):
     count, capacity, heads = 5, 200, 3
     width, positions = heads * head_size, [0, 199, 64, 30, 130]
 
@@ -188,7 +207,7 @@ def check_slots(backend, cached, head_size, dtype):
         fresh = rig.rows(rig.normal(count, 2 * width), dtype) if cached else None
         line = rig.place(bias_line(rig.normal(32, heads, scale=2), 128, bidirectional=False)) if cached else None
         out = rig.output(count, width, dtype)
-        rig.run(DecodeAttention(queries, memory, out, heads, slots, fresh, line))
+        rig.run(DecodeAttention(queries, memory, out, heads, slots, fresh, line, scale=scale))
         return [out, memory]
 
     (out, wanted_out), (memory, wanted_memory) = with_twin(backend, case)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from support.backends import open_backend
 from support.formats import READ_ONLY
-from support.matmuls import ROLES, check, linear_case
-from support.rig import Rig, rounding, with_twin
+from support.matmuls import ROLES, check, check_post_norm, linear_case, post_norm_case
+from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.formats import INT8, Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
@@ -82,6 +82,34 @@ def test_half_precision(backend, dtype, packed):
 @pytest.mark.usefixtures("on_one_isa")
 def test_activations(backend, function):
     check(backend, linear_case((3, 70, 64), Q4_0, epilogues.activation(function, gated=False), whole=True), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stored_as", "dtype", "gated", "fine_input", "tolerance"),
+    [
+        pytest.param(F32, F32, True, False, 1e-5, id="float32"),
+        pytest.param(Q8_0, F32, False, False, 0.02, id="q8_0"),
+        pytest.param(Q4_0, F32, False, True, 0.02 / 256, id="q4_0-fine"),
+        pytest.param(BF16, BF16, False, False, 2 * rounding(BF16), id="bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param(Q4_0, F16, True, False, 0.03, id="q4_0-float16", marks=pytest.mark.exhaustive),
+    ],
+)
+@pytest.mark.usefixtures("on_one_isa")
+def test_layer_norm_and_biases(backend, sizes, stored_as, dtype, gated, fine_input, tolerance):
+    for size in [*sizes, *[(3, 22, 45)] * (stored_as == F32)]:
+        check_post_norm(backend, post_norm_case(size, stored_as, dtype, gated, fine_input), tolerance)
+
+
+@pytest.mark.parametrize("rows", [1, 19])
+def test_layer_norm_of_rows_whose_mean_dwarfs_their_deviation(backend, rows):
+    rig, columns = Rig(backend, seed=0), 96
+    x, weight, norm = rig.normal(rows, columns) + 1000, rig.normal(34, columns), rig.layer_norm(columns, 1e-5)
+    out, normed = rig.output(rows, 34), rig.output(rows, columns)
+    rig.run(Linear(rig.rows(x), rig.matrix(weight, F32), out, norm, normed=normed))
+    wanted = torch.layer_norm(x.double(), [columns], norm.weight.cpu().double(), norm.bias.cpu().double(), 1e-5)
+    # Rounding the mean to float32 costs 3e-5, and mean(x^2) - mean(x)^2 would be off by several percent.
+    assert_close(normed.cpu(), wanted.float(), 2e-4)
+    assert_close(out.cpu(), wanted.float() @ weight.T, 2e-4)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -10,7 +10,7 @@ from support.rig import Rig, assert_close, rounding, with_twin
 
 from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
-from pentode.ir.plan import Embed, Norm, Normalize
+from pentode.ir.plan import Embed, Norm, Normalize, Positions
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 STORED = pytest.mark.parametrize("stored_as", [F32, F16, BF16, Q8_0, Q4_0, *READ_ONLY], ids=format_name)
@@ -45,6 +45,26 @@ def test_embedding_gives_the_stored_values_exactly(backend, stored_as):
     assert torch.equal(got, wanted)
 
 
+@pytest.mark.parametrize(
+    ("stored_as", "out_dtype", "has_positions", "has_norm"),
+    [(F32, F32, True, True), (Q8_0, F32, True, False), (Q4_0, BF16, False, True)],
+    ids=["whole", "positions", "norm"],
+)
+@pytest.mark.usefixtures("on_one_isa")
+def test_embedding_with_a_scale_positions_and_a_norm(backend, stored_as, out_dtype, has_positions, has_norm):
+    def case(rig):
+        columns = awkward_width(stored_as)
+        table, out = rig.matrix(rig.normal(37, columns, scale=0.1), stored_as), rig.output(4, columns, out_dtype)
+        # The last two positions are past the table.
+        ids, indices = rig.place(torch.tensor([[0, 3], [36, 0], [17, 6], [8, 900]], dtype=torch.int32)).T
+        positions = Positions(rig.rows(rig.normal(6, columns) + 2), indices) if has_positions else None
+        rig.run(Embed(table, ids, out, 11.3, positions, rig.layer_norm(columns) if has_norm else None))
+        return [out]
+
+    ((got, wanted),) = with_twin(backend, case)
+    assert_close(got, wanted, rounding(out_dtype))
+
+
 @pytest.mark.parametrize("dtype", FLOAT8_FORMATS, ids=format_name)
 def test_every_8_bit_float_widens_exactly(backend, dtype):
     every, rig = torch.arange(256, dtype=torch.uint8).view(dtype).view(4, 64), Rig(backend, seed=0)
@@ -64,6 +84,19 @@ def test_norm(backend, columns, dtype, out_dtype):
 
     ((got, wanted),) = with_twin(backend, case)
     assert_close(got, wanted, rounding(out_dtype))
+
+
+@pytest.mark.parametrize("columns", [1, 33, 768, 8200])
+@pytest.mark.parametrize("out_dtype", [F32, BF16], ids=format_name)
+def test_layer_norm_whatever_the_mean(backend, columns, out_dtype):
+    rig = Rig(backend, seed=0)
+    x, norm = rig.normal(4, columns) + torch.tensor([[0], [-3], [1000], [0]]), rig.layer_norm(columns, 1e-5)
+    x[3, 0] = 1000  # no better a guess at the mean than zero is
+    out = rig.output(4, columns, out_dtype)
+    rig.run(Normalize(rig.rows(x), norm, out))
+    wanted = torch.layer_norm(x.double(), [columns], norm.weight.cpu().double(), norm.bias.cpu().double(), 1e-5)
+    for row, tolerance in enumerate([1e-5, 1e-5, 2e-4, 1e-5]):  # float32 holds a mean of 1000 to 3e-5
+        assert_close(out[row].cpu(), wanted[row].to(out_dtype), max(tolerance, rounding(out_dtype)))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=format_name)

@@ -30,6 +30,30 @@ def linear_case(size, stored_as, role, precision=F32, x_dtype=F32, out_dtype=F32
     return case
 
 
+def post_norm_case(size, stored_as, precision=F32, gated=False, fine_input=False):
+    """Matmuls with a bias: one after a LayerNorm, whose result it keeps, and one that adds to a residual."""
+    rows, n, k = size
+    epilogue = GATED_GELU if gated else epilogues.activation(activations.gelu, gated=False)
+
+    def case(rig):
+        x, normed = rig.rows(rig.normal(rows, k, scale=3) + rig.normal(rows, 1, scale=9)), rig.output(rows, k)
+        weight, bias = rig.matrix(rig.normal(n, k, scale=k**-0.5), stored_as), rig.place(rig.normal(n))
+        hidden, residual = rig.output(rows, n // 2 if gated else n, precision), rig.rows(rig.normal(rows, n))
+        rig.run(
+            Linear(x, weight, hidden, rig.layer_norm(k), epilogue, precision, fine_input, bias=bias, normed=normed),
+            Linear(normed, weight, residual, None, epilogues.add_residual, precision, fine_input, bias=bias),
+        )
+        return [normed, hidden, residual]
+
+    return case
+
+
+def check_post_norm(backend, case, tolerance):
+    """The normalized input is float32's to the last bits, however the matmuls round."""
+    for (got, wanted), allowed in zip(with_twin(backend, case), (1e-5, tolerance, tolerance), strict=True):
+        assert_close(got, wanted, allowed)
+
+
 def check(backend, case, tolerance, seed=0):
     for got, wanted in with_twin(backend, case, seed):
         assert_close(got, wanted, tolerance)

@@ -4,7 +4,7 @@ from dataclasses import make_dataclass, replace
 
 import torch
 
-from pentode.ir.plan import Spans
+from pentode.ir.plan import Norm, Spans
 from pentode.ir.slots import Field, Slots
 from support.backends import TWIN
 from support.formats import READ_ONLY, random_blocks
@@ -54,6 +54,9 @@ class Rig:
                 matrix, data=torch.nn.functional.pad(matrix.data, (0, -len(matrix.data) % 16))[: len(matrix.data)]
             )
         return matrix
+
+    def layer_norm(self, columns, epsilon=0.1):
+        return Norm(self.place(self.normal(columns)), epsilon, self.place(self.normal(columns)))
 
     def spans(self, lengths):
         starts = [sum(lengths[:i]) for i in range(len(lengths))]

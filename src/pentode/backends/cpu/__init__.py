@@ -27,7 +27,7 @@ from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task, address_of
 from pentode.backends.cpu.linear import linear_tasks, record_copies, records_shape
 from pentode.backends.cpu.lookup import embed_task, expand_task
-from pentode.backends.cpu.norm import normalize_task
+from pentode.backends.cpu.norm import norm_arguments, normalize_task
 from pentode.backends.cpu.panels import PackedPanels, StoredPanels, panels_of
 from pentode.backends.cpu.pools import pool
 from pentode.backends.cpu.quota import thread_count
@@ -222,7 +222,8 @@ class CpuBackend(DraftingBackend):
             return in_registers()
         on_amx = partial(amx_linear.amx_tasks, step, self._panels(step.weight.format), records, threads)
         # Both ways are compiled at once, so that another number of rows compiles nothing.
-        dtypes = step.x.dtype, step.out.dtype, step.norm and step.norm.weight.dtype
+        optional = *norm_arguments(step.norm).values(), step.bias, step.normed
+        dtypes = (getattr(x, "dtype", None) for x in (step.x, step.out, *optional))
         if (kind := (step.weight.format, step.epilogue, step.fine_input, *dtypes)) not in self._matmuls_loaded:
             for task in *in_registers(), *on_amx():
                 address_of(task.variant, self.isa)
@@ -231,7 +232,7 @@ class CpuBackend(DraftingBackend):
 
     def _screened_tasks(self, step: steps.Linear, screen: steps.Screen, threads: int) -> list[Task]:
         exact, scores = replace(step, screen=None), step.out if screen.is_for_all else self.empty(*step.out.shape)
-        coarse = replace(exact, weight=screen.coarse, out=scores, norm=screen.norm, fine_input=False)
+        coarse = replace(exact, weight=screen.coarse, out=scores, norm=screen.norm, fine_input=False, normed=None)
         matmuls = self.lower([coarse] if screen.is_for_all else [coarse, exact], threads)
         return matmuls + rescoring_tasks(step, screen, scores, self._tile(exact), threads)
 

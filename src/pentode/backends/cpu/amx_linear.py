@@ -12,7 +12,7 @@ from pentode.backends.cpu.amx_weights import write_operand
 from pentode.backends.cpu.ir import BF16, F32, I8, Value, loop, minimum, select, share, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.linear import finish, input_arguments, matmul_arguments, output_width
-from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
+from pentode.backends.cpu.norm import copied, row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, local
 from pentode.backends.fields import uses_only
@@ -32,9 +32,8 @@ _FETCH_BYTES, _FETCH_RUN = 4096, 256
 
 def accepts(step: Linear) -> bool:
     """With enough rows."""
-    if not uses_only(step, "x weight out norm epilogue precision fine_input") or not uses_only(
-        step.norm, "weight epsilon"
-    ):
+    known = "x weight out norm epilogue precision fine_input bias normed"
+    if not uses_only(step, known) or not uses_only(step.norm, "weight epsilon bias"):
         return False
     return step.weight.has_integer_codes or step.weight.format == step.precision == BF16
 
@@ -68,7 +67,9 @@ def write_bands(
     chunk: Chunk,
     x: Pointer,
     norm_weight: Pointer | None,
+    norm_bias: Pointer | None,
     epsilon: Value,
+    normed: Pointer | None,
     bands: Pointer,
     rows: Value,
     columns: Value,
@@ -76,7 +77,8 @@ def write_bands(
 ) -> None:
     for row in share(chunk.index, chunk_rows, rows):
         first = bands.row(row // amx.SIDE).view(BF16) + row % amx.SIDE * BLOCK
-        for offset, values, _ in row_blocks(x.row(row), columns, norm_weight, epsilon):
+        blocks = row_blocks(x.row(row), columns, norm_weight, norm_bias, epsilon)
+        for offset, values, _ in copied(blocks, normed and normed.row(row)):
             (first + offset * amx.SIDE).store(values)
 
 
@@ -85,6 +87,7 @@ def multiply_bands(
     chunk: Chunk,
     bands: Pointer,
     weights: Pointer,
+    bias: Pointer | None,
     out: Pointer,
     rows: Value,
     blocks: Value,
@@ -124,7 +127,7 @@ def multiply_bands(
                         amx.accumulate(band.row(index), decoded.row(index))
                         _fetch_row(results, index, width)
                 amx.store(products)
-                finish(products, height, layout, panel, epilogue, out.row(row), out_columns)
+                finish(products, height, layout, panel, epilogue, out.row(row), out_columns, bias)
 
 
 def _fetch_row(results: Pointer, block: Value, width: int) -> None:

@@ -64,6 +64,7 @@ def attend_task(step: Attend, isa: Isa) -> Task:
         key_mask=step.key_mask,
         heads=step.heads,
         chunks_per_head=chunks_per_head,
+        scale=float(step.scale),
         causal=step.causal,
         head_size=head_size,
         rounds=step.may_round and has_words,
@@ -98,6 +99,7 @@ def attend(
     key_mask: Pointer | None,
     heads: Value,
     chunks_per_head: Value,
+    scale: Value,
     causal: bool,
     head_size: int,
     rounds: bool,
@@ -111,7 +113,7 @@ def attend(
 
     def run(operands: Floats) -> None:
         state = _State(chunk.scratch.view(F32), head_size, operands)
-        state.start(queries.row(query_row) + column, query_count)
+        state.start(queries.row(query_row) + column, query_count, scale)
         state.sweep(query_count, keys.row(key_row) + column, values.row(key_row) + column, key_count, scoring)
         state.finish(out.row(query_row) + column, query_count)
 
@@ -238,7 +240,7 @@ class _State:
         self._keys, self._values = (part.view(F32, _key_stride(head_size)) for part in (keys, values))
         self._rows = local(F32, self._lanes, self._size)  # on their way to or from a tile
 
-    def start(self, queries: Pointer, count: Value, scale: Operand = 1.0) -> None:
+    def start(self, queries: Pointer, count: Value, scale: Value) -> None:
         zeros = constant(0, F32, self._lanes)
         for first in loop(0, (count + self.width - 1) // self.width * self.width, self._lanes):
             (self._maxima + first).store(zeros + NO_SCORE)

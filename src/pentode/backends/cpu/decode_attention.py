@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pentode.backends.cpu.ir import I64, Value, loop, maximum, minimum, select, share, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.lone_query import BACKWARDS, KEYS, MOST_RUNNING, Running, among_first, dots
+from pentode.backends.cpu.maths import fma
 from pentode.backends.cpu.pointer import Pointer
 from pentode.core.sizes import ceil_div
 from pentode.ir.plan import DecodeAttention
@@ -34,6 +35,7 @@ def decode_attention_task(step: DecodeAttention, threads: int) -> Task:
         heads=step.heads,
         chunk_slots=chunk_slots,
         chunk_heads=chunk_heads,
+        scale=float(step.scale),
         head_size=step.out.shape[1] // step.heads,
     )
 
@@ -52,6 +54,7 @@ def decode_attention(
     heads: Value,
     chunk_slots: Value,
     chunk_heads: Value,
+    scale: Value,
     head_size: int,
 ) -> None:
     chunks_across, values_offset = (heads + chunk_heads - 1) // chunk_heads, heads * head_size
@@ -84,7 +87,8 @@ def decode_attention(
                 # Whole rows are fetched from left to right, which the hardware follows: that is half as quick again.
                 early = select(chunks_across > 1, column, 2 * column)
                 late = early + select(chunks_across > 1, values_offset, head_size)
-                scores = dots(queries.row(slot) + column, fetching(rows, column, following, early), head_size) + hiding
+                products = dots(queries.row(slot) + column, fetching(rows, column, following, early), head_size)
+                scores = fma(products, scale, hiding)
                 if bias is not None:
                     end = minimum(count - first + bias.stride // 2, bias.stride)  # the line's last values are all alike
                     scores += (bias.row(head) + (end - KEYS)).load(KEYS)

@@ -11,7 +11,7 @@ from pentode.backends.cpu.fetching import fetching
 from pentode.backends.cpu.ir import F32, Value, Variable, as_value, constant, loop, minimum, share, target, vector, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.maths import EPILOGUE_RULES
-from pentode.backends.cpu.norm import row_blocks, rows_per_chunk
+from pentode.backends.cpu.norm import copied, norm_arguments, row_blocks, rows_per_chunk
 from pentode.backends.cpu.panels import Panels
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, local
 from pentode.backends.cpu.tiles import Sums, Tile, zero_sums
@@ -48,8 +48,7 @@ def share_out(rows: int, row_bytes: int, panels: int, tile: Tile, threads: int) 
 def input_arguments(step: Linear) -> dict[str, Any]:
     """For a kernel that rewrites the activations."""
     rows, columns = step.x.shape
-    weight, epsilon = (step.norm.weight, step.norm.epsilon) if step.norm else (None, 0.0)
-    return {"x": step.x, "norm_weight": weight, "epsilon": epsilon, "rows": rows, "columns": columns}
+    return {"x": step.x, **norm_arguments(step.norm), "normed": step.normed, "rows": rows, "columns": columns}
 
 
 def matmul_arguments(step: Linear) -> dict[str, Any]:
@@ -58,6 +57,7 @@ def matmul_arguments(step: Linear) -> dict[str, Any]:
     return {
         "multiply_adds": rows * columns * step.weight.rows,
         "weights": step.weight.data,
+        "bias": step.bias,
         "out": step.out,
         "rows": rows,
         "blocks": ceil_div(columns, BLOCK),
@@ -75,6 +75,7 @@ def linear_tasks(step: Linear, tile: Tile, records: Tensor, threads: int) -> lis
     written_rows = rows if is_private else min(rows_per_chunk(columns), ceil_div(rows, threads))
     writing = write_records.task(
         chunks if is_private else ceil_div(rows, written_rows),
+        scratch_bytes=4 * columns,
         **input_arguments(step),
         records=records,
         all_rows=len(records),
@@ -101,7 +102,9 @@ def write_records(
     chunk: Chunk,
     x: Pointer,
     norm_weight: Pointer | None,
+    norm_bias: Pointer | None,
     epsilon: Value,
+    normed: Pointer | None,
     records: Pointer,
     rows: Value,
     all_rows: Value,
@@ -110,7 +113,9 @@ def write_records(
     tile: Tile,
 ) -> None:
     for row in share(chunk.index, chunk_rows, all_rows):
-        for offset, values, _ in row_blocks(x.row(row % rows), columns, norm_weight, epsilon):
+        blocks = row_blocks(x.row(row % rows), columns, norm_weight, norm_bias, epsilon)
+        # Of the threads that write records of their own, all but the first leave `normed` alone.
+        for offset, values, _ in copied(blocks, normed and normed.row(row).unless(row >= rows, chunk.scratch)):
             tile.write_record(values, records.row(row) + offset // BLOCK * tile.record_bytes)
 
 
@@ -120,6 +125,7 @@ def multiply(
     records: Pointer,
     records_apart: Value,
     weights: Pointer,
+    bias: Pointer | None,
     out: Pointer,
     rows: Value,
     blocks: Value,
@@ -136,7 +142,7 @@ def multiply(
     sweep = Sweep(tile, records.row(first_row + chunk.index * records_apart), height, blocks)
 
     def finish_panel(panel: Value, products: Pointer) -> None:
-        finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns)
+        finish(products, height, tile.panels, panel, epilogue, out.row(first_row), out_columns, bias)
 
     with when(height < _MANY_ROWS):
         most_streams = fetching(tile.isa).streams
@@ -225,15 +231,25 @@ def output_width(panels: Panels, epilogue: Formula) -> int:
 
 
 def finish(
-    products: Pointer, height: Value, panels: Panels, index: Value, epilogue: Formula, out: Pointer, columns: Value
+    products: Pointer,
+    height: Value,
+    panels: Panels,
+    index: Value,
+    epilogue: Formula,
+    out: Pointer,
+    columns: Value,
+    bias: Pointer | None = None,
 ) -> None:
-    """Apply the epilogue to one panel's products."""
+    """Apply the bias and the epilogue to one panel's products."""
     width = output_width(panels, epilogue)
-    first = index * width
+    first, for_each_output = index * width, panels.rows // width
 
     def store_rows(mask: Value | None) -> None:
+        is_row = None if mask is None else mask.shuffle(lane // for_each_output for lane in range(panels.rows))
+        biases = None if bias is None else (bias + index * panels.rows).load(panels.rows, is_row)
         for row in loop(0, height):
             sums, destination = products.row(row).load(panels.rows), out.row(row) + first
+            sums = sums if biases is None else sums + biases
             inputs = {
                 "product": sums,
                 "gate": sums.shuffle(range(0, panels.rows, 2)),

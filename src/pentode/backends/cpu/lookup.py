@@ -1,7 +1,8 @@
 """Rows of a matrix as floats: the embedding, and the expansion of packed weights."""
 
-from pentode.backends.cpu.ir import Value, share
+from pentode.backends.cpu.ir import F32, Value, minimum, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
+from pentode.backends.cpu.norm import Blocks, norm_arguments, row_blocks
 from pentode.backends.cpu.panels import StoredPanels
 from pentode.backends.cpu.pointer import Pointer, sweep
 from pentode.backends.work import Expansion
@@ -11,13 +12,46 @@ from pentode.ir.plan import Embed
 
 
 def embed_task(step: Embed, panels: StoredPanels) -> Task:
-    table = step.table
-    return embed.task(len(step.ids), table=table.data, ids=step.ids, out=step.out, columns=table.columns, panels=panels)
+    positions = step.positions
+    return embed.task(
+        len(step.ids),
+        scratch_bytes=4 * step.table.columns,
+        table=step.table.data,
+        ids=step.ids,
+        scale=float(step.scale),
+        position_table=positions and positions.table,
+        positions=positions and positions.indices,
+        last_position=len(positions.table) - 1 if positions else 0,
+        **norm_arguments(step.norm),
+        out=step.out,
+        columns=step.table.columns,
+        panels=panels,
+    )
 
 
 @kernel
-def embed(chunk: Chunk, table: Pointer, ids: Pointer, out: Pointer, columns: Value, panels: StoredPanels) -> None:
-    _copy_row(table, ids.row(chunk.index)[0], out.row(chunk.index), columns, panels)
+def embed(
+    chunk: Chunk,
+    table: Pointer,
+    ids: Pointer,
+    scale: Value,
+    position_table: Pointer | None,
+    positions: Pointer | None,
+    last_position: Value,
+    norm_weight: Pointer | None,
+    norm_bias: Pointer | None,
+    epsilon: Value,
+    out: Pointer,
+    columns: Value,
+    panels: StoredPanels,
+) -> None:
+    row, sums = chunk.index, chunk.scratch.view(F32)
+    position = positions and position_table and position_table.row(minimum(positions.row(row)[0], last_position))
+    for offset, values, mask in _stored_row(table, ids.row(row)[0], columns, panels):
+        scaled = values * scale
+        (sums + offset).store(scaled if position is None else scaled + (position + offset).load(BLOCK, mask), mask)
+    for offset, values, mask in row_blocks(sums, columns, norm_weight, norm_bias, epsilon):
+        (out.row(row) + offset).store(values, mask)
 
 
 def expand_task(work: Expansion, panels: StoredPanels) -> Task:
@@ -31,10 +65,11 @@ def expand(
     chunk: Chunk, table: Pointer, out: Pointer, first: Value, rows: Value, columns: Value, panels: StoredPanels
 ) -> None:
     for row in share(chunk.index, panels.rows, rows):
-        _copy_row(table, first + row, out.row(row), columns, panels)
+        for offset, values, mask in _stored_row(table, first + row, columns, panels):
+            (out.row(row) + offset).store(values, mask)
 
 
-def _copy_row(table: Pointer, row: Value, out: Pointer, columns: Value, panels: StoredPanels) -> None:
+def _stored_row(table: Pointer, row: Value, columns: Value, panels: StoredPanels) -> Blocks:
     for first, mask in sweep(columns, BLOCK):
         block = panels.block(table.row(row // panels.rows), first // BLOCK)
-        (out + first).store(panels.row_values(block, row % panels.rows), mask)
+        yield first, panels.row_values(block, row % panels.rows), mask

@@ -10,7 +10,7 @@ from pentode.backends.cpu.ir import F32, Value, Variable, constant, loop, maximu
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.linear import input_arguments, records_shape
 from pentode.backends.cpu.logits import Row
-from pentode.backends.cpu.norm import row_blocks
+from pentode.backends.cpu.norm import copied, row_blocks
 from pentode.backends.cpu.pointer import Pointer, sweep
 from pentode.backends.cpu.tiles import Tile, zero_sums
 from pentode.core.sizes import ceil_div
@@ -27,10 +27,11 @@ def rescoring_tasks(step: Linear, screen: Screen, coarse: Tensor, tile: Tile, th
     shared: dict[str, Any] = {"state": screen.slots.state, "records": records, "runs": runs, "out": step.out}
     shared |= {"tokens": tokens, "tile": tile}
     inputs: dict[str, Any] = input_arguments(step) | {"coarse": coarse, "means": screen.means}
+    head: dict[str, Any] = {"weights": step.weight.data, "bias": step.bias, "blocks": ceil_div(columns, BLOCK)}
     parts = ceil_div(threads, rows)
     return [
         choose_runs.task(rows, scratch_bytes=4 * ceil_div(tokens, RUN), **inputs, **shared),
-        rescore.task(rows * parts, weights=step.weight.data, blocks=ceil_div(columns, BLOCK), parts=parts, **shared),
+        rescore.task(rows * parts, **head, parts=parts, **shared),
     ]
 
 
@@ -39,7 +40,9 @@ def choose_runs(
     chunk: Chunk,
     x: Pointer,
     norm_weight: Pointer | None,
+    norm_bias: Pointer | None,
     epsilon: Value,
+    normed: Pointer | None,
     rows: Value,
     columns: Value,
     coarse: Pointer,
@@ -54,7 +57,8 @@ def choose_runs(
     row, maxima = chunk.index, Row(chunk.scratch.view(F32), (tokens + RUN - 1) // RUN)
     with when(_is_screened(state.row(row))):
         products = Variable(constant(0, F32, BLOCK))
-        for offset, values, mask in row_blocks(x.row(row), columns, norm_weight, epsilon):
+        blocks = row_blocks(x.row(row), columns, norm_weight, norm_bias, epsilon)
+        for offset, values, mask in copied(blocks, normed and normed.row(row)):
             products.value += values * (means + offset).load(BLOCK, mask)
             tile.write_record(values, records.row(row) + offset // BLOCK * tile.record_bytes)
         shift = products.value.sum()
@@ -71,6 +75,7 @@ def choose_runs(
 def rescore(
     chunk: Chunk,
     weights: Pointer,
+    bias: Pointer | None,
     blocks: Value,
     parts: Value,
     state: Pointer,
@@ -91,7 +96,10 @@ def rescore(
                     (later + index * panels.block_bytes).prefetch(panels.block_bytes)
                     tile.accumulate(panels.block(panel, index), [records.row(row) + index * tile.record_bytes], sums)
                 scores = Value.joined([total.value for total in sums[0]])
-                (out.row(row) + first).store(scores, vector(range(panels.rows)) < tokens - first)
+                is_token = vector(range(panels.rows)) < tokens - first
+                if bias is not None:
+                    scores += (bias + first).load(panels.rows, is_token)
+                (out.row(row) + first).store(scores, is_token)
 
 
 def _is_screened(fields: Pointer) -> Value:

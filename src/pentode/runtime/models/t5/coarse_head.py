@@ -33,4 +33,5 @@ def coarse_head(backend: Backend, head: Matrix, norm: Norm) -> CoarseHead:
             deviations = sample.sub_(means).square_().mean(0).sqrt().float()
             deviations.masked_fill_(deviations == 0, 1)
         blocks[rows] = backend.encode(values.sub_(means).mul_(deviations.reciprocal()), Q4_0)
-    return CoarseHead(backend.lay_out(blocks, Q4_0), Norm(norm.weight * deviations, norm.epsilon), means)
+    bias = None if norm.bias is None else norm.bias * deviations
+    return CoarseHead(backend.lay_out(blocks, Q4_0), Norm(norm.weight * deviations, norm.epsilon, bias), means)
