@@ -18,6 +18,7 @@ def attend_launch(step: Attend) -> Launch:
         key_mask=step.key_mask,
         query_spans=step.query_spans.table,
         key_spans=step.key_spans.table,
+        SCALE=float(step.scale),
         CAUSAL=step.causal,
         HEAD_SIZE=head_size,
         PADDED=padded,
@@ -42,6 +43,7 @@ def attend(
     key_mask: tl.tensor,
     query_spans: tl.tensor,
     key_spans: tl.tensor,
+    SCALE: tl.constexpr,
     CAUSAL: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -64,7 +66,7 @@ def attend(
         key_mask += key_row
     q = load_rows(queries, queries_stride, first, query_count, TILE, HEAD_SIZE, PADDED, True)
     context, _ = sweep_keys(
-        q, first, keys, keys_stride, values, values_stride, key_count, bias, bias_stride // 2, key_mask, 1.0,
+        q, first, keys, keys_stride, values, values_stride, key_count, bias, bias_stride // 2, key_mask, SCALE,
         None, None, None, CAUSAL, HEAD_SIZE,
     )  # fmt: skip
     store_rows(out + query_row * out_stride + column, out_stride, first, query_count, context, HEAD_SIZE)

@@ -21,8 +21,9 @@ from pentode.backends.triton.encoding import encode_launches
 from pentode.backends.triton.grouped import dequantize_launches
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import LARGEST_EXPANSION, ROUTES, Route, choose_route
+from pentode.backends.triton.lookup import embed_launch, expand_launch
 from pentode.backends.triton.loop_source import LoopKernel
-from pentode.backends.triton.rowwise import embed_launch, expand_launch, normalize_launch
+from pentode.backends.triton.norm import normalize_launch
 from pentode.backends.triton.sample import sample_launch
 from pentode.backends.triton.store_kv import store_kv_launch
 from pentode.backends.work import (

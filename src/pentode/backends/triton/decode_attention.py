@@ -1,5 +1,7 @@
 """Attention for one query a slot: a program for each slot and head."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -9,22 +11,26 @@ from pentode.backends.triton.launch import Launch, rows_of
 from pentode.backends.triton.softmax import NO_SCORE
 from pentode.core.sizes import next_power_of_two
 from pentode.ir.plan import DecodeAttention
+from pentode.ir.slots import Slots
 
 _MANY_PROGRAMS = 512  # from here on, each is one warp, which needs no barrier and wastes less on a short sequence
+
+
+def operands_of(step: DecodeAttention) -> dict[str, Any]:
+    """The first arguments of this kernel, and of CUDA's."""
+    rows = rows_of(queries=step.queries, kv_cache=step.kv_cache, new_kv=step.new_kv, out=step.out, bias=step.bias)
+    return rows | slot_arguments(step.slots)
+
+
+def slot_arguments(slots: Slots) -> dict[str, Any]:
+    return {"state": slots.state, "cache_indirection": slots.cache_indirection, "capacity": slots.capacity}
 
 
 def decode_attention_launches(step: DecodeAttention) -> list[Launch]:
     """The one for this many slots comes first."""
     head_size, slots = step.out.shape[1] // step.heads, step.slots
     padded = next_power_of_two(head_size)
-    arguments = dict(
-        rows_of(queries=step.queries, kv_cache=step.kv_cache, new_kv=step.new_kv, out=step.out, bias=step.bias),
-        state=slots.state,
-        cache_indirection=slots.cache_indirection,
-        capacity=slots.capacity,
-        HEAD_SIZE=head_size,
-        PADDED=padded,
-    )
+    arguments = dict(operands_of(step), SCALE=float(step.scale), HEAD_SIZE=head_size, PADDED=padded)
 
     def launch(values: int, warps: int) -> Launch:
         keys = {"KEYS": max(1, min(128, values // padded))}
@@ -49,6 +55,7 @@ def decode_attention(
     state: tl.tensor,
     cache_indirection: tl.tensor,
     capacity: tl.tensor,
+    SCALE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     KEYS: tl.constexpr,
@@ -70,7 +77,7 @@ def decode_attention(
     # The first block is on its way while the query is still being computed.
     k, v = _load_block(kv_cache, kv_cache_stride, to_values, place, 0, count, inside, new_kv is not None, KEYS)
     await_previous(OVERLAP)
-    q = tl.load(queries + slot * queries_stride + columns, mask=inside, other=0).to(tl.float32)
+    q = tl.load(queries + slot * queries_stride + columns, mask=inside, other=0).to(tl.float32) * SCALE
     if new_kv is None:
         maximum, total, context = tl.full((), NO_SCORE, tl.float32), 0.0, tl.zeros((1, PADDED), tl.float32)
     else:

@@ -92,6 +92,7 @@ def _kind(step: Linear | DecodeAttention) -> Hashable:
     """Steps of one kind have the same kernels."""
     if isinstance(step, DecodeAttention):
         bias = None if step.bias is None else step.bias.shape
-        return step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias
+        return step.heads, step.out.shape[1], step.kv_cache.dtype, step.new_kv is None, bias, step.scale
     matrix = step.weight.rows, step.weight.columns, step.weight.format, step.weight.is_finite_float8
-    return *matrix, step.x.dtype, step.out.dtype, step.norm is None, step.epilogue, step.precision, step.fine_input
+    absent = (x is None for x in (step.norm, step.norm and step.norm.bias, step.bias, step.normed))
+    return *matrix, *absent, step.x.dtype, step.out.dtype, step.epilogue, step.precision, step.fine_input

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pentode.backends.triton.formulas import epilogue_function
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
+from pentode.backends.triton.lookup import expand_launch
 from pentode.backends.triton.matmul import gemm, gemv
-from pentode.backends.triton.rowwise import expand_launch, normalize_launch
+from pentode.backends.triton.norm import norm_arguments, normalize_launch
 from pentode.backends.triton.weights import weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.formula import epilogues
@@ -40,9 +41,8 @@ class Gemv:
         tile_n, largest_k, warps = (8, 256, 1) if step.weight.is_packed else (8, 1024, 4)
         tile_k = max(32, min(next_power_of_two(step.weight.columns), largest_k))
         arguments = dict(
-            rows_of(x=step.x) | weight_arguments(step.weight) | _output_arguments(step),
-            norm_weight=step.norm.weight if step.norm else None,
-            epsilon=step.norm.epsilon if step.norm else 0.0,
+            rows_of(x=step.x, normed=step.normed) | norm_arguments(step.norm),
+            **weight_arguments(step.weight) | _output_arguments(step),
             TILE_N=tile_n,
             TILE_K=tile_k,
         )
@@ -102,7 +102,7 @@ def normalized(step: Linear, scratch: Scratch) -> tuple[Tensor, list[Launch]]:
     if not step.norm:
         return step.x, []
     x = scratch("normalized", step.precision, *step.x.shape)
-    return x, [normalize_launch(Normalize(step.x, step.norm, x))]
+    return x, [normalize_launch(Normalize(step.x, step.norm, x), step.normed)]
 
 
 def _output_arguments(step: Linear) -> dict[str, Any]:
@@ -110,6 +110,7 @@ def _output_arguments(step: Linear) -> dict[str, Any]:
     reads = "gate" if epilogues.is_gated(epilogue) else "residual" if epilogues.reads_residual(epilogue) else "product"
     return dict(
         rows_of(out=step.out),
+        bias=step.bias,
         count=len(step.x),
         EPILOGUE=epilogue_function(epilogue),
         READS=reads,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from pentode.backends.triton.common import await_previous, dot, release_and_await, release_next, rounded, store_rounded
+from pentode.backends.triton.norm import affine, load_columns, statistics
 from pentode.backends.triton.weights import load_weights
 
 
@@ -12,9 +13,13 @@ def gemv(
     x: tl.tensor,
     x_stride: tl.tensor,
     norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
     epsilon: tl.tensor,
+    normed: tl.tensor,
+    normed_stride: tl.tensor,
     weights: tl.tensor,
     k: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
@@ -26,35 +31,48 @@ def gemv(
     TILE_K: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One row a program, in float32. The norm's factor is a scalar, so it waits for the end."""
+    """One row a program, in float32. An RMSNorm's factor is a scalar, so it can wait for the end."""
+    MEASURES_FIRST: tl.constexpr = norm_bias is not None or normed is not None
     row, first_n = tl.program_id(0) % count, tl.program_id(0) // count * TILE_N
-    wanted = tl.minimum(first_n + tl.arange(0, TILE_N), n - 1)
+    wanted, lanes = tl.minimum(first_n + tl.arange(0, TILE_N), n - 1), tl.arange(0, TILE_K)[None, :]
     release_next(OVERLAP)
     tile = load_weights(weights, n, k, wanted, 0, TILE_K, PLANES)
     await_previous(OVERLAP)
     x += row.to(tl.int64) * x_stride
-    inputs, squares = _load_inputs(x, norm_weight, 0, k, TILE_K)
+    if normed is not None:
+        normed += row.to(tl.int64) * normed_stride
+    inputs = load_columns(x, lanes, k)
+    squares, mean, factor = inputs * inputs, 0.0, 1.0
+    if MEASURES_FIRST:
+        mean, factor = statistics(inputs, x, lanes, k, epsilon, norm_bias is not None)
+    inputs = _weighted((inputs - mean) * factor, norm_weight, norm_bias, normed, first_n == 0, lanes, k)
     sums = tl.sum(tile.to(tl.float32) * inputs, 1)
     for first in range(TILE_K, k, TILE_K):
         tile = load_weights(weights, n, k, wanted, first, TILE_K, PLANES)
-        inputs, more_squares = _load_inputs(x, norm_weight, first, k, TILE_K)
+        inputs = load_columns(x, first + lanes, k)
+        squares += inputs * inputs
+        inputs = _weighted((inputs - mean) * factor, norm_weight, norm_bias, normed, first_n == 0, first + lanes, k)
         sums += tl.sum(tile.to(tl.float32) * inputs, 1)
-        squares += more_squares
-    if norm_weight is not None:
+    if norm_weight is not None and not MEASURES_FIRST:
         sums /= tl.sqrt_rn(tl.sum(squares) / k + epsilon)
-    _finish(sums[None, :], out, out_stride, row + tl.arange(0, 1), count, first_n, n, EPILOGUE, READS)
+    _finish(sums[None, :], bias, out, out_stride, row + tl.arange(0, 1), count, first_n, n, EPILOGUE, READS)
 
 
 @triton.jit
-def _load_inputs(
-    x: tl.tensor, norm_weight: tl.tensor, first: tl.tensor, k: tl.tensor, TILE_K: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    columns = first + tl.arange(0, TILE_K)[None, :]
-    inputs = tl.load(x + columns, mask=columns < k, other=0).to(tl.float32)
-    squares = inputs * inputs
+def _weighted(
+    inputs: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    normed: tl.tensor,
+    stores: tl.tensor,
+    columns: tl.tensor,
+    k: tl.tensor,
+) -> tl.tensor:
     if norm_weight is not None:
-        inputs *= tl.load(norm_weight + columns, mask=columns < k, other=0)
-    return inputs, squares
+        inputs = affine(inputs, norm_weight, norm_bias, columns, k)
+    if normed is not None:
+        tl.store(normed + columns, inputs, mask=stores & (columns < k))
+    return inputs
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -63,6 +81,7 @@ def gemm(
     x_stride: tl.tensor,
     weights: tl.tensor,
     k: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     count: tl.tensor,
@@ -94,12 +113,13 @@ def gemm(
         inputs = tl.load(x + columns, mask=columns < k, other=0)
         tile = rounded(load_weights(weights, n, k, wanted, first, TILE_K, PLANES), inputs.dtype)
         sums = dot(inputs, tile.T, sums, PRECISION) if PLANES is None else dot(tile, inputs.T, sums, PRECISION)
-    _finish(sums if PLANES is None else sums.T, out, out_stride, rows, count, first_n, n, EPILOGUE, READS)
+    _finish(sums if PLANES is None else sums.T, bias, out, out_stride, rows, count, first_n, n, EPILOGUE, READS)
 
 
 @triton.jit
 def _finish(
     sums: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     rows: tl.tensor,
@@ -109,6 +129,8 @@ def _finish(
     EPILOGUE: tl.constexpr,
     READS: tl.constexpr,
 ) -> None:
+    if bias is not None:
+        sums += load_columns(bias, first_n + tl.arange(0, sums.shape[1])[None, :], n)
     SHRINK: tl.constexpr = 2 if READS == "gate" else 1
     WIDTH: tl.constexpr = sums.shape[1] // SHRINK
     columns = first_n // SHRINK + tl.arange(0, WIDTH)[None, :]
