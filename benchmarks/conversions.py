@@ -33,7 +33,7 @@ def _quiet_unless_it_fails():
             sys.stderr.buffer.write(log.read())
 
 
-def _once(path, write):
+def made_once(path, write):
     """`write` makes a file or a folder at the path that it is given, which takes `path`'s place only when whole."""
     if not path.exists():
         print(f"Making {path}", flush=True)
@@ -65,7 +65,7 @@ def onnx_graphs(folder, precision):
 
     write, suffix = {"float32": (export, ""), "int8": (quantize, "_int8")}[precision]
     names = [f"{graph}_model{suffix}.onnx" for graph in ONNX_GRAPHS]
-    made = _once(folder / f"onnxruntime-{precision}", write)
+    made = made_once(folder / f"onnxruntime-{precision}", write)
     return [made / name for name in names]
 
 
@@ -82,27 +82,39 @@ def ctranslate2_models(folder, precision):
             return encoder
 
     def convert(name, converter):
-        return _once(folder / name, lambda target: converter(MODEL).convert(str(target), quantization=precision))
+        return made_once(folder / name, lambda target: converter(MODEL).convert(str(target), quantization=precision))
 
     name = f"ctranslate2-{precision}"
     return convert(name, TransformersConverter), convert(f"{name}-encoder", EncoderConverter)
 
 
-def ctranslate2_translators(checkpoint, device, compute_types, **settings):
-    """One for each compute type, from a T5 checkpoint that has no tokenizer. Token 7 is spelt "7"."""
+def ctranslate2_numbered(checkpoint, path, quantization=None):
+    """A checkpoint without its tokenizer, if it has one. Token 7 is spelt "7"."""
     import ctranslate2
     import tokenizers
     import transformers
 
     class Converter(ctranslate2.converters.TransformersConverter):
         def load_tokenizer(self, *_, **__):
-            size = transformers.AutoConfig.from_pretrained(checkpoint).vocab_size
-            numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(size)}, "2"))
-            special = {"pad_token": "0", "eos_token": "1", "unk_token": "2"}
+            config = transformers.AutoConfig.from_pretrained(checkpoint)
+            names, pad, end = [*map(str, range(config.vocab_size))], config.pad_token_id, config.eos_token_id
+            if config.model_type == "marian":  # whose converter drops the token of this name
+                names[pad] = "<pad>"
+            numbers = tokenizers.Tokenizer(tokenizers.models.WordLevel({x: i for i, x in enumerate(names)}, "3"))
+            special = {"pad_token": names[pad], "bos_token": "0", "eos_token": names[end], "unk_token": "3"}
             return transformers.PreTrainedTokenizerFast(tokenizer_object=numbers, **special)
 
+    return str(
+        made_once(path, lambda target: Converter(str(checkpoint)).convert(str(target), quantization=quantization))
+    )
+
+
+def ctranslate2_translators(checkpoint, device, compute_types, **settings):
+    """Of `ctranslate2_numbered`, one for each compute type."""
+    import ctranslate2
+
     with tempfile.TemporaryDirectory() as scratch:
-        converted = Converter(str(checkpoint)).convert(f"{scratch}/model")
+        converted = ctranslate2_numbered(checkpoint, Path(scratch, "model"))
         return {
             kind: ctranslate2.Translator(converted, device, compute_type=kind, **settings) for kind in compute_types
         }
@@ -130,4 +142,4 @@ def gguf_file(folder, mix):
         if llama_cpp.llama_model_quantize(os.fsencode(gguf_file(folder, "F16")), os.fsencode(target), settings):
             raise SystemExit(f"llama.cpp cannot quantize to {mix}")
 
-    return _once(folder / "llama.cpp" / f"{mix}.gguf", convert if mix == "F16" else quantize)
+    return made_once(folder / "llama.cpp" / f"{mix}.gguf", convert if mix == "F16" else quantize)

@@ -57,12 +57,13 @@ def transformers_runner(model, work):
     return lambda: model.generate(ids, **options)[:, 1:].tolist()
 
 
-def ctranslate2_runner(translator, work, beams=1):
+def ctranslate2_runner(translator, work, beams=1, **options):
     sources = [list(map(str, source)) for source in work.sources]
     limits = {"min_decoding_length": work.new_tokens, "max_decoding_length": work.new_tokens, "max_input_length": 0}
 
     def run():
-        answers = [answer.hypotheses[0] for answer in translator.translate_batch(sources, beam_size=beams, **limits)]
+        results = translator.translate_batch(sources, beam_size=beams, **limits, **options)
+        answers = [result.hypotheses[0] for result in results]
         assert [len(answer) for answer in answers] == [work.new_tokens] * len(sources)
         return answers
 
