@@ -17,9 +17,10 @@ from pentode.formats import GGML_FORMATS, Q8_0
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.gguf_writer import Pending
 from pentode.runtime.files.stored import floats
-from pentode.runtime.models.t5.checkpoint import EMBEDDING, Sublayer, is_table
-from pentode.runtime.models.t5.config import parse_config
-from pentode.runtime.models.t5.to_gguf import write_t5
+from pentode.runtime.models.config import parse_config
+from pentode.runtime.models.families.t5 import T5
+from pentode.runtime.models.gguf import write_model
+from pentode.runtime.models.names import EMBEDDING
 from pentode.runtime.opening import open_checkpoint
 
 RIVAL = "transformers bf16"
@@ -31,7 +32,7 @@ def format_in(mix, name, layers):
     if not mix.endswith("_m"):
         return GGML_FORMATS[mix]
     if name != EMBEDDING:
-        layer, eighth = Sublayer.of(name).layer, layers // 8
+        layer, eighth = int(name.split(".")[2]), layers // 8
         is_favoured = not eighth <= layer < 7 * layers // 8 or (layer - eighth) % 3 == 2
         if not (is_favoured and name.endswith((".v.weight", ".wo.weight"))):
             return GGML_FORMATS[mix.removesuffix("_m")]
@@ -55,14 +56,14 @@ def shapes_of(config):
 def write_random(path, config, mix):
     tensors = {}
     for name, shape in shapes_of(config).items():
-        if is_table(name):
+        if T5.names.is_table(name):
             tensors[name] = Pending(
                 shape, torch.float32, partial(torch.ones if len(shape) == 1 else torch.randn, shape)
             )
         else:
             stored_as = format_in(mix, name, config.num_layers)
             tensors[name] = Pending(shape, stored_as, partial(random_matrix, stored_as, name, *shape))
-    write_t5(path, parse_config(config.to_dict() | {"id2label": None}, {}, "XXL"), tensors, Assets())
+    write_model(path, parse_config(config.to_dict() | {"id2label": None}, {}, "XXL"), tensors, Assets())
 
 
 def write_float8(path, config):
@@ -70,7 +71,7 @@ def write_float8(path, config):
     config.save_pretrained(path.parent)
     tensors = {}
     for name, shape in shapes_of(config).items():
-        if is_table(name) or name == EMBEDDING:
+        if T5.names.is_table(name) or name == EMBEDDING:
             tensors[name] = (torch.ones if len(shape) == 1 else torch.randn)(shape, device="cuda").bfloat16().cpu()
         else:
             matrix = random_matrix(None, name, *shape)

@@ -8,7 +8,7 @@ from support.rig import with_twin
 from pentode.backends.cpu import isa
 from pentode.formats import Q8_0
 from pentode.ir.plan import RESCORED_RUNS, RUN, Linear, Norm, Screen
-from pentode.runtime.models.t5.coarse_head import coarse_head
+from pentode.runtime.models.coarse_head import coarse_head
 
 
 @pytest.fixture(params=[name for name, one in isa.ISAS.items() if not one.has_amx])

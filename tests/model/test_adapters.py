@@ -200,7 +200,7 @@ def test_an_adapter_in_the_wrong_place(base, tmp_path):
     (run / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": str(tmp_path / "gone")}))
     with pytest.raises(FileNotFoundError, match=r"is for .*gone.*as its adapter"):
         pentode.load(run)
-    with pytest.raises(TypeError, match="must be a T5"):
+    with pytest.raises(TypeError, match="must be one of transformers'"):
         pentode.load(torch.nn.Linear(2, 2))
-    with pytest.raises(TypeError, match="T5Stack is no whole T5"):
+    with pytest.raises(TypeError, match="T5Stack is no whole model"):
         pentode.load(stock(base).encoder)

@@ -13,7 +13,7 @@ from support.rig import assert_close
 import pentode
 from pentode.formats import Q4_0, Q8_0
 from pentode.runtime.files.tokenizer import open_tokenizer
-from pentode.runtime.models.t5.config import parse_config
+from pentode.runtime.models.config import parse_config
 from pentode.runtime.quantize import samples, text
 from pentode.runtime.quantize.compensation import compensated_blocks
 from pentode.runtime.quantize.objective import Residual, objective_of

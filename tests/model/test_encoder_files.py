@@ -67,7 +67,7 @@ def test_float8(tmp_path, device, dtype, scale_name):
             tensors |= {name[:-6] + scale_name: scale, name[:-6] + "scale_input": torch.tensor(3.0)}
     save_file(tensors, path := tmp_path / "t5.safetensors")
     loaded = pentode.load(path, device=device, dtype="float32")
-    assert loaded._network.weights.embedding.format.code_dtype == dtype
+    assert loaded._network.weights.encoder.embedding.table.format.code_dtype == dtype
     assert_close(loaded.encode([SOURCE]).cpu(), model.encoder(torch.tensor([SOURCE])).last_hidden_state, 2e-5)
     loaded.save(saved := tmp_path / "t5.gguf")
     check(saved, model)

@@ -91,7 +91,7 @@ def test_blocks_stay_packed_and_unchanged(tmp_path):
     loaded = pentode.load(path, device="cpu")
     assert_close(loaded.encode([SOURCE]), model.encoder(torch.tensor([SOURCE])).last_hidden_state, 0.03)
     network, stored = loaded._network, {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
-    down = network.weights.encoder.layers[1][1].down
+    down = network.weights.encoder.layers[1][1].down.weight
     assert np.array_equal(network.backend.canonical(down), stored["enc.blk.1.ffn_down.weight"])
 
 
@@ -144,7 +144,7 @@ def test_blocks_are_converted_when_asked(tmp_path):
     path = write(tmp_path / "model.gguf", model := random_t5(tmp_path), lambda name: "Q5_1")
     loaded = pentode.load(path, device="cpu", quant="q8_0")
     assert_close(loaded.logits(SOURCE, TARGET), logits_of(model), 0.05)
-    assert loaded._network.weights.embedding.format.name == "q8_0"
+    assert loaded._network.weights.encoder.embedding.table.format.name == "q8_0"
 
 
 def test_the_sentinels_come_back(tmp_path):

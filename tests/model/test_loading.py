@@ -175,10 +175,10 @@ def test_every_faulty_tensor_is_named_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("config", "said"),
     [
-        ({"model_type": "bert"}, "'bert', which is not a T5"),
-        ({"model_type": "longt5"}, "'longt5', which is not a T5"),
+        ({"model_type": "bert"}, "'bert', and Pentode runs"),
+        ({"model_type": "longt5"}, "'longt5', and Pentode runs"),
         ({"architectures": ["ChronosBoltModelForForecasting"]}, "ChronosBolt"),
-        ({"model_type": None, "architectures": None}, "does not say that it is a T5"),
+        ({"model_type": None, "architectures": None}, "does not say what model it is"),
         ({"num_layers": 1}, "Unexpected: encoder.block.1."),
         ({"num_layers": 10**9}, "num_layers must be"),
         ({"d_model": "32"}, "d_model must be"),

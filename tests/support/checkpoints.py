@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden-t5"
 TINY = GOLDEN / "own-special-ids"
+FAMILIES = "Bart", "MBart", "Marian", "M2M100", "Pegasus"  # as transformers' classes start
 
 
 def random_t5(folder, seed=0, family="T5", **fields):
@@ -29,6 +30,35 @@ def random_t5(folder, seed=0, family="T5", **fields):
             weight *= 4
     if (config.pad_token_id or 0) < 0:
         model.generation_config.pad_token_id = None  # or transformers 5.17 refuses to save it
+    model.save_pretrained(folder)
+    return model
+
+
+def random_model(folder, family, seed=0, head="ForConditionalGeneration", **fields):
+    """The same for one of FAMILIES, with random biases and norms. Its special ids are where the real ones' are."""
+    import transformers
+
+    sizes = {"vocab_size": 70, "d_model": 64, "max_position_embeddings": 96, "init_std": 0.15}
+    sizes |= {"encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 96}
+    sizes |= {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 128}
+    last = fields.get("vocab_size", sizes["vocab_size"]) - 1
+    usual = {
+        "MBart": {"scale_embedding": True, "decoder_start_token_id": 2},
+        "Marian": {"scale_embedding": True, "activation_function": "swish", "pad_token_id": last},
+        "Pegasus": {"scale_embedding": True, "activation_function": "relu"},
+    }.get(family, {})
+    usual |= {"decoder_start_token_id": last} if family == "Marian" else {}
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{family}Config")(**sizes | usual | fields, attn_implementation="eager")
+    kind = "MarianMTModel" if (family, head) == ("Marian", "ForConditionalGeneration") else family + head
+    model = getattr(transformers, kind)(config).eval().requires_grad_(False)
+    for name, weight in model.state_dict().items():
+        if name.endswith("bias"):
+            weight.normal_(0, 0.2)
+        elif "norm" in name:
+            weight.uniform_(0.5, 1.5)
+        elif name.endswith(("out_proj.weight", "fc2.weight")):
+            weight *= 2  # or a tied head would only repeat its input
     model.save_pretrained(folder)
     return model
 

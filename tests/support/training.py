@@ -8,8 +8,9 @@ import torch
 from torch.nn import Embedding, Linear
 
 import pentode
-from pentode.runtime.models.t5.checkpoint import EMBEDDING, is_table
-from pentode.runtime.models.t5.gguf_names import gguf_name
+from pentode.runtime.models.families.t5 import T5
+from pentode.runtime.models.families.t5.gguf_names import gguf_name
+from pentode.runtime.models.names import EMBEDDING
 from support.checkpoints import tensors_of
 from support.rig import assert_close
 
@@ -119,7 +120,7 @@ def matrices_in(path, model):
     """The file's values for each layer's matrix, by the layer."""
     held, values = tensors_of(path), {}
     for name, layer in model.named_modules():
-        if isinstance(layer, Linear | Embedding) and not is_table(name := f"{name}.weight"):
+        if isinstance(layer, Linear | Embedding) and not T5.names.is_table(name := f"{name}.weight"):
             tensor = held[gguf_name(EMBEDDING if layer.weight is model.shared.weight else name)]
             values[layer] = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
     return values

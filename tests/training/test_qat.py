@@ -13,8 +13,8 @@ from torch.nn import Embedding, Linear
 import pentode
 from pentode import PentodeError, accelerate
 from pentode.qat import export, prepare
-from pentode.runtime.models.t5.checkpoint import EMBEDDING, HEAD
-from pentode.runtime.models.t5.gguf_names import gguf_name
+from pentode.runtime.models.families.t5.gguf_names import gguf_name
+from pentode.runtime.models.names import EMBEDDING, HEAD
 
 SOURCE, TARGET = [7, 50, 31, 4, 4, 12, 1], [9, 10, 33, 1]
 GATED = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
@@ -219,7 +219,7 @@ def test_prepare_refuses_what_no_file_could_hold(model):
         (model, "q4_k", "choose q4_0 or q8_0"),
         (model, None, "named by a string"),
         ("t5-small", "q4_0", "not str"),
-        (transformers.BertModel(bert), "q4_0", "'bert', which is not a T5"),
+        (transformers.BertModel(bert), "q4_0", "'bert', and Pentode runs"),
         (transformers.T5ForQuestionAnswering(model.config), "q4_0", "Unexpected: qa_outputs"),
         (hooked, "q4_0", "forward replaced"),
         (packed, "q4_0", "lm_head.weight is in a QuantizedLinear"),

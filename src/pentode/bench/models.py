@@ -27,8 +27,8 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.stored import Blocks
 from pentode.runtime.load import model_of
 from pentode.runtime.model import Model
-from pentode.runtime.models.t5.network import T5
-from pentode.runtime.models.t5.weights import load_weights
+from pentode.runtime.models.transformer import Transformer
+from pentode.runtime.models.weights import load_weights
 from pentode.runtime.opening import open_checkpoint
 from pentode.runtime.quantize import quality
 from pentode.runtime.quantize.prompts import PROMPTS
@@ -126,11 +126,11 @@ class ModelBench:
         figures = {measure: measure(original, model, prompts).figures for measure in set(measures.values())}
         return {name: figures[measure] for name, measure in measures.items()}
 
-    def _twin(self, quant: WritableFormat | None) -> T5:
+    def _twin(self, quant: WritableFormat | None) -> Transformer:
         """The weights as a side has rounded them, under plain PyTorch in float32."""
         backend = TwinBackend(self._device)
         weights = load_weights(self._checkpoint, backend, quant, self._dtype)
-        return T5(self._config, weights, backend, torch.float32, torch.float32)
+        return Transformer(self._config, weights, backend, torch.float32, torch.float32)
 
 
 def _time_answers(calls: dict[str, Runner], device: torch.device) -> _Timed:
@@ -145,7 +145,7 @@ def _time_answers(calls: dict[str, Runner], device: torch.device) -> _Timed:
     return {side: (times[side], firsts[side], answers[side]) for side in calls}
 
 
-def _error(twin: T5, work: Workload, answer: Any) -> float:
+def _error(twin: Transformer, work: Workload, answer: Any) -> float:
     """Of embeddings, the relative distance. Of ids, their shortfall."""
     reference = Model(twin, Assets(), torch.float32)
     if not work.new_tokens:

@@ -11,7 +11,7 @@ from pentode.bench.workloads import Workload
 from pentode.core.errors import ModelError, first_line
 from pentode.runtime.files.gguf import is_gguf
 from pentode.runtime.files.source import local_file
-from pentode.runtime.models.t5.config import Config
+from pentode.runtime.models.spec import Config
 
 RIVAL = "transformers"
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from pentode.backends.base import Backend, DraftingBackend
 from pentode.bench.timing import Runner
 from pentode.core.facts import Cost
-from pentode.ir.plan import Matrix
 from pentode.runtime.model import Model
-from pentode.runtime.models.t5.network import T5
+from pentode.runtime.models.transformer import Transformer
+from pentode.runtime.models.weights import Projection
 
 END_TOKEN = 1
 WORDS = 32000  # T5's tokens, less its sentinels
@@ -76,12 +76,12 @@ def shortfall(logits: Tensor, answers: list[list[int]], end_tokens: Sequence[int
     return float(((best - chosen) / (best - mean)).max())
 
 
-def workload_cost(network: T5, work: Workload) -> Cost:
+def workload_cost(network: Transformer, work: Workload) -> Cost:
     """The operations of matmuls and attention, and the bytes of weights: a batch reads them once for each step."""
     config, weights, steps = network.config, network.weights, work.new_tokens
     lengths = [len(source) for source in work.sources]
-    of_input: list[Matrix] = []
-    of_output: list[Matrix] = []
+    of_input: list[Projection] = []
+    of_output: list[Projection] = []
     for attention, feed_forward in weights.encoder.layers:
         of_input += *attention.query_key_value, attention.output, *feed_forward.up, feed_forward.down
     if steps and weights.decoder:
@@ -90,10 +90,10 @@ def workload_cost(network: T5, work: Workload) -> Cost:
             of_input += cross.key_value
             of_output += *attention.query_key_value, attention.output, cross.query, cross.output
             of_output += *feed_forward.up, feed_forward.down
-    scores = config.encoder_layers * sum(n * n for n in lengths)
-    scores += config.decoder_layers * sum(steps * n + steps * (steps + 1) // 2 for n in lengths)
-    multiply_adds, nbytes = 2 * scores * config.attention_width, 0
+    scores = config.encoder.depth * sum(n * n for n in lengths)
+    scores += config.decoder.depth * sum(steps * n + steps * (steps + 1) // 2 for n in lengths)
+    multiply_adds, nbytes = 2 * scores * config.encoder.attention_width, 0
     for matrices, rows, reads in (of_input, sum(lengths), 1), (of_output, steps * len(lengths), steps):
-        multiply_adds += rows * sum(matrix.rows * matrix.columns for matrix in matrices)
-        nbytes += reads * sum(matrix.data.nbytes for matrix in matrices)
+        multiply_adds += rows * sum(matrix.rows * matrix.columns for matrix, _ in matrices)
+        nbytes += reads * sum(matrix.data.nbytes for matrix, _ in matrices)
     return Cost(2 * multiply_adds, nbytes)

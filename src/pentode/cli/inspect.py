@@ -14,23 +14,39 @@ def inspect(model: ModelName, revision: Revision = None, adapter: Adapter = None
 
 
 def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[tuple[str, Rows]]:
-    from pentode.runtime.models.t5 import costs
+    from pentode.runtime.models import costs
+    from pentode.runtime.models.names import HEAD
+    from pentode.runtime.models.spec import Relative
     from pentode.runtime.opening import open_checkpoint  # these load here, and not for --help
 
     checkpoint, assets = open_checkpoint(name, revision=revision, adapter=adapter)
     if tokenizer := assets.tokenizer:
         tokenizer.encode("")  # damage shows only when it is used
     config, has_decoder = checkpoint.config, checkpoint.has_decoder
-    tables = "each layer" if checkpoint.has_bias_in_every_layer("encoder") else "each stack"
-    head = "the embedding" if checkpoint.head_is_embedding else "its own"
+    head = "its own" if checkpoint.head == HEAD else "the embedding"
+    stacks = [config.encoder, *[config.decoder] * has_decoder]
+
+    def of_stacks(*values: object) -> str:
+        return "{} in the encoder, {} in the decoder".format(*values) if len({*values}) > 1 else str(values[0])
+
+    if isinstance(positions := config.positions, Relative):
+        tables = "each layer" if checkpoint.has_bias_in_every_layer("encoder") else "each stack"
+        placing = "position bias", "{} buckets to distance {}, a table for {}".format(*positions, tables)
+    else:
+        placing = "positions", f"{positions.length}, {'sinusoidal' if positions.sinusoids else 'learnt'}"
+    norm = "LayerNorm" if config.family.has_layer_norm else "RMSNorm"
+    activation = "gated " * checkpoint.is_gated + config.activation
+    vocabulary = of_stacks(config.source_vocabulary, config.vocabulary)
     architecture = [
-        ("encoder layers", str(config.encoder_layers)),
-        ("decoder layers", str(config.decoder_layers) if has_decoder else "none"),
+        ("family", config.family.name),
+        ("encoder layers", str(config.encoder.depth)),
+        ("decoder layers", str(config.decoder.depth) if has_decoder else "none"),
         ("width", str(config.width)),
-        ("attention", f"{config.heads} heads of {config.head_size}"),
-        ("feed-forward", f"{config.feed_forward_width}, {'gated ' * checkpoint.is_gated}{config.activation}"),
-        ("position bias", f"{config.buckets} buckets to distance {config.max_distance}, a table for {tables}"),
-        ("vocabulary", f"{config.vocabulary}, with {'a' if tokenizer else 'no'} tokenizer"),
+        ("attention", of_stacks(*(f"{x.heads} heads of {x.head_size}" for x in stacks))),
+        ("feed-forward", f"{of_stacks(*(x.feed_forward_width for x in stacks))}, {activation}"),
+        ("norm", f"{norm}, {'after' if config.family.is_post_norm else 'before'} each sublayer"),
+        placing,
+        ("vocabulary", f"{vocabulary}, with {'a' if tokenizer else 'no'} tokenizer"),
         (
             "head",
             head if checkpoint.has_head else f"classifies as {some_of(config.labels, 20)}" if has_decoder else "none",
@@ -55,6 +71,6 @@ def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[
     of_input, of_output = costs.per_token(checkpoint)
     rows = [("input", cost(of_input))]
     if checkpoint.has_head:
-        cached = 2 * config.decoder_layers * config.attention_width
+        cached = 2 * config.decoder.depth * config.decoder.attention_width
         rows += [("output", cost(of_output)), ("cache", f"{cached:,} values, for either")]
     yield "cost of a token", rows

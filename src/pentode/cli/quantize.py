@@ -31,14 +31,14 @@ def quantize(
     generation_config: GenerationConfig = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write a quantized GGUF that Pentode and llama.cpp run."""
+    """Write a quantized GGUF. llama.cpp runs a T5's too."""
     from rich.console import Console  # these load here, and not for --help
     from rich.progress import Progress
 
     from pentode.backends.select import backend_for, resolve_device
     from pentode.formats import FORMATS, named_format
     from pentode.runtime.files.output import require_writable
-    from pentode.runtime.models.t5 import costs
+    from pentode.runtime.models import costs
     from pentode.runtime.opening import open_checkpoint
     from pentode.runtime.quantize import quality
     from pentode.runtime.quantize.calibration import calibrated_blocks

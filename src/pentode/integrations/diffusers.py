@@ -14,7 +14,8 @@ from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelNotFoundE
 from pentode.formats import FORMATS, named_format
 from pentode.integrations.movable import MovableEncoder
 from pentode.runtime.load import resolve_dtype
-from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.families.t5 import require_t5
 from pentode.runtime.opening import SAVED_ENCODER, open_checkpoint
 
 __all__ = ["T5Encoder"]
@@ -47,6 +48,7 @@ class T5Encoder(PreTrainedModel):
         backend = backend_for(resolve_device(device))
         block_format, dtype = None if quant is None else named_format(quant, FORMATS), resolve_dtype(dtype, backend)
         opened = open_checkpoint(source, revision=revision, adapter=adapter)
+        require_t5(opened.checkpoint.config, "T5Encoder", opened.checkpoint.where)
         return cls(MovableEncoder(opened, block_format, backend.device, dtype))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,15 +102,16 @@ def _is_set(option: object) -> bool:
 
 def _transformers_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     config, kind = checkpoint.config, UMT5Config if checkpoint.has_bias_in_every_layer("encoder") else T5Config
+    buckets, max_distance = require_t5(config, "T5Encoder", checkpoint.where)
     described = kind(
         vocab_size=config.vocabulary,
         d_model=config.width,
-        d_kv=config.head_size,
-        d_ff=config.feed_forward_width,
-        num_layers=config.encoder_layers,
-        num_heads=config.heads,
-        relative_attention_num_buckets=config.buckets,
-        relative_attention_max_distance=config.max_distance,
+        d_kv=config.encoder.head_size,
+        d_ff=config.encoder.feed_forward_width,
+        num_layers=config.encoder.depth,
+        num_heads=config.encoder.heads,
+        relative_attention_num_buckets=buckets,
+        relative_attention_max_distance=max_distance,
         layer_norm_epsilon=config.epsilon,
         feed_forward_proj=f"gated-{config.activation}" if checkpoint.is_gated else config.activation,
         is_encoder_decoder=False,

@@ -14,7 +14,7 @@ from pentode.formats import WritableFormat
 from pentode.runtime.files.stored import data_of
 from pentode.runtime.load import model_of
 from pentode.runtime.model import Model
-from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.opening import Opened
 
 log = logging.getLogger("pentode")

@@ -6,7 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,9 @@ from pentode.runtime.files.source import Folder
 from pentode.runtime.files.stored import Float8, Merged, Stored, data_of
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.load import network_of, resolve_dtype
-from pentode.runtime.models.t5.checkpoint import Checkpoint
-from pentode.runtime.models.t5.network import T5
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.families.t5 import T5
+from pentode.runtime.models.transformer import Transformer
 from pentode.runtime.opening import Opened, open_checkpoint
 
 
@@ -55,7 +56,7 @@ class Loading:
     def load(self, opened: Opened) -> Frontend:
         return Frontend(*self.parts(opened))
 
-    def parts(self, opened: Opened) -> tuple[T5, Assets, torch.dtype]:
+    def parts(self, opened: Opened) -> tuple[Transformer, Assets, torch.dtype]:
         """Of a Frontend, or of a Model."""
         device, quant, dtype = self._placement()
         return network_of(opened.checkpoint, backend_for(device), quant, dtype), opened.assets, dtype
@@ -82,14 +83,22 @@ class Loading:
 
 def _digest(checkpoint: Checkpoint) -> str:
     """Resume records hold it, so what goes into it must stay as it is."""
-    config = asdict(checkpoint.config)
-    ends = config.pop("end_tokens")
-    if not checkpoint.has_classifier:
-        del config["labels"], config["problem_type"]
-    summary = hashlib.sha256(json.dumps(config | {"end_token": ends if ends[1:] else ends[0]}, sort_keys=True).encode())
+    summary = hashlib.sha256(json.dumps(_facts(checkpoint), sort_keys=True).encode())
     for name, stored in sorted(checkpoint.tensors.items()):
         summary.update(f"{name} {_checksums(stored)}".encode())
     return summary.hexdigest()
+
+
+def _facts(checkpoint: Checkpoint) -> dict[str, Any]:
+    config, ends = checkpoint.config, checkpoint.config.end_tokens
+    names = ["vocabulary", "width", "epsilon", "activation", "tied", "scales_output", "start_token", "pad_token"]
+    names += ["labels", "problem_type"] * checkpoint.has_classifier
+    facts = {name: getattr(config, name) for name in names} | {"end_token": ends if ends[1:] else ends[0]}
+    if config.family is not T5:
+        return facts | config.as_fields()
+    facts |= config.encoder._asdict() | config.positions._asdict()
+    facts["encoder_layers"], facts["decoder_layers"] = facts.pop("depth"), config.decoder.depth
+    return facts
 
 
 def _checksums(stored: Stored) -> str:

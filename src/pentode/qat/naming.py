@@ -8,8 +8,10 @@ from torch.nn import Embedding, Linear
 from pentode.core.errors import ModelError
 from pentode.qat.layers import Rounded
 from pentode.runtime.in_memory import WRAPPED, title
-from pentode.runtime.models.t5.checkpoint import EMBEDDING, EMBEDDING_ALIASES, Checkpoint, is_table
-from pentode.runtime.models.t5.config import parse_config
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.config import parse_config
+from pentode.runtime.models.families.t5 import T5, require_t5
+from pentode.runtime.models.names import EMBEDDING, EMBEDDING_ALIASES
 
 
 def plain_name(name: str) -> str:
@@ -21,9 +23,10 @@ def matrix_layers(model: Any) -> list[tuple[str, Linear | Embedding]]:
     if any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in model.modules()):
         raise ModelError("a GGUF has no place for PEFT's adapters: merge them first, with merge_and_unload()")
     config, layers = parse_config(model.config.to_dict(), {}, title(model)), []
+    require_t5(config, "pentode.qat", title(model))
     for path, layer in model.named_modules():
         name = _name_in_file(f"{path}.weight")
-        if isinstance(layer, Linear | Embedding) and not is_table(name):
+        if isinstance(layer, Linear | Embedding) and not T5.names.is_table(name):
             _require_plain(name, layer)
             layers.append((name, layer))
     shapes = {_name_in_file(name): torch.empty(x.shape, device="meta") for name, x in model.named_parameters()}

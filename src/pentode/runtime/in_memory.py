@@ -18,8 +18,9 @@ from pentode.runtime.files.peft_adapter import MERGE_IN_PEFT, Lora
 from pentode.runtime.files.stored import Blocks, Stored
 from pentode.runtime.files.tokenizer import Tokenizer, find_tokenizer
 from pentode.runtime.generation_config import settings_in
-from pentode.runtime.models.t5.checkpoint import Checkpoint
-from pentode.runtime.models.t5.config import parse_config
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.config import parse_config
+from pentode.runtime.models.names import LOGITS_BIAS
 
 WRAPPED = COMPILED_MODULE, CHECKPOINTED_MODULE
 
@@ -31,10 +32,8 @@ def open_in_memory(model: Any, tokenizer: Tokenizer | None) -> tuple[Checkpoint,
             raise ModelError(f"{title(model)} has an adapter of the type {kind.value}, and Pentode merges only LORA")
         model = unwrapped(model.get_base_model())
     parse_config(model.config.to_dict(), {}, title(model))  # to refuse another kind of model before it is copied
-    if not (
-        hasattr(model, "encoder") or hasattr(model, "classification_head")
-    ):  # a lone stack, or a SentenceTransformer
-        raise ArgumentTypeError(f"{title(model)} is no whole T5 or T5EncoderModel: give one, or the folder it saves")
+    if not hasattr(getattr(model, "base_model", model), "encoder"):  # a lone stack, or a SentenceTransformer
+        raise ArgumentTypeError(f"{title(model)} is no whole model or T5EncoderModel: give one, or the folder it saves")
     with torch.no_grad():
         checkpoint = checkpoint_of(model, dict(_Weights().of(model, "")))
     return checkpoint, assets_of(model, tokenizer or own_tokenizer(model))
@@ -46,7 +45,7 @@ def unwrapped(model: Any) -> Any:
     if isinstance(model, Module) and COMPILED_MODULE in submodules(model):
         return unwrapped(submodules(model)[COMPILED_MODULE])
     if not (isinstance(model, Module) and hasattr(getattr(model, "config", None), "to_dict")):
-        raise ArgumentTypeError(f"the model must be a T5, mT5 or UMT5 of transformers, not {type(model).__name__}")
+        raise ArgumentTypeError(f"the model must be one of transformers', not {type(model).__name__}")
     return model
 
 
@@ -89,29 +88,16 @@ class _Weights:
         if hasattr(module, "original_module"):
             yield from self.of(_chosen_copy(module, path), path)
         elif hasattr(module, "base_layer"):
-            yield f"{path}weight", self._adapted(module, path)
+            own = dict(self.of(module.base_layer, path))
+            yield from (own | {f"{path}weight": _adapted(module, own, path)}).items()
         elif hasattr(module, "rounded_weight"):  # as pentode.qat prepares a layer
             yield f"{path}weight", module.rounded_weight().cpu()
         else:
-            for name, parameter in module.named_parameters(recurse=False):
+            buffers = [(name, x) for name, x in module.named_buffers(recurse=False) if name == LOGITS_BIAS]
+            for name, parameter in (*module.named_parameters(recurse=False), *buffers):
                 yield path + name, self._copy(parameter, path + name)
             for name, child in module.named_children():
                 yield from self.of(child, path if name in WRAPPED else f"{path}{name}.")
-
-    def _adapted(self, layer: Any, path: str) -> Stored:
-        if not hasattr(layer, "lora_A") or hasattr(layer, "lora_E"):
-            raise ModelError(
-                f"{path[:-1]} is in a {type(layer).__module__} layer, which is not a LoRA: {MERGE_IN_PEFT}"
-            )
-        weight = dict(self.of(layer.base_layer, path))[f"{path}weight"]
-        if layer.merged or layer.disable_adapters:
-            if layer.merged and layer.disable_adapters:
-                raise ModelError(f"{path[:-1]} has a merged adapter that is disabled: call unmerge_adapter first")
-            return weight
-        names = [name for name in layer.active_adapters if name in layer.lora_A or name in layer.lora_embedding_A]
-        for name in names:
-            weight = _lora(layer, name, path, is_alone=len(names) == 1).merged_into(weight, f"{path}weight")
-        return weight
 
     def _copy(self, parameter: Any, name: str) -> Stored:
         if parameter.is_meta or hasattr(parameter, "placements"):
@@ -119,6 +105,20 @@ class _Weights:
         if id(parameter) not in self._copies:
             self._copies[id(parameter)] = _on_host(parameter.detach())
         return self._copies[id(parameter)]
+
+
+def _adapted(layer: Any, base: Mapping[str, Stored], path: str) -> Stored:
+    if not hasattr(layer, "lora_A") or hasattr(layer, "lora_E"):
+        raise ModelError(f"{path[:-1]} is in a {type(layer).__module__} layer, which is not a LoRA: {MERGE_IN_PEFT}")
+    weight = base[f"{path}weight"]
+    if layer.merged or layer.disable_adapters:
+        if layer.merged and layer.disable_adapters:
+            raise ModelError(f"{path[:-1]} has a merged adapter that is disabled: call unmerge_adapter first")
+        return weight
+    names = [name for name in layer.active_adapters if name in layer.lora_A or name in layer.lora_embedding_A]
+    for name in names:
+        weight = _lora(layer, name, path, is_alone=len(names) == 1).merged_into(weight, f"{path}weight")
+    return weight
 
 
 def _on_host(weight: Any) -> Stored:

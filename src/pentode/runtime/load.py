@@ -15,9 +15,9 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.locate import Name
 from pentode.runtime.files.stored import Blocks
 from pentode.runtime.model import Model
-from pentode.runtime.models.t5.checkpoint import Checkpoint
-from pentode.runtime.models.t5.network import T5
-from pentode.runtime.models.t5.weights import load_weights
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.transformer import Transformer
+from pentode.runtime.models.weights import load_weights
 from pentode.runtime.opening import open_checkpoint
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
@@ -34,7 +34,7 @@ def load(
     adapter: Name | None = None,
     generation_config: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Load a T5 checkpoint.
+    """Load a checkpoint of T5, BART, mBART, Marian, M2M100, NLLB or Pegasus.
 
     Args:
         source: A folder or a file, on this machine or on the Hugging Face hub; or a transformers or PEFT model.
@@ -72,11 +72,11 @@ def model_of(
 
 def network_of(
     checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype, expands: bool = False
-) -> T5:
+) -> Transformer:
     weights = load_weights(checkpoint, backend, quant, dtype, expands)
     keeps_blocks = not expands and any(isinstance(tensor, Blocks) for tensor in checkpoint.tensors.values())
     dtypes = backend.activation_dtype(dtype), backend.cache_dtype(dtype, bool(quant) or keeps_blocks)
-    return T5(checkpoint.config, weights, backend, *dtypes)
+    return Transformer(checkpoint.config, weights, backend, *dtypes)
 
 
 def resolve_dtype(dtype: torch.dtype | str | None, backend: Backend) -> torch.dtype:

@@ -18,7 +18,7 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.generation import Generation, Generator
 from pentode.runtime.inputs import Inputs, Mask, Row, Truncated, in_template, rows_of, sound
-from pentode.runtime.models.t5.network import T5
+from pentode.runtime.models.transformer import Transformer
 from pentode.runtime.option_kinds import integer
 from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE, checked
 from pentode.runtime.saving import gguf_path, save_network
@@ -46,7 +46,7 @@ def _checking_keywords(method: Method) -> Method:
 class Model:
     """A model, made by `pentode.load`. Any threads and event loops may share one, and their calls share one batch."""
 
-    def __init__(self, network: T5, assets: Assets, dtype: torch.dtype) -> None:
+    def __init__(self, network: Transformer, assets: Assets, dtype: torch.dtype) -> None:
         self._network, self._frontend = network, Frontend(network, assets, dtype)
         self._reader = self._frontend.reader
 

@@ -15,6 +15,7 @@ class Tokens(NamedTuple):
     """Sequences packed end to end."""
 
     ids: Tensor  # int32 [rows]
+    positions: Tensor  # int32 [rows]: within each sequence, and past the last that there is for a `skipped_token`
     spans: Spans
     key_mask: Tensor | None = None  # float32 [rows]: 0, or minus infinity to hide a token from attention
 
@@ -55,6 +56,20 @@ class Screening(Enum):
 class NetworkConfig(Protocol):
     @property
     def vocabulary(self) -> int: ...
+    @property
+    def source_vocabulary(self) -> int: ...
+    @property
+    def max_tokens(self) -> int:
+        """Of a source, and of an answer with its prefix."""
+
+    @property
+    def skipped_token(self) -> int | None:
+        """One that has no position in a source or a target, and is not counted."""
+
+    @property
+    def wraps_labels(self) -> bool:
+        """Whether a source that is classified starts the decoder with its own last token."""
+
     @property
     def width(self) -> int: ...
     @property

@@ -25,11 +25,13 @@ from pentode.runtime.files.tokenizer import (
 )
 from pentode.runtime.generation_config import require_settings, settings_in
 from pentode.runtime.in_memory import open_in_memory
-from pentode.runtime.models.t5.adapted import adapted
-from pentode.runtime.models.t5.checkpoint import Checkpoint
-from pentode.runtime.models.t5.config import parse_config, with_special_ids
-from pentode.runtime.models.t5.from_gguf import gguf_checkpoint, gguf_generation_config, gguf_sentence_modules
-from pentode.runtime.models.t5.lone_encoder import SPIECE, lone_encoder
+from pentode.runtime.models.adapted import adapted
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.config import parse_config, with_special_ids
+from pentode.runtime.models.families.t5 import T5
+from pentode.runtime.models.families.t5.lone_encoder import SPIECE, lone_encoder
+from pentode.runtime.models.gguf import gguf_checkpoint
+from pentode.runtime.models.gguf_keys import GENERATION_KEY, json_in, sentence_modules_in
 
 SAVED_ENCODER = "encoder.gguf"  # in the folder of a pipeline's T5Encoder
 _GENERATION_CONFIG = "generation_config.json"
@@ -117,7 +119,7 @@ def _open_base(location: Location, tokenizer: Tokenizer | None) -> Opened:
         has_settings = assets.generation or files.find(_GENERATION_CONFIG)
         return _with_generation_config(opened, generation, files.name) if has_settings else opened
     checkpoint = Checkpoint(config, with_scales(read_tensors(files, weights), files.name), files.name)
-    if config.scales_output is False:
+    if config.family is T5 and config.scales_output is False:
         checkpoint.warn_if_headless()
     return Opened(checkpoint, assets)
 
@@ -147,9 +149,9 @@ def _with_generation_config(opened: Opened, settings: Mapping[str, Any], where: 
 
 def _open_gguf(path: Path, tokenizer: Tokenizer | None, config: Mapping[str, Any] | None = None) -> Opened:
     file, where = read_gguf(path), str(path)
-    checkpoint, settings = gguf_checkpoint(file, where, config), settings_in(gguf_generation_config(file, where))
+    checkpoint, settings = gguf_checkpoint(file, where, config), settings_in(json_in(file, GENERATION_KEY, where))
     tokenizer = tokenizer or gguf_tokenizer(file.metadata, path)
-    return Opened(checkpoint, Assets(tokenizer, settings, gguf_sentence_modules(file, where)))
+    return Opened(checkpoint, Assets(tokenizer, settings, sentence_modules_in(file, where)))
 
 
 def _open_lone_encoder(path: Path, tokenizer: Tokenizer | None) -> Opened:

@@ -15,9 +15,9 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.gguf_writer import Pending
 from pentode.runtime.files.output import require_writable
 from pentode.runtime.files.stored import Blocks, require_finite, slabs
-from pentode.runtime.models.t5.network import T5
-from pentode.runtime.models.t5.to_gguf import write_t5
-from pentode.runtime.models.t5.weights import Part
+from pentode.runtime.models.gguf import write_model
+from pentode.runtime.models.transformer import Transformer
+from pentode.runtime.models.weights import Part
 
 
 def gguf_path(name: str | os.PathLike[str]) -> Path:
@@ -30,13 +30,13 @@ def gguf_path(name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def save_network(path: Path, network: T5, assets: Assets) -> None:
+def save_network(path: Path, network: Transformer, assets: Assets) -> None:
     canonical = lru_cache(maxsize=1)(network.backend.canonical)  # a joined matrix's parts are written in a row
     tensors = {
         name: _checked(_pending(held, canonical, network.activation_dtype), name)
         for name, held in network.weights.by_name.items()
     }
-    write_t5(path, network.config, tensors, assets)
+    write_model(path, network.config, tensors, assets)
 
 
 def _checked(pending: Pending, name: str) -> Pending:

@@ -11,7 +11,7 @@ from pentode.backends.base import Backend
 from pentode.core.sizes import next_power_of_two, round_up
 from pentode.ir.plan import Spans
 from pentode.runtime.engine.request import Ids, Source
-from pentode.runtime.network import Targets, Tokens
+from pentode.runtime.network import Network, Targets, Tokens
 
 _HIDDEN = int(np.float32(-np.inf).view(np.int32))
 
@@ -36,21 +36,26 @@ class Shape(NamedTuple):
 class PackedInput:
     """A buffer for sequences of one shape, which one copy fills."""
 
-    def __init__(self, backend: Backend, shape: Shape) -> None:
+    def __init__(self, network: Network, shape: Shape) -> None:
+        backend, self._config = network.backend, network.config
         self._backend, self._shape, self._stride = backend, shape, round_up(shape.rows, 4)  # kernels like aligned rows
-        self._buffer = backend.empty(3 * self._stride + 2 * shape.sequences, dtype=torch.int32)
-        ids, self.cache_rows, key_mask = self._buffer[: 3 * self._stride].view(3, -1)[:, : shape.rows]
-        spans = Spans(self._buffer[3 * self._stride :].view(-1, 2), min(shape.longest, shape.rows))
-        self.tokens = Tokens(ids, spans, key_mask.view(torch.float32) if shape.is_masked else None)
+        self._buffer = backend.empty(4 * self._stride + 2 * shape.sequences, dtype=torch.int32)
+        ids, positions, self.cache_rows, key_mask = self._buffer[: 4 * self._stride].view(4, -1)[:, : shape.rows]
+        spans = Spans(self._buffer[4 * self._stride :].view(-1, 2), min(shape.longest, shape.rows))
+        self.tokens = Tokens(ids, positions, spans, key_mask.view(torch.float32) if shape.is_masked else None)
 
     def fill(self, sources: Sequence[Source], cache_starts: Sequence[int] = ()) -> None:
         """Each source's visible tokens are to take the rows of the KV cache from its start on."""
         packed = np.zeros(len(self._buffer), np.int32)
-        (ids, cache_rows, key_mask), spans = packed[: 3 * self._stride].reshape(3, -1), packed[3 * self._stride :]
+        ids, positions, cache_rows, key_mask = packed[: 4 * self._stride].reshape(4, -1)
+        spans = packed[4 * self._stride :]
         lengths = [len(source.ids) for source in sources]
         firsts, total = [0, *accumulate(lengths[:-1])], sum(lengths)
         ids[:total] = np.fromiter(chain.from_iterable(source.ids for source in sources), np.int32, total)
         spans[0 : 2 * len(sources) : 2], spans[1 : 2 * len(sources) : 2] = firsts, lengths
+        is_counted = ids[:total] != (-1 if self._config.skipped_token is None else self._config.skipped_token)
+        counted = is_counted.cumsum() - is_counted
+        positions[:total] = np.where(is_counted, counted - counted[firsts].repeat(lengths), self._config.max_tokens)
         if self._shape.is_masked:
             key_mask[:total] = np.where(np.concatenate([x.visible or [True] * len(x.ids) for x in sources]), 0, _HIDDEN)
         if cache_starts:
@@ -61,8 +66,8 @@ class PackedInput:
         self._buffer.copy_(self._backend.copy_to_device(packed))
 
 
-def packed(backend: Backend, sources: Sequence[Source]) -> Tokens:
-    (buffer := PackedInput(backend, Shape.holding(backend, sources))).fill(sources)
+def packed(network: Network, sources: Sequence[Source]) -> Tokens:
+    (buffer := PackedInput(network, Shape.holding(network.backend, sources))).fill(sources)
     return buffer.tokens
 
 
@@ -93,9 +98,9 @@ class TargetGroups(NamedTuple):
 
 
 class PackedTargets:
-    def __init__(self, backend: Backend, shape: TargetShape) -> None:
-        self._backend, self.input = backend, PackedInput(backend, shape.tokens)
-        self._spans = backend.empty(2, round_up(shape.sources, 2), 2, dtype=torch.int32)  # so that both are aligned
+    def __init__(self, network: Network, shape: TargetShape) -> None:
+        self._backend, self.input = network.backend, PackedInput(network, shape.tokens)
+        self._spans = self._backend.empty(2, round_up(shape.sources, 2), 2, dtype=torch.int32)  # so both are aligned
         by_source, sources = self._spans[:, : shape.sources]
         self.targets = Targets(
             self.input.tokens, Spans(by_source, shape.most_rows), Spans(sources, shape.longest_source)
@@ -108,8 +113,8 @@ class PackedTargets:
         self._spans.copy_(self._backend.copy_to_device(spans))
 
 
-def packed_targets(backend: Backend, groups: TargetGroups) -> Targets:
-    (buffer := PackedTargets(backend, groups.shape(backend))).fill(groups)
+def packed_targets(network: Network, groups: TargetGroups) -> Targets:
+    (buffer := PackedTargets(network, groups.shape(network.backend))).fill(groups)
     return buffer.targets
 
 

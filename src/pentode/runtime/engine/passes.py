@@ -21,7 +21,7 @@ _MOST_KEPT, _MOST_DECODERS = 32, 4  # passes, and those of the decoder after eac
 
 class _DecoderPass:
     def __init__(self, network: Network, shape: TargetShape, plan: Callable[[PackedTargets], Stack]) -> None:
-        self._input = PackedTargets(network.backend, shape)
+        self._input = PackedTargets(network, shape)
         decoder = plan(self._input)
         self._states, self._program = decoder.states, network.backend.compile(decoder.plan)
         self.nbytes = shape.tokens.rows * network.activation_bytes
@@ -36,7 +36,7 @@ class _EncoderPass:
     """The encoder for sources of one shape, and what has so far been compiled to follow it."""
 
     def __init__(self, network: Network, shape: Shape) -> None:
-        self.shape, self.input = shape, PackedInput(network.backend, shape)
+        self.shape, self.input = shape, PackedInput(network, shape)
         self.encoder = network.encoder(self.input.tokens)
         self.run_encoder = network.backend.compile(self.encoder.plan)
         self._own_bytes = shape.rows * network.activation_bytes
@@ -138,15 +138,18 @@ class Passes:
         own.run_encoder()
         return own
 
-    def _shifted(self, target: Ids) -> tuple[int, ...]:
+    def _shifted(self, target: Ids, item: Score | None = None) -> tuple[int, ...]:
         """The decoder's input, under teacher forcing."""
-        return self._network.config.start_token, *target[:-1]
+        config = self._network.config
+        if item and item.wants == "output" and config.wraps_labels:
+            return item.source.ids[-1], *target[:-1]
+        return config.start_token, *target[:-1]
 
     def _scored(self, own: _EncoderPass, items: Sequence[Score]) -> list[Any]:
         # Targets that differ only in their last token share their rows.
         firsts, inputs, row = list[list[int]](), list[list[tuple[int, ...]]](), 0
         for item in items:
-            shifted, starts = [*map(self._shifted, item.targets)], dict[tuple[int, ...], int]()
+            shifted, starts = [self._shifted(x, item) for x in item.targets], dict[tuple[int, ...], int]()
             for ids in dict.fromkeys(shifted):
                 starts[ids], row = row, row + len(ids)
             firsts.append([starts[ids] for ids in shifted])

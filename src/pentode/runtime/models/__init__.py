@@ -1,1 +1,1 @@
-"""The networks that the engine runs, each with its config and its weights' names."""
+"""One network for every family of models, and for each family its config and its weights' names."""

@@ -17,7 +17,8 @@ from pentode.formats import BLOCK, WritableFormat
 from pentode.formula.epilogues import reads_residual
 from pentode.ir.plan import Embed, Linear
 from pentode.runtime.files.stored import format_of
-from pentode.runtime.models.t5.checkpoint import BY_TOKEN, Checkpoint
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.names import BY_TOKEN
 from pentode.runtime.quantize.compensation import compensated_blocks
 from pentode.runtime.quantize.convert import require_sound
 from pentode.runtime.quantize.lazy_network import LazyNetwork

@@ -13,9 +13,9 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.gguf_writer import Pending
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import Stored, data_of, floats, format_of, require_finite, slabs
-from pentode.runtime.models.t5.checkpoint import Checkpoint, is_table
-from pentode.runtime.models.t5.to_gguf import write_t5
-from pentode.runtime.models.t5.weights import quantized_format
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.gguf import write_model
+from pentode.runtime.models.weights import quantized_format
 
 
 def write_quantized(
@@ -40,7 +40,7 @@ def write_quantized(
         stored_as = _format_in_file(checkpoint, name, quant)
         return Pending(checkpoint.tensors[name].shape, stored_as, partial(made, name, stored_as))
 
-    write_t5(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, assets)
+    write_model(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, assets)
 
 
 def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
@@ -50,7 +50,7 @@ def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
 
 
 def _format_in_file(checkpoint: Checkpoint, name: str, quant: WritableFormat) -> Format:
-    if is_table(name):
+    if checkpoint.naming.is_table(name):
         return torch.float32
     return quantized_format(name, checkpoint.tensors[name].shape[1], quant) or torch.float32
 
@@ -60,7 +60,9 @@ def _converted(checkpoint: Checkpoint, name: str, stored_as: Format) -> Tensor:
     if isinstance(stored_as, WritableFormat):
         result = _blocks(stored, name, stored_as)
     else:
-        result = require_finite(checkpoint.table(name) if is_table(name) else floats(stored).float(), name)
+        result = require_finite(
+            checkpoint.table(name) if checkpoint.naming.is_table(name) else floats(stored).float(), name
+        )
     page_out(data_of(stored))
     return result
 

@@ -13,29 +13,30 @@ from pentode.runtime.engine.packing import TargetGroups, packed, packed_targets,
 from pentode.runtime.engine.request import Ids, Source
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import data_of, floats, slabs
-from pentode.runtime.models.t5.checkpoint import Checkpoint, is_table
-from pentode.runtime.models.t5.network import T5
-from pentode.runtime.models.t5.weights import Part, load_weights
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.transformer import Transformer
+from pentode.runtime.models.weights import Part, load_weights
 
 
 class LazyNetwork:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint, self._device = checkpoint, device
+        is_table = checkpoint.naming.is_table
         blanks = {n: x if is_table(n) else torch.zeros(()).expand(x.shape) for n, x in checkpoint.tensors.items()}
         blank = copy(checkpoint)  # a new one would take the blank embeddings for equal
         blank.tensors = blanks
         weights = load_weights(blank, _ShapesOnly(device), None, torch.float32)
-        self._network = T5(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
+        self._network = Transformer(checkpoint.config, weights, TwinBackend(device), torch.float32, torch.float32)
 
     def plan(self, sources: Sequence[Ids], answers: Sequence[Ids]) -> Plan:
         """Every layer, over new buffers, without the last norm or the head. The arguments are `Samples`."""
-        network, backend = self._network, self._network.backend
-        encoder = network.encoder(source := packed(backend, [*map(Source, sources)]))
+        network = self._network
+        encoder = network.encoder(source := packed(network, [*map(Source, sources)]))
         if not self._checkpoint.has_decoder:
             return encoder.plan
         each, inputs = len(answers) // len(sources), [[network.config.start_token, *ids[:-1]] for ids in answers]
         by_source = [inputs[first : first + each] for first in range(0, len(inputs), each)]
-        targets = packed_targets(backend, TargetGroups(by_source, spans_of([*map(len, sources)])))
+        targets = packed_targets(network, TargetGroups(by_source, spans_of([*map(len, sources)])))
         return encoder.plan + network.decoder(targets, source, encoder).plan
 
     def parts(self, matrix: Matrix) -> dict[str, slice]:

@@ -10,7 +10,7 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.tokenizer import Tokenizer
 from pentode.runtime.load import model_of
 from pentode.runtime.model import Model
-from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.models.checkpoint import Checkpoint
 
 _ANSWER_TOKENS = 48
 # About four times what Q4_0 costs flan-t5-base.

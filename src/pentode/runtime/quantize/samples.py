@@ -8,7 +8,7 @@ from pentode.core.sizes import ceil_div
 from pentode.formats import Q8_0
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.load import model_of
-from pentode.runtime.models.t5.checkpoint import Checkpoint
+from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.quantize.text import MOST_PROMPTS
 
 _SOURCE_TOKENS = 10_000  # prompts are repeated up to this, with other answers and other random tokens

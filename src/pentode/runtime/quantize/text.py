@@ -7,7 +7,7 @@ import random
 from pentode.core.errors import ArgumentError
 from pentode.runtime.files.tokenizer import Tokenizer
 from pentode.runtime.inputs import InputReader, Row
-from pentode.runtime.models.t5.config import Config
+from pentode.runtime.models.spec import Config
 
 log = logging.getLogger("pentode")
 

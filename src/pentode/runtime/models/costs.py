@@ -6,15 +6,8 @@ from typing import NamedTuple
 
 from pentode.core.facts import dtype_name
 from pentode.runtime.files.stored import Blocks, Stored, data_of
-from pentode.runtime.models.t5.checkpoint import (
-    BY_TOKEN,
-    CROSS_ATTENTION,
-    EMBEDDING,
-    HEAD,
-    Checkpoint,
-    Sublayer,
-    is_table,
-)
+from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.names import BY_TOKEN, CROSS_ATTENTION, Sublayer
 
 
 class Tally(NamedTuple):
@@ -38,11 +31,11 @@ def by_format(checkpoint: Checkpoint) -> dict[str, Tally]:
 
 def per_token(checkpoint: Checkpoint) -> tuple[Tally, Tally]:
     """The matrices that multiply each input token, and each output token."""
-    body = [name for name in checkpoint.names if not is_table(name) and name not in BY_TOKEN]
-    crossing = (Sublayer("decoder", layer, CROSS_ATTENTION) for layer in range(checkpoint.config.decoder_layers))
-    memories = {sublayer.matrix(role) for sublayer in crossing for role in "kv"}
-    of_input = {name for name in body if name.startswith("encoder.") or name in memories}
-    head = {EMBEDDING if checkpoint.head_is_embedding else HEAD} if checkpoint.has_decoder else set()
+    body = [name for name in checkpoint.names if not checkpoint.naming.is_table(name) and name not in BY_TOKEN]
+    crossing = (Sublayer("decoder", layer, CROSS_ATTENTION) for layer in range(checkpoint.config.decoder.depth))
+    cross_kv = {checkpoint.naming.weight(sublayer, role) for sublayer in crossing for role in "kv"}
+    of_input = {name for name in body if name.startswith("encoder.") or name in cross_kv}
+    head = {checkpoint.head} if checkpoint.has_decoder else set()
     return _tally(checkpoint, of_input), _tally(checkpoint, set(body) - of_input | head)
 
 

@@ -8,19 +8,31 @@ from torch import Tensor
 
 from pentode.core.errors import ModelError
 from pentode.runtime.files.float8 import with_scales
-from pentode.runtime.models.t5 import checkpoint as names
-from pentode.runtime.models.t5.checkpoint import FEED_FORWARD, SELF_ATTENTION, Checkpoint, Sublayer
-from pentode.runtime.models.t5.config import parse_config
-from pentode.runtime.models.t5.inferred import inferred_fields
+from pentode.runtime.models.checkpoint import Checkpoint, renamed
+from pentode.runtime.models.config import parse_config
+from pentode.runtime.models.families.t5.family import NAMES
+from pentode.runtime.models.families.t5.inferred import inferred_fields
+from pentode.runtime.models.names import EMBEDDING, FEED_FORWARD, SELF_ATTENTION, Sublayer, weight_of
 
 Held = TypeVar("Held")
 
 SPIECE = "spiece_model"  # the bytes of a spiece.model, in some files
 
 # By these an encoder is found under any prefix: in transformers' names, and in Wan's.
-_LANDMARKS = Sublayer("encoder", 0, SELF_ATTENTION).bias_table, "blocks.0.pos_embedding.embedding.weight"
-_WAN_OUTSIDE_LAYERS = {"token_embedding.weight": names.EMBEDDING, "norm.weight": names.final_norm("encoder")}
+_LANDMARKS = (
+    NAMES.weight(Sublayer("encoder", 0, SELF_ATTENTION), "position_bias"),
+    "blocks.0.pos_embedding.embedding.weight",
+)
+_WAN_OUTSIDE_LAYERS = {"token_embedding.weight": EMBEDDING, "norm.weight": weight_of(NAMES.final_norm, "encoder")}
 _WAN_IN_LAYER = re.compile(r"blocks\.(\d{1,4})\.(.+)\.weight", re.ASCII)
+_WAN_ROLES = {f"attn.{role}": (SELF_ATTENTION, role) for role in "qkvo"} | {
+    "pos_embedding.embedding": (SELF_ATTENTION, "position_bias"),
+    "norm1": (SELF_ATTENTION, "norm"),
+    "norm2": (FEED_FORWARD, "norm"),
+    "ffn.gate.0": (FEED_FORWARD, "gate"),
+    "ffn.fc1": (FEED_FORWARD, "gated_up"),
+    "ffn.fc2": (FEED_FORWARD, "down"),
+}
 
 
 def lone_encoder(tensors: Mapping[str, Tensor], where: str) -> Checkpoint:
@@ -28,7 +40,7 @@ def lone_encoder(tensors: Mapping[str, Tensor], where: str) -> Checkpoint:
     if any(name.startswith("decoder.") for name in inside):
         raise ModelError(f"{where} holds a decoder, which needs its config.json: give the folder that holds both")
     weights = {name: x for name, x in with_scales(inside, where).items() if name != SPIECE}
-    weights = names.renamed(weights, from_wan, where)
+    weights = renamed(weights, from_wan, where)
     return Checkpoint(parse_config(inferred_fields(weights, where), {}, where), weights, where)
 
 
@@ -44,13 +56,7 @@ def t5_among(tensors: Mapping[str, Held], where: str) -> dict[str, Held]:
 def from_wan(name: str) -> str:
     if not (parts := _WAN_IN_LAYER.fullmatch(name)):
         return _WAN_OUTSIDE_LAYERS.get(name, name)
-    attention, feed_forward = (Sublayer("encoder", int(parts[1]), kind) for kind in (SELF_ATTENTION, FEED_FORWARD))
-    known = {f"attn.{role}": attention.matrix(role) for role in "qkvo"} | {
-        "pos_embedding.embedding": attention.bias_table,
-        "norm1": attention.norm,
-        "norm2": feed_forward.norm,
-        "ffn.gate.0": feed_forward.matrix("wi_0"),
-        "ffn.fc1": feed_forward.matrix("wi_1"),
-        "ffn.fc2": feed_forward.matrix("wo"),
-    }
-    return known.get(parts[2], name)
+    if parts[2] not in _WAN_ROLES:
+        return name
+    kind, role = _WAN_ROLES[parts[2]]
+    return NAMES.weight(Sublayer("encoder", int(parts[1]), kind), role)

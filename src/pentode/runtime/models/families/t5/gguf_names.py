@@ -1,15 +1,13 @@
-"""llama.cpp's names for a T5's tensors and settings, and the keys that Pentode adds."""
+"""llama.cpp's names for a T5's tensors and settings."""
 
 import re
 
-from pentode.runtime.models.t5 import checkpoint as names
-from pentode.runtime.models.t5.checkpoint import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, Sublayer
+from pentode.runtime.models import names
+from pentode.runtime.models.families.t5.family import NAMES
+from pentode.runtime.models.names import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, SUBLAYERS, Sublayer, weight_of
 
 WHOLE, ENCODER = "t5", "t5encoder"  # the architectures
 FIRST_GATE = "enc.blk.0.ffn_gate.weight"  # no key says whether a model is gated
-# From version 1, a tied head's scale is part of the decoder's last norm, where llama.cpp applies it too.
-VERSION_KEY, VERSION = "pentode.version", 1
-GENERATION_KEY, SENTENCE_MODULES_KEY = "pentode.generation_config", "pentode.sentence_modules"  # both JSON
 # Keys, and the fields of config.json that they give. {} is the architecture. A later key overrides an earlier one.
 KEYS = {
     "{}.block_count": "num_layers",
@@ -28,16 +26,15 @@ KEYS = {
 
 _STACKS = {"enc": "encoder", "dec": "decoder"}
 _KINDS = {"attn": SELF_ATTENTION, "cross_attn": CROSS_ATTENTION, "ffn": FEED_FORWARD}
-_ROLES = {"rel_b": "relative_attention_bias", "gate": "wi_0", "up": "wi_1", "down": "wo"}
+_ROLES = {"rel_b": "position_bias", "up": "gated_up"}  # the others are spelt alike
 _OUTSIDE_LAYERS = {
     "token_embd.weight": names.EMBEDDING,
     "dec.token_embd.weight": names.DECODER_EMBEDDING,  # which llama.cpp does not have
     "output.weight": names.HEAD,
     **dict(zip(("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias"), names.CLASSIFIER, strict=True)),
-    **{f"{short}.output_norm.weight": names.final_norm(stack) for short, stack in _STACKS.items()},
+    **{f"{short}.output_norm.weight": weight_of(NAMES.final_norm, stack) for short, stack in _STACKS.items()},
 }
 _SHORT_NAMES = {long: short for short, long in (_STACKS | _KINDS | _ROLES | _OUTSIDE_LAYERS).items()}
-_SHORT_NAMES |= {"wi": "up", "layer_norm": "norm"}
 _IN_LAYER = re.compile(r"(enc|dec)\.blk\.(\d{1,4})\.(attn|ffn|cross_attn)_(\w+)\.weight", re.ASCII)
 
 
@@ -45,15 +42,15 @@ def checkpoint_name(name: str, is_gated: bool) -> str:
     """One that is not known stays as it is, to be refused."""
     if not (parts := _IN_LAYER.fullmatch(name)) or (parts[1], parts[3]) == ("enc", "cross_attn"):
         return _OUTSIDE_LAYERS.get(name, name)
-    sublayer, role = Sublayer(_STACKS[parts[1]], int(parts[2]), _KINDS[parts[3]]), parts[4]
-    if role == "up" and not is_gated:
-        return sublayer.matrix("wi")
-    return sublayer.norm if role == "norm" else sublayer.matrix(_ROLES.get(role, role))
+    sublayer = Sublayer(_STACKS[parts[1]], int(parts[2]), _KINDS[parts[3]])
+    role = "up" if parts[4] == "up" and not is_gated else _ROLES.get(parts[4], parts[4])
+    return NAMES.weight(sublayer, role) if role in NAMES.roles[sublayer.kind] else name
 
 
 def gguf_name(name: str) -> str:
     if name in _SHORT_NAMES:
         return _SHORT_NAMES[name]
-    sublayer, role = Sublayer.of(name), name.split(".")[-2]
-    stack, kind = _SHORT_NAMES[sublayer.stack], _SHORT_NAMES[sublayer.kind]
-    return f"{stack}.blk.{sublayer.layer}.{kind}_{_SHORT_NAMES.get(role, role)}.weight"
+    stack, _, layer, _, place = name.split(".")[:5]
+    sublayer = Sublayer(stack, int(layer), kind := SUBLAYERS[stack][int(place)])
+    role = next(role for role in NAMES.roles[kind] if NAMES.weight(sublayer, role) == name)
+    return f"{_SHORT_NAMES[stack]}.blk.{layer}.{_SHORT_NAMES[kind]}_{_SHORT_NAMES.get(role, role)}.weight"

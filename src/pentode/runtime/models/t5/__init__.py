@@ -1,1 +1,0 @@
-"""T5: its configuration, its weights, and the network written as plans."""
