@@ -51,6 +51,7 @@ def test_ids_alone_and_in_a_mixed_batch(saved, device, family, beams):
     model, sources = pentode.load(folder, device=device, dtype="float32"), sources_for(reference)
     options = {"max_new_tokens": 14, "num_beams": beams, "no_repeat_ngram_size": 2}
     wanted = [reference.generate(torch.tensor([source]), **options)[0, 1:].tolist() for source in sources]
-    assert len({*map(tuple, wanted)}) > 1 and max(map(len, wanted)) > 8
+    assert len({*map(tuple, wanted)}) > 1
+    assert max(map(len, wanted)) > 8
     assert [answer.ids for answer in model.generate(sources, **options)] == wanted
     assert model.generate([sources[0]], **options)[0].ids == wanted[0]
