@@ -14,11 +14,11 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from support.checkpoints import add_word_tokenizer, copy_of_tiny, random_t5
+from support.family_tokenizers import through_gguf, write_json
 from support.spiece import AWKWARD, SPACE, WORDS, converted, llama_cpp_metadata, oracle, sentinels, texts_of, trained
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 import pentode
-from pentode.runtime.files.gguf_writer import write_gguf
 from pentode.runtime.files.locate import locate
 from pentode.runtime.files.tokenizer import embedded_tokenizer, gguf_tokenizer, open_tokenizer
 from pentode.runtime.inputs import InputReader, rows_of
@@ -33,19 +33,6 @@ KEPT_BY_GGUF = [{"add_dummy_prefix": False}, {"remove_extra_whitespaces": False}
 # and these need the spiece.model.
 OTHERS = [{"treat_whitespace_as_suffix": True}, *({"model_type": kind} for kind in ("bpe", "char", "word"))]
 OTHERS += [{"model_type": "bpe", "byte_fallback": True, **USER_DEFINED}]
-
-
-def write_json(folder, **files):
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-
-
-def through_gguf(tokenizer, folder):
-    keys = tokenizer.gguf_keys(1000)
-    keys.pop("tokenizer.ggml.precompiled_charsmap", None)  # llama.cpp's copy, which is slow to write
-    (path := folder / "tokenizer.gguf").unlink(missing_ok=True)
-    write_gguf(path, "t5", keys, {})
-    return open_tokenizer(path)
 
 
 def assert_oracle(ours, theirs, added=None, texts=TEXTS):

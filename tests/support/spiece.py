@@ -24,7 +24,7 @@ def texts_of(parts, joint="", count=200):
 
 
 @cache
-def _model_bytes(settings):
+def model_bytes(settings):
     data, ids = io.BytesIO(), {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts_of([*WORDS[:8], ". ' n't 's 've ,"], " ")),
@@ -39,7 +39,7 @@ def _model_bytes(settings):
 def trained(folder, **settings):
     """Write a spiece.model with T5's special ids, and return SentencePiece's own reader of it."""
     folder.mkdir(exist_ok=True)
-    (folder / "spiece.model").write_bytes(data := _model_bytes(json.dumps(settings)))
+    (folder / "spiece.model").write_bytes(data := model_bytes(json.dumps(settings)))
     return sentencepiece.SentencePieceProcessor(model_proto=data)
 
 

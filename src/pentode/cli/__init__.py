@@ -39,7 +39,7 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Run T5 models on fused CPU and GPU kernels."""
+    """Run T5, BART, Marian, NLLB, mBART and Pegasus models on fused CPU and GPU kernels."""
 
 
 def main() -> NoReturn:

@@ -6,10 +6,10 @@ from typer import Option
 
 from pentode.cli import job
 from pentode.cli.flags import with_flags
-from pentode.cli.options import MODEL_FLAGS, MaxInputTokens, ModelName, Texts
+from pentode.cli.options import LANGUAGE_FLAGS, MODEL_FLAGS, MaxInputTokens, ModelName, Texts, languages
 
 
-@with_flags(MODEL_FLAGS, job.FLAGS)
+@with_flags(MODEL_FLAGS, LANGUAGE_FLAGS, job.FLAGS)
 def classify(
     model: ModelName,
     texts: Texts = None,
@@ -26,5 +26,5 @@ def classify(
     """Print the likeliest label of each text and its probability, one to a line, or add them to each row of a file."""
     from pentode.jobs.tasks.scoring import Classify  # PyTorch loads here, and not for --help
 
-    task = Classify(labels or None, hypothesis_template, details, max_input_tokens=max_input_tokens)
+    task = Classify(labels or None, hypothesis_template, details, max_input_tokens=max_input_tokens, **languages(flags))
     job.run_job(flags | {"model": model, "texts": texts}, task, [job.prompt(flags)])

@@ -7,12 +7,12 @@ from typer import Option
 
 from pentode.cli import job
 from pentode.cli.flags import with_flags
-from pentode.cli.options import MODEL_FLAGS, MaxInputTokens, ModelName, Texts, load_arguments
+from pentode.cli.options import LANGUAGE_FLAGS, MODEL_FLAGS, MaxInputTokens, ModelName, Texts, languages, load_arguments
 from pentode.core.errors import ArgumentError
 from pentode.runtime.files.output import require_writable, whole_file
 
 
-@with_flags(MODEL_FLAGS, job.FLAGS)
+@with_flags(MODEL_FLAGS, LANGUAGE_FLAGS, job.FLAGS)
 def encode(
     model: ModelName,
     texts: Texts = None,
@@ -36,7 +36,11 @@ def encode(
     if not texts or pooling or normalize is not None:
         from pentode.jobs.tasks.encode import Encode  # PyTorch loads here, and not for --help
 
-        job.run_job(given, Encode(pooling, normalize, max_input_tokens=max_input_tokens), [job.prompt(flags)])
+        job.run_job(
+            given,
+            Encode(pooling, normalize, max_input_tokens=max_input_tokens, **languages(flags)),
+            [job.prompt(flags)],
+        )
         return
     if misplaced := job.first_given(
         given, [x for x in (*job.FLAGS, "max_input_tokens") if x not in ("output", "overwrite")]
@@ -57,10 +61,10 @@ def encode(
     loading = Loading(model, **load_arguments(given))
     opened = loading.open()
     loaded = Model(*loading.parts(opened))
-    embeddings = (loaded.embed(texts) if opened.assets.sentence_modules else loaded.encode(texts)).cpu()
+    embeddings = (loaded.embed if opened.assets.sentence_modules else loaded.encode)(texts, **languages(flags)).cpu()
     with whole_file(output) as file:
         if suffix == ".npy":
             np.save(file, (embeddings.float() if embeddings.dtype == torch.bfloat16 else embeddings).numpy())
         else:
-            lengths = torch.tensor([len(loaded.tokenize(text)) for text in texts])
+            lengths = torch.tensor([len(loaded.tokenize(text, **languages(flags))) for text in texts])
             file.write(safetensors.torch.save({"embeddings": embeddings, "lengths": lengths}))

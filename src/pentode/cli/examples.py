@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 _FLAN, _MONOT5 = "google/flan-t5-base", "castorini/monot5-base-msmarco"
+_NLLB, _MNLI = "facebook/nllb-200-distilled-600M", "facebook/bart-large-mnli"
 _GERMAN = "translate English to German:"
 
 HELP = {
@@ -12,6 +13,8 @@ HELP = {
             f'generate {_FLAN} "{_GERMAN} Good morning." --quant q8_0',
             f'generate {_FLAN} "Is a whale a fish?" --choices yes --choices no',
             f'generate {_FLAN} --input book.txt --template "{_GERMAN} {{}}" --split sentences',
+            "generate facebook/bart-large-cnn --input articles.csv --max-input-tokens 1024",
+            f'generate {_NLLB} "Good morning." --source-lang eng_Latn --target-lang deu_Latn',
         ],
     ),
     "score": ("Give the log-probability of answers.", [f'score {_FLAN} "Is a whale a fish?" --target yes --target no']),
@@ -24,7 +27,10 @@ HELP = {
     ),
     "classify": (
         "Choose a label for each text.",
-        [f'classify {_FLAN} "I loved it." --template "Review: {{}} Sentiment:" --label positive --label negative'],
+        [
+            f'classify {_FLAN} "I loved it." --template "Review: {{}} Sentiment:" --label positive --label negative',
+            f'classify {_MNLI} "The striker scored twice." --label sport --label politics',
+        ],
     ),
     "encode": (
         "Make vectors of texts.",

@@ -36,7 +36,7 @@ def generate(
     model: ModelName,
     texts: Texts = None,
     generation_config: GenerationConfig = None,
-    skip_special_tokens: Annotated[bool, Option(help="Leave tokens such as <extra_id_0> out of the text.")] = True,
+    skip_special_tokens: Annotated[bool, Option(help="Leave special tokens, such as </s>, out of the text.")] = True,
     choices_file: Annotated[Path | None, Option(metavar="FILE", help="Choices in UTF-8, one to a line.")] = None,
     prefix_column: Annotated[str | None, job.flag(help="A column that holds each row's prefix.")] = None,
     details: Annotated[bool, job.flag("--details", help="Also write each answer's score and finish reason.")] = False,

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from pentode.core.errors import ArgumentError
 from pentode.runtime.options import DECLARATIONS
 
-ModelName = Annotated[str, Argument(help="A Hugging Face hub id, a folder, a GGUF or an encoder's one file.")]
+ModelName = Annotated[str, Argument(help="A Hugging Face hub id, a folder, a GGUF or a T5 encoder's one file.")]
 Texts = Annotated[list[str] | None, Argument(help="Inputs. With none, they come from --input or standard input.")]
 Quant = Annotated[str | None, Option(help="Quantize while loading: q8_0 or q4_0.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The GPU if there is one.")]
@@ -21,6 +21,10 @@ GenerationConfig = Annotated[
     str | None, Option(metavar="JSON", help="Generation settings in place of the model's own; '{}' for none.")
 ]
 MaxInputTokens = Annotated[int | None, Option(help=DECLARATIONS["max_input_tokens"].help)]
+LANGUAGE_FLAGS = {
+    name: Annotated[str | None, Option(metavar="CODE", help=DECLARATIONS[name].help)]
+    for name in ("source_lang", "target_lang")
+}
 MODEL_FLAGS = {
     "quant": Quant,
     "device": Device,
@@ -35,6 +39,10 @@ def load_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of `pentode.load`, from a command's arguments."""
     arguments = {name: given[name] for name in MODEL_FLAGS}
     return arguments | {"generation_config": parsed_settings(given.get("generation_config"))}
+
+
+def languages(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in LANGUAGE_FLAGS}
 
 
 def parsed_settings(text: str | None) -> Any:

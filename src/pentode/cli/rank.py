@@ -7,14 +7,14 @@ from typer import Argument, Option
 import pentode
 from pentode.cli import job
 from pentode.cli.flags import with_flags
-from pentode.cli.options import MODEL_FLAGS, MaxInputTokens, ModelName, load_arguments
+from pentode.cli.options import LANGUAGE_FLAGS, MODEL_FLAGS, MaxInputTokens, ModelName, languages, load_arguments
 from pentode.cli.tables import print_lines
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import rank_template
 from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE
 
 
-@with_flags(MODEL_FLAGS, job.FLAGS)
+@with_flags(MODEL_FLAGS, LANGUAGE_FLAGS, job.FLAGS)
 def rank(
     model: ModelName,
     documents: Annotated[
@@ -38,7 +38,7 @@ def rank(
         if top_k is not None:
             raise ArgumentError("a job writes every row in its order, so it takes no --top-k: sort its output by score")
         prompt = rank_template(flags["column"], template, query, query_column)
-        job.run_job(given, Rank(labels or None, max_input_tokens=max_input_tokens), [prompt])
+        job.run_job(given, Rank(labels or None, max_input_tokens=max_input_tokens, **languages(flags)), [prompt])
         return
     if query is None:
         raise ArgumentError("rank needs a --query")
@@ -49,5 +49,6 @@ def rank(
         labels=labels or RANK_LABELS,
         top_k=top_k,
         max_input_tokens=max_input_tokens,
+        **languages(flags),
     )
     print_lines(f"{score:.6g}\t{' '.join(documents[index].split())}" for index, score in ranking)

@@ -7,12 +7,12 @@ from typer import Option
 import pentode
 from pentode.cli import job
 from pentode.cli.flags import with_flags
-from pentode.cli.options import MODEL_FLAGS, MaxInputTokens, ModelName, Texts, load_arguments
+from pentode.cli.options import LANGUAGE_FLAGS, MODEL_FLAGS, MaxInputTokens, ModelName, Texts, languages, load_arguments
 from pentode.core.errors import ArgumentError
 from pentode.jobs.columns import target_templates
 
 
-@with_flags(MODEL_FLAGS, job.FLAGS)
+@with_flags(MODEL_FLAGS, LANGUAGE_FLAGS, job.FLAGS)
 def score(
     model: ModelName,
     texts: Texts = None,
@@ -38,10 +38,14 @@ def score(
                 "with the flags of a job, texts share one --target: for pairs, use --input and --target-column"
             )
         templates = target_templates(flags["column"], targets, target_column or (), target_template or ())
-        job.run_job(given, Score(len(templates), max_input_tokens=max_input_tokens), [job.prompt(flags), *templates])
+        job.run_job(
+            given,
+            Score(len(templates), max_input_tokens=max_input_tokens, **languages(flags)),
+            [job.prompt(flags), *templates],
+        )
         return
     if len(targets) not in (1, len(texts)) and not (targets and len(texts) == 1):
         raise ArgumentError(f"give one --target, or one for each of the {len(texts)} texts, not {len(targets)}")
     loaded = pentode.load(model, **load_arguments(given))
-    for by_token in loaded.score(texts, targets, max_input_tokens=max_input_tokens):
+    for by_token in loaded.score(texts, targets, max_input_tokens=max_input_tokens, **languages(flags)):
         print(f"{float(by_token.sum()):.6g}")

@@ -16,7 +16,7 @@ from itertools import chain
 import numpy as np
 
 STOPPED = -1
-TEXT_START, MID_TEXT = 0, 256  # an automaton's first states. Decoding drops a space at the start of a text.
+TEXT_START, MID_TEXT = 0, 256  # an automaton's first states. Decoding may drop a space at the start of a text.
 
 
 def token_list(tokens: Collection[int]) -> np.ndarray:
@@ -34,7 +34,7 @@ def bias_trie(biases: Mapping[tuple[int, ...], float]) -> np.ndarray:
     return _trie([sequence[-2::-1] for sequence in biases], last_tokens, np.array([*biases.values()], np.float32))
 
 
-def stop_automaton(strings: Collection[bytes]) -> np.ndarray:
+def stop_automaton(strings: Collection[bytes], drops_first_space: bool = True) -> np.ndarray:
     """Aho and Corasick's, with its failure links resolved."""
     prefixes = dict.fromkeys(string[:length] for string in strings for length in range(len(string)))
     states = {prefix: 256 * number for number, prefix in enumerate(prefixes, 1)} | dict.fromkeys(strings, STOPPED)
@@ -49,7 +49,9 @@ def stop_automaton(strings: Collection[bytes]) -> np.ndarray:
                 longer, own_fallback = prefix + bytes([byte]), row[byte]
                 row[byte] = states[longer]
                 waiting += [(longer, own_fallback)] * (states[longer] != STOPPED)
-    table[0], table[0, ord(" ")] = table[1], MID_TEXT
+    table[0] = table[1]
+    if drops_first_space:
+        table[0, ord(" ")] = MID_TEXT
     return table.ravel()
 
 

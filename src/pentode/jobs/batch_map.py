@@ -28,9 +28,9 @@ from pentode.jobs.writers.npy import matrix_of
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.generation_config import require_settings
 from pentode.runtime.option_kinds import texts
-from pentode.runtime.options import RANK_TEMPLATE, checked_options
+from pentode.runtime.options import INPUT_OPTIONS, RANK_TEMPLATE, checked_options
 
-_KEYWORDS = {  # of each task, besides max_input_tokens and the options of generation
+_KEYWORDS = {  # of each task, besides the options of inputs and of generation
     "generate": ("details", "logprobs", "skip_special_tokens", "prefix_column"),
     "score": ("target", "target_column", "target_template"),
     "rank": ("query", "query_column", "labels"),
@@ -202,7 +202,7 @@ def _task_of(
         prefix = prefix_template(own.pop("prefix_column", None))
         task = Generate(checked_options(options, _KEYWORDS[name]), has_prefix_column=bool(prefix), **own)
         return task, [input_template(column, template), *prefix]
-    require_known(name, options, ["max_input_tokens"], _KEYWORDS[name])
+    require_known(name, options, INPUT_OPTIONS, _KEYWORDS[name])
     if own.get("labels") is not None:
         own["labels"] = texts(2**20).check("labels", own["labels"])
     if name == "rank":

@@ -58,7 +58,8 @@ class Controls:
         values["top_k"] = options.top_k if options.top_k < vocabulary else 0
         own = self._tables(options, ends)
         if options.stop:
-            own[Field.STOP_STRINGS] = tables.stop_automaton([string.encode() for string in options.stop])
+            drops_space = self._reader.require_tokenizer().drops_first_space
+            own[Field.STOP_STRINGS] = tables.stop_automaton([string.encode() for string in options.stop], drops_space)
             own[Field.SPELLINGS] = self._spellings(skip_special_tokens)
         if options.choices:
             own[Field.CHOICES], texts, values["max_new_tokens"] = self.choices(options)
@@ -102,7 +103,7 @@ class Controls:
             raise ArgumentError(f"choices may have {_MOST_CHOICE_CHARACTERS:,} characters in all")
         if max(map(len, choices)) > MAX_CHARACTERS:
             raise ArgumentError(f"a choice may have {MAX_CHARACTERS:,} characters")
-        tokenizer, stops = self._reader.require_tokenizer(), set(ends)
+        tokenizer, stops = self._reader.require_tokenizer().for_targets(), set(ends)
         bare = [*map(tokenizer.unframed, tokenizer.encode_many(choices))]
         if not stops.isdisjoint(self._known(chain.from_iterable(bare), "a choice")):
             raise ArgumentError("a choice holds an end token, which would end it early")

@@ -16,7 +16,7 @@ from pentode.runtime.embedding import Embedder, embedder_of
 from pentode.runtime.engine.loop import EngineLoop
 from pentode.runtime.engine.request import Advance, Encode, Ids, Item, Request, Source, not_a_number
 from pentode.runtime.files.assets import Assets
-from pentode.runtime.generation_config import resolve_options
+from pentode.runtime.generation_config import forced_first, resolve_options
 from pentode.runtime.inputs import InputReader
 from pentode.runtime.network import Network
 from pentode.runtime.options import NEVER_KEPT, Options, checked_options
@@ -31,8 +31,8 @@ class Frontend:
 
     def __init__(self, network: Network, assets: Assets, dtype: torch.dtype) -> None:
         self.network, self.assets, self.dtype, self.device = network, assets, dtype, network.backend.device
-        self.reader, self.loop = InputReader(assets.tokenizer, network.config), EngineLoop(network)
-        self.controls = Controls(self.reader, network.config)
+        self.reader = InputReader(assets.tokenizer, network.config, forced_first(assets.generation))
+        self.controls, self.loop = Controls(self.reader, network.config), EngineLoop(network)
         self._watcher: Callable[[Request], None] | None = None
         # Resolving options is half the cost of a `submit`, and most calls repeat another's.
         self._resolved = lru_cache(_KEPT_OPTIONS)(lambda **given: resolve_options(assets.generation, given))
@@ -70,6 +70,14 @@ class Frontend:
         watched = copy(self)
         watched._watcher = watcher
         return watched
+
+    def in_languages(self, source_lang: object, target_lang: object) -> "Frontend":
+        """The same engine, with a reader for these languages."""
+        if (reader := self.reader.in_languages(source_lang, target_lang)) is self.reader:
+            return self
+        own = copy(self)
+        own.reader = reader
+        return own
 
     @contextmanager
     def showing(self, progress: bool, total: int) -> Iterator[Advance | None]:

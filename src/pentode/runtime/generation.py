@@ -1,7 +1,7 @@
 """One call's generation: from its inputs to the engine's items, and from their answers to text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, Literal, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
-from pentode.runtime.engine.request import Answer, Generate, Source
+from pentode.runtime.engine.request import Answer, Generate, Source, Started
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.inputs import (
     Row,
@@ -64,8 +64,14 @@ class Prompt(NamedTuple):
 class Generator:
     def __init__(self, frontend: Frontend, options: Options, skip_special_tokens: bool = True) -> None:
         """A seed that is not given is drawn here, from PyTorch's generator, so `torch.manual_seed` repeats a run."""
+        self._reader = reader = frontend.reader.in_languages(options.source_lang, options.target_lang)
+        if options.target_lang is not None:
+            options = replace(options, forced_bos_token_id=reader.languages.first)
+        self._start = reader.languages.start
+        if options.decoder_start_token_id:
+            (self._start,) = reader.in_vocabulary([*options.decoder_start_token_id], "decoder_start_token_id")
         self.frontend, self.options, self.skips_special_tokens = frontend, options, bool(skip_special_tokens)
-        self._reader, controls, function = frontend.reader, frontend.controls, options.prefix_allowed_tokens_fn
+        controls, function = frontend.controls, options.prefix_allowed_tokens_fn
         self._params = {0: controls.sampling_params(options, self.skips_special_tokens)}  # by the length of the prefix
         self._choices = controls.choices(options).texts if options.choices else None
         self._callback = function and controls.callback(function)
@@ -82,16 +88,21 @@ class Generator:
         return [self.prefix(value, f"prefix {index}") for index, value in enumerate(given)]
 
     def prefix(self, value: object, what: str = "the prefix") -> Prefix:
-        """As in transformers, ids take the place of a forced first token. A text, or a choice, comes after it."""
+        """As in transformers, ids take the place of a forced first token. A text, or a choice, comes after it.
+
+        So do ids that name no language, if target_lang does.
+        """
         is_absent = value is None or (isinstance(value, float) and math.isnan(value))  # pandas' empty cell
         ids, tokenizer = [] if is_absent else self._reader.prefix(value, what), self._reader.tokenizer
-        if (ids and isinstance(value, str)) or (not ids and self._choices):
-            ids = [*self.options.forced_bos_token_id, *ids]
+        forced, is_language = self.options.forced_bos_token_id, self._reader.languages.is_language
+        loses_language = self.options.target_lang and is_language(forced) and not is_language(ids)
+        if (isinstance(value, str) or loses_language) if ids else self._choices:
+            ids = [*forced, *ids]
         if not ids:
             return Prefix()
         self._params_after(len(ids), what)
         decoded = tokenizer.decode(ids, self.skips_special_tokens) if tokenizer else ""
-        is_lossy = tokenizer and isinstance(value, str) and tokenizer.unknown_share(value, ids)
+        is_lossy = tokenizer and isinstance(value, str) and tokenizer.for_targets().unknown_share(value, ids)
         return Prefix(ids, decoded, str(value).rstrip() if is_lossy else decoded)
 
     def call_prompts(self, rows: list[Row], template: str | None = None) -> list[Prompt]:
@@ -103,6 +114,8 @@ class Generator:
         self, rows: Sequence[Row], indices: Sequence[int], prefixes: Sequence[Prefix]
     ) -> list[Prompt | PentodeError]:
         """With the seed, an input's index decides its random draws."""
+        if self._reader.languages.lacks_target:
+            self.require_target(x for row, x in zip(rows, prefixes, strict=True) if isinstance(row.value, str | Framed))
         if limit := self.options.max_input_tokens:
             rows = [row._replace(max_tokens=limit) for row in rows]
         if self.options.split:
@@ -111,6 +124,13 @@ class Generator:
             Prompt([self._item(source, index, 0, prefix)], prefix, None) if isinstance(source, Source) else source
             for source, index, prefix in zip(self._reader.sources(rows), indices, prefixes, strict=True)
         ]
+
+    def require_target(self, prefixes: Iterable[Prefix]) -> None:
+        """For texts with these prefixes. The options of transformers may name a language too."""
+        languages = self._reader.languages
+        is_named = not languages.lacks_target or self.options.forced_bos_token_id or self._start is not None
+        if not is_named and not all(languages.is_language(prefix.ids) for prefix in prefixes):
+            raise languages.missing_target()
 
     def run(self, prompts: Sequence[Prompt], keeps_going: bool = False, progress: bool = False) -> list[Any]:
         """For each prompt, the answers of each part. If it `keeps_going`, an error may take their place."""
@@ -167,8 +187,9 @@ class Generator:
         options, count = self.options, self.options.num_return_sequences
         groups, answers = (count, 1) if options.samples_independently else (1, count)
         params = self._params[len(prefix.ids)]
+        ids = prefix.ids if self._start is None else Started(prefix.ids, self._start)
         return Generate(
-            source, params, options.num_beams, groups, answers, self._seed, index, part, prefix.ids, self._callback
+            source, params, options.num_beams, groups, answers, self._seed, index, part, ids, self._callback
         )
 
     def _split_prompts(

@@ -22,6 +22,9 @@ _NOT_SETTINGS = (
     "choices",
     "max_input_tokens",
     "split",
+    "decoder_start_token_id",
+    "source_lang",
+    "target_lang",
 )
 _COUNTS = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
 # These could rule out a choice, so they yield to `choices`.
@@ -46,7 +49,6 @@ _ALWAYS: dict[str, object] = {
     **dict.fromkeys(("force_words_ids", "dola_layers")),
     "guidance_scale": 1,
     "token_healing": False,
-    "force_bos_token_to_be_generated": False,
 }
 _WHEN_GREEDY: dict[str, object] = {"penalty_alpha": 0}
 _WHEN_SAMPLING: dict[str, object] = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
@@ -56,7 +58,7 @@ _NEUTRAL = _APPLIED | _ALWAYS | _WHEN_GREEDY | _WHEN_SAMPLING | _WITH_BEAMS
 
 # How transformers' other settings start. They are its special ids, or are about its caches, outputs and drafts.
 _OTHERS = (
-    *("pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id"),
+    *("pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id", "force_bos_token_to_be_generated"),
     *("_", "transformers_version", "use_", "cache_", "max_cache_len", "output_", "return_", "low_memory", "prefill_"),
     *("compile_", "disable_compile", "continuous_batching_", "remove_invalid_values", "diversity_penalty"),
     *(
@@ -78,7 +80,15 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: x for name, x in config.items() if name in _NEUTRAL and x not in (None, [], {}, _NEUTRAL[name])}
     if isinstance(biases := settings.get("sequence_bias"), Mapping):  # whose keys JSON could not hold
         settings["sequence_bias"] = [*biases.items()]
+    if config.get("force_bos_token_to_be_generated"):  # as BART's first configs said it
+        settings.setdefault("forced_bos_token_id", config.get("bos_token_id") or 0)
     return settings
+
+
+def forced_first(settings: Mapping[str, Any]) -> list[int]:
+    """A mistake in it is left for generation to report."""
+    value = settings.get("forced_bos_token_id")
+    return [token for token in (value if isinstance(value, list) else [value]) if type(token) is int][:1]
 
 
 def require_settings(given: object) -> None:
@@ -92,6 +102,8 @@ def require_settings(given: object) -> None:
 def resolve_options(settings: Mapping[str, Any], arguments: Mapping[str, Any]) -> Options:
     """A checked argument overrides its setting, and a setting yields to an argument that conflicts with it."""
     given = _with_counts(arguments)
+    if "target_lang" in given and (rivals := given.keys() & {"forced_bos_token_id", "decoder_start_token_id"}):
+        raise ArgumentError(f"target_lang and {min(rivals)} both say how an answer starts: give one of them")
     try:
         inherited = _with_counts(checked_options(_inherited(settings, given)))
     except PentodeError as error:

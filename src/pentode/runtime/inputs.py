@@ -3,20 +3,24 @@
 import logging
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from copy import copy
+from functools import lru_cache, partial
 from itertools import takewhile
 from numbers import Integral
 from operator import eq
+from threading import Event
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
-from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError
+from pentode.core.errors import ArgumentError, ArgumentTypeError, PentodeError
 from pentode.runtime.engine.request import Ids, Source
-from pentode.runtime.files.tokenizer import FILENAMES, Tokenizer
+from pentode.runtime.files.tokenizer import Tokenizer
+from pentode.runtime.language_pair import LanguagePair
 from pentode.runtime.network import NetworkConfig
 from pentode.runtime.option_kinds import as_integers, as_list
-from pentode.runtime.options import MAX_TOKENS
+from pentode.runtime.options import MAX_TOKENS, checked
 from pentode.runtime.template import Framed
 
 log = logging.getLogger("pentode")
@@ -26,6 +30,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _IGNORED_LABEL = -100  # transformers' collators pad labels with it
 # Of a text. A short Chinese sentence after an English instruction passes it, and a stray symbol does not.
 _MUCH_UNKNOWN = 0.2
+_KEPT_PAIRS = 256  # of languages
 _CONTEXT = 64  # characters of a text that can change how what follows is tokenized
 
 _MASK_SHAPE = "attention_mask must have a row for each input and a value for each of its tokens"
@@ -49,42 +54,47 @@ class Truncated(list[int]):
 
 
 class InputReader:
-    def __init__(self, tokenizer: Tokenizer | None, config: NetworkConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, config: NetworkConfig, usual_first: Ids = ()) -> None:
+        """`usual_first` is the checkpoint's forced_bos_token_id."""
         self.tokenizer, self._config = tokenizer, config
-        self._has_met_unknown_text = False
+        self._pair = lru_cache(_KEPT_PAIRS)(partial(LanguagePair, tokenizer, config, usual_first))
+        self.languages = self._pair()
+        self._has_met_unknown_text = Event()  # which its copies share
+
+    def in_languages(self, source_lang: object, target_lang: object) -> "InputReader":
+        if source_lang is None and target_lang is None:
+            return self
+        reader = copy(self)
+        reader.languages = self._pair(checked("source_lang", source_lang), checked("target_lang", target_lang))
+        return reader
 
     def require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise ModelError(
-                f"this checkpoint has no {FILENAMES}: name one with --tokenizer, or in Python use tokenizer= or ids"
-            )
-        return self.tokenizer
+        return self.languages.tokenizer
 
-    def sources(self, rows: Sequence[Row], *other_pads: int) -> list[Source | PentodeError]:
-        """Without their padding, which a mask marks if there is one. Positions are relative, so that is safe."""
-        sources: list[Source | PentodeError] = []
-        for row, ids in zip(rows, self._listed(rows), strict=True):
-            try:
-                sources.append(ids if isinstance(ids, PentodeError) else self._source(row, ids, other_pads))
-            except PentodeError as error:
-                sources.append(error)
-        return sources
+    def sources(self, rows: Sequence[Row]) -> list[Source | PentodeError]:
+        """Without their padding, which a mask marks if there is one, so that each is read as it would be alone."""
+        return self._sources(rows, self._listed(rows), ())
 
     def targets(self, rows: Sequence[Row]) -> list[Ids | PentodeError]:
-        return [x.ids if isinstance(x, Source) else x for x in self.sources(rows, _IGNORED_LABEL)]
+        sources = self._sources(rows, self._listed(rows, lambda: self.languages.for_targets), (_IGNORED_LABEL,))
+        return [x.ids if isinstance(x, Source) else x for x in sources]
 
-    def whole(self, rows: Sequence[Row]) -> list[Source]:
+    def whole(self, rows: Sequence[Row], are_targets: bool = False) -> list[Source]:
         """With every token, padding included."""
-        pairs = zip(rows, sound(self._listed(rows)), strict=True)
+        listed = self._listed(rows, (lambda: self.languages.for_targets) if are_targets else None)
+        pairs = zip(rows, sound(listed), strict=True)
         return [Source(self._checked(ids, row.name), _visible(row.mask, len(ids))) for row, ids in pairs]
 
     def prefix(self, value: object, what: str) -> list[int]:
-        """Without the padding and the end token that a tokenizer adds."""
+        """Without the padding and the end token that a tokenizer adds, or a start token that is one of those."""
         if isinstance(value, str):
-            ids = self.require_tokenizer().unframed(sound(self._listed([Row(what, value)]))[0])
+            tokenizer = self.require_tokenizer()
+            ids = tokenizer.unframed(sound(self._listed([Row(what, value)], tokenizer.for_targets))[0])
         else:
-            ids = self._unpadded(_integers(value, what), ())
-            ids = ids[:-1] if ids and ids[-1] in self._config.end_tokens else ids
+            ids, ends = self._unpadded(_integers(value, what), ()), self._config.end_tokens
+            ids = ids[1:] if ids and ids[0] == self._config.start_token and ids[0] in ends else ids
+            ids = ids[:-1] if ids[1:] and ids[-2] in ends and self.languages.is_language(ids[-1:]) else ids
+            ids = ids[:-1] if ids and ids[-1] in ends else ids
         return self.in_vocabulary(ids, what)
 
     def ids(self, value: object, what: str) -> list[int]:
@@ -97,21 +107,36 @@ class InputReader:
                 raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {size - 1}")
         return ids
 
-    def _listed(self, rows: Sequence[Row]) -> list[list[int] | PentodeError]:
-        """With one call of the tokenizer."""
+    def _sources(
+        self, rows: Sequence[Row], listed: list[list[int] | PentodeError], other_pads: tuple[int, ...]
+    ) -> list[Source | PentodeError]:
+        sources: list[Source | PentodeError] = []
+        for row, ids in zip(rows, listed, strict=True):
+            try:
+                sources.append(ids if isinstance(ids, PentodeError) else self._source(row, ids, other_pads))
+            except PentodeError as error:
+                sources.append(error)
+        return sources
+
+    def _listed(
+        self, rows: Sequence[Row], for_targets: Callable[[], Tokenizer] | None = None
+    ) -> list[list[int] | PentodeError]:
+        """With one call of the tokenizer, which is that of sources unless `for_targets` gives another."""
         listed: list[Any] = []
         for row in rows:
             try:
-                listed.append(
-                    self._text(row) if isinstance(row.value, str | Framed) else _integers(row.value, row.name)
-                )
+                if isinstance(row.value, str | Framed):
+                    listed.append(self._text(row))
+                else:
+                    ids = _integers(row.value, row.name)
+                    listed.append((not for_targets and self.languages.mistake_in_ids(ids, row.name)) or ids)
             except PentodeError as error:
                 listed.append(error)
         if places := [place for place, x in enumerate(listed) if isinstance(x, str)]:
-            encoded = self.require_tokenizer().encode_many([listed[place] for place in places])
-            for place, ids in zip(places, encoded, strict=True):
-                self._notice_unknown(listed[place], ids)
-                listed[place] = ids
+            tokenizer = for_targets() if for_targets else self.languages.for_sources
+            for place, ids in zip(places, tokenizer.encode_many([listed[place] for place in places]), strict=True):
+                self._notice_unknown(tokenizer, listed[place], ids)
+                listed[place] = (not for_targets and self.languages.mistake_in_text(listed[place], ids)) or ids
         return listed
 
     def _text(self, row: Row) -> str:
@@ -158,7 +183,7 @@ class InputReader:
         tail = max(tail, ids[-1] in self._config.end_tokens)
         if tokenizer and isinstance(row.value, Framed):
             (text, frame), ending = row.value, row.value.text[-_CONTEXT:].encode(errors="ignore").decode()
-            before, alone, followed = tokenizer.encode_many([frame[0], ending, ending + frame[-1]])
+            before, alone, followed = self.languages.for_sources.encode_many([frame[0], ending, ending + frame[-1]])
             head = max(head, shared_length(before[: len(before) - tail], ids))
             tail = len(followed) - shared_length(alone[: len(alone) - tail], followed)
             if any(frame) and text and head + tail >= most:
@@ -172,7 +197,7 @@ class InputReader:
 
     def _with_each_copy_cut(self, row: Row, most: int) -> list[int]:
         """For a template that has the text more than once."""
-        (text, frame), tokenizer = _framed(row), self.require_tokenizer()
+        (text, frame), tokenizer = _framed(row), self.languages.for_sources
 
         def ids(size: int) -> list[int]:
             kept = text[len(text) - size :] if tokenizer.cuts_start else text[:size]
@@ -191,13 +216,10 @@ class InputReader:
             raise ArgumentError(f"{what} is empty: it needs at least the end token")
         return self.in_vocabulary(ids, what)
 
-    def _notice_unknown(self, text: str, ids: list[int]) -> None:
+    def _notice_unknown(self, tokenizer: Tokenizer, text: str, ids: list[int]) -> None:
         """Once for each model. The text itself stays out of the log."""
-        if (
-            not self._has_met_unknown_text
-            and (share := self.require_tokenizer().unknown_share(text, ids)) >= _MUCH_UNKNOWN
-        ):
-            self._has_met_unknown_text = True
+        if not self._has_met_unknown_text.is_set() and (share := tokenizer.unknown_share(text, ids)) >= _MUCH_UNKNOWN:
+            self._has_met_unknown_text.set()
             log.warning(
                 "This model cannot read %.0f%% of a text, which is unknown to its vocabulary. "
                 "Its answers ignore that part of any such text: use a model that knows the language",

@@ -20,7 +20,7 @@ from pentode.runtime.generation import Generation, Generator
 from pentode.runtime.inputs import Inputs, Mask, Row, Truncated, in_template, rows_of, sound
 from pentode.runtime.models.transformer import Transformer
 from pentode.runtime.option_kinds import integer
-from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE, checked
+from pentode.runtime.options import LANGUAGE_SYNONYMS, RANK_LABELS, RANK_TEMPLATE, checked
 from pentode.runtime.saving import gguf_path, save_network
 from pentode.runtime.scoring import Ranked
 from pentode.runtime.submitted import Request
@@ -37,7 +37,7 @@ def _checking_keywords(method: Method) -> Method:
 
     @wraps(method)
     def checking(*arguments: Any, **keywords: Any) -> Any:
-        require_known(method.__name__, keywords, names, synonyms={"input_ids": names[0]})
+        require_known(method.__name__, keywords, names, synonyms={"input_ids": names[0], **LANGUAGE_SYNONYMS})
         return method(*arguments, **keywords)
 
     return cast(Method, checking)
@@ -133,6 +133,8 @@ class Model:
         pooling: str | None = None,
         normalize: bool | None = None,
         max_input_tokens: int | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
         progress: bool = False,
     ) -> Tensor:
         """One float32 vector for each input: as the checkpoint's modules.json says, or else the mean of its tokens'.
@@ -140,24 +142,35 @@ class Model:
         `pooling` takes the place of the checkpoint's own, and `normalize` adds or removes the scaling to length 1.
         """
         embedder, rows = self._frontend.embedder.with_options(pooling, normalize), _rows(inputs, None, max_input_tokens)
-        sources = [source.ids for source in sound(self._reader.sources([*map(embedder.row, rows)]))]
+        reader = self._reader.in_languages(source_lang, target_lang)
+        sources = [source.ids for source in sound(reader.sources([*map(embedder.row, rows)]))]
         _report([isinstance(ids, Truncated) for ids in sources], max_input_tokens or embedder.describe_limit())
         with self._frontend.showing(progress, len(sources)) as advance:
             return self._frontend.embed(sources, embedder, advance=advance)[0]
 
     @_checking_keywords
-    def encode(self, inputs: Inputs, attention_mask: Mask | None = None) -> Tensor:
+    def encode(
+        self,
+        inputs: Inputs,
+        attention_mask: Mask | None = None,
+        *,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+    ) -> Tensor:
         """The encoder's output, [batch, length, d_model], with zeros after each input that is short of the longest.
 
         A token is hidden only where `attention_mask` is 0, never for its id. As in transformers it still has an output.
         """
-        return self._frontend.encode(self._reader.whole(rows_of(inputs, "input", attention_mask)))[0]
+        reader = self._reader.in_languages(source_lang, target_lang)
+        return self._frontend.encode(reader.whole(rows_of(inputs, "input", attention_mask)))[0]
 
     def logits(self, source_ids: Sequence[int] | Tensor, target_ids: Sequence[int] | Tensor) -> Tensor:
         """Teacher-forced logits for one pair: float32 [len(target_ids), vocabulary]. Row i predicts target i."""
         self._frontend.require_head()
-        source, target = self._reader.whole([Row("source_ids", source_ids), Row("target_ids", target_ids)])
-        return self._network.backend.hand_over(*self._frontend.run([Score(source, [target.ids], "logits")]))
+        (source,) = self._reader.whole([Row("source_ids", source_ids)])
+        (target,) = self._reader.whole([Row("target_ids", target_ids)], are_targets=True)
+        item = Score(source, [self._reader.languages.started(target.ids)], "logits")
+        return self._network.backend.hand_over(*self._frontend.run([item]))
 
     @_checking_keywords
     def score(
@@ -167,6 +180,8 @@ class Model:
         *,
         attention_mask: Mask | None = None,
         max_input_tokens: int | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
         progress: bool = False,
     ) -> list[Tensor]:
         """For each pair, the log-probability of each target token: float32 [target length].
@@ -175,8 +190,9 @@ class Model:
         dropped, and so is -100. The mask is for the inputs.
         """
         self._frontend.require_head()
-        sources = sound(self._reader.sources(_rows(inputs, attention_mask, max_input_tokens)))
-        answers = sound(self._reader.targets(rows_of(targets, "target")))
+        frontend = self._frontend.in_languages(source_lang, target_lang)
+        sources = sound(frontend.reader.sources(_rows(inputs, attention_mask, max_input_tokens)))
+        answers = sound(frontend.reader.targets(rows_of(targets, "target")))
         if len(sources) != len(answers) and 1 not in (len(sources), len(answers)):
             raise ArgumentError(
                 f"score needs one target for each input, or one of either, but has {len(answers)} for {len(sources)}"
@@ -187,7 +203,7 @@ class Model:
         else:
             answers *= len(sources) // max(len(answers), 1)
             pairs = [(source, [ids]) for source, ids in zip(sources, answers, strict=True)]
-        logprobs = scoring.teacher_forced(self._frontend, pairs, progress=progress)
+        logprobs = scoring.teacher_forced(frontend, pairs, progress=progress)
         return [*self._tensor(np.concatenate(logprobs)).split([*map(len, answers)])] if pairs else []
 
     @_checking_keywords
@@ -200,6 +216,8 @@ class Model:
         labels: Sequence[str] = RANK_LABELS,
         top_k: int | None = None,
         max_input_tokens: int | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
         progress: bool = False,
     ) -> list[Ranked]:
         """The documents by their relevance to the query, best first, with the scores that monoT5 gives.
@@ -212,7 +230,8 @@ class Model:
         rows = in_template(
             _rows(documents, None, max_input_tokens, "document"), frame_of(template, "document", query=query)
         )
-        return scoring.ranked(self._judged(scoring.ranker(self._frontend, labels), rows, progress))[:kept]
+        judge = scoring.ranker(self._frontend.in_languages(source_lang, target_lang), labels)
+        return scoring.ranked(self._judged(judge, rows, progress))[:kept]
 
     @_checking_keywords
     def classify(
@@ -224,6 +243,8 @@ class Model:
         template: str | None = None,
         hypothesis_template: str | None = None,
         max_input_tokens: int | None = None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
         progress: bool = False,
     ) -> Tensor:
         """Each label's probability for each input: float32 [inputs, labels].
@@ -231,16 +252,16 @@ class Model:
         It is the softmax of each label's log-probability as the answer, with its end token. A checkpoint with a
         classification head uses that instead. Given labels, an NLI head judges `hypothesis_template` for each.
         """
-        judge = scoring.classifier(self._frontend, labels, hypothesis_template)
+        judge = scoring.classifier(self._frontend.in_languages(source_lang, target_lang), labels, hypothesis_template)
         rows = _rows(inputs, attention_mask, max_input_tokens)
         rows = rows if template is None else in_template(rows, frame_of(template))
         return self._tensor(np.reshape(self._judged(judge, rows, progress), (len(rows), len(judge.labels))))
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids of a text, with the end token. No length limit applies, so it can measure a text for splitting."""
+    def tokenize(self, text: str, *, source_lang: str | None = None, target_lang: str | None = None) -> list[int]:
+        """The ids of an input, with its special tokens. No length limit applies, so it can measure a text."""
         if not isinstance(text, str):
             raise ArgumentTypeError(f"tokenize takes one string, not {type(text).__name__}")
-        return self._reader.require_tokenizer().encode(text)
+        return self._reader.in_languages(source_lang, target_lang).languages.for_sources.encode(text)
 
     def detokenize(self, ids: Sequence[int] | Tensor, *, skip_special_tokens: bool = True) -> str:
         """The text of some ids."""

@@ -157,6 +157,13 @@ def _prefix(name: str, value: Any) -> Any:
     return value
 
 
+def _code(name: str, value: Any) -> str:
+    """Only the model can say whether it is one of its own."""
+    if not isinstance(value, str):
+        raise _mistake(name, "a language's code", value)
+    return value
+
+
 def _function(name: str, value: Any) -> Any:
     if not callable(value):
         raise _mistake(name, "a function", value)
@@ -165,3 +172,4 @@ def _function(name: str, value: Any) -> Any:
 
 SEQUENCES, BIASES, DECAY = (Kind(check, Json) for check in (_sequences, _biases, _decay))
 STOP_STRINGS, PREFIX, FUNCTION = Kind(_stop_strings, list[str]), Kind(_prefix, str), Kind(_function, None)
+LANGUAGE = Kind(_code, str)

@@ -14,14 +14,17 @@ MAX_END_TOKENS = 32
 MAX_CHOICES = 100_000
 RANK_TEMPLATE, RANK_LABELS = "Query: {query} Document: {document} Relevant:", ("true", "false")  # monoT5's
 
+INPUT_OPTIONS = "max_input_tokens", "source_lang", "target_lang"  # which every task takes
 NEVER_KEPT = {"prefix", "choices", "prefix_allowed_tokens_fn"}  # in a cache: they may be large, or have no hash
 
 # What other libraries call them.
+LANGUAGE_SYNONYMS = {"src_lang": "source_lang", "tgt_lang": "target_lang"}
 _SYNONYMS = {
     **dict.fromkeys(("decoder_input_ids", "target_prefix"), "prefix"),
     **dict.fromkeys(("max_decoding_length", "max_tokens"), "max_new_tokens"),
     **dict.fromkeys(("max_input_length", "truncation"), "max_input_tokens"),
     **dict.fromkeys(("num_hypotheses", "n"), "num_return_sequences"),
+    **LANGUAGE_SYNONYMS,
     "beam_size": "num_beams",
     "sampling_topk": "top_k",
     "sampling_topp": "top_p",
@@ -77,6 +80,7 @@ class Options:
     min_length: int | None = _option(None, integer(0, MAX_TOKENS + 1), "The fewest tokens, counted likewise.")
     min_p: float = _option(0.0, number(0, 1), "For sampling: keep tokens this likely, relative to the likeliest.")
     eos_token_id: Tokens = _option((), tokens(1, MAX_END_TOKENS), "The end token, or a list of them.")
+    decoder_start_token_id: Tokens = _option((), tokens(1, 1), "Start the decoder with this token.")
     forced_bos_token_id: Tokens = _option((), tokens(0, 1), "Force this token first.")
     forced_eos_token_id: Tokens = _option((), tokens(0, MAX_END_TOKENS), "Force this token at the length limit.")
     suppress_tokens: Tokens = _option((), tokens(), "Ban these tokens, as in '[5, 6]'.")
@@ -96,6 +100,8 @@ class Options:
     choices: tuple[str, ...] = _option((), kinds.texts(MAX_CHOICES), "A text that the answer may be. Repeat it.")
     max_input_tokens: int | None = _option(None, _POSITIVE_LENGTH, "Cut an input that has more tokens.")
     split: str | None = _option(None, kinds.word("sentences", "lines"), "Answer each of the sentences, or lines.")
+    source_lang: str | None = _option(None, kinds.LANGUAGE, "The inputs' language, in a translation model's own code.")
+    target_lang: str | None = _option(None, kinds.LANGUAGE, "The answers' language, in a translation model's own code.")
 
     def __post_init__(self) -> None:
         """The values have each been through `checked_options`. These are the rules between them."""

@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError, ModelError, PentodeError, some_of
 from pentode.runtime.controls import by_ids
-from pentode.runtime.engine.request import Ids, Score, Source
+from pentode.runtime.engine.request import Ids, Score, Source, Started
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.inputs import Row, Truncated, first_error_or_all, is_ids, rows_of, sound
 from pentode.runtime.network import Classifier
@@ -42,14 +42,14 @@ def teacher_forced(
 ) -> list[Any]:
     """For each pair, what `Score` gives."""
     items: dict[object, tuple[Source, list[Ids]]] = {}
-    places, rows = [], dict[object, int]()
+    places, rows, started = [], dict[object, int](), frontend.reader.languages.started
     for source, targets in pairs:
         key = tuple(source.ids), source.visible and tuple(source.visible)
         _, own = items.setdefault(key, (source, []))
         if wants == "output":  # whose target is its source
             own[:], place = targets, slice(None)
         else:
-            own += targets
+            own += map(started, targets)
             place = slice(start := rows.get(key, 0), start + sum(map(len, targets)))
             rows[key] = place.stop
         places.append((key, place))
@@ -116,7 +116,9 @@ def ranker(frontend: Frontend, labels: object) -> Judge:
     for name, ids in zip(names, targets, strict=True):
         if tokenizer and isinstance(name, str) and not tokenizer.decode(ids, skip_special_tokens=False).strip():
             raise ArgumentError(f"the label {name!r} starts with a token that is only a space: give another, or ids")
-    return Judge(frontend, names[:1], lambda source: [(source, targets)], lambda own: _log_softmax(own[0])[:1])
+    first = frontend.reader.languages.first  # which an answer has before its own words
+    led, words = [(*first, *ids) for ids in targets], slice(len(first), None, len(first) + 1)
+    return Judge(frontend, names[:1], lambda source: [(source, led)], lambda own: _log_softmax(own[0][words])[:1])
 
 
 def ranked(scores: Iterable[np.ndarray]) -> list[Ranked]:
@@ -164,15 +166,22 @@ def _zero_shot(frontend: Frontend, head: Classifier, labels: object, template: s
     names, frame = _listed_labels(labels), frame_of("This example is {}." if template is None else template)
     if not all(isinstance(name, str) for name in names):
         raise ArgumentTypeError("the labels of an NLI head must be texts")
-    _, hypotheses = _read_labels(frontend, [name.join(frame) for name in names])
+    reader, texts = frontend.reader, [name.join(frame) for name in names]
+    tokenizer = reader.languages.for_sources
+    framed = [tuple(source.ids) for source in sound(reader.sources(rows_of(texts, "label")))]
+    by_ids(tokenizer, texts, framed, "labels")
+    # Each takes the place of the input's end tokens.
+    separator, (start, end) = tokenizer.separator(), tokenizer.framing(framed[0])
+    hypotheses = [[*separator, *ids[start:]] for ids in framed]
+    spare_tokens = max(map(len, hypotheses)) - end
     entailment, contradiction = entailments[0], -1 if entailments[0] == 0 else 0
 
     def pairs_of(source: Source) -> list[Pair]:
-        if len(source.ids) + max(map(len, hypotheses)) > MAX_TOKENS:
+        if len(source.ids) + spare_tokens > MAX_TOKENS:
             raise ArgumentError(f"has over {MAX_TOKENS} tokens with a hypothesis: cut it with max_input_tokens")
-        joined = (
-            Source([*source.ids, *ids], source.visible and [*source.visible, *[True] * len(ids)]) for ids in hypotheses
-        )
+        kept = slice(len(source.ids) - tokenizer.framing(source.ids)[1])
+        premise, visible = source.ids[kept], source.visible and source.visible[kept]
+        joined = (Source([*premise, *ids], visible and [*visible, *[True] * len(ids)]) for ids in hypotheses)
         return [_up_to_end(frontend, source) for source in joined]
 
     def conclude(outputs: list[np.ndarray]) -> np.ndarray:
@@ -180,7 +189,7 @@ def _zero_shot(frontend: Frontend, head: Classifier, labels: object, template: s
         rivals = logits[:, entailment] if len(names) > 1 else logits[0, [entailment, contradiction]]
         return np.asarray(np.exp(_log_softmax(rivals))[: len(names)])
 
-    return Judge(frontend, names, pairs_of, conclude, "output", max(map(len, hypotheses)))
+    return Judge(frontend, names, pairs_of, conclude, "output", spare_tokens)
 
 
 def _up_to_end(frontend: Frontend, source: Source) -> Pair:
@@ -188,7 +197,8 @@ def _up_to_end(frontend: Frontend, source: Source) -> Pair:
     ids, ends = source.ids, frontend.network.config.end_tokens
     if (last := next((place for place in reversed(range(len(ids))) if ids[place] in ends), None)) is None:
         raise ArgumentError("has no end token, which is where a classification head reads it")
-    return source, [ids[: last + 1]]
+    target = ids[: last + 1]
+    return source, [Started(target, ids[-1]) if frontend.network.config.wraps_labels else target]
 
 
 def _logits(head: Classifier, outputs: list[np.ndarray]) -> np.ndarray:
@@ -213,7 +223,7 @@ def _read_labels(frontend: Frontend, labels: object) -> tuple[list[Any], list[tu
     names = _listed_labels(labels)
     sequences = [tuple(ids) for ids in sound(frontend.reader.targets(rows_of(names, "label")))]
     if all(isinstance(name, str) for name in names):
-        by_ids(frontend.reader.require_tokenizer(), names, sequences, "labels")
+        by_ids(frontend.reader.languages.for_targets, names, sequences, "labels")
     return names, sequences
 
 

@@ -57,6 +57,11 @@ def _complaint(error: ValidationError) -> HttpError:
     return HttpError(400, f"{'.'.join(names) or 'the body'}: {chosen['msg']}", names[0] if names else None)
 
 
+class LanguageBody(Body):
+    source_lang: str | None = Field(default=None, description=DECLARATIONS["source_lang"].help)
+    target_lang: str | None = Field(default=None, description=DECLARATIONS["target_lang"].help)
+
+
 _TYPES: dict[str, Any] = {
     "early_stopping": bool | Literal["never"],
     "prefix": str | Many[Any],
@@ -86,7 +91,7 @@ class GenerationBody(_Declared):
 
     template: str | None = Field(default=None, description="A prompt with {} where each input goes.")
     skip_special_tokens: bool | None = Field(
-        default=None, description="Leave tokens such as <extra_id_0> out of the text."
+        default=None, description="Leave special tokens, such as </s>, out of the text."
     )
     ignore_eos: bool | None = Field(default=None, description="Forbid the end token until the length limit.")
 

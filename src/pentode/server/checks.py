@@ -44,7 +44,7 @@ def check_own_ids(tokenizer: Tokenizer, rows: Sequence[Row], sources: Sequence[I
     """Some clients turn text into the ids of OpenAI's tokenizer, which would give a vector of other words."""
     ending = tokenizer.encode("")[-1:]
     for row, ids in zip(rows, sources, strict=True):
-        if ending and not isinstance(row.value, str) and [*ids[-1:]] != ending:
+        if ending and not isinstance(row.value, str) and not tokenizer.framing(ids)[1]:
             raise HttpError(
                 400,
                 f"{row.name} does not end with id {ending[0]}, so it is not from this model's tokenizer: "

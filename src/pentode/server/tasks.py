@@ -16,6 +16,7 @@ from pentode.runtime.options import DECLARATIONS, checked
 from pentode.runtime.template import frame_of
 from pentode.server import checks
 from pentode.server.answers import Answers
+from pentode.server.bodies import LanguageBody
 from pentode.server.calls import current_call
 from pentode.server.errors import HttpError
 from pentode.server.service import Service
@@ -83,10 +84,11 @@ def embed(
     pooling: str | None,
     normalize: bool | None,
     max_input_tokens: int | None,
+    languages: LanguageBody,
 ) -> Vectors:
     """It waits for the engine."""
-    frontend = service.frontend_of_call()
     with _refusing():
+        frontend = service.frontend_of_call().in_languages(languages.source_lang, languages.target_lang)
         embedder = service.frontend.embedder.with_options(pooling, normalize)
         if dimensions not in (None, embedder.width):
             raise HttpError(400, f"dimensions can only be the model's own, {embedder.width}", "dimensions")
@@ -112,10 +114,11 @@ def rank(
     labels: Sequence[str],
     max_input_tokens: int | None,
     max_document_tokens: int | None,
+    languages: LanguageBody,
 ) -> Ranking:
     """It waits for the engine."""
-    frontend = service.frontend_of_call()
     with _refusing():
+        frontend = service.frontend_of_call().in_languages(languages.source_lang, languages.target_lang)
         rows = rows_of(documents, "document")
         count = checks.check_rows(service.limits, rows)
         checks.check_template(service.limits, frontend.reader.require_tokenizer(), template, rows, count, query)

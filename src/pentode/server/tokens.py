@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pentode.runtime.engine.request import Generate, Ids, Score
+from pentode.runtime.engine.request import Generate, Ids, Score, Started, start_of
 from pentode.runtime.frontend import Frontend
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -89,7 +89,8 @@ class Aligner:
 
 def rivals_of(frontend: Frontend, item: Generate, ids: Ids, count: int) -> list[Rivals]:
     """Decoding keeps only the chosen token's score, so this takes a pass of teacher forcing."""
-    (logits,) = frontend.run([Score(item.source, [ids], "logits")])
+    target = Started(ids, start_of(item.prefix, frontend.network.config.start_token))
+    (logits,) = frontend.run([Score(item.source, [target], "logits")])
     values, best = logits.topk(min(count, logits.shape[1]))
     logprobs = (values - logits.logsumexp(1, keepdim=True)).clamp(min=LEAST_LOGPROB)
     return [[*zip(*row, strict=True)] for row in zip(best.tolist(), logprobs.tolist(), strict=True)]

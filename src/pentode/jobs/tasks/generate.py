@@ -13,7 +13,7 @@ from pentode.runtime.frontend import Frontend
 from pentode.runtime.generation import Generation, Generator, Prefix, Prompt
 from pentode.runtime.generation_config import resolve_options
 from pentode.runtime.inputs import Row
-from pentode.runtime.options import Options, flag_of
+from pentode.runtime.options import INPUT_OPTIONS, Options, flag_of
 
 _NAMES = [*Options.__dataclass_fields__]
 _ALWAYS_RECORDED = _NAMES[: _NAMES.index("seed") + 1]  # as in every release
@@ -57,7 +57,7 @@ class Generate(Task):
 
     def resolved(self, assets: Assets) -> Self:
         options = resolve_options(assets.generation, self.arguments)
-        return replace(self, options=options, max_input_tokens=options.max_input_tokens)
+        return replace(self, options=options, **{name: getattr(options, name) for name in INPUT_OPTIONS})
 
     def seeded(self, seed: int) -> Self:
         return replace(self, options=replace(self.options, seed=seed)) if self.options.seed is None else self
@@ -65,7 +65,8 @@ class Generate(Task):
     def check(self, model: Frontend) -> None:
         super().check(model)
         model.require_head()
-        self.seeded(0)._generator(model).prefix(self.options.prefix)
+        generator = self.seeded(0)._generator(model)
+        generator.require_target([generator.prefix(self.options.prefix)])
 
     def answer_limit(self) -> str:
         name = "max_length" if self.has_prefix_column and self.options.max_length else "max_new_tokens"

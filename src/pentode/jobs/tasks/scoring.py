@@ -27,6 +27,7 @@ class Score(Task):
     def check(self, model: Frontend) -> None:
         super().check(model)
         model.require_head()
+        self._in_languages(model).reader.targets([Row("the target", "")])
 
     def _prepare(self, model: Frontend, inputs: list[Row], requests: Sequence[Request]) -> Iterator[Any]:
         targets = iter(model.reader.targets([Row("the target", text) for x in requests for text in x.texts[1:]]))
@@ -49,7 +50,7 @@ class _Judging(Task):
 
     def check(self, model: Frontend) -> None:
         super().check(model)
-        self._judge(model)
+        self._judge(self._in_languages(model))
 
     def _prepare(self, model: Frontend, inputs: list[Row], requests: Sequence[Request]) -> Sequence[Any]:
         return self._judge(model).prepare(inputs)

@@ -9,7 +9,7 @@ from pentode.core.errors import ModelError, first_line
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.frontend import Frontend
 from pentode.runtime.inputs import Row
-from pentode.runtime.options import checked
+from pentode.runtime.options import INPUT_OPTIONS, checked, flag_of
 from pentode.runtime.template import Framed
 
 Kind = Literal["text", "number", "flag", "numbers", "vector"]  # every vector is as long as the others
@@ -44,18 +44,21 @@ Outcome = Values | Failure
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
     max_input_tokens: int | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
 
     name = usual_column = ""
 
     def __post_init__(self) -> None:
-        checked("max_input_tokens", self.max_input_tokens)
+        for name in INPUT_OPTIONS:
+            checked(name, getattr(self, name))
 
     @abstractmethod
     def columns(self, name: str) -> dict[str, Kind]: ...
 
     def settings(self) -> dict[str, Any]:
         """Those that change the answers, by flag. None is the same as absent."""
-        return {"--max-input-tokens": self.max_input_tokens}
+        return {flag_of(name): getattr(self, name) for name in INPUT_OPTIONS}
 
     def resolved(self, assets: Assets) -> Self:
         """The same, with what the checkpoint says of all that the user did not."""
@@ -66,7 +69,8 @@ class Task(ABC):
         return self
 
     def check(self, model: Frontend) -> None:
-        model.reader.require_tokenizer()
+        """Raises what would fail every row."""
+        self._in_languages(model).reader.sources([Row("the text", "")])
 
     def width(self, model: Frontend) -> int:
         """Of its vectors."""
@@ -81,12 +85,12 @@ class Task(ABC):
     def prepare(self, model: Frontend, requests: Sequence[Request]) -> list[Any]:
         """For each row, what `run` needs, or a `Failure`."""
         rows = [Row("the text", request.texts[0], None, self.max_input_tokens) for request in requests]
-        return _with_failures(self._prepare(model, rows, requests))
+        return _with_failures(self._prepare(self._in_languages(model), rows, requests))
 
     def run(self, model: Frontend, prepared: Sequence[Any]) -> list[Any]:
         """For each row, what `finish` needs, or a `Failure`."""
         rows = [row for row in prepared if not isinstance(row, Failure)]
-        results = _with_failures(self._run(model, rows)) if rows else []
+        results = _with_failures(self._run(self._in_languages(model), rows)) if rows else []
         if len(rows) >= _TOO_MANY_FOR_CHANCE and all(isinstance(x, Failure) for x in results):
             raise ModelError(results[0].reason)  # no row is to blame
         return _among_failures(prepared, results)
@@ -94,6 +98,9 @@ class Task(ABC):
     def finish(self, model: Frontend, results: Sequence[Any]) -> list[Outcome]:
         rows = [row for row in results if not isinstance(row, Failure)]
         return _among_failures(results, self._finish(model, rows) if rows else [])
+
+    def _in_languages(self, model: Frontend) -> Frontend:
+        return model.in_languages(self.source_lang, self.target_lang)
 
     # In the first two of these, an exception may take the place of a row.
 

@@ -17,7 +17,7 @@ from pentode.core.sizes import next_power_of_two
 from pentode.ir.slots import ENDED, PAUSED
 from pentode.runtime.engine.callback import Callback, Question
 from pentode.runtime.engine.needs import Needs
-from pentode.runtime.engine.request import Answer, not_a_number
+from pentode.runtime.engine.request import Answer, not_a_number, start_of
 from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.engine.slot_buffers import SlotBuffers
 from pentode.runtime.engine.snapshot import Snapshot
@@ -71,8 +71,8 @@ class Batch:
         ]
         self.buffers.start(groups)
         if self.calling:
-            start = self._network.config.start_token
-            self._ask({group: [[start, *group.item.prefix]] * self.beams for group in groups if group.item.callback})
+            start, prefixes = self._network.config.start_token, {x: x.item.prefix for x in groups if x.item.callback}
+            self._ask({group: [[start_of(ids, start), *ids]] * self.beams for group, ids in prefixes.items()})
 
     def remove(self, groups: Sequence[SequenceGroup], are_done: bool = False) -> None:
         places = [group.place for group in groups]

@@ -13,7 +13,7 @@ from torch import Tensor
 from pentode.backends.base import Program
 from pentode.runtime.engine.head import SlabHead
 from pentode.runtime.engine.packing import PackedInput, PackedTargets, Shape, TargetGroups, TargetShape, spans_of
-from pentode.runtime.engine.request import Encode, Generate, Ids, Score, Source, not_a_number
+from pentode.runtime.engine.request import Encode, Generate, Ids, Score, Source, not_a_number, start_of
 from pentode.runtime.network import Network, Stack
 
 _MOST_KEPT, _MOST_DECODERS = 32, 4  # passes, and those of the decoder after each of the encoder
@@ -138,18 +138,15 @@ class Passes:
         own.run_encoder()
         return own
 
-    def _shifted(self, target: Ids, item: Score | None = None) -> tuple[int, ...]:
+    def _shifted(self, target: Ids) -> tuple[int, ...]:
         """The decoder's input, under teacher forcing."""
-        config = self._network.config
-        if item and item.wants == "output" and config.wraps_labels:
-            return item.source.ids[-1], *target[:-1]
-        return config.start_token, *target[:-1]
+        return start_of(target, self._network.config.start_token), *target[:-1]
 
     def _scored(self, own: _EncoderPass, items: Sequence[Score]) -> list[Any]:
         # Targets that differ only in their last token share their rows.
         firsts, inputs, row = list[list[int]](), list[list[tuple[int, ...]]](), 0
         for item in items:
-            shifted, starts = [self._shifted(x, item) for x in item.targets], dict[tuple[int, ...], int]()
+            shifted, starts = [*map(self._shifted, item.targets)], dict[tuple[int, ...], int]()
             for ids in dict.fromkeys(shifted):
                 starts[ids], row = row, row + len(ids)
             firsts.append([starts[ids] for ids in shifted])

@@ -19,6 +19,18 @@ from pentode.runtime.engine.callback import Callback
 Ids = Sequence[int]
 
 
+class Started(list[int]):
+    """A target or a prefix that follows a start token of its own, as mBART-25's follow their language."""
+
+    def __init__(self, ids: Ids, start: int) -> None:
+        super().__init__(ids)
+        self.start = start
+
+
+def start_of(ids: Ids, usual: int) -> int:
+    return ids.start if type(ids) is Started else usual
+
+
 class Source(NamedTuple):
     """The encoder's input."""
 

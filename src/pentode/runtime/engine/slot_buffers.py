@@ -27,6 +27,7 @@ from pentode.ir.tables import MID_TEXT
 from pentode.runtime.engine.drafter import Drafter
 from pentode.runtime.engine.kv_cache import Span
 from pentode.runtime.engine.needs import Needs
+from pentode.runtime.engine.request import Started, start_of
 from pentode.runtime.engine.sequence_group import SequenceGroup
 from pentode.runtime.engine.snapshot import Snapshot, copy_slots
 from pentode.runtime.engine.table_pool import TablePool
@@ -43,6 +44,7 @@ class SlotBuffers:
         self._beams, self._candidate_count, self._tables = beams, candidates, TablePool(self._backend)
         self._programs: dict[tuple[int, Needs], Program] = {}
         self.drafter = Drafter.of(network) if beams == 1 else None
+        self._has_other_starts = False  # in its histories, than the network's own
         self._allocate(0, _LEAST_CAPACITY)
 
     @property
@@ -107,6 +109,10 @@ class SlotBuffers:
         rows, cache_rows = sent[:, -3].long(), sent[:, -2:-1].add(self._positions, alpha=self._beams)
         if any(group.item.prefix for group in groups):
             cache_rows = self._start_prefixes(groups, rows, sent, cache_rows)
+        if self._has_other_starts or any(type(group.item.prefix) is Started for group in groups):
+            self._has_other_starts, usual = True, self._network.config.start_token
+            starts = np.array([start_of(group.item.prefix, usual) for group in groups], np.int32)
+            slots.history[:, 0].index_copy_(0, rows, self._backend.copy_to_device(starts.repeat(self._beams)))
         slots.state.index_copy_(0, rows, sent[:, :-3])
         slots.scores.index_copy_(0, rows, sent[:, -1].view(torch.float32))
         slots.cache_indirection.index_copy_(0, rows, cache_rows)
@@ -172,7 +178,7 @@ class SlotBuffers:
     def _first_fields(self, group: SequenceGroup) -> tuple[int, ...]:
         """From TOKEN to SOURCE_LENGTH."""
         prefix, shared = group.item.prefix, group.shared
-        token = prefix[-1] if prefix else self._network.config.start_token
+        token = prefix[-1] if prefix else start_of(prefix, self._network.config.start_token)
         return token, len(prefix), PAUSED * group.item.params.pauses, shared.start, shared.rows - len(prefix)
 
     def _start_prefixes(self, groups: Sequence[SequenceGroup], rows: Tensor, state: Tensor, own_rows: Tensor) -> Tensor:

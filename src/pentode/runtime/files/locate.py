@@ -12,7 +12,7 @@ from pentode.runtime.files.tensors import WEIGHT_SUFFIXES
 
 Name = str | os.PathLike[str]
 
-FILE_SUFFIXES = *WEIGHT_SUFFIXES, ".json", ".model"
+FILE_SUFFIXES = *WEIGHT_SUFFIXES, ".json", ".model", ".spm"
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<path>.*))?", re.ASCII)
 _REVISION = re.compile(r"\w[^\s\\]*")
 

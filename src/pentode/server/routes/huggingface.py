@@ -9,10 +9,10 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from pentode.runtime.generation import Generation
-from pentode.runtime.options import MAX_TOKENS
+from pentode.runtime.options import LANGUAGE_SYNONYMS, MAX_TOKENS
 from pentode.server import tasks
 from pentode.server.answers import Answers, Piece
-from pentode.server.bodies import ANY, Body, GenerationBody, Many
+from pentode.server.bodies import ANY, Body, GenerationBody, LanguageBody, Many
 from pentode.server.errors import HttpError, HuggingFaceError
 from pentode.server.responses import EventStream, documented, json_response
 from pentode.server.service import Service
@@ -35,6 +35,10 @@ class PipelineParameters(GenerateParameters):
 
     truncation: Literal["do_not_truncate", "longest_first", "only_first"] | bool = False
     generate_parameters: GenerateParameters = GenerateParameters()
+    src_lang: str | None = None
+    tgt_lang: str | None = None
+
+    synonyms: ClassVar = LANGUAGE_SYNONYMS
     neutral: ClassVar = {**GenerateParameters.neutral, "clean_up_tokenization_spaces": (False,)}
 
 
@@ -62,7 +66,7 @@ class TextRequest(Task):
     stream: bool = False
 
 
-class FeatureRequest(Task):
+class FeatureRequest(Task, LanguageBody):
     inputs: str | Many[str]
     normalize: bool | None = None
     truncate: bool = False
@@ -105,15 +109,17 @@ class TextEvent(Text):
 def add_routes(app: FastAPI, service: Service) -> None:
     async def pipeline(body: PipelineRequest, key: str) -> Response:
         outer, inner = body.parameters, body.parameters.generate_parameters
-        options, _ = outer.model_copy(update={name: getattr(inner, name) for name in inner.model_fields_set}).options()
+        options, fields = outer.model_copy(
+            update={name: getattr(inner, name) for name in inner.model_fields_set}
+        ).options()
         if outer.truncation not in (False, "do_not_truncate"):
             options.setdefault("max_input_tokens", service.limits.max_prompt_tokens)
-        answers = await tasks.generate(service, body.inputs, options, {})
+        answers = await tasks.generate(service, body.inputs, options, fields)
         return json_response([{key: piece.text} for piece in await answers.whole()])
 
     @app.post("/hf/translation", **documented(list[dict[Literal["translation_text"], str]], HuggingFaceError))
     async def translation(body: PipelineRequest) -> Response:
-        """Answer each input. A T5 needs the task in its input, or in a template."""
+        """Answer each input. A multilingual model needs src_lang and tgt_lang, and a T5 the task in its input."""
         return await pipeline(body, "translation_text")
 
     @app.post("/hf/summarization", **documented(list[dict[Literal["summary_text"], str]], HuggingFaceError))
@@ -142,7 +148,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             most = body.max_input_tokens
             if most is None and body.truncate:
                 most = min(service.limits.max_prompt_tokens, service.frontend.embedder.max_tokens or MAX_TOKENS)
-            vectors, _ = tasks.embed(service, body.inputs, body.dimensions, body.pooling, body.normalize, most)
+            vectors, _ = tasks.embed(service, body.inputs, body.dimensions, body.pooling, body.normalize, most, body)
             return to_json(vectors.tolist())
 
         return json_response(await service.compute(False, embed))

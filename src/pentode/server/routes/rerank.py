@@ -10,13 +10,13 @@ from starlette.responses import Response
 
 from pentode.runtime.options import RANK_LABELS, RANK_TEMPLATE
 from pentode.server import tasks
-from pentode.server.bodies import Body, Many
+from pentode.server.bodies import LanguageBody, Many
 from pentode.server.errors import HttpError, RerankError
 from pentode.server.responses import documented, json_response, reply_id
 from pentode.server.service import Service
 
 
-class RerankRequest(Body):
+class RerankRequest(LanguageBody):
     query: str
     documents: Many[str | dict[str, Any]]
     model: str | None = None
@@ -68,7 +68,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         if most is None and (most := body.truncate_prompt_tokens) == -1:
             most = service.limits.max_prompt_tokens
         ranked, tokens = tasks.rank(
-            service, body.query, texts, body.template, body.labels, most, body.max_tokens_per_doc
+            service, body.query, texts, body.template, body.labels, most, body.max_tokens_per_doc, body
         )
         results = [
             Result(index, math.exp(score), {"text": texts[index]} if body.return_documents else None)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from pentode.runtime.files.tokenizer.languages import Languages
+
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -36,8 +38,11 @@ class Settings:
     end_ids: list[int]
     clean_up_tokenization_spaces: bool = False
     truncation_side: str = "right"
+    strips: bool = False  # the spaces around a decoded text
+    languages: Languages | None = None
 
 
 class Parts(NamedTuple):
     backend: Backend
     settings: Settings
+    target: Backend | None = None  # for answers, if the backend only reads inputs

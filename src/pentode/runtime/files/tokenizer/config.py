@@ -1,6 +1,6 @@
 """What transformers keeps beside a vocabulary: tokenizer_config.json, special_tokens_map.json and added_tokens.json."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import count
 from typing import Any, Self, TypeVar
@@ -43,6 +43,10 @@ class TokenizerConfig:
     def with_defaults(self, **defaults: object) -> Self:
         return replace(self, values={**defaults, **self.values})
 
+    def with_listed(self, tokens: Sequence[str]) -> Self:
+        """These are special too."""
+        return replace(self, values={**self.values, _LISTS[0]: [*self.get(_LISTS[0], list[Any]()), *tokens]})
+
     def get(self, name: str, default: T) -> T:
         value: T = self.values.get(name, default)
         if type(value) is not type(default):
@@ -81,6 +85,12 @@ class TokenizerConfig:
             if not content or type(index) is not int:
                 raise self.error(f"added_tokens.json must give ids to tokens, not {index!r:.60} to {content!r:.60}")
         return ids
+
+    def listed(self) -> list[str]:
+        """The special tokens that have no role, and any that are numbered."""
+        numbered = self.numbered()
+        listed = (self._token(value).content for value in self._special_values()[1])
+        return [*dict.fromkeys([*sorted(numbered, key=numbered.__getitem__), *listed])]
 
     def added_tokens(
         self,

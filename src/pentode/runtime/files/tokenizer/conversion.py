@@ -93,9 +93,7 @@ def is_conversion_of(described: Json, original: ModelProto) -> bool:
     return (
         texts[:size] == [piece.piece for piece in original.pieces]
         and added.issuperset(texts[size:])
-        and (
-            "merges" in model or np.allclose([x for _, x in model["vocab"][:size]], [p.score for p in original.pieces])
-        )
+        and ("merges" in model or np.allclose(*_scores_in_both(model, original)))
         and theirs.precompiled_charsmap == ours.precompiled_charsmap
         # Converters add a prefix whatever the original says, so only its removal is a choice.
         and theirs.add_dummy_prefix >= ours.add_dummy_prefix
@@ -112,6 +110,12 @@ def recovered_model(described: Json) -> ModelProto:
 def written_tokens(described: Json) -> dict[int, AddedToken]:
     tokens = [dict(token) for token in described.get("added_tokens", [])]
     return {token.pop("id"): AddedToken(**token) for token in tokens}
+
+
+def _scores_in_both(model: Json, original: ModelProto) -> tuple[list[float], list[float]]:
+    """A control piece is never chosen, so a converter may give it any score."""
+    scored = [(index, piece.score) for index, piece in enumerate(original.pieces) if piece.type != Kind.CONTROL]
+    return [model["vocab"][index][1] for index, _ in scored], [score for _, score in scored]
 
 
 def _pieces(described: Json) -> list[Piece]:

@@ -10,7 +10,9 @@ from pentode.runtime.files.tokenizer.backend import Parts, Settings
 from pentode.runtime.files.tokenizer.config import TokenizerConfig
 from pentode.runtime.files.tokenizer.conversion import written_tokens
 from pentode.runtime.files.tokenizer.from_json import json_parts
+from pentode.runtime.files.tokenizer.languages import Languages
 from pentode.runtime.files.tokenizer.pipeline import Pipeline
+from pentode.runtime.files.tokenizer.renumbered import Marian, Renumbered
 from pentode.runtime.files.tokenizer.spiece import (
     SENTINEL,
     USUAL_SENTINELS,
@@ -28,6 +30,8 @@ from pentode.runtime.files.tokenizer.spiece_model import (
 )
 
 CONFIG, SPIECE = "pentode.tokenizer.config", "pentode.tokenizer.spiece_model"
+VOCABULARY, TARGET_VOCABULARY = "pentode.tokenizer.vocabulary", "pentode.tokenizer.target_vocabulary"
+TARGET_SPIECE = "pentode.tokenizer.target_spiece_model"
 TOKENIZER_JSON, GGML = "tokenizer.huggingface.json", "tokenizer.ggml."
 _MODEL_TYPES = {"t5": TrainerSpec.UNIGRAM, "llama": TrainerSpec.BPE}  # Pile-T5 has Llama's tokenizer
 
@@ -46,11 +50,19 @@ def gguf_parts(metadata: Mapping[str, Any], where: object) -> Parts:
 
 def _own_parts(metadata: Mapping[str, Any]) -> Parts:
     config = json.loads(metadata[CONFIG])
-    settings, split_special_tokens = Settings(**config["settings"]), config["split_special_tokens"]
-    if SPIECE in metadata:
-        model = parsed_model(base64.b64decode(metadata[SPIECE]))
-        return Parts(SentencePiece(model, written_tokens(config), split_special_tokens), settings)
-    return Parts(Pipeline.parsed(metadata[TOKENIZER_JSON], config["unknown_id"], split_special_tokens), settings)
+    written, splits = config["settings"], config["split_special_tokens"]
+    settings = Settings(**written | {"languages": Languages(**x) if (x := written.get("languages")) else None})
+    if SPIECE not in metadata:
+        return Parts(Pipeline.parsed(metadata[TOKENIZER_JSON], config["unknown_id"], splits), settings)
+    model, added = parsed_model(base64.b64decode(metadata[SPIECE])), written_tokens(config)
+    if VOCABULARY not in metadata:
+        return Parts(SentencePiece(model, added, splits), settings)
+    vocabulary = json.loads(metadata[VOCABULARY])
+    if TARGET_SPIECE not in metadata:
+        return Parts(Renumbered(model, added, splits, vocabulary), settings)
+    own = json.loads(metadata[TARGET_VOCABULARY]) if TARGET_VOCABULARY in metadata else vocabulary
+    target = Marian(parsed_model(base64.b64decode(metadata[TARGET_SPIECE])), added, splits, own)
+    return Parts(Marian(model, added, splits, vocabulary), settings, target)
 
 
 def _ggml_parts(values: Mapping[str, Any], where: object) -> Parts:

@@ -17,6 +17,17 @@ from pentode.runtime.files.gguf import is_gguf, read_gguf
 from pentode.runtime.files.locate import locate
 from pentode.runtime.files.source import Folder, Source, read_bytes, read_json
 from pentode.runtime.files.tokenizer.config import TokenizerConfig
+from pentode.runtime.files.tokenizer.families import (
+    MARIAN,
+    SOURCE_SPM,
+    TARGET_SPM,
+    Family,
+    converted_parts,
+    family_of,
+    m2m100_parts,
+    marian_parts,
+    ordered_parts,
+)
 from pentode.runtime.files.tokenizer.from_gguf import gguf_parts, has_tokenizer
 from pentode.runtime.files.tokenizer.from_json import json_parts
 from pentode.runtime.files.tokenizer.pipeline import byt5_parts, roberta_parts
@@ -24,12 +35,13 @@ from pentode.runtime.files.tokenizer.spiece import T5_CLASSES, USUAL_SENTINELS, 
 from pentode.runtime.files.tokenizer.spiece_model import ModelProto, parsed_model
 from pentode.runtime.files.tokenizer.tokenizer import Tokenizer, blaming
 
-FILENAMES = "tokenizer.json, spiece.model or vocab.json with merges.txt"
+FILENAMES = "tokenizer.json, SentencePiece model or vocab.json with merges.txt"
+_NEVER_ALONE = "vocab.json", "merges.txt", "target_vocab.json", SOURCE_SPM, TARGET_SPM
 _BYT5 = "ByT5Tokenizer"
 # Without a tokenizer.json, the class decides what a vocabulary's file means. These name none in particular.
 _ANY_CLASS = "", "PreTrainedTokenizer", "TokenizersBackend"
 # A transformers tokenizer's attributes that save_pretrained may leave out.
-_ATTRIBUTES = "clean_up_tokenization_spaces", "truncation_side", "split_special_tokens"
+_ATTRIBUTES = "clean_up_tokenization_spaces", "truncation_side", "split_special_tokens", "src_lang", "tgt_lang"
 
 
 def open_tokenizer(given: object) -> Tokenizer:
@@ -58,6 +70,8 @@ def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer | None:
 def _from_source(source: Source, config: TokenizerConfig) -> Tokenizer | None:
     if config.tokenizer_class == _BYT5:  # which has no vocabulary, so any file of one is a stray
         return _from_bytes(config)
+    if family := family_of(source, config):
+        return _of_family(family, source, config)
     if path := source.find("tokenizer.json"):
         return _from_json(path, source, config)
     if path := source.find("spiece.model"):
@@ -71,6 +85,27 @@ def _from_source(source: Source, config: TokenizerConfig) -> Tokenizer | None:
     return None
 
 
+def _of_family(family: Family, source: Source, config: TokenizerConfig) -> Tokenizer | None:
+    def original() -> ModelProto | None:
+        path = source.find(family.filename)
+        return family.order(_read_spiece(path), config) if path and family.order else None
+
+    if not family.order and (path := source.find(family.filename)):
+        model, vocabulary = _read_spiece(path), read_json(source.require("vocab.json"))
+        with blaming(path):
+            if family is not MARIAN:
+                return Tokenizer(m2m100_parts(model, vocabulary, config), path)
+            is_separate = config.get("separate_vocabs", False)
+            own = read_json(source.require("target_vocab.json")) if is_separate else vocabulary
+            models = model, _read_spiece(source.require(TARGET_SPM))
+            return Tokenizer(marian_parts(models, (vocabulary, own), config), path)
+    if path := source.find("tokenizer.json"):
+        with blaming(path):
+            return Tokenizer(converted_parts(family, read_json(path), config, original), path)
+    with blaming(where := f"{family.filename} of {config.where}"):
+        return Tokenizer(ordered_parts(family, model, config), where) if (model := original()) else None
+
+
 def _from_folder(source: Source) -> Tokenizer:
     if (tokenizer := find_tokenizer(source)) is None:
         raise source.lacks(FILENAMES)
@@ -80,11 +115,12 @@ def _from_folder(source: Source) -> Tokenizer:
 def _from_file(path: Path, beside: Source) -> Tokenizer:
     if is_gguf(path):
         if (tokenizer := gguf_tokenizer(read_gguf(path).metadata, path)) is None:
-            raise ModelError(f"{path} holds no T5 tokenizer")
+            raise ModelError(f"{path} holds no tokenizer that Pentode reads")
         return tokenizer
-    if path.name in ("vocab.json", "merges.txt"):  # neither is a tokenizer alone
-        return _from_folder(beside)
     config = TokenizerConfig.read(beside)
+    family = family_of(beside, config)
+    if path.name in _NEVER_ALONE or (family and path.name in ("tokenizer.json", family.filename)):
+        return _from_folder(beside)
     return _from_spiece(path, config) if path.suffix.lower() == ".model" else _from_json(path, beside, config)
 
 
@@ -96,7 +132,7 @@ def _from_object(given: Any) -> Tokenizer:
         with tempfile.TemporaryDirectory() as name:
             given.save_pretrained(name)
             saved = TokenizerConfig.read(folder := Folder(Path(name)))
-            values = {**saved.values, **{key: getattr(given, key) for key in _ATTRIBUTES}}
+            values = {**saved.values, **{key: x for key in _ATTRIBUTES if (x := getattr(given, key, None)) is not None}}
             if tokenizer := _from_source(folder, replace(saved, where=where, values=values)):
                 return tokenizer
         raise ModelError(f"a {where} saves no {FILENAMES}, so Pentode cannot read it")

@@ -68,6 +68,11 @@ class Pipeline:
 
         return [*map(spelling, ids)]
 
+    def empty_pair(self) -> list[int]:
+        """The special tokens around two texts."""
+        ids: list[int] = self._core.encode("", "").ids
+        return ids
+
     def unknown_text(self, text: str) -> str:
         encoding = self._core.encode(text, add_special_tokens=False)
         places = zip(encoding.ids, encoding.offsets, strict=True)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from sentencepiece import SentencePieceNormalizer, SentencePieceProcessor
@@ -18,6 +19,8 @@ T5_CLASSES = "T5Tokenizer", "MT5Tokenizer"
 USUAL_SENTINELS = 100
 SENTINEL = re.compile(r"<extra_id_\d+>")
 _SPANS_PER_THREAD = 256  # each call starts its own threads, which is what makes it safe in a forked child
+
+Cut = TypeVar("Cut", int, str)  # an id or a piece
 
 
 class SentencePiece:
@@ -89,20 +92,25 @@ class SentencePiece:
         return finer
 
     def _encode_spans(self, spans: list[str]) -> Iterable[list[int]]:
+        return self._cut(spans, int)
+
+    def _cut(self, spans: list[str], kind: type[Cut]) -> list[list[Cut]]:
         if len(spans) == 1:  # a list would wait for a thread to start
-            return [self._processor.Encode(spans[0])]
+            return [self._processor.Encode(spans[0], out_type=kind)]
         threads = min(torch.get_num_threads(), 1 + len(spans) // _SPANS_PER_THREAD)
-        encoded: list[list[int]] = self._processor.Encode(spans, num_threads=threads)
+        encoded: list[list[Cut]] = self._processor.Encode(spans, out_type=kind, num_threads=threads)
         return encoded
+
+    def _piece_spellings(self) -> list[bytes]:
+        return [spelt(piece.piece, piece.type == Kind.BYTE) for piece in self.model().pieces]
 
     @cached_property
     def _spelling(self) -> list[bytes]:
         """Each id's text in UTF-8. SentencePiece's own decoder knows no added tokens, and always drops special ones."""
-        pieces = self.model().pieces
-        spelling = [bytes.fromhex(p.piece[3:5]) if p.type == Kind.BYTE else _spelt(p.piece) for p in pieces]
+        spelling = self._piece_spellings()
         spelling += [b""] * (max(self.added, default=0) + 1 - len(spelling))
         for index, token in self.added.items():
-            spelling[index] = _spelt(token.content)
+            spelling[index] = spelt(token.content)
         return spelling
 
     @cached_property
@@ -111,8 +119,8 @@ class SentencePiece:
         return [b"" if index in special else data for index, data in enumerate(self._spelling)]
 
 
-def _spelt(piece: str) -> bytes:
-    return piece.replace(SPACE, " ").encode()
+def spelt(piece: str, is_byte: bool = False) -> bytes:
+    return bytes.fromhex(piece[3:5]) if is_byte else piece.replace(SPACE, " ").encode()
 
 
 def is_user_defined(model: ModelProto, index: int, token: AddedToken) -> bool:

@@ -10,7 +10,16 @@ from pentode.runtime.files.gguf_writer import Metadata
 from pentode.runtime.files.tokenizer.added import AddedToken
 from pentode.runtime.files.tokenizer.backend import Parts
 from pentode.runtime.files.tokenizer.conversion import recovered_model, written_tokens
-from pentode.runtime.files.tokenizer.from_gguf import CONFIG, GGML, SPIECE, TOKENIZER_JSON
+from pentode.runtime.files.tokenizer.from_gguf import (
+    CONFIG,
+    GGML,
+    SPIECE,
+    TARGET_SPIECE,
+    TARGET_VOCABULARY,
+    TOKENIZER_JSON,
+    VOCABULARY,
+)
+from pentode.runtime.files.tokenizer.renumbered import Renumbered
 from pentode.runtime.files.tokenizer.spiece import SentencePiece, is_user_defined
 from pentode.runtime.files.tokenizer.spiece_model import Kind, ModelProto, Piece, TrainerSpec
 
@@ -21,17 +30,28 @@ _NO_SCORE = -1000.0  # as llama.cpp's converter gives an added token
 
 def own_keys(parts: Parts) -> Metadata:
     """All that decides ids and text."""
-    backend, settings = parts
-    config: dict[str, Any] = {"settings": asdict(settings), "split_special_tokens": backend.split_special_tokens}
+    backend, settings, target = parts
+    # Jobs record a digest of these keys, so a setting that T5 lacks is written only where it applies.
+    written = {name: x for name, x in asdict(settings).items() if x or name not in ("strips", "languages")}
+    config: dict[str, Any] = {"settings": written, "split_special_tokens": backend.split_special_tokens}
     if isinstance(backend, SentencePiece):
         config["added_tokens"] = [{"id": index, **asdict(token)} for index, token in backend.added.items()]
-        return {CONFIG: json.dumps(config), SPIECE: backend.serialized()}
+        keys: Metadata = {CONFIG: json.dumps(config), SPIECE: backend.serialized()}
+        if isinstance(backend, Renumbered):
+            keys[VOCABULARY] = json.dumps(backend.vocabulary, ensure_ascii=False)
+            if isinstance(target, Renumbered):
+                keys[TARGET_SPIECE] = target.serialized()
+                if target.vocabulary != backend.vocabulary:
+                    keys[TARGET_VOCABULARY] = json.dumps(target.vocabulary, ensure_ascii=False)
+        return keys
     return {CONFIG: json.dumps(config | {"unknown_id": backend.unknown_id}), TOKENIZER_JSON: backend.serialized()}
 
 
 def ggml_keys(parts: Parts, rows: int) -> Metadata:
-    """For an embedding of so many rows. There are none unless it is a unigram model with spaces before words."""
-    backend, settings = parts
+    """For an embedding of so many rows. There are none unless it is a unigram model such as T5's."""
+    backend, settings, _ = parts
+    if settings.languages or isinstance(backend, Renumbered):
+        return {}
     if isinstance(backend, SentencePiece):
         model, added = backend.model(), backend.added
     elif (described := json.loads(backend.serialized()))["model"].get("unk_id") is not None:

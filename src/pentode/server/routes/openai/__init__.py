@@ -64,7 +64,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
         def embed() -> bytes:
             options = body.dimensions, body.pooling, body.normalize, body.max_input_tokens
-            vectors, tokens = tasks.embed(service, body.input, *options)
+            vectors, tokens = tasks.embed(service, body.input, *options, body)
             is_text = body.encoding_format == "base64"
             rows = (base64.b64encode(x.astype("<f4").tobytes()).decode() if is_text else x.tolist() for x in vectors)
             data = [replies.Embedding(index, row) for index, row in enumerate(rows)]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from pentode.server.bodies import ANY, Body, GenerationBody, Inputs, Many
+from pentode.server.bodies import ANY, Body, GenerationBody, Inputs, LanguageBody, Many
 from pentode.server.errors import HttpError
 
 Rivals = Annotated[int, Field(ge=0, le=20)]
@@ -80,7 +80,7 @@ class ChatRequest(SharedRequest):
     }
 
 
-class EmbeddingRequest(Body):
+class EmbeddingRequest(LanguageBody):
     input: Inputs
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
