@@ -67,7 +67,7 @@ def test_pipelines(client_for, model, task, key):
 
 
 def test_languages_are_refused_by_name(client_for):
-    with pytest.raises(HfHubHTTPError, match="cannot honour src_lang"):
+    with pytest.raises(HfHubHTTPError, match="src_lang is for a model with language codes"):
         client_for("translation").translation(QUERY, src_lang="en", tgt_lang="de")
 
 
