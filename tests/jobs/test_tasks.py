@@ -2,14 +2,19 @@
 
 import json
 import pickle
+import signal
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pytest
+from support.family_tokenizers import languages_of, write_checkpoint
+from support.jobs import interrupted, read_rows
 
 import pentode
 from pentode.cli import app
+from pentode.jobs import worker
+from pentode.jobs.tasks.task import Task
 from pentode.runtime.options import DECLARATIONS
 
 TEXTS = ["w5 w9 w33", "w40 w41 w7 w7 w7 w20", "w66"]
@@ -154,3 +159,40 @@ def test_help_has_examples_and_no_type_beside_a_switch(run, monkeypatch, name):
     )
     if name == "generate":
         assert [x for x in DECLARATIONS if f"--{x.replace('_', '-')}" not in printed] == ["prefix_allowed_tokens_fn"]
+
+
+def test_languages_in_every_command_and_in_the_resume_record(job, tmp_path, monkeypatch):
+    write_checkpoint(folder := tmp_path / "nllb", "nllb")
+    model, languages = pentode.load(folder, device="cpu"), languages_of("nllb")
+    flags, rows = ("--source-lang", "deu_Latn", "--target-lang", "fra_Latn"), ["the house", "is naïve"] * 9
+    Path("in.txt").write_text("\n".join(rows), "utf-8")
+
+    def answers(command, *more):
+        assert (
+            job(command, "--input", "in.txt", "--output", "out.jsonl", "--overwrite", *flags, *more, model=folder)[0]
+            == 0
+        )
+        return read_rows("out.jsonl")
+
+    assert [x["output"] for x in answers("generate")] == [x.text for x in model.generate(rows, **languages)]
+    wanted = [x.sum().item() for x in model.score(rows, "the", **languages)]
+    assert [x["score"] for x in answers("score", "--target", "the")] == pytest.approx(wanted, abs=1e-4)
+    wanted = model.classify(rows, ["the", "is"], **languages).amax(1).tolist()
+    got = answers("classify", "--label", "the", "--label", "is")
+    assert [x["label_score"] for x in got] == pytest.approx(wanted, abs=1e-4)
+    wanted = model.embed(rows[0], **languages)[0].tolist()
+    assert answers("encode")[0]["embedding"] == pytest.approx(wanted, abs=1e-4)
+    mapped = pentode.BatchMap(folder, "encode", device="cpu", source_lang="deu_Latn")({"text": rows[:1]})
+    assert mapped["embedding"][0] == pytest.approx(wanted, abs=1e-4)
+
+    monkeypatch.setattr(worker, "_CPU_ROWS", (4, 4))
+    for command in (["generate"], ["score", "--target", "the"]):
+        command += ["--input", "in.txt", "--output", f"{command[0]}.jsonl", *flags[:2]]
+        status, _, said = job(*command, model=folder)
+        assert (status, "target_lang is missing" in said) == (2, True)
+        with monkeypatch.context() as patch:
+            patch.setattr(Task, "run", interrupted(4, lambda: signal.raise_signal(signal.SIGINT)))
+            assert job(*command, *flags[2:], model=folder)[0] == 130
+        status, _, said = job(*command, "--target-lang", "eng_Latn", "--resume", model=folder)
+        assert (status, "--target-lang" in said) == (2, True)
+        assert job(*command, *flags[2:], "--resume", model=folder)[0] == 0

@@ -9,6 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from pentode.runtime.files.gguf_writer import write_gguf
 from pentode.runtime.files.tokenizer import open_tokenizer
+from support.checkpoints import random_model
 from support.spiece import WORDS, model_bytes, texts_of
 
 NLLB_CODES = ["ace_Arab", "deu_Latn", "eng_Latn", "fra_Latn", "zho_Hans"]
@@ -24,6 +25,16 @@ LANGUAGES = {
     "nllb-legacy": ("deu_Latn", "fra_Latn"),
     "mbart25": ("de_DE", "fr_XX"),
     "mbart50": ("de_DE", "sl_SI"),
+}
+_CLASSES = {"bart": "Bart", "pegasus": "Pegasus", "marian": "Marian", "m2m100": "M2M100", "nllb": "M2M100"}
+_CLASSES |= {"mbart25": "MBart", "mbart50": "MBart"}
+_BEAMS = {"num_beams": 3, "early_stopping": True}
+_SETTINGS = {
+    "bart": {**_BEAMS, "forced_bos_token_id": 0, "min_length": 6, "no_repeat_ngram_size": 2, "length_penalty": 2.0},
+    "pegasus": {"num_beams": 3, "length_penalty": 0.6},
+    "marian": {"num_beams": 3, "renormalize_logits": True},
+    "nllb": {},
+    **dict.fromkeys(("m2m100", "mbart25", "mbart50"), _BEAMS),
 }
 _FAIRSEQ = {"unk_id": 0, "bos_id": 1, "eos_id": 2, "pad_id": -1}
 
@@ -128,3 +139,23 @@ def _write_model(path, **settings):
 
 def _numbered(pieces):
     return {piece: index for index, piece in enumerate(pieces)}
+
+
+def write_checkpoint(folder, kind, head="ForConditionalGeneration", **fields):
+    """A random model with that tokenizer, and with settings such as its family has on the hub.
+
+    Returns the model and the tokenizer of transformers.
+    """
+    theirs, family = their_tokenizer(write_tokenizer(folder, kind), kind), kind.partition("-")[0]
+    named = json.loads((folder / "config.json").read_text())
+    model = random_model(folder, _CLASSES[family], head=head, vocab_size=len(theirs), **fields)
+    if model.can_generate():
+        model.generation_config.update(max_length=14, **_SETTINGS[family])
+        if family == "marian":
+            model.generation_config.bad_words_ids = [[theirs.pad_token_id]]
+        # So that answers end at many lengths.
+        if family not in ("nllb", "m2m100"):
+            model.final_logits_bias[0, theirs.eos_token_id] += 2
+        model.save_pretrained(folder)
+    write_json(folder, config=json.loads((folder / "config.json").read_text()) | named)
+    return model, theirs
