@@ -30,7 +30,8 @@ def swiglu(gate, up):
 @pentode.kernel
 def distillation_loss(student, teacher, temperature=2.0):
     """The mean KL divergence of the student's softened logits from the teacher's."""
-    p, q = (x / temperature - math.logsumexp(x / temperature, axis=-1) for x in (math.detach(teacher), student))
+    softened = (x * (1 / temperature) for x in (math.detach(teacher), student))
+    p, q = (x - math.logsumexp(x, axis=-1) for x in softened)
     return math.mean(math.cast(math.sum(math.exp(p) * (p - q), axis=-1) * temperature**2, torch.float32))
 
 

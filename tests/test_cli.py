@@ -99,7 +99,7 @@ def test_a_full_disk_is_one_line():
 def test_doctor(run):
     status, output, _ = run("doctor")
     assert status == 0
-    for fact in ("device cpu", f"LLVM {isa.chosen().name}", "rms_norm", "T5 Linear", str(cache_folder())):
+    for fact in ("device cpu", f"LLVM {isa.chosen().name}", "formulas", "Linear", str(cache_folder())):
         assert fact in output
 
 

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from support.rig import assert_close, rounding
-from support.training import assert_all_close, batch_of, loss_and_gradients, stock_and_accelerated
+from support.training import assert_all_close, batch_of, loss_and_gradients, nodes_of, stock_and_accelerated
 from torch.nn.functional import cross_entropy
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.trainer_pt_utils import LabelSmoother
 
 import pentode
 from pentode.integrations.accelerated import logits
@@ -28,14 +29,18 @@ def operands(device, rows, vocabulary, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("rows", "vocabulary"), [(1, 2), (9, 1025)])
-def test_the_loss_is_pytorchs_over_any_number_of_slabs(routed_device, monkeypatch, rows, vocabulary, dtype):
+@pytest.mark.parametrize(("rows", "vocabulary", "smoothing"), [(1, 2, 0), (9, 1025, 0), (5, 17_000, 0.1)])
+def test_the_loss_is_pytorchs_over_any_number_of_slabs(routed_device, monkeypatch, rows, vocabulary, smoothing, dtype):
     monkeypatch.setattr(module, "_SLAB_BYTES", 1)
     monkeypatch.setattr(module, "_LEAST_ROWS", 4)
     hidden, weight, labels = operands(routed_device, rows, vocabulary, dtype)
     exact = hidden.double() @ weight.double().T
-    wanted = cross_entropy(exact + (exact.to(dtype) - exact).detach(), labels)  # a product is rounded, as ever
-    got = head_loss(hidden, weight, labels)
+    rounded = exact + (exact.to(dtype) - exact).detach()  # as any product is
+    wanted, got = (
+        cross_entropy(rounded, labels, label_smoothing=smoothing),
+        head_loss(hidden, weight, labels, smoothing),
+    )
+    assert_close(head_loss(hidden.detach(), weight.detach(), labels, smoothing), wanted.float(), rounding(dtype))
     assert_close(got, wanted.float(), rounding(dtype))
     for ours, exact in zip(*(torch.autograd.grad(3 * loss, (hidden, weight)) for loss in (got, wanted)), strict=True):
         assert_close(ours, exact, 2 * rounding(dtype))
@@ -64,7 +69,9 @@ def test_labels_must_be_one_integer_for_each_position(change, complaint):
 
 def test_the_operator_is_sound_and_is_counted(device):
     arguments = operands(device, 6, 50)
-    assert set(torch.library.opcheck(torch.ops.pentode.head_loss, (*arguments, True, True)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.pentode.head_loss, (*arguments, 0.1, True, True)).values()) == {
+        "SUCCESS"
+    }
     with FlopCounterMode(display=False) as counter:
         head_loss(*arguments).backward()
     assert counter.get_total_flops() == pytest.approx(3 * 2 * 6 * 50 * 24, rel=0.1)  # with the scaling
@@ -125,6 +132,32 @@ def test_a_loss_of_the_users_own_can_join_the_models(device):
 
     (stock, ours), batch = stock_and_accelerated(device=device), batch_of(device)
     assert_all_close(loss_and_gradients(ours, batch, both), loss_and_gradients(stock, batch, both))
+
+
+@pytest.mark.parametrize(
+    ("target", "has_hook"), [(None, False), (3, False), (None, True)], ids=["fused", "few", "hooked"]
+)
+def test_label_smoothing_gives_the_trainers_loss(device, target, has_hook):
+    (stock, ours), batch = (
+        stock_and_accelerated(device=device),
+        batch_of(device, **{"target": target} if target else {}),
+    )
+    pentode.accelerate(ours, label_smoothing=0.2)
+    if has_hook:
+        ours.lm_head.register_forward_hook(lambda *_: None)
+    smoother = functools.partial(LabelSmoother(0.2), labels=batch["labels"])
+    assert_all_close(loss_and_gradients(ours, batch), loss_and_gradients(stock, batch, smoother))
+    assert ("head_lossBackward" in nodes_of(ours(**batch).loss)) == (not target and not has_hook)
+
+
+def test_label_smoothing_that_would_be_ignored_is_refused(caplog):
+    _, ours = stock_and_accelerated()
+    with pytest.raises(pentode.PentodeError, match="from 0 to 1"):
+        pentode.accelerate(ours, label_smoothing=2)
+    with pytest.raises(pentode.PentodeError, match="needs a model with an LM head"):
+        pentode.accelerate(ours.encoder, label_smoothing=0.1)
+    ours.train()(input_ids=(ids := batch_of()["input_ids"]), decoder_input_ids=ids)  # as a trainer that smooths does
+    assert "ask accelerate and not the trainer" in caplog.text
 
 
 def test_logits_read_after_the_optimizers_step_are_those_of_the_loss(device):

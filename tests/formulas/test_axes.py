@@ -97,6 +97,58 @@ def test_infinities_and_nan(routed_device, length):
         torch.testing.assert_close(got.cpu(), getattr(x, name)(1, keepdim=True), equal_nan=True)
 
 
+def plain_softmax(x):
+    weights = pm.exp(x - pm.max(x, axis=-1))
+    return weights / pm.sum(weights, axis=-1)
+
+
+def variance(x):
+    return pm.mean((x - pm.mean(x, axis=-1)) ** 2, axis=-1)
+
+
+@pytest.mark.parametrize("length", [40_008, 70_001])
+def test_online_reductions_over_awkward_rows(routed_device, length):
+    x = torch.randn(6, length, generator=torch.Generator().manual_seed(0))
+    x[0] += torch.linspace(-300, 300, length)
+    x[1] += 1e4
+    x[2, :-3], x[3], x[4, 9] = -math.inf, -math.inf, math.inf
+    got = pentode.kernel(lambda x: (plain_softmax(x), variance(x)))(x.to(routed_device))
+    wanted = x.double().softmax(-1), x.double().var(-1, correction=0, keepdim=True)
+    torch.testing.assert_close([y.cpu().double() for y in got], wanted, rtol=2e-5, atol=1e-12, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("formula", "forward", "backward"),
+    [
+        (plain_softmax, 2, 2),
+        (lambda x: pm.logsumexp(x, axis=-1), 1, 0),
+        (lambda x: (x - pm.mean(x, axis=-1)) * pm.rsqrt(variance(x)), 2, 2),
+    ],
+    ids=["softmax", "logsumexp", "layer norm"],
+)
+def test_the_passes_along_a_long_row_are_few(formula, forward, backward):
+    lowered = pentode.kernel(formula).lower(torch.empty(4, 100_000, device="meta"))
+    counts = [one.source("cuda").count("for step in") for one in (lowered, lowered.backward())]
+    assert counts == [forward, backward]
+
+
+def test_aligned_rows_at_an_odd_address(routed_device):
+    flat, softmax = torch.randn(3 * 64 + 1).to(routed_device), pentode.kernel(plain_softmax)
+    for x in (flat[:-1].view(3, 64), flat[1:].view(3, 64)):
+        torch.testing.assert_close(softmax(x), x.softmax(-1))
+
+
+def test_positions_and_lengths_stay_put_when_a_call_is_replayed(device):
+    ramp = pentode.kernel(lambda x: x - pm.mean(x, axis=-1) + pm.index(x, -1))
+    for x in torch.randn(4, 3, 64, device=device):
+        torch.testing.assert_close(ramp(x), x - x.mean(-1, keepdim=True) + torch.arange(64, device=device))
+
+
+def test_empty_rows_have_an_empty_gradient():
+    x = torch.ones(3, 0, requires_grad=True)
+    assert torch.autograd.grad(pentode.kernel(plain_softmax)(x).sum(), x)[0].shape == (3, 0)
+
+
 def test_integers_are_exact(routed_device):
     x = torch.randint(-(2**55), 2**55, (4, 50), generator=torch.Generator().manual_seed(0))
 
@@ -146,7 +198,7 @@ def test_facts_cost_source_and_compilation():
     lowered = centred.lower(x)
     assert [fact.shape for fact in lowered.facts] == [(6, 10), (6, 1)]
     assert (lowered.cost.operations, lowered.cost.bytes) == (3 * 60, 4 * (60 + 60 + 6))
-    assert "tl.sum" in lowered.backward().source("cuda")
+    assert 'reduced("axis_total"' in lowered.backward().source("cuda")
     compiled = torch.compile(lambda x: centred(x * 2), fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (x.requires_grad_(), x[:4, :7]):
         pair = (

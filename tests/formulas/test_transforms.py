@@ -36,6 +36,7 @@ PAIRS = {
         lambda x, w: ops.layer_norm(x, [5], w),
         lambda x, w: functional.rms_norm(x - x.mean(1, True), [5], w, 1e-5),
     ),
+    "rms_norm": (lambda x, w: ops.rms_norm(x, w, 0.1), lambda x, w: functional.rms_norm(x, [5], w, 0.1)),
     "cross_entropy": both(lambda library, x, w: library.cross_entropy(x * w, LABELS)),
 }
 

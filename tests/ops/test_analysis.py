@@ -41,7 +41,7 @@ X, Q = meta(10, 20), meta(2, 3, 10, 8)
         (ops.l1_loss, (X, X, "sum"), 3 * 200, 2 * 200 + 1),
         (ops.addn, ([X, X, X],), 2 * 200, 4 * 200),
         (ops.matrix_diag_part, (X, X), 0, 2 * 10),
-        (ops.rms_norm, (X, meta(20), 1e-6), 4 * 200, 2 * 200 + 20),
+        (ops.rms_norm, (X, meta(20), 1e-6), 4 * 200 + 3 * 10, 2 * 200 + 20),
         (ops.relative_position_bias, (meta(32, 3), torch.tensor([5]), 7), 0, 96 + 3 * 5 * 7),
         (ops.relative_attention, (Q, Q, Q, meta(32, 3)), 4 * 480 * 10, 4 * 480 + 96),
         (ops.bmm, (meta(2, 3, 4), meta(2, 4, 5)), 2 * 120, 24 + 40 + 30),

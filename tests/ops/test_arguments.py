@@ -27,8 +27,6 @@ def packed():
 
 
 OPAQUE = {
-    "rms_norm": lambda x: ops.rms_norm(x, X[0], 1e-6),
-    "rms_norm weight": lambda x: ops.rms_norm(X, x[0], 1e-6),
     "relative_attention": lambda x: ops.relative_attention(HEADS, HEADS, x.view_as(HEADS), None),
     "relative_attention table": lambda x: ops.relative_attention(HEADS, HEADS, HEADS, x[:, :2]),
     "relative_position_bias": lambda x: ops.relative_position_bias(x, 3),
@@ -50,11 +48,11 @@ def test_a_tangent_is_refused_and_not_dropped(case):
 
 
 def test_a_tangent_is_refused_in_a_graph_a_backward_pass_and_an_outer_transform():
-    norm, words = OPAQUE["rms_norm"], "no forward-mode derivative"
+    opaque, words = OPAQUE["relative_attention"], "no forward-mode derivative"
     with pytest.raises(RuntimeError, match=words):
-        torch.compile(lambda x: torch.func.jvp(norm, (x,), (x,)), fullgraph=True, backend="aot_eager")(X)
+        torch.compile(lambda x: torch.func.jvp(opaque, (x,), (x,)), fullgraph=True, backend="aot_eager")(X)
     with pytest.raises(ValueError, match=words):
-        torch.func.jvp(lambda x: torch.func.jvp(lambda y: y * norm(x), (X,), (X,))[1], (X,), (X,))
+        torch.func.jvp(lambda x: torch.func.jvp(lambda y: y * opaque(x).sum(), (X,), (X,))[1], (X,), (X,))
     y = OPAQUE["quantized_linear"](x := X.clone().requires_grad_())
     with forward_ad.dual_level(), pytest.raises(ValueError, match=words):
         torch.autograd.grad(y, x, forward_ad.make_dual(X, X))

@@ -15,7 +15,7 @@ from pentode import ops
 from pentode.ops.operator import COMPOSITES
 
 # The others have files of their own.
-OTHERS = "bucket", "quantize", "grouped", "bmm", "softmax", "layer_norm", "cross_entropy"
+OTHERS = "bucket", "quantize", "grouped", "bmm", "softmax", "_norm", "cross_entropy"
 ELEMENTWISE = [name for name in COMPOSITES if not name.endswith(OTHERS)]
 every_operator = pytest.mark.parametrize("name", ELEMENTWISE)
 

@@ -48,7 +48,7 @@ def test_opcheck(device, index):
 def test_the_flop_counter_sees_the_cost():
     with FlopCounterMode(display=False) as counter:
         torch.ops.pentode.rms_norm(*arguments_of(0, "cpu"))
-    assert counter.get_total_flops() == 4 * 3 * 5 * 70
+    assert counter.get_total_flops() == 3 * 5 * (4 * 70 + 5)
 
 
 def test_rms_norm_is_pytorchs_and_compiles_whole(device):

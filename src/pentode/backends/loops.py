@@ -20,6 +20,7 @@ from pentode.formula import Formula, Result
 from pentode.formula.branches import branches
 from pentode.formula.expression import WIDE, Kind, variable
 from pentode.formula.formula import unused_name
+from pentode.formula.rows import LENGTH
 
 # Does a call's work, or queues it, given its tensors, their addresses and its numbers.
 Runner = Callable[[Sequence[Tensor], Sequence[int], Sequence[float]], None]
@@ -93,6 +94,11 @@ class Loop:
     @property
     def tensors(self) -> list[Access]:
         return list(dict.fromkeys(self.inputs + self.outputs))
+
+    @property
+    def length(self) -> str:
+        """The name of the input that holds a row's length, if the formula has one."""
+        return next((x.name for x in self.inputs if x.is_position and x.name.startswith(LENGTH)), "")
 
     @property
     def branches(self) -> tuple[Formula, Formula, Formula] | None:

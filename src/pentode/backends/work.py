@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pentode.formats import BlockFormat, WritableFormat
-from pentode.ir.plan import Linear, Matrix, Norm, Normalize
+from pentode.ir.plan import Linear, Matrix
 
 # Dropout keeps a weight if a hash of its query's and its key's random words reaches a threshold. So the mask takes
 # linear memory, and every backend and both passes agree on it. The multipliers: the golden ratio and MurmurHash3's.
@@ -138,18 +138,7 @@ class Expansion(NamedTuple):
         return Matrix(self.rows, self.out.shape[1], self.format, self.weights)
 
 
-class Normalization(NamedTuple):
-    x: Tensor  # [rows, columns]
-    weight: Tensor
-    out: Tensor
-    epsilon: float
-
-    @property
-    def step(self) -> Normalize:
-        return Normalize(self.x, Norm(self.weight, self.epsilon), self.out)
-
-
-MatrixWork = Encoding | Decoding | BlockMatmul | PackedMatmul | Expansion | Normalization
+MatrixWork = Encoding | Decoding | BlockMatmul | PackedMatmul | Expansion
 Work = MatrixWork | Attention | AttentionBackward | DenseBias  # none has an empty tensor
 
 

@@ -23,7 +23,7 @@ def _sections() -> Iterator[tuple[str, Rows]]:
     from pentode.backends.cache import cache_folder
     from pentode.backends.select import backend_for, devices, resolve_device
     from pentode.formula import Formula
-    from pentode.ir.plan import Normalize, Step
+    from pentode.ir.plan import Step
 
     libraries = [("python", platform.python_version()), ("torch", torch.__version__)]
     yield (
@@ -31,7 +31,7 @@ def _sections() -> Iterator[tuple[str, Rows]]:
         libraries + [(name, _version(name)) for name in ("llvmlite", "triton", "cuda-bindings")],
     )
 
-    kinds = {"formulas": Formula, "rms_norm": Normalize} | {f"T5 {step.__name__}": step for step in get_args(Step)}
+    kinds = {"formulas": Formula} | {step.__name__: step for step in get_args(Step)}
     for device in devices():
         heading = f"device {device}" + (" (default)" if device == resolve_device(None) else "")
         try:

@@ -7,10 +7,23 @@ from typing import NamedTuple
 
 import torch
 
-from pentode.formula.expression import FLOAT, Expr, Operand, Rules, apply, as_kind, constant, variable, walk
+from pentode.formula.expression import (
+    AXIS_REDUCTIONS,
+    FLOAT,
+    Expr,
+    Operand,
+    Rules,
+    apply,
+    as_kind,
+    constant,
+    variable,
+    walk,
+)
 from pentode.formula.formula import Formula, Result, unused_name
 from pentode.formula.functions import cos, cosh, exp, log, sign, sin, sinh, sqrt, where
-from pentode.formula.rows import Rows, specialized, total
+from pentode.formula.rows import Rows, rewritten, specialized, total
+
+SAVED = "saved"  # the leaf of a `with_gradient` whose value is just that of its other operand
 
 # From the gradient g of a result y, and the operands, to each operand's gradient.
 PULLBACKS: Rules[Sequence[Expr | None]] = {
@@ -24,7 +37,7 @@ PULLBACKS: Rules[Sequence[Expr | None]] = {
     ),
     "abs": lambda g, y, x: (g * sign(x),),
     "sqrt": lambda g, y, x: (g / (2 * y),),
-    "exp": lambda g, y, x: (g * y,),
+    **dict.fromkeys(("exp", "rough_exp"), lambda g, y, x: (g * y,)),
     "expm1": lambda g, y, x: (g * exp(x),),
     "log": lambda g, y, x: (g / x,),
     "log1p": lambda g, y, x: (g / (1 + x),),
@@ -81,6 +94,7 @@ def pull_back(
     """
     gradients: dict[Expr, _Gradient] = {}
     spread: dict[Expr, _Gradient] = {}
+    saved: dict[Expr, Expr] = {}
 
     def add(x: Expr, gradient: _Gradient, user: Expr | None = None) -> None:
         own = spread if user in varying and x not in varying else gradients
@@ -96,12 +110,14 @@ def pull_back(
     for y in reversed(walk(list(gradients), set(inputs), values_only=False)):
         if (gradient := gradient_of(y)) is None:
             continue
+        if y.primitive == "with_gradient" and y.leaf == SAVED:
+            saved[y.operands[1]] = y
         if y.primitive in CHOICES:
             takes_first = CHOICES[y.primitive](*y.operands)
             add(y.operands[-2], gradient.only_where(takes_first), y)
             add(y.operands[-1], gradient.only_where(~takes_first), y)
         elif y.primitive in ("axis_max", "axis_min"):
-            ties = total(as_kind(is_tied := y.operands[0] == y, FLOAT), axis)
+            ties = total(as_kind(is_tied := y.operands[0] == saved.get(y, y), FLOAT), axis)
             add(y.operands[0], _Gradient(gradient.value / ties, gradient.guard).only_where(is_tied))
         elif y.primitive in PULLBACKS:  # the rest are flat
             for x, share in zip(y.operands, PULLBACKS[y.primitive](gradient.value, y, *y.operands), strict=True):
@@ -131,20 +147,51 @@ def backward(
     A mean's gradient must come divided by the number of its terms.
     """
     formula = specialized(formula, rows) if rows else formula
-    inputs, pairs, axis, varying = (
-        dict(formula.inputs),
-        [],
-        formula.axis or 0,
-        rows.varying(formula.values) if rows else (),
-    )
+    inputs, pairs, places = dict(formula.inputs), [], {}
+    axis, varying = formula.axis or 0, rows.varying(formula.values) if rows else ()
     for index, (result, dtype) in enumerate(zip(formula.results, seeds, strict=True)):
         if dtype is not None:
-            inputs[name := unused_name(f"gradient{index}", inputs)] = dtype
+            name = unused_name(f"gradient{index}", inputs)
+            inputs[name], places[name] = dtype, index
             seed, is_spread = variable(name, FLOAT), rows and not rows.by_row[index] and result.value not in varying
             pairs.append((result.value, total(seed, axis) if is_spread else seed))
     chosen = [x for x, is_wanted in zip(formula.variables, wanted, strict=True) if is_wanted]
+    gradients = pull_back(pairs, chosen, varying, axis)
+    if rows:
+        by_element = (name for name, index in places.items() if not rows.by_row[index])
+        gradients = _independent(gradients, formula, rows._replace(inputs=rows.inputs.union(by_element)))
     results = (
         Result(gradient, inputs[x.leaf], "sum", per=x.leaf)  # an input that was broadcast gathers its gradient
-        for x, gradient in zip(chosen, pull_back(pairs, chosen, varying, axis), strict=True)
+        for x, gradient in zip(chosen, gradients, strict=True)
     )
     return Formula(f"{formula.name}_backward", inputs, tuple(results), formula.axis)
+
+
+def _independent(gradients: list[Expr], forward: Formula, rows: Rows) -> list[Expr]:
+    """A total that is linear in an earlier one has that taken outside it, so that one sweep makes both."""
+    own = set(walk(forward.values, values_only=False))
+
+    def waits(x: Expr) -> bool:
+        return any(y.primitive in AXIS_REDUCTIONS for y in walk([x], own))
+
+    def varies(x: Expr) -> bool:
+        return x in rows.varying([x])
+
+    def distributed(x: Expr, weight: Operand, axis: int) -> Expr:
+        """total(x * weight), for a weight that waits for no total."""
+        if waits(x) and not varies(x):
+            return x * total(as_kind(weight, FLOAT), axis)
+        if waits(x) and x.primitive in ("add", "subtract"):
+            return apply(x.primitive, *(distributed(y, weight, axis) for y in x.operands))
+        if waits(x) and x.primitive == "multiply":
+            factor, rest = sorted(x.operands, key=lambda y: (varies(y), waits(y)))
+            if not varies(factor):
+                return factor * distributed(rest, weight, axis)
+            if not waits(factor):
+                return distributed(rest, factor * weight, axis)
+        return total(x * weight, axis)
+
+    def rule(x: Expr, operands: list[Expr]) -> Expr | None:
+        return distributed(operands[0], 1, x.leaf) if x.primitive == "axis_total" and x not in own else None
+
+    return rewritten(gradients, rule)

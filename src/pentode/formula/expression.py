@@ -53,7 +53,7 @@ BASIC = (
 MARKERS = ("cast", "with_gradient")
 REDUCTIONS = ("sum", "mean")  # that end a formula
 # Those whose results a formula may use again. Their leaf is an axis, as is that of the two with no operand.
-AXIS_REDUCTIONS = ("axis_sum", "axis_mean", "axis_total", "axis_max", "axis_min")
+AXIS_REDUCTIONS = ("axis_sum", "axis_mean", "axis_total", "axis_max", "axis_min", "axis_exp_total", "axis_spread")
 AXIAL = (*AXIS_REDUCTIONS, "index", "axis_length")
 
 # The lowest kind that a primitive's operands are raised to, and its result's kind if another. The rest are float.

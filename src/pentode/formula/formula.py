@@ -11,7 +11,21 @@ import torch
 
 from pentode.core.facts import dtype_name
 from pentode.formula.approximations import EXPANSIONS
-from pentode.formula.expression import BOOL, FLOAT, INT, INT64, KINDS, Expr, Rules, T, evaluate, node, variable, walk
+from pentode.formula.expression import (
+    AXIS_REDUCTIONS,
+    BOOL,
+    FLOAT,
+    INT,
+    INT64,
+    KINDS,
+    Expr,
+    Rules,
+    T,
+    evaluate,
+    node,
+    variable,
+    walk,
+)
 
 Spelling = Mapping[str, str]  # a format for each primitive
 
@@ -61,6 +75,10 @@ class Formula:
     def reads(self) -> frozenset[str]:
         """The inputs whose values matter. The others only lend a shape, or are only overwritten."""
         return frozenset(x.leaf for x in walk(self.values) if x.primitive == "input")
+
+    @cached_property
+    def reduces(self) -> bool:
+        return any(x.primitive in AXIS_REDUCTIONS for x in walk(self.values))
 
     @cached_property
     def overwrites(self) -> list[int]:

@@ -11,6 +11,7 @@ from pentode.formula.expression import (
     INT,
     INT64,
     KINDS,
+    MARKERS,
     Expr,
     Operand,
     apply,
@@ -76,7 +77,16 @@ def rsqrt(x: Operand) -> Expr:
 
 
 def exp(x: Operand) -> Expr:
-    return apply("exp", x)
+    return apply("rough_exp" if _is_less_its_maximum(x) else "exp", x)
+
+
+def _is_less_its_maximum(x: Operand) -> bool:
+    if not (isinstance(x, Expr) and x.primitive == "subtract"):
+        return False
+    values, shift = x.operands
+    while shift.primitive in MARKERS:
+        shift = shift.operands[0]
+    return shift.primitive == "axis_max" and shift.operands[0] is values
 
 
 def expm1(x: Operand) -> Expr:
@@ -220,7 +230,7 @@ def logsumexp(x: Operand, per: int | Expr | None = None, *, axis: int | None = N
     """log(sum(exp(x))) along an axis, without overflow."""
     largest = detach(_along("max", at_least(x, FLOAT), per, axis, "logsumexp"))
     shift = where(isfinite(largest), largest, 0)
-    return log(sum(exp(x - shift), axis=axis)) + shift
+    return log(sum(apply("rough_exp", x - shift), axis=axis)) + shift
 
 
 def index(x: Operand, axis: int) -> Expr:

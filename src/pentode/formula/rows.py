@@ -15,6 +15,7 @@ from pentode.formula.approximations import COMPOSITE
 from pentode.formula.expression import AXIS_REDUCTIONS, FLOAT, INT, WIDE, Expr, Kind, apply, node, variable, walk
 from pentode.formula.formula import Formula, Result, unused_name
 
+LENGTH = "length"  # how the name of the input that holds it starts
 _COSTLY = COMPOSITE.keys() - {"minimum", "maximum", "round", "truncate"} | {"sin", "cos"}
 
 
@@ -44,7 +45,7 @@ def total(x: Expr, axis: int) -> Expr:
 def neutral(primitive: str, kind: Kind) -> float:
     """A term that would change nothing in a reduction."""
     least, most = (-math.inf, math.inf) if kind is FLOAT else (torch.iinfo(WIDE[kind]).min, torch.iinfo(WIDE[kind]).max)
-    return {"axis_total": 0, "axis_max": least, "axis_min": most}[primitive]
+    return {"axis_max": least, "axis_exp_total": least, "axis_min": most}.get(primitive, 0)
 
 
 def rewritten(roots: Iterable[Expr], rule: Callable[[Expr, list[Expr]], Expr | None]) -> list[Expr]:
@@ -130,7 +131,7 @@ def with_positions(formula: Formula, rank: int) -> tuple[Formula, dict[str, int 
         if x.primitive not in ("index", "axis_length"):
             return None
         axis = x.leaf % rank if x.primitive == "index" else None
-        name = unused_name("length" if axis is None else f"index{axis}", formula.inputs)
+        name = unused_name(LENGTH if axis is None else f"index{axis}", formula.inputs)
         inputs[name], axes[name] = torch.int32, axis
         return variable(name, INT)
 

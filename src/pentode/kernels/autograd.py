@@ -14,7 +14,7 @@ from pentode.formula.expression import checked_int32
 from pentode.formula.formula import parse
 from pentode.kernels.call import Call, is_virtual, is_watched, plans, split
 from pentode.kernels.dispatch import dispatch, library
-from pentode.kernels.gradients import backward_row, read_by_backward
+from pentode.kernels.gradients import backward_row, read_by_backward, saving_statistics
 from pentode.kernels.layout import Layout, Operand, rows_of
 from pentode.kernels.overlap import Overlaps
 from pentode.kernels.transforms import transformed
@@ -73,15 +73,17 @@ def make_plan(formula: Formula, operands: Sequence[Operand], dispatches: bool = 
     """For operands like these. One that something is watching `dispatches`."""
     wants_gradient = _wants_gradient(formula, operands)
     is_tensor = [isinstance(x, Tensor) for x in operands]
+    wanted = [isinstance(x, Tensor) and x.requires_grad for x in operands]
+    saving, given = saving_statistics(formula, operands, wanted) if wants_gradient else (formula, formula)
 
     def dispatched(tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
         if not wants_gradient:
-            return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
+            return dispatch(saving.text, _joined(is_tensor, tensors, numbers))
         with below_autograd():
-            return dispatch(formula.text, _joined(is_tensor, tensors, numbers))
+            return dispatch(saving.text, _joined(is_tensor, tensors, numbers))
 
-    plan = dispatched if dispatches or not _is_in_memory(operands) else Call(formula, operands)
-    return _Recorded(formula, operands, plan) if wants_gradient else plan
+    plan = dispatched if dispatches or not _is_in_memory(operands) else Call(saving, operands)
+    return _Recorded(formula, given, operands, wanted, plan) if wants_gradient else plan
 
 
 class _Unread(NamedTuple):
@@ -92,17 +94,19 @@ class _Unread(NamedTuple):
 
 
 class _Recorded:
-    """A plan under autograd."""
+    """A plan under autograd. Its last results are statistics, which the formula that is differentiated is `given`."""
 
-    def __init__(self, formula: Formula, operands: Sequence[Operand], plan: Plan) -> None:
-        self.forward, self._formula = plan, formula
-        self._is_tensor = [isinstance(x, Tensor) for x in operands]
-        self._wanted = rows_of(formula, [isinstance(x, Tensor) and x.requires_grad for x in operands])
-        runs = zip(self._wanted, rows_of(formula, operands), strict=True)
+    def __init__(
+        self, formula: Formula, given: Formula, operands: Sequence[Operand], wanted: list[bool], plan: Plan
+    ) -> None:
+        self.forward, self._formula, self.statistics = plan, given, len(given.inputs) - len(formula.inputs)
+        self._is_tensor = [isinstance(x, Tensor) for x in operands] + [True] * self.statistics
+        self._wanted = rows_of(given, wanted + [False] * self.statistics)
+        runs = zip(rows_of(formula, wanted), rows_of(formula, operands), strict=True)
         is_read = [flag for own, row in runs for flag in read_by_backward(formula, row, own)]
         tensors = [(x, flag) for x, flag in zip(operands, is_read, strict=True) if isinstance(x, Tensor)]
         self.saved = [slot for slot, (_, flag) in enumerate(tensors) if flag]
-        self._unread = [None if flag else _Unread(x.shape, x.dtype) for x, flag in tensors]
+        self._unread = [None if flag else _Unread(x.shape, x.dtype) for x, flag in tensors] + [None] * self.statistics
         self._needs = [x.requires_grad for x, _ in tensors]
         self._is_simple = len(self._wanted) == 1 and all(result.reduction != "mean" for result in formula.results)
 
@@ -130,7 +134,7 @@ class _Recorded:
         if found and _is_in_memory(rows[0][1]):
             return self._run_planned(plans.add(found[0], Call(*rows[0])), saved, numbers, given)
         by_place = dict(zip(places, (x for row in execute_rows(rows, execute) for x in row), strict=True))
-        return [by_place.get(place) for place, is_tensor in enumerate(self._is_tensor) if is_tensor]
+        return [by_place.get(place) for place, is_tensor in enumerate(self._is_tensor) if is_tensor][: len(self._needs)]
 
     def _run_planned(self, call: Call, saved: Sequence[Tensor], numbers: list[float], seeds: list[Tensor]) -> list[Any]:
         rest = iter(saved)  # any tensor may stand for one that is not read
@@ -142,10 +146,10 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recorded: _Recorded, numbers: list[float], *tensors: Tensor) -> tuple[Tensor, ...]:
         results = recorded.forward(list(tensors), numbers)
-        ctx.recorded, ctx.numbers = recorded, numbers
-        ctx.save_for_backward(*[tensors[slot] for slot in recorded.saved])
+        ctx.recorded, ctx.numbers, count = recorded, numbers, len(results) - recorded.statistics
+        ctx.save_for_backward(*[tensors[slot] for slot in recorded.saved], *results[count:])
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        return tuple(results[:count])
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:

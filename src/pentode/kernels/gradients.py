@@ -9,6 +9,7 @@ from pentode.formula import Formula
 from pentode.formula.derivatives import backward, every_seed
 from pentode.formula.expression import walk
 from pentode.formula.rows import Rows
+from pentode.formula.statistics import WithStatistics, with_statistics
 from pentode.kernels.layout import Operand, shapes_of
 
 
@@ -24,6 +25,14 @@ def backward_row(
             seeds[index] = seed.float() / shapes.terms(index) if result.reduction == "mean" else seed
     dtypes = tuple(None if seed is None else seed.dtype for seed in seeds)
     return backward(formula, dtypes, wanted, _rows(formula, row)), [*row, *(seed for seed in seeds if seed is not None)]
+
+
+def saving_statistics(formula: Formula, operands: Sequence[Operand], wanted: Sequence[bool]) -> WithStatistics:
+    """Lists have none saved, since the rows of their tensors need not be alike."""
+    shapes = shapes_of(formula, operands) if formula.axis is not None and len(operands) == len(formula.inputs) else None
+    if shapes and shapes.rows and 0 not in shapes.space:
+        return with_statistics(formula, tuple(wanted), shapes.rows)
+    return WithStatistics(formula, formula)
 
 
 def read_by_backward(formula: Formula, row: Sequence[Operand], wanted: Sequence[bool]) -> list[bool]:

@@ -137,6 +137,8 @@ def _job(job: Job, shapes: Shapes) -> Job:
             for x, view, is_by_row in results
         ]
         formula = specialized(formula.with_values(values), shapes.rows)
+        if not (formula.reduces or any(shapes.rows.by_row)):  # a backward pass that is given all its statistics
+            axis = None
     formula, axes = with_positions(formula, rank)
     positions = {
         name: View(POSITION, tuple(int(x == own) for x in range(rank)), job.sizes[shapes.axis or 0] * (own is None))

@@ -9,6 +9,7 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import Cost, Fact
 from pentode.formula import Formula
 from pentode.formula.derivatives import backward, every_seed
+from pentode.kernels.gradients import saving_statistics
 from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
 
 
@@ -55,10 +56,15 @@ class Lowered:
         wanted = tuple(isinstance(x, Tensor) and x.is_floating_point() for x in self._rows[0])
         if formula.overwrites or not (any(seeds) and any(wanted)):
             raise ArgumentError(f"{formula.name} has no gradient")
+        saving, given = saving_statistics(formula, [x for row in self._rows for x in row], wanted)
+        statistics = shapes_of(saving, self._rows[0]).facts()[len(seeds) :]
         for row, shapes in zip(self._rows, self._shapes, strict=True):
             operands += [x.to("meta") if isinstance(x, Tensor) else x for x in row]
+            operands += [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in statistics]
             operands += [torch.empty(shapes.aligned(i), dtype=t, device="meta") for i, t in enumerate(seeds) if t]
-        return Lowered(backward(formula, seeds, wanted, self._shapes[0].rows), operands, self._device)
+        return Lowered(
+            backward(given, seeds, wanted + (False,) * len(statistics), self._shapes[0].rows), operands, self._device
+        )
 
     def __repr__(self) -> str:
         return self.formula

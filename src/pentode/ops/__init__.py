@@ -33,8 +33,7 @@ from pentode.ops.folds import accumulate_nv2, addn, eltwise
 from pentode.ops.ggml import ggml_dequantize, ggml_quantize
 from pentode.ops.ggml_matmul import ggml_gemm, ggml_gemm_cost, ggml_gemm_facts
 from pentode.ops.grouped import dequantize, quantize_grouped
-from pentode.ops.layer_norm import layer_norm
-from pentode.ops.norm import rms_norm
+from pentode.ops.norm import layer_norm, rms_norm
 from pentode.ops.optimizer_steps import (
     apply_ada_max,
     apply_adadelta,

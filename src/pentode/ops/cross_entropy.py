@@ -7,9 +7,10 @@ from pentode import math
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import FLOATS
 from pentode.formula import Expr
+from pentode.formula.functions import stored_as
 from pentode.kernels import kernel
 from pentode.ops.checks import plain, require_device, require_tensor, widened_by_autocast
-from pentode.ops.labels import IGNORED, checked_labels
+from pentode.ops.labels import IGNORED, checked_smoothing, counted_labels
 from pentode.ops.operator import composite_op
 from pentode.ops.softmax import shifted
 
@@ -41,39 +42,55 @@ def cross_entropy(
         require_device("cross_entropy: weight", weight, input)
     if reduction not in _REDUCTIONS:
         raise ArgumentError(f"cross_entropy: reduction must be one of {_REDUCTIONS}, not {reduction!r}")
-    if not 0 <= (smoothing := plain("cross_entropy: label_smoothing", label_smoothing, float, int)) <= 1:
-        raise ArgumentError(f"cross_entropy: label_smoothing must be from 0 to 1, not {smoothing}")
     ignored = plain("cross_entropy: ignore_index", ignore_index, int)
-    return _cross_entropy_op(input, target, weight, ignored, reduction, float(smoothing))
+    smoothing = checked_smoothing("cross_entropy", label_smoothing)
+    return _cross_entropy_op(input, target, weight, ignored, reduction, smoothing)
+
+
+def is_label(x: Expr, label: Expr) -> Expr:
+    return math.cast(math.index(x, -1), torch.int32) == math.cast(label, torch.int32)  # which takes half the work
+
+
+def loss_of_label(x: Expr, label: Expr, weight: Expr | None, smoothing: Expr | None) -> Expr:
+    def chosen(values: Expr) -> Expr:
+        return math.sum(math.where(is_label(x, label), values, 0), axis=-1)
+
+    largest = math.detach(math.max(x, axis=-1))
+    logsum = math.log(math.sum(math.exp(x - largest), axis=-1))
+    # The label's logit is found beside the largest, and not after it, so that a long row is read once.
+    loss = (1 if weight is None else chosen(weight)) * (logsum - (chosen(x) - largest))
+    if smoothing is None:
+        return loss
+    gains = 1.0 if weight is None else weight
+    uniform = math.mean(gains, axis=-1) * logsum - math.mean(gains * (x - largest), axis=-1)
+    return (1 - smoothing) * loss + smoothing * uniform
 
 
 @kernel
 def _of_labels(
-    x: Expr, label: Expr, weight: Expr | None, ignored: Expr, smoothing: Expr | None, sums: bool
-) -> tuple[Expr, Expr]:
-    """The loss, and the weight by which a mean divides."""
-
-    def chosen(values: Expr) -> Expr:
-        return math.sum(math.where(math.index(x, -1) == label, values, 0), axis=-1)
-
-    x, gain = shifted(x), 1 if weight is None else chosen(weight)
-    logsum = math.log(math.sum(math.exp(x), axis=-1))
-    loss = gain * (logsum - chosen(x))
-    if smoothing is not None:
-        gains = 1.0 if weight is None else weight
-        uniform = math.mean(gains, axis=-1) * logsum - math.mean(gains * x, axis=-1)
-        loss = (1 - smoothing) * loss + smoothing * uniform
-    loss, gain = (math.cast(math.where(label == ignored, 0, value), torch.float32) for value in (loss, gain))
-    return math.sum(loss) if sums else loss, math.sum(gain)
+    x: Expr,
+    label: Expr,
+    weight: Expr | None,
+    ignored: Expr,
+    smoothing: Expr | None,
+    count: Expr,
+    reduction: str,
+    dtype: torch.dtype,
+) -> Expr:
+    loss = math.where(label == ignored, 0, loss_of_label(x, label, weight, smoothing))
+    loss = stored_as(loss / count if reduction == "mean" else loss, dtype)
+    return loss if reduction == "none" else math.sum(loss)
 
 
 @kernel
-def _of_probabilities(x: Expr, target: Expr, weight: Expr | None, smoothing: Expr, uniform: Expr, sums: bool) -> Expr:
+def _of_probabilities(
+    x: Expr, target: Expr, weight: Expr | None, smoothing: Expr, uniform: Expr, reduction: str, dtype: torch.dtype
+) -> Expr:
     x, shares = shifted(x), (1 - smoothing) * target + uniform
     shares = shares if weight is None else shares * weight
     loss = math.sum(shares, axis=-1) * math.log(math.sum(math.exp(x), axis=-1)) - math.sum(shares * x, axis=-1)
-    loss = math.cast(loss, torch.float32)
-    return math.sum(loss) if sums else loss
+    loss = stored_as(loss, dtype)
+    return loss if reduction == "none" else math.sum(loss) if reduction == "sum" else math.mean(loss)
 
 
 def _class_axis(input: Tensor) -> int:
@@ -88,17 +105,22 @@ def _run(
     reduction: str = "mean",
     smoothing: float = 0.0,
 ) -> Tensor:
-    logits, sums = input.movedim(_class_axis(input), -1), reduction != "none"
+    logits = input.movedim(1, -1) if input.dim() > 2 else input
     classes, dtype = logits.shape[-1], widened_by_autocast(input, ("cpu", "cuda"))
     if target.is_floating_point():
         target, dtype = target.movedim(_class_axis(input), -1), torch.promote_types(dtype, target.dtype)
-        loss = _of_probabilities(logits, target, weight, smoothing, smoothing / max(classes, 1), sums)
-        count = logits.numel() // max(classes, 1)
+        loss: Tensor = _of_probabilities(
+            logits, target, weight, smoothing, smoothing / max(classes, 1), reduction, dtype
+        )
     else:
-        target = checked_labels(target, classes, ignored, "a class")
-        loss, count = _of_labels(logits, target[..., None], weight, ignored, smoothing or None, sums)
-    result: Tensor = loss / count if reduction == "mean" else loss if sums else loss[..., 0]
-    return result.to(dtype)
+        count = counted_labels(target, classes, ignored, "a class")  # the kernel takes it, so a graph keeps the check
+        if weight is not None and reduction == "mean":
+            gains = weight[target.clamp(0, classes - 1)[..., None]].float()
+            count = torch.where((target != ignored)[..., None] & (count > 0), gains, 0).sum()
+        loss = _of_labels(logits, target.unsqueeze(-1), weight, ignored, smoothing or None, count, reduction, dtype)
+        if reduction == "mean" and not target.numel():
+            loss = loss * torch.nan
+    return loss[..., 0] if reduction == "none" else loss
 
 
 _cross_entropy_op = composite_op(

@@ -1,5 +1,7 @@
 """The check that every label is a class. It is an operator of its own, since it must see their values."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,34 +11,44 @@ from pentode.core.torch_private import assert_async
 from pentode.formula import Expr
 from pentode.kernels import kernel
 from pentode.kernels.dispatch import library
+from pentode.ops.checks import plain
 from pentode.ops.operator import custom_op
 
 IGNORED = -100
 
 
+def checked_smoothing(title: str, smoothing: float) -> float:
+    if not 0 <= (smoothing := plain(f"{title}: label_smoothing", smoothing, float, int)) <= 1:
+        raise ArgumentError(f"{title}: label_smoothing must be from 0 to 1, not {smoothing}")
+    return float(smoothing)
+
+
 def _run(labels: Tensor, classes: int, ignored: int, what: str) -> Tensor:
-    """As in PyTorch, a GPU finds out later, so that the host need not wait. A graph keeps it for its copy of them."""
-    results: tuple[Tensor, Tensor] = _with_strays(labels.contiguous(), classes, ignored)
-    copy, strays = results
+    """How many are not ignored. As in PyTorch, a GPU finds a stray one later, so that the host need not wait."""
+    results: tuple[Tensor, Tensor] = _counts(labels, classes, ignored)
+    count, strays = results
     message = f"a label must be {what} from 0 to {classes - 1}, or {ignored} to be left out"
     if not labels.is_cpu:
-        assert_async(strays == 0, message)
+        assert_async(strays.logical_not(), message)
     elif strays:
         raise ArgumentError(message)
-    return copy
+    return count
 
 
 @kernel
-def _with_strays(label: Expr, classes: Expr, ignored: Expr) -> tuple[Expr, Expr]:
-    return label, math.sum(((label < 0) | (label >= classes)) & (label != ignored))
+def _counts(label: Expr, classes: Expr, ignored: Expr) -> tuple[Expr, Expr]:
+    return math.sum(label != ignored), math.sum(((label < 0) | (label >= classes)) & (label != ignored))
 
 
-checked_labels = custom_op(
-    "checked_labels",
+def _count_each(_: Any, axes: tuple[int, ...], labels: Tensor, classes: int, ignored: int, what: str) -> Any:
+    counts = (labels != ignored).movedim(axes[0], 0)[..., None].flatten(1).sum(1)
+    return counts.minimum(counted_labels(labels, classes, ignored, what)), 0  # so that a graph keeps the check
+
+
+counted_labels = custom_op(
+    "counted_labels",
     "(Tensor labels, SymInt classes, int ignored, str what) -> Tensor",
     _run,
-    fake=lambda labels, *_: labels.new_empty(labels.shape),
+    fake=lambda labels, *_: labels.new_empty(()),
 )
-torch.library.register_vmap(
-    "pentode::checked_labels", lambda _, axes, *given: (checked_labels(*given), axes[0]), lib=library
-)
+torch.library.register_vmap("pentode::counted_labels", _count_each, lib=library)

@@ -29,10 +29,14 @@ def shifted(x: Expr) -> Expr:
     return x - math.detach(math.max(x, axis=-1))
 
 
+def probabilities(x: Expr) -> Expr:
+    weights = math.exp(shifted(x))
+    return weights * (1 / math.sum(weights, axis=-1))
+
+
 @kernel
 def _softmax(x: Expr, dtype: torch.dtype) -> Expr:
-    weights = math.exp(shifted(math.cast(x, dtype)))
-    return math.cast(weights * (1 / math.sum(weights, axis=-1)), dtype)
+    return math.cast(probabilities(math.cast(x, dtype)), dtype)
 
 
 @kernel

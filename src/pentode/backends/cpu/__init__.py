@@ -50,7 +50,6 @@ from pentode.backends.work import (
     Encoding,
     Expansion,
     MatrixWork,
-    Normalization,
     PackedMatmul,
     Work,
 )
@@ -210,8 +209,6 @@ class CpuBackend(DraftingBackend):
                 return self._tasks(work.step, records, threads)
             case Expansion():
                 return [expand_task(work, self._panels(work.format))]
-            case Normalization():
-                return [normalize_task(work.step)]
         assert_never(work)
 
     def _linear_tasks(self, step: steps.Linear, records: Tensor, threads: int) -> list[Task]:

@@ -36,7 +36,6 @@ from pentode.backends.work import (
     Encoding,
     Expansion,
     MatrixWork,
-    Normalization,
     PackedMatmul,
     Work,
 )
@@ -111,8 +110,6 @@ class TritonBackend(DequantizingBackend):
                 return self.lower(work.step, Scratch(work.x.device))
             case Expansion():
                 return [expand_launch(work.matrix, work.out, work.first)]
-            case Normalization():
-                return [normalize_launch(work.step)]
         assert_never(work)
 
     def compile_formula(self, jobs: Sequence[Job], numbers: int, tensors: int) -> Runner:

@@ -7,6 +7,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 INFINITY = tl.constexpr(float("inf"))
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -43,25 +44,20 @@ def store_rounded(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, rounded(x, pointers.dtype.element_ty), mask=mask)
 
 
-@triton.jit
-def row_maxima(x: tl.tensor) -> tl.tensor:
-    """NaN for a row that has one, which tl.max would pass over."""
-    if INTERPRETED:  # which would call any other function once for each element
-        maxima = tl.max(x, 1, keep_dims=True) + tl.sum(tl.where(x == x, 0, x), 1, keep_dims=True)
-    else:
-        maxima = tl.reduce(x, 1, _larger_or_nan, keep_dims=True)
-    return maxima
-
-
-@triton.jit
-def _larger_or_nan(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
-
-
 @tl.core.builtin
 def _is_for_amd(_semantic: Any = None) -> tl.constexpr:
     """Of the code being compiled. Triton's `target_info` would ask the card that is present."""
     return tl.constexpr(_semantic.builder.options.backend_name == "hip")
+
+
+@triton.jit
+def rough_exp(x: tl.tensor) -> tl.tensor:
+    """Two instructions, where tl.exp spends three more on subnormal results."""
+    if INTERPRETED or _is_for_amd():
+        result = tl.exp(x)
+    else:
+        result = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * _LOG2_E], tl.float32, True, 1)
+    return result
 
 
 @triton.jit

@@ -4,10 +4,12 @@ import hashlib
 import linecache
 import math
 import struct
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pentode.formula import Formula
+from pentode.formula.approximations import EXPANSIONS
+from pentode.formula.expression import Expr, Rules, apply
 from pentode.formula.formula import PYTHON, Spelling
 
 SPELLING: Spelling = {
@@ -27,6 +29,7 @@ SPELLING: Spelling = {
     "round_to_float16": "rounded({}, tl.float16).to(tl.float32)",
     "round_to_bfloat16": "rounded({}, tl.bfloat16).to(tl.float32)",
 }
+_EXPANSIONS: Rules[Expr] = {**EXPANSIONS, "rough_exp": partial(apply, "rough_exp")}
 # Beside a matmul's own error, the hardware's quick forms lose nothing.
 _EPILOGUE_SPELLING: Spelling = {
     **SPELLING,
@@ -34,6 +37,11 @@ _EPILOGUE_SPELLING: Spelling = {
     "exp": "tl.exp({})",
     "sigmoid": "1 / (1 + tl.exp(-{}))",
 }
+
+
+def expanded(formula: Formula) -> Formula:
+    """In basic primitives, and the one more that a GPU has an instruction for."""
+    return formula.with_values(formula.evaluate(_EXPANSIONS, *formula.variables))
 
 
 def function_source(formula: Formula, name: str, spelling: Spelling = SPELLING) -> str:
@@ -56,18 +64,14 @@ def define(source: str, name: str) -> Any:
     import triton
     import triton.language as tl
 
-    from pentode.backends.triton.common import rounded, row_maxima
+    from pentode.backends.triton.common import rough_exp, rounded
+    from pentode.backends.triton.reductions import continued, finished, reduced, started
 
     unique = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     text, filename = source.replace(f"def {name}(", f"def {unique}("), f"<formula {unique}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # Triton reads source
-    scope: dict[str, Any] = {
-        "triton": triton,
-        "tl": tl,
-        "rounded": rounded,
-        "row_maxima": row_maxima,
-        "__name__": __name__,
-    }
+    scope: dict[str, Any] = {"triton": triton, "tl": tl, "__name__": __name__}
+    scope |= {x.fn.__name__: x for x in (rounded, rough_exp, reduced, started, continued, finished)}
     exec(compile(text, filename, "exec"), scope)
     return scope[unique]
 

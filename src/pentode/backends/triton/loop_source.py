@@ -1,19 +1,21 @@
 """A formula's loop as a Triton kernel, with one program to a tile.
 
 Tensors come as plain addresses, and a tile finds out for itself whether it may use 16-byte accesses. So no size or
-alignment needs a kernel of its own, and one odd tensor does not slow the others of its list.
+alignment needs a kernel of its own, and one odd tensor does not slow the others of its list. A formula with an axis
+does have a kernel for each case, since the narrow accesses' registers would halve the occupancy of the wide ones.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from pentode.backends.loops import Loop, Tile
-from pentode.backends.triton.formulas import define, function_source
-from pentode.backends.triton.row_source import row_functions, row_lines, row_warps
+from pentode.backends.triton import row_tiles
+from pentode.backends.triton.formulas import define, expanded, function_source
+from pentode.backends.triton.row_source import RowWriter
 from pentode.backends.triton.tile_source import Block, alignment_test, entry_words, find_entry, find_tile, indented
 from pentode.formula import Formula
 
@@ -25,6 +27,7 @@ class LoopKernel:
     loop: Loop
     tile: Tile
     is_tabled: bool  # it looks its entry up in a table; otherwise its one entry is in its parameters
+    is_aligned: bool | None = None  # every tile is, or none need be; by default each finds out
 
     @property
     def parameters(self) -> dict[str, torch.dtype]:
@@ -34,7 +37,11 @@ class LoopKernel:
 
     @property
     def warps(self) -> int:
-        return row_warps(self.tile) if self.loop.has_rows else WARPS
+        return (
+            row_tiles.blocking_of(self.loop, self.tile, self.is_aligned is not False).warps
+            if self.loop.has_rows
+            else WARPS
+        )
 
     @property
     def source(self) -> str:
@@ -48,22 +55,23 @@ class LoopKernel:
 @cache
 def _source(kernel: LoopKernel) -> str:
     loop, tile, name = kernel.loop, kernel.tile, kernel.loop.formula.name
-    functions, compute = (row_functions(loop), row_lines) if loop.has_rows else (_functions(loop), _lines)
-    body, plain = [*find_entry(loop, kernel.is_tabled), *find_tile(loop, tile)], compute(Block(loop, False), tile)
-    if test := alignment_test(loop):
-        body += [f"if {test}:", *indented(compute(Block(loop, True), tile)), "else:", *indented(plain)]
+    writer = RowWriter(loop, tile, kernel.is_aligned is not False) if loop.has_rows else None
+    functions, compute = (writer.functions, writer.lines) if writer else (_functions(loop), partial(_lines, tile))
+    body = [*find_entry(loop, kernel.is_tabled), *find_tile(loop, tile)]
+    if kernel.is_aligned is None and (test := alignment_test(loop)):
+        body += [f"if {test}:", *indented(compute(Block(loop, True))), "else:", *indented(compute(Block(loop, False)))]
     else:
-        body += plain
+        body += compute(Block(loop, bool(kernel.is_aligned)))
     lines = ["@triton.jit", f"def {name}_kernel({', '.join(kernel.parameters)}):", *indented(body), ""]
     return "\n\n".join([*(function_source(part, title) for title, part in functions.items()), "\n".join(lines)])
 
 
 def _functions(loop: Loop) -> dict[str, Formula]:
     names = (f"{loop.formula.name}_{part}" for part in (("condition", "if", "else") if loop.branches else ("formula",)))
-    return dict(zip(names, loop.branches or [loop.formula.expanded], strict=True))
+    return dict(zip(names, loop.branches or [expanded(loop.formula)], strict=True))
 
 
-def _lines(block: Block, tile: Tile) -> Iterator[str]:
+def _lines(tile: Tile, block: Block) -> Iterator[str]:
     def stored(title: str) -> Iterator[str]:
         results = [f"{title}_{index}" for index in range(len(loop.outputs))]
         yield f"{', '.join(results)} = {block.call(title, functions[title])}"

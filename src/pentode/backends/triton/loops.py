@@ -1,19 +1,23 @@
 """Tile a formula's loops for the GPU, and launch them. A list's entries go in a table, which each call uploads."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pentode.backends.loops import Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.backends.loops import Entry, Job, Loop, Pass, Runner, Tile, plan_passes
 from pentode.backends.tape import active
 from pentode.backends.triton.loop_source import WARPS, LoopKernel
-from pentode.backends.triton.row_source import row_tiling
-from pentode.backends.triton.tile_source import vector_length
+from pentode.backends.triton.row_tiles import row_tiling
+from pentode.backends.triton.tile_source import are_aligned, has_aligned_rows, is_dense, vector_length
 from pentode.core.sizes import next_power_of_two
+
+_Launch = Callable[[Sequence[int], Sequence[float]], None]  # of a call's addresses and numbers
 
 
 class Device(Protocol):
@@ -28,7 +32,10 @@ class Device(Protocol):
 
 def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
     passes, scratch_bytes = plan_passes(jobs, _tiling)
-    launches = [launch for one in passes for launch in _launches(one, len(jobs) > 1, device)]
+    if len(jobs) > 1:
+        launches = [_table_launcher(one, device) for one in passes]
+    else:
+        launches = [_launcher(one, entry, device) for one in passes for entry in one.entries]
 
     def run(tensors: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
         if scratch_bytes:
@@ -45,26 +52,35 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
 
 
 def kernels_of(jobs: Sequence[Job]) -> list[LoopKernel]:
+    """For tensors at aligned addresses."""
     passes, _ = plan_passes(jobs, _tiling)
-    return list(dict.fromkeys(LoopKernel(one.loop, one.tile, len(jobs) > 1) for one in passes))
+    return list(dict.fromkeys(kernel_of(one, entry, len(jobs) > 1) for one in passes for entry in one.entries))
+
+
+def kernel_of(one: Pass, entry: Entry, is_tabled: bool) -> LoopKernel:
+    is_specialized = one.loop.formula.axis is not None and not is_tabled
+    return LoopKernel(one.loop, one.tile, is_tabled, has_aligned_rows(one.loop, entry) if is_specialized else None)
 
 
 def source_of(jobs: Sequence[Job]) -> str:
     return "\n\n".join(kernel.source for kernel in kernels_of(jobs))
 
 
-def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[Sequence[int], Sequence[float]], None]]:
-    queue, places = device.launcher(LoopKernel(one.loop, one.tile, is_tabled)), [i for _, i in one.loop.numbers]
-    if not is_tabled:
-        for entry in one.entries:
+def _launcher(one: Pass, entry: Entry, device: Device) -> _Launch:
+    kernel, places = kernel_of(one, entry, False), [place for _, place in one.loop.numbers]
+    queue, dense = device.launcher(kernel), [*map(is_dense, one.loop.tensors)] if kernel.is_aligned else None
 
-            def launch(addresses: Sequence[int], numbers: Sequence[float], entry: Any = entry) -> None:
-                own = [addresses[view.slot] + view.offset for view in entry.views]
-                queue(entry.tiles, entry.words + own + [numbers[place] for place in places])
+    def launch(addresses: Sequence[int], numbers: Sequence[float]) -> None:
+        own, chosen = [addresses[view.slot] + view.offset for view in entry.views], queue
+        if dense and not are_aligned([*compress(own, dense)]):
+            chosen = device.launcher(replace(kernel, is_aligned=False))
+        chosen(entry.tiles, entry.words + own + [numbers[place] for place in places])
 
-            yield launch
-        return
+    return launch
 
+
+def _table_launcher(one: Pass, device: Device) -> _Launch:
+    queue, places = device.launcher(LoopKernel(one.loop, one.tile, True)), [place for _, place in one.loop.numbers]
     ends = one.ends
     rows = [
         [end - e.tiles, *e.words, *(view.offset for view in e.views)] for end, e in zip(ends, one.entries, strict=True)
@@ -77,7 +93,7 @@ def _launches(one: Pass, is_tabled: bool, device: Device) -> Iterator[Callable[[
         table = device.upload(words)
         queue(ends[-1], [table.data_ptr(), len(words), *(numbers[place] for place in places)])
 
-    yield launch_all
+    return launch_all
 
 
 def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
@@ -90,7 +106,7 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
         elements, widest = (8192, 16) if sums[0].by_column else (4096, 2048)  # partials: one pass finishes most
     elif any(access.by_column for access in sums):
         elements, widest = 4096, widest // 2  # tall, for fewer partials
-    elif any(access.by_column and not access.by_row for access in loop.inputs) and loop.rank > 1:
+    elif any(x.by_column and not (x.by_row or x.is_position) for x in loop.inputs) and loop.rank > 1:
         elements = 4096  # what is computed for a column serves many rows
     elif sums or any(access.by_row and not access.by_column for access in loop.inputs):
         elements, widest = (2048, 256 if sizes[-1] % 1024 else 1024) if loop.rank > 1 else (4096, 4096)

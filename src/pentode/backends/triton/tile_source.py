@@ -1,11 +1,12 @@
 """Lines of Triton that find a tile of a formula's loop, and load and store it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 import torch
 
-from pentode.backends.loops import Access, Loop, Tile
+from pentode.backends.loops import Access, Entry, Loop, Tile
 from pentode.core.facts import dtype_name
 from pentode.formula import Formula
 from pentode.formula.expression import INT64, KINDS, WIDE, Kind
@@ -15,11 +16,11 @@ _ACCESS_BYTES = 16
 
 def vector_length(loop: Loop) -> int:
     """The elements in one access of the narrowest tensor."""
-    return _ACCESS_BYTES // min((a.dtype.itemsize for a in loop.tensors if _is_dense(a)), default=4)
+    return _ACCESS_BYTES // min((a.dtype.itemsize for a in loop.tensors if is_dense(a)), default=4)
 
 
 def entry_words(loop: Loop) -> list[str]:
-    return [*loop.words, *(f"{access.name}_address" for access in loop.tensors)]
+    return [*loop.words, *map(_base, loop.tensors)]
 
 
 def find_entry(loop: Loop, is_tabled: bool) -> Iterator[str]:
@@ -56,16 +57,30 @@ def find_tile(loop: Loop, tile: Tile) -> Iterator[str]:
             if access.strides[axis] != 0
         ]
         offset = f" + ({' + '.join(steps)}) * {access.itemsize}" if steps else ""
-        yield f"{access.name}_corner = tl.cast({access.name}_address, tl.int64){offset}"
+        yield f"{access.name}_corner = tl.cast({_base(access)}, tl.int64){offset}"
 
 
 def alignment_test(loop: Loop) -> str | None:
     """Whether the tile may use 16-byte accesses, if it has any use for them."""
-    if not (dense := [access for access in loop.tensors if _is_dense(access)]):
+    if not (dense := [access for access in loop.tensors if is_dense(access)]):
         return None
     row_strides = (f"{_stride(a, loop.rank - 2)} * {a.dtype.itemsize}" for a in dense if a.by_row)
     spans = " | ".join([*(f"{access.name}_corner" for access in dense), *row_strides])
     return f"(({spans}) % {_ACCESS_BYTES} == 0) & (width % {vector_length(loop)} == 0)"
+
+
+def has_aligned_rows(loop: Loop, entry: Entry) -> bool:
+    """Whether every tile would pass that test, if the tensors themselves are aligned."""
+    sizes, steps = entry.words[: loop.rank], list[int]()
+    for access, view in zip(loop.tensors, entry.views, strict=True):
+        if is_dense(access):
+            outer = (stride for stride, size in zip(view.strides[:-1], sizes, strict=False) if size > 1)
+            steps += [view.offset, *(stride * access.itemsize for stride in outer)]
+    return are_aligned(steps) and sizes[-1] % vector_length(loop) == 0
+
+
+def are_aligned(addresses: Sequence[int]) -> bool:
+    return gcd(_ACCESS_BYTES, *addresses) == _ACCESS_BYTES
 
 
 @dataclass(frozen=True)
@@ -108,7 +123,7 @@ class Block:
         pointers, row_stride = f"{access.name}_corner", _stride(access, self.loop.rank - 2)
         if not access.is_position:
             pointers += f".to(tl.pointer_type({_stored_type(access)}))"
-        if self.is_aligned and _is_dense(access):
+        if self.is_aligned and is_dense(access):
             pointers = f"tl.multiple_of({pointers}, {_ACCESS_BYTES})"
             row_stride = self._multiple(row_stride, _ACCESS_BYTES // access.dtype.itemsize)
         pointers += f" + {_times('row', row_stride)}" * access.by_row
@@ -133,8 +148,13 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _is_dense(access: Access) -> bool:
+def is_dense(access: Access) -> bool:
     return access.strides[-1] == 1 and not access.is_position
+
+
+def _base(access: Access) -> str:
+    """A launcher takes any word that is named an address for one, which a replay must move."""
+    return f"{access.name}_{'origin' if access.is_position else 'address'}"
 
 
 def _stride(access: Access, axis: int) -> str:

@@ -32,6 +32,7 @@ def rules_on(device: torch.device) -> Rules[Any]:
         "shift_right": torch.bitwise_right_shift,
         "fma": lambda a, b, c: a * b + c,
         "rough_sqrt": torch.sqrt,
+        "rough_exp": torch.exp,
         "truncate": _truncate,
         "to_float": Tensor.float,
         "to_int": Tensor.int,

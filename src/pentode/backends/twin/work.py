@@ -11,7 +11,6 @@ from pentode.backends.work import (
     DenseBias,
     Encoding,
     Expansion,
-    Normalization,
     PackedMatmul,
     Work,
 )
@@ -34,8 +33,6 @@ def perform(work: Work) -> None:
             layers.linear(work.step)
         case Expansion():
             work.out.copy_(work.format.decode(work.weights[work.first :][: len(work.out)]))
-        case Normalization():
-            layers.normalize(work.step)
         case Attention():
             attention.attend(work)
         case AttentionBackward():

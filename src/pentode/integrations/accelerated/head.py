@@ -19,14 +19,19 @@ from pentode.kernels.call import is_watched
 from pentode.ops.head_loss import head_loss
 from pentode.ops.packed import PackedTensor
 
+SMOOTHING = "_pentode_label_smoothing"  # the attribute of a model
+
 
 def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any:
     if labels is None:
+        if model.training and torch.is_grad_enabled():
+            say_once(model, "the loss, as no labels are given. For label smoothing, ask accelerate and not the trainer")
         return stock(model, **given)
-    given = without_default_cache(given)
+    given, smoothing = without_default_cache(given), getattr(model, SMOOTHING, 0.0)
     if (weight := weight_of(model.lm_head)) is None or isinstance(weight, PackedTensor) or weight.dtype not in FLOATS:
         say_once(model, "the head is not a plain linear layer of float32 or less, so the loss needs all the logits")
-        return stock(model, labels=labels, **given)
+        output = stock(model, labels=labels, **given)
+        return _smoothed(output, labels, smoothing) if smoothing else output
 
     if given.get("decoder_input_ids") is None and given.get("decoder_inputs_embeds") is None:
         given = given | {"decoder_input_ids": model._shift_right(labels)}
@@ -38,7 +43,7 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
     if scaling_flag and getattr(model.config, scaling_flag):
         hidden = hidden * model.model_dim**-0.5
 
-    loss, logits = _loss_and_logits(hidden, weight, labels)
+    loss, logits = _loss_and_logits(hidden, weight, labels, smoothing)
     output = source.Seq2SeqLMOutput(loss=loss, logits=logits, **results)
     as_dict = model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
     return output if as_dict else (loss, logits, *results.values())
@@ -53,14 +58,26 @@ def _inspect_family(source: str) -> tuple[str, str | None]:
     return f"{family}Model", next(flags, None)
 
 
-def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _smoothed(output: Any, labels: Tensor, smoothing: float) -> Any:
+    if isinstance(output, tuple):
+        return _plain_loss(output[1], labels, smoothing), *output[1:]
+    output.loss = _plain_loss(output.logits, labels, smoothing)
+    return output
+
+
+def _plain_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    rows = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    return cross_entropy(rows, labels.to(logits.device).flatten(), label_smoothing=smoothing)
+
+
+def _loss_and_logits(hidden: Tensor, weight: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
     hidden = hidden.to(weight.device, matmul_dtype(weight.dtype, weight.device))
     rows, labels = hidden.flatten(0, -2), labels.to(hidden.device).flatten()
     if not is_compiling() and 2 * len(rows) <= weight.shape[1]:
         # So few logits take less memory and time than the copy of the head that would defer them.
         logits = linear(hidden, weight)
-        return cross_entropy(logits.flatten(0, -2).float(), labels), logits
-    loss = head_loss(rows, weight, labels)
+        return _plain_loss(logits, labels, smoothing), logits
+    loss = head_loss(rows, weight, labels, smoothing)
     if is_compiling() or is_watched([hidden, weight]) or (hidden.is_cuda and torch.cuda.is_current_stream_capturing()):
         return loss, linear(hidden, weight)  # a graph cannot defer them, but a compiler drops them if they are unused
     return loss, deferred_logits(hidden, weight)

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from pentode.backends.select import backend_for
-from pentode.backends.work import Attention, Normalization
+from pentode.backends.work import Attention
 from pentode.core.errors import ArgumentError
 from pentode.ops.activation import activated, activation_gradients
 from pentode.ops.attention import check_tensors
 from pentode.ops.dropout import Noise, add_dropped, dropped_as
-from pentode.ops.norm import norm_gradients
+from pentode.ops.norm import normalized
 from pentode.ops.sublayers import forms
+from pentode.ops.sublayers.norm import norm_gradients
 from pentode.ops.sublayers.projections import Projection, cast_to, projections
 
 Results = tuple[Tensor | None, ...]
@@ -103,8 +104,7 @@ class _Frame:
         self.projections = projections(form.linears, tensors, form.dtypes, dropouts)
 
     def normalize(self) -> Tensor:
-        out = _blank(rows := self.x.flatten(0, 1), self._form.dtype)
-        backend_for(out.device).perform(Normalization(rows, self._gain, out, self._form.epsilon))
+        out: Tensor = normalized(self.x.flatten(0, 1), self._gain, self._form.epsilon, self._form.dtype)
         return out
 
     def source(self, normed: Tensor) -> Tensor:
@@ -122,7 +122,9 @@ class _Frame:
     def input_gradients(self, readers: Sequence[Projection], gradient: Tensor) -> tuple[Tensor, ...]:
         """From the layers that read the norm: the gradients of x and of the norm's weight, and the norm's result."""
         rows, bypass = self.x.flatten(0, 1), gradient.flatten(0, 1)
-        grad_x, *rest = norm_gradients(rows, self._gain, self._form.epsilon, _input_gradient(readers), bypass)
+        grad_output = _input_gradient(readers)
+        dtypes = rows.dtype, self._gain.dtype, grad_output.dtype
+        grad_x, *rest = norm_gradients(rows, self._gain, self._form.epsilon, grad_output, bypass, *dtypes)
         return grad_x.view(self.x.shape), *rest
 
     def own_gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -146,5 +148,5 @@ def _by_head(rows: Tensor, batch: int, heads: int) -> Tensor:
     return rows.view(batch, len(rows) // batch, heads, -1).transpose(1, 2)
 
 
-def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return backend_for(like.device).result(like.shape, dtype or like.dtype)
+def _blank(like: Tensor) -> Tensor:
+    return backend_for(like.device).result(like.shape, like.dtype)
