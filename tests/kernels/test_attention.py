@@ -165,8 +165,9 @@ def test_every_launch_for_one_query_on_cuda(card, head_size, dtype, monkeypatch)
 
 
 @pytest.mark.usefixtures("on_one_isa")
-def test_beams_that_share_a_source(backend):
-    check_beams(backend, 3, 64, BF16)
+def test_beams_that_share_a_source(backend, is_brief):
+    for beams in [3] if is_brief else [3, 10, 11]:  # the CPU reads a source once for them all, twice, and for each
+        check_beams(backend, beams, 64, BF16)
 
 
 def check_beams(backend, beams, head_size, dtype):

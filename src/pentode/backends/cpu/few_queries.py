@@ -69,7 +69,8 @@ def attend_few(
                 is_key = vector(range(KEYS)) < end - first
                 scores += (key_mask.row(sequence) + first).load(KEYS, is_key).shuffle(BACKWARDS)
             is_seen = among_first(minimum(end - first, distance + 1) if causal else end - first)
-            running.add(query, select(is_seen, scores, -math.inf), block(values, first))
+            running.weigh(query, select(is_seen, scores, -math.inf))
+            running.add(query, block(values, first))
 
     for query in loop(0, query_count):
         out.row(query).store(running.result(query))

@@ -21,6 +21,7 @@ from pentode.backends.cpu.maths import exp_of_negative, log
 from pentode.backends.cpu.pointer import Pointer, sweep
 
 _NEGLIGIBLE = -80.0  # its exponential is not yet subnormal
+_RUN = 1024  # tokens for which `take_best` keeps one maximum
 
 
 class Row:
@@ -61,6 +62,18 @@ class Row:
         tokens = where.value + vector(range(self.lanes))
         return select(largest.value.equals(largest.value.fold(maximum)), tokens, 2**31 - 1).fold(minimum)
 
+    def take_best(self, count: Value, scratch: Pointer) -> Iterator[tuple[Value, Value, Value]]:
+        """So many tokens, best first: each one's place, id and value, which is then banned. One pass finds them all."""
+        runs = (self._size + _RUN - 1) // _RUN
+        maxima = Row(scratch, runs)
+        for run in loop(0, runs):
+            scratch[run] = self._run(run).largest()
+        for place in loop(0, count):
+            token = self._run(run := maxima.best()).best() + run * _RUN
+            value, self.start[token] = self.start[token], -math.inf
+            scratch[run] = self._run(run).largest()
+            yield place, token, value
+
     def threshold(self, needed: Value, weights: "Row | None" = None) -> Value:
         """The largest t such that the values from t up number, or weigh, at least `needed`."""
         found = Variable(constant(0, I32))  # built from the top bit down, as floats ordered like unsigned integers
@@ -72,6 +85,9 @@ class Row:
                 total.value += select(values >= bound, weight, 0.0)
             found.value = select(total.value.sum() >= needed, trial, found.value)
         return maximum(_from_ordered(found.value), -math.inf)
+
+    def _run(self, index: Value) -> "Row":
+        return Row(self.start + index * _RUN, minimum(self._size - index * _RUN, _RUN))
 
     def _vectors(self) -> Iterator[tuple[Value, Value, Value | None]]:
         for offset, mask in sweep(self._size, self.lanes):

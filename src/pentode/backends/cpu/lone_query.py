@@ -9,7 +9,7 @@ from pentode.backends.cpu.pointer import Pointer, local
 from pentode.backends.cpu.softmax import NO_SCORE, logsumexp, weight
 
 KEYS = 8  # in a block
-MOST_RUNNING = 16
+MOST_RUNNING = 64
 BACKWARDS = range(KEYS)[::-1]
 
 
@@ -34,20 +34,26 @@ class Running:
     def __init__(self, head_size: int) -> None:
         self._size, self._outputs = head_size, local(F32, MOST_RUNNING, head_size)
         self._maxima, self._totals = local(F32, MOST_RUNNING), local(F32, MOST_RUNNING, KEYS)
+        self._decays, self._weights = local(F32, MOST_RUNNING), local(F32, MOST_RUNNING, KEYS)
 
     def start(self, query: Value) -> None:
         self._maxima[query] = NO_SCORE
         self._totals.row(query).store(constant(0, F32, KEYS))
         self._outputs.row(query).store(constant(0, F32, self._size))
 
-    def add(self, query: Value, scores: Value, values: Iterable[Pointer]) -> None:
+    def weigh(self, query: Value, scores: Value) -> None:
         largest = maximum(scores.fold(maximum), self._maxima[query])
         weights, decay = weight(scores, largest), weight(self._maxima[query], largest)
         self._maxima[query] = largest
         self._totals.row(query).store(fma(self._totals.row(query).load(KEYS), decay, weights))
-        output = self._outputs.row(query).load(self._size) * decay
+        self._weights.row(query).store(weights)
+        self._decays[query] = decay
+
+    def add(self, query: Value, values: Iterable[Pointer]) -> None:
+        """Those of the keys that it has just weighed."""
+        output = self._outputs.row(query).load(self._size) * self._decays[query]
         for key, row in enumerate(values):
-            output = fma(weights[key], row.load(self._size), output)
+            output = fma(self._weights.row(query)[key], row.load(self._size), output)
         self._outputs.row(query).store(output)
 
     def result(self, query: Value) -> Value:

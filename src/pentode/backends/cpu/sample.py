@@ -2,7 +2,7 @@
 
 import math
 
-from pentode.backends.cpu.ir import F32, Value, Variable, loop, maximum, minimum, select, when
+from pentode.backends.cpu.ir import F32, Value, Variable, maximum, minimum, select, when
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.logits import Row
 from pentode.backends.cpu.maths import exp, log
@@ -61,9 +61,7 @@ def sample(
             with when(samples):
                 row.fill(row, lambda token, x: x + _gumbel_noise(random_key, position, token))
 
-        for candidate in loop(0, candidates):
-            token = row.best()
-            rank, row.start[token] = row.start[token], -math.inf
+        for candidate, token, rank in row.take_best(candidates, weights.start):
             noise = select(samples, _gumbel_noise(random_key, position, token), 0.0) if MAY_SAMPLE else 0.0
             logprob, exists = raw.start[token] - normalizer, rank > -math.inf
             gain = select(exists, select(is_beam, rank - noise, logprob), -math.inf)
