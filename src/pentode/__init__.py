@@ -1,4 +1,4 @@
-"""Fused tensor kernels for PyTorch, written in Python, and a T5 runtime built from them."""
+"""Fused tensor kernels for PyTorch, written in Python, and a runtime for encoder-decoder models built from them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

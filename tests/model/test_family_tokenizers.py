@@ -24,6 +24,7 @@ from pentode.core.errors import ArgumentError, ModelError, PentodeError
 from pentode.runtime.files.tokenizer import open_tokenizer
 from pentode.runtime.inputs import InputReader, in_template, rows_of, sound
 
+SIZES = "vocabulary", "source_vocabulary", "max_tokens"
 PLAIN = texts_of(WORDS, " ", 60)
 SPECIAL = ["<s>", "<unk>", "<mask>", "<mask_1>", "<unk_7>", "fra_Latn", "fr_XX", "__fr__", "<<"]
 HOSTILE = texts_of([*AWKWARD, *SPECIAL])
@@ -32,7 +33,7 @@ EXACT = "bart", "marian", "marian-many", "marian-separate", "m2m100"
 
 
 def reader_of(tokenizer, source_lang=None, target_lang=None):
-    config = SimpleNamespace(vocabulary=10**6, pad_token=-1, start_token=-1, end_tokens=(), positions=None)
+    config = SimpleNamespace(**dict.fromkeys(SIZES, 10**6), pad_token=-1, start_token=-1, end_tokens=())
     return InputReader(tokenizer, config).in_languages(source_lang, target_lang)
 
 

@@ -209,7 +209,9 @@ def test_an_nli_head_is_zero_shot(saved, tmp_path, device, labels):
     assert_close(got.cpu(), torch.tensor([[own[label] for label in labels] for own in wanted]), 5e-5)
     limit = len(model.tokenize(f"w9 {max(labels, key=len)}")) + 3
     cut = model.classify(TEXTS[1], labels, hypothesis_template="w9 {}", max_input_tokens=limit)
-    assert_close(cut, model.classify("w40 w41", labels, hypothesis_template="w9 {}"), 1e-5)
+    pipeline.tokenizer.model_max_length = limit
+    theirs = pipeline(TEXTS[1], labels, hypothesis_template="w9 {}")
+    assert_close(cut[0].cpu(), torch.tensor([theirs["scores"][theirs["labels"].index(x)] for x in labels]), 5e-5)
 
 
 def test_a_head_is_quantized_inspected_and_taken_from_an_adapter(saved, tmp_path, run):

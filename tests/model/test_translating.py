@@ -143,6 +143,29 @@ def test_text_needs_its_languages_unless_the_checkpoint_has_a_target(tmp_path, k
             assert repr(got) == repr(getattr(model, method)(*texts, source_lang=source, target_lang=meant))
 
 
+def test_nothing_runs_past_the_table_of_positions(saved):
+    model, long = saved("bart")[0], [0, *[7] * 95, 2]
+    for call, message in (
+        (lambda: model.generate(long), "has 97 tokens and the limit is 96: .* max_input_tokens=96"),
+        (lambda: model.encode(long), "the limit is 96"),
+        (lambda: model.score("the", long), "target has 97 tokens and the limit is 96"),
+        (lambda: model.generate("the", max_new_tokens=97), "max_new_tokens can be at most 96"),
+        (lambda: model.generate("the", max_new_tokens=2, prefix=long[:96]), "leaves no room"),
+        (lambda: model.generate("the", choices=["the " * 99]), "the limit is 96"),
+    ):
+        with pytest.raises(ArgumentError, match=message):
+            call()
+    assert model.generate(long, max_input_tokens=96)[0].ids == model.generate([*long[:95], 2])[0].ids
+    (answer,) = model.generate("the", prefix=long[:90], min_new_tokens=20, max_new_tokens=20)
+    assert (len(answer.ids), answer.finish_reason) == (96, "length")
+
+
+def test_the_default_length_yields_to_the_positions(tmp_path):
+    write_checkpoint(tmp_path, "pegasus")
+    model = pentode.load(tmp_path, device="cpu", generation_config={"suppress_tokens": [1]})
+    assert len(model.generate("the")[0].ids) == 96
+
+
 def test_an_old_bart_config_forces_its_first_token(saved, tmp_path):
     write_checkpoint(tmp_path, "bart")
     settings = json.loads((path := tmp_path / "generation_config.json").read_text())

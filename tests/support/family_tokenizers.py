@@ -148,14 +148,13 @@ def write_checkpoint(folder, kind, head="ForConditionalGeneration", **fields):
     """
     theirs, family = their_tokenizer(write_tokenizer(folder, kind), kind), kind.partition("-")[0]
     named = json.loads((folder / "config.json").read_text())
-    model = random_model(folder, _CLASSES[family], head=head, vocab_size=len(theirs), **fields)
+    # With a scaled embedding and a tied head, a random model only repeats one token.
+    fields |= {"vocab_size": len(theirs), "scale_embedding": False, "init_std": 0.25}
+    model = random_model(folder, _CLASSES[family], head=head, **fields)
     if model.can_generate():
         model.generation_config.update(max_length=14, **_SETTINGS[family])
         if family == "marian":
             model.generation_config.bad_words_ids = [[theirs.pad_token_id]]
-        # So that answers end at many lengths.
-        if family not in ("nllb", "m2m100"):
-            model.final_logits_bias[0, theirs.eos_token_id] += 2
         model.save_pretrained(folder)
     write_json(folder, config=json.loads((folder / "config.json").read_text()) | named)
     return model, theirs

@@ -17,7 +17,7 @@ from pentode.runtime.files.tokenizer import Tokenizer
 from pentode.runtime.inputs import MAX_CHARACTERS, InputReader
 from pentode.runtime.network import NetworkConfig
 from pentode.runtime.option_kinds import Biases, Tokens, tokens
-from pentode.runtime.options import MAX_TOKENS, Options
+from pentode.runtime.options import Options
 
 _KEPT, _KEPT_CHOICES = 64, 4  # calls often repeat another's options
 _MOST_CHOICE_CHARACTERS = 2**25
@@ -56,6 +56,9 @@ class Controls:
             most = vocabulary // (1 + len(ends))
             raise ArgumentError(f"num_beams can be at most {most}, for a vocabulary of {vocabulary} tokens")
         values["top_k"] = options.top_k if options.top_k < vocabulary else 0
+        # A limit that is the checkpoint's, or the default, may lie past its table of positions.
+        for name in ("min_new_tokens", "max_new_tokens"):
+            values[name] = min(values[name], self._config.max_tokens)
         own = self._tables(options, ends)
         if options.stop:
             drops_space = self._reader.require_tokenizer().drops_first_space
@@ -107,8 +110,8 @@ class Controls:
         bare = [*map(tokenizer.unframed, tokenizer.encode_many(choices))]
         if not stops.isdisjoint(self._known(chain.from_iterable(bare), "a choice")):
             raise ArgumentError("a choice holds an end token, which would end it early")
-        if (longest := max(map(len, bare)) + 1) > MAX_TOKENS:
-            raise ArgumentError(f"a choice has {longest} tokens with its end, and the limit is {MAX_TOKENS}")
+        if (longest := max(map(len, bare)) + 1) > (most := self._config.max_tokens):
+            raise ArgumentError(f"a choice has {longest} tokens with its end, and the limit is {most}")
         texts = by_ids(tokenizer, choices, [(*ids, ends[0]) for ids in bare], "choices")
         return Choices(tables.choice_trie([*texts]), texts, longest)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pentode.core.errors import ModelError
+from pentode.core.errors import ArgumentError, ModelError
 from pentode.runtime.controls import Controls
 from pentode.runtime.embedding import Embedder, embedder_of
 from pentode.runtime.engine.loop import EngineLoop
@@ -19,7 +19,7 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.generation_config import forced_first, resolve_options
 from pentode.runtime.inputs import InputReader
 from pentode.runtime.network import Network
-from pentode.runtime.options import NEVER_KEPT, Options, checked_options
+from pentode.runtime.options import MAX_TOKENS, NEVER_KEPT, Options, checked_options
 
 _PADDED_ROWS = 2**14  # that are pooled at once
 _KEPT_OPTIONS = 64
@@ -53,6 +53,8 @@ class Frontend:
     def options(self, arguments: Mapping[str, Any]) -> Options:
         self.require_head()
         given = checked_options(arguments, _KEYWORDS)
+        if (most := self.network.config.max_tokens) < MAX_TOKENS:
+            _require_positions(given, most)
         return (
             self._resolved(**given) if NEVER_KEPT.isdisjoint(given) else resolve_options(self.assets.generation, given)
         )
@@ -120,3 +122,9 @@ class Frontend:
         if errors and not keeps_going:
             raise errors[min(errors)]
         return vectors, errors
+
+
+def _require_positions(given: Mapping[str, Any], positions: int) -> None:
+    for name in ("min_new_tokens", "max_new_tokens", "min_length", "max_length"):
+        if given.get(name, 0) > (most := positions + name.endswith("length")):
+            raise ArgumentError(f"{name} can be at most {most}, since this model has {positions} positions")

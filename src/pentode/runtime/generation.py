@@ -176,10 +176,13 @@ class Generator:
                 f"{limit} leaves no room after it" if options.max_length else f"with {limit} the limit is {MAX_TOKENS}"
             )
             raise ArgumentError(f"{what} has {length} tokens, and {why}")
-        most, least = (
-            min(params.max_new_tokens, room),
-            max(params.min_new_tokens - length * bool(options.min_length), 0),
-        )
+        positions = self.frontend.network.config.max_tokens
+        if positions - length < (params.max_new_tokens if self._choices else 1):
+            raise ArgumentError(
+                f"{what} has {length} tokens, which leaves no room in this model's {positions} positions"
+            )
+        most = min(params.max_new_tokens, room, positions - length)
+        least = min(max(params.min_new_tokens - length * bool(options.min_length), 0), most)
         is_same = (most, least) == (params.max_new_tokens, params.min_new_tokens)
         self._params[length] = params if is_same else replace(params, min_new_tokens=least, max_new_tokens=most)
 

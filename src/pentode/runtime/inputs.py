@@ -73,17 +73,17 @@ class InputReader:
 
     def sources(self, rows: Sequence[Row]) -> list[Source | PentodeError]:
         """Without their padding, which a mask marks if there is one, so that each is read as it would be alone."""
-        return self._sources(rows, self._listed(rows), ())
+        return self._sources(rows, self._listed(rows), False)
 
     def targets(self, rows: Sequence[Row]) -> list[Ids | PentodeError]:
-        sources = self._sources(rows, self._listed(rows, lambda: self.languages.for_targets), (_IGNORED_LABEL,))
+        sources = self._sources(rows, self._listed(rows, lambda: self.languages.for_targets), True)
         return [x.ids if isinstance(x, Source) else x for x in sources]
 
     def whole(self, rows: Sequence[Row], are_targets: bool = False) -> list[Source]:
         """With every token, padding included."""
         listed = self._listed(rows, (lambda: self.languages.for_targets) if are_targets else None)
         pairs = zip(rows, sound(listed), strict=True)
-        return [Source(self._checked(ids, row.name), _visible(row.mask, len(ids))) for row, ids in pairs]
+        return [Source(self._checked(ids, row.name, are_targets), _visible(row.mask, len(ids))) for row, ids in pairs]
 
     def prefix(self, value: object, what: str) -> list[int]:
         """Without the padding and the end token that a tokenizer adds, or a start token that is one of those."""
@@ -100,20 +100,20 @@ class InputReader:
     def ids(self, value: object, what: str) -> list[int]:
         return self.in_vocabulary(_integers(value, what, "a list of ids"), what)
 
-    def in_vocabulary(self, ids: list[int], what: str) -> list[int]:
-        size = self._config.vocabulary
+    def in_vocabulary(self, ids: list[int], what: str, is_target: bool = True) -> list[int]:
+        size = self._config.vocabulary if is_target else self._config.source_vocabulary
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < size:
                 raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {size - 1}")
         return ids
 
     def _sources(
-        self, rows: Sequence[Row], listed: list[list[int] | PentodeError], other_pads: tuple[int, ...]
+        self, rows: Sequence[Row], listed: list[list[int] | PentodeError], are_targets: bool
     ) -> list[Source | PentodeError]:
         sources: list[Source | PentodeError] = []
         for row, ids in zip(rows, listed, strict=True):
             try:
-                sources.append(ids if isinstance(ids, PentodeError) else self._source(row, ids, other_pads))
+                sources.append(ids if isinstance(ids, PentodeError) else self._source(row, ids, are_targets))
             except PentodeError as error:
                 sources.append(error)
         return sources
@@ -147,9 +147,9 @@ class InputReader:
             raise ArgumentError(f"{row.name} has {len(whole)} characters and the limit is {MAX_CHARACTERS}: split it")
         return require_unicode(whole, row.name)
 
-    def _source(self, row: Row, ids: list[int], other_pads: tuple[int, ...]) -> Source:
+    def _source(self, row: Row, ids: list[int], is_target: bool) -> Source:
         if (visible := _visible(row.mask, len(ids))) is None:
-            if ids and not (ids := self._unpadded(ids, other_pads)):
+            if ids and not (ids := self._unpadded(ids, (_IGNORED_LABEL,) * is_target)):
                 raise ArgumentError(f"{row.name} holds only padding")
         elif any(visible):
             kept = slice(visible.index(True), len(visible) - visible[::-1].index(True))
@@ -163,7 +163,7 @@ class InputReader:
             ids, visible = Truncated(ids[:start] + ids[end:]), visible and visible[:start] + visible[end:]
         elif row.max_tokens and isinstance(row.value, str | Framed) and len(_framed(row).whole) > MAX_CHARACTERS:
             ids = Truncated(ids)
-        return Source(self._checked(ids, row.name), visible)
+        return Source(self._checked(ids, row.name, is_target), visible)
 
     def _unpadded(self, ids: list[int], other_pads: tuple[int, ...]) -> list[int]:
         """Without a run of padding at either end. Where the pad id is also an end token, the first at the end stays."""
@@ -208,13 +208,13 @@ class InputReader:
             raise ArgumentError(f"{row.name} cannot be cut to {most} tokens: the rest of its prompt has {len(ids(0))}")
         return ids(size)
 
-    def _checked(self, ids: list[int], what: str) -> list[int]:
-        if len(ids) > MAX_TOKENS:
-            cure = "split it, or cut it with max_input_tokens"
-            raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {MAX_TOKENS}: {cure}")
+    def _checked(self, ids: list[int], what: str, is_target: bool) -> list[int]:
+        if len(ids) > (most := self._config.max_tokens):
+            cure = "shorten it" if is_target else f"split it, or cut it with max_input_tokens={most}"
+            raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {most}: {cure}")
         if not ids:
             raise ArgumentError(f"{what} is empty: it needs at least the end token")
-        return self.in_vocabulary(ids, what)
+        return self.in_vocabulary(ids, what, is_target)
 
     def _notice_unknown(self, tokenizer: Tokenizer, text: str, ids: list[int]) -> None:
         """Once for each model. The text itself stays out of the log."""

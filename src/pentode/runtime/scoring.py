@@ -18,7 +18,6 @@ from pentode.runtime.frontend import Frontend
 from pentode.runtime.inputs import Row, Truncated, first_error_or_all, is_ids, rows_of, sound
 from pentode.runtime.network import Classifier
 from pentode.runtime.option_kinds import as_list
-from pentode.runtime.options import MAX_TOKENS
 from pentode.runtime.template import frame_of
 
 Pair = tuple[Source, Sequence[Ids]]  # an input and its targets
@@ -76,7 +75,7 @@ class Judge:
         self,
         frontend: Frontend,
         labels: Sequence[Any],
-        pairs_of: Callable[[Source], list[Pair]],
+        pairs_of: Callable[[Row, Source], list[Pair]],
         conclude: Callable[[list[np.ndarray]], np.ndarray],
         wants: Literal["logprobs", "output"] = "logprobs",
         spare_tokens: int = 0,
@@ -93,7 +92,7 @@ class Judge:
         for row, source in zip(rows, self._frontend.reader.sources(rows), strict=True):
             try:
                 (source,) = sound([source])
-                prepared.append(Prepared(self._pairs_of(source), isinstance(source.ids, Truncated)))
+                prepared.append(Prepared(self._pairs_of(row, source), isinstance(source.ids, Truncated)))
             except PentodeError as error:
                 prepared.append(error if error is source else ArgumentError(f"{row.name} {error}"))
         return prepared
@@ -118,7 +117,7 @@ def ranker(frontend: Frontend, labels: object) -> Judge:
             raise ArgumentError(f"the label {name!r} starts with a token that is only a space: give another, or ids")
     first = frontend.reader.languages.first  # which an answer has before its own words
     led, words = [(*first, *ids) for ids in targets], slice(len(first), None, len(first) + 1)
-    return Judge(frontend, names[:1], lambda source: [(source, led)], lambda own: _log_softmax(own[0][words])[:1])
+    return Judge(frontend, names[:1], lambda _, source: [(source, led)], lambda own: _log_softmax(own[0][words])[:1])
 
 
 def ranked(scores: Iterable[np.ndarray]) -> list[Ranked]:
@@ -140,7 +139,7 @@ def classifier(frontend: Frontend, labels: object, hypothesis_template: str | No
     return Judge(
         frontend,
         names,
-        lambda source: [(source, targets)],
+        lambda _, source: [(source, targets)],
         lambda own: np.exp(_log_softmax(target_sums(own[0], targets))),
     )
 
@@ -155,7 +154,7 @@ def _by_head(frontend: Frontend, head: Classifier) -> Judge:
         is_binary = head.problem_type == "multi_label_classification" or len(logits) == 1
         return np.asarray(np.exp(-np.logaddexp(0, -logits) if is_binary else _log_softmax(logits)))
 
-    return Judge(frontend, head.labels, lambda source: [_up_to_end(frontend, source)], conclude, "output")
+    return Judge(frontend, head.labels, lambda _, source: [_up_to_end(frontend, source)], conclude, "output")
 
 
 def _zero_shot(frontend: Frontend, head: Classifier, labels: object, template: str | None) -> Judge:
@@ -170,26 +169,31 @@ def _zero_shot(frontend: Frontend, head: Classifier, labels: object, template: s
     tokenizer = reader.languages.for_sources
     framed = [tuple(source.ids) for source in sound(reader.sources(rows_of(texts, "label")))]
     by_ids(tokenizer, texts, framed, "labels")
-    # Each takes the place of the input's end tokens.
     separator, (start, end) = tokenizer.separator(), tokenizer.framing(framed[0])
-    hypotheses = [[*separator, *ids[start:]] for ids in framed]
-    spare_tokens = max(map(len, hypotheses)) - end
+    hypotheses = [[*separator, *ids[start:]] for ids in framed]  # each takes the place of the input's end tokens
+    longest, most = max(map(len, hypotheses)), frontend.network.config.max_tokens
     entailment, contradiction = entailments[0], -1 if entailments[0] == 0 else 0
 
-    def pairs_of(source: Source) -> list[Pair]:
-        if len(source.ids) + spare_tokens > MAX_TOKENS:
-            raise ArgumentError(f"has over {MAX_TOKENS} tokens with a hypothesis: cut it with max_input_tokens")
-        kept = slice(len(source.ids) - tokenizer.framing(source.ids)[1])
-        premise, visible = source.ids[kept], source.visible and source.visible[kept]
-        joined = (Source([*premise, *ids], visible and [*visible, *[True] * len(ids)]) for ids in hypotheses)
-        return [_up_to_end(frontend, source) for source in joined]
+    def pairs_of(row: Row, source: Source) -> list[Pair]:
+        if len(source.ids) - end + longest > most:
+            raise ArgumentError(f"has over {most} tokens with a hypothesis: cut it with max_input_tokens={most}")
+        premises = dict.fromkeys(map(len, hypotheses), source)
+        if row.max_tokens and isinstance(source.ids, Truncated):  # a shorter hypothesis leaves room for more of it
+            rows = [row._replace(max_tokens=row.max_tokens + longest - length) for length in premises]
+            premises = dict(zip(premises, sound(reader.sources(rows)), strict=True))
+        return [_up_to_end(frontend, joined(premises[len(ids)], ids)) for ids in hypotheses]
+
+    def joined(premise: Source, hypothesis: list[int]) -> Source:
+        kept = len(premise.ids) - tokenizer.framing(premise.ids)[1]
+        visible = premise.visible and [*premise.visible[:kept], *[True] * len(hypothesis)]
+        return Source([*premise.ids[:kept], *hypothesis], visible)
 
     def conclude(outputs: list[np.ndarray]) -> np.ndarray:
         logits = _logits(head, outputs)
         rivals = logits[:, entailment] if len(names) > 1 else logits[0, [entailment, contradiction]]
         return np.asarray(np.exp(_log_softmax(rivals))[: len(names)])
 
-    return Judge(frontend, names, pairs_of, conclude, "output", spare_tokens)
+    return Judge(frontend, names, pairs_of, conclude, "output", longest - end)
 
 
 def _up_to_end(frontend: Frontend, source: Source) -> Pair:

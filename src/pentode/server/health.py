@@ -32,13 +32,14 @@ _WARM_OPTIONS: tuple[dict[str, Any], ...] = (
 
 def warm_up(frontend: Frontend) -> None:
     """Compiles the kernels that requests will want. It raises if the model could serve none."""
-    network, word = frontend.network, frontend.reader.require_tokenizer().encode("the")
+    network, tokenizer = frontend.network, frontend.reader.require_tokenizer()
+    word, target = tokenizer.encode("the"), tokenizer.for_targets().encode("the")
     for lengths in _WARM_LENGTHS:
-        sources = [Source((word * length)[-length:]) for length in lengths]
+        sources = [Source((word * length)[-min(length, network.config.max_tokens) :]) for length in lengths]
         frontend.encode(sources)
         if network.has_decoder and not network.classifier:
-            frontend.run([Score(source, [word]) for source in sources])
-            frontend.run([Score(sources[0], [word], "logits")])
+            frontend.run([Score(source, [target]) for source in sources])
+            frontend.run([Score(sources[0], [target], "logits")])
             copying = {"num_beams": 1, "do_sample": False, "prefix": word * 2}  # from the source, so that it drafts
             for options in (*_WARM_OPTIONS, copying):
                 with suppress(*[ArgumentError] * bool(options)):  # they may not suit the checkpoint's own

@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 class Service:
     def __init__(self, frontend: Frontend, settings: Settings) -> None:
         self.frontend, self.settings, self.limits = frontend, settings, settings.limits
+        self.max_input_tokens = min(self.limits.max_prompt_tokens, frontend.network.config.max_tokens)
         self._calls: set[Call] = set()
         self.metrics, self.health = Metrics(self._calls), Health(frontend)
         self.spellings, self.streamed_sequences = Spellings.of(frontend), 0

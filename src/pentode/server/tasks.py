@@ -126,7 +126,7 @@ def rank(
         most = checked("max_input_tokens", max_input_tokens)
         if max_document_tokens:
             (rest,) = sound(frontend.reader.sources([Row("the query", "".join(frame))]))
-            most = min(len(rest.ids) + max_document_tokens, most or service.limits.max_prompt_tokens)
+            most = min(len(rest.ids) + max_document_tokens, most or service.max_input_tokens)
         prepared = sound(judge.prepare(in_template([row._replace(max_tokens=most) for row in rows], frame)))
     tokens = checks.check_sources(service.limits, [source.ids for own in prepared for source, _ in own.pairs])
     service.metrics.prompt_tokens.inc(tokens)

@@ -64,7 +64,7 @@ class Generate(Task):
 
     def check(self, model: Frontend) -> None:
         super().check(model)
-        model.require_head()
+        model.options(self.arguments)
         generator = self.seeded(0)._generator(model)
         generator.require_target([generator.prefix(self.options.prefix)])
 

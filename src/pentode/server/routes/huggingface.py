@@ -113,7 +113,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
             update={name: getattr(inner, name) for name in inner.model_fields_set}
         ).options()
         if outer.truncation not in (False, "do_not_truncate"):
-            options.setdefault("max_input_tokens", service.limits.max_prompt_tokens)
+            options.setdefault("max_input_tokens", service.max_input_tokens)
         answers = await tasks.generate(service, body.inputs, options, fields)
         return json_response([{key: piece.text} for piece in await answers.whole()])
 
@@ -147,7 +147,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         def embed() -> bytes:
             most = body.max_input_tokens
             if most is None and body.truncate:
-                most = min(service.limits.max_prompt_tokens, service.frontend.embedder.max_tokens or MAX_TOKENS)
+                most = min(service.max_input_tokens, service.frontend.embedder.max_tokens or MAX_TOKENS)
             vectors, _ = tasks.embed(service, body.inputs, body.dimensions, body.pooling, body.normalize, most, body)
             return to_json(vectors.tolist())
 

@@ -66,7 +66,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     def rank(body: RerankRequest) -> Results:
         texts, most = body.texts(), body.max_input_tokens
         if most is None and (most := body.truncate_prompt_tokens) == -1:
-            most = service.limits.max_prompt_tokens
+            most = service.max_input_tokens
         ranked, tokens = tasks.rank(
             service, body.query, texts, body.template, body.labels, most, body.max_tokens_per_doc, body
         )
