@@ -8,10 +8,11 @@ import os
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
-from support.checkpoints import TINY, random_t5
+from support.checkpoints import TINY, random_model, random_t5
 
 import pentode
 from pentode.backends.cpu import CpuBackend, isa, jit
@@ -85,16 +86,20 @@ def test_formula_kernels_are_wide_and_exact(report_of):
 
 def model_cases():
     """Between them, the usual two have every kernel."""
-    usual = ("sm_90", "q4_0"), ("gfx942", "none")
-    for card in SHARED_KILOBYTES:
+    usual = ("Bart", "sm_90", "q4_0"), ("T5", "gfx942", "none")
+    for family, card in product(("T5", "Bart"), SHARED_KILOBYTES):
         for quant, dtype in ("q4_0", "bfloat16"), ("q8_0", "float16"), ("none", "float32"):
-            yield (pytest.param if (card, quant) in usual else exhaustive)(card, quant, dtype)
+            yield (pytest.param if (family, card, quant) in usual else exhaustive)(family, card, quant, dtype)
 
 
-@pytest.mark.parametrize(("card", "quant", "dtype"), list(model_cases()))
-def test_model_kernels(report_of, tmp_path, card, quant, dtype):
-    shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
-    random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)
+@pytest.mark.parametrize(("family", "card", "quant", "dtype"), list(model_cases()))
+def test_model_kernels(report_of, tmp_path, family, card, quant, dtype):
+    if family == "T5":
+        shapes = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 1}
+        random_t5(tmp_path, feed_forward_proj="gated-gelu", **shapes)
+    else:
+        shapes = {"vocab_size": 32101, "d_model": 512, "decoder_attention_heads": 8, "decoder_ffn_dim": 1024}
+        random_model(tmp_path, family, max_position_embeddings=256, forced_eos_token_id=None, **shapes)
     report = report_of("cross_compile.py", card, tmp_path, quant, dtype)
     names = names_that_fit(report, card)
     if card.startswith("gfx") or quant == "none":

@@ -7,20 +7,22 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from support.backends import TWIN
+from support.checkpoints import FAMILIES, random_model, random_t5
 from support.rig import Rig, extended
 from support.tapes import replay_of
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from pentode.backends.cuda import CudaBackend, driver
+from pentode.backends.cuda import CudaBackend, decode_attention, driver
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.split_matmul import SplitMatmul
 from pentode.backends.triton.compiler import TritonKernel
-from pentode.backends.triton.launch import Launch
+from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES
-from pentode.formats import Q4_0
-from pentode.ir.plan import Linear, Norm
+from pentode.formats import Q4_0, Q8_0
+from pentode.ir.plan import DecodeAttention, Linear, Norm
+from pentode.runtime.load import load_on
 
 ADDRESS = 2**40
 
@@ -71,3 +73,34 @@ def test_a_matmul_with_a_field_that_the_cuda_kernels_lack_is_left_to_triton():
     # The other routes hand the whole norm to a launch of its own.
     assert SplitMatmul not in map(type, backend.routes(replace(step, norm=extended(norm, 1))))
     assert SplitMatmul in map(type, backend.routes(step))
+    # It never holds an RMSNorm's result.
+    post_norm = replace(step, norm=rig.layer_norm(64), bias=rig.normal(8), normed=rig.normal(1, 64))
+    assert backend.routes(post_norm) == backend.routes(step)
+    assert SplitMatmul not in map(type, backend.routes(replace(post_norm, norm=norm)))
+
+
+def test_attention_with_a_field_that_the_cuda_kernel_lacks_is_declined():
+    rig = Rig(TWIN, seed=0)
+    queries, kv_cache, out = (rig.normal(1, width).half() for width in (64, 128, 64))
+    step = DecodeAttention(queries, kv_cache, out, 1, rig.slots(1, 1), scale=0.125)
+    assert [decode_attention.accepts(extended(step, value)) for value in (None, 1)] == [True, False]
+
+
+def kernels_of_a_step(folder, quant, slots):
+    """Their names, for each number of slots."""
+    backend = CudaBackend(TWIN.device, MagicMock(architecture=90, sm_count=132, l2_bytes=2**26))
+    vars(backend).update(encode=TWIN.encode, copy_to_host=TWIN.copy_to_host, queue=lambda *_: None)
+    network, rig = load_on(backend, folder, quant, torch.bfloat16)._network, Rig(TWIN, seed=0)
+    plans = (network.step(rig.slots(n, 4), 4, network.kv_cache(8), torch.empty(n, 70)) for n in slots)
+    lowered = (backend.lower_plan(plan, Scratch(TWIN.device)) for plan in plans)
+    return [[getattr(x.kernel, "entry", None) or x.kernel.__name__ for x in launches] for launches in lowered]
+
+
+@pytest.mark.parametrize("quant", [Q8_0, None], ids=["q8_0", "dense"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_decodes_with_the_kernels_that_t5_does(tmp_path, family, quant):
+    random_t5(tmp_path / "t5", d_model=128, d_kv=32, num_heads=4, d_ff=128)
+    random_model(tmp_path / family, family, d_model=128)
+    ours, t5s = (kernels_of_a_step(tmp_path / name, quant, slots=(4, 32, 1024)) for name in (family, "t5"))
+    assert ours == t5s
+    assert ours[0][:2] == ["look_up", "persistent"]

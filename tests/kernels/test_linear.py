@@ -155,6 +155,34 @@ def test_every_gpu_route(backend, is_brief, stored_as, dtype, role, monkeypatch)
             check(backend, linear_case(size, stored_as, role, dtype, dtype, whole=True), rounding(dtype))
 
 
+@pytest.mark.parametrize(("stored_as", "dtype"), [(Q8_0, BF16), (Q4_0, F16), (BF16, BF16), (F16, F16)], ids=format_name)
+@pytest.mark.parametrize(("n", "k"), [(70, 160), (1101, 1024), (390, 2208), (4231, 1024)])
+@pytest.mark.parametrize("card", ["cuda", "sm_80"])
+def test_layer_norm_and_biases_on_cuda(card, n, k, stored_as, dtype):
+    """Between them, these sizes take every route, and most tilings."""
+    backend, tolerance = open_backend(card), 0.03 if stored_as == Q4_0 else 2 * rounding(dtype)
+    for rows in 3, 13, 29, 61, 125, 700:
+        check_post_norm(backend, post_norm_case((rows, n, k), stored_as, dtype, gated=n % 2 == 0), tolerance)
+
+
+@pytest.mark.usefixtures("on_one_isa")
+def test_a_float32_input_with_no_norm_may_be_rounded_to_bfloat16(backend, is_brief):
+    rows = 19 if is_brief else 700
+    check(backend, linear_case((rows, 34, 160), Q8_0, "residual", BF16, whole=True), rounding(BF16))
+
+
+@pytest.mark.parametrize(("stored_as", "dtype"), [(Q8_0, BF16), (Q8_0, F16), (F16, F16)], ids=format_name)
+@pytest.mark.parametrize("rows", [3, 70])
+def test_a_large_mean_is_taken_away_before_any_rounding_on_cuda(rows, stored_as, dtype):
+    def case(rig):
+        x, out = rig.rows(rig.normal(rows, 992) + 1000), rig.output(rows, 70)
+        x[1] -= 1000 * (torch.arange(992, device=x.device) % 300 > 0)  # a few outliers, which must not set the mean
+        rig.run(Linear(x, rig.matrix(rig.normal(70, 992), stored_as), out, rig.layer_norm(992), precision=dtype))
+        return [out]
+
+    check(open_backend("cuda"), case, 0.02)
+
+
 @pytest.mark.parametrize("stored_as", [Q4_0, Q8_0, Q5_K], ids=format_name)
 @pytest.mark.parametrize(("n", "k"), [(4230, 1280), (9000, 2304), (34, 12544)])
 def test_few_rows_times_a_large_matrix_on_cuda(stored_as, n, k):

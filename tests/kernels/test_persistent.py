@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 from support.backends import TWIN, open_backend
-from support.checkpoints import random_t5
+from support.checkpoints import random_model, random_t5
 from support.rig import Rig, extended
-from support.tolerances import SMALL_TERMS, ExactTwin, RoundingTwin, assert_as_precise, sensitive_t5
+from support.tolerances import SMALL_TERMS, ExactTwin, RoundingTwin, assert_as_precise, off_centre_model, sensitive_t5
 
 from pentode.formats import FORMATS
 from pentode.ir.plan import DecodeAttention, Embed, Linear
@@ -20,6 +20,13 @@ SHAPES = {
     "gated": {"d_model": 256, "d_kv": 64, "num_heads": 6, "d_ff": 1152, "feed_forward_proj": "gated-gelu"},
     "narrow": {"d_model": 128, "d_kv": 32, "num_heads": 4, "d_ff": 384},
     "deep": {"d_model": 2304, "d_kv": 128, "num_heads": 2, "d_ff": 5248, "num_layers": 1},
+}
+# Width, heads, hidden width and layers. The two narrow ones' residuals have thread blocks to themselves.
+FAMILY_SHAPES = {
+    "bart": ("Bart", 1024, 16, 2048, 1),
+    "marian": ("Marian", 384, 6, 640, 2),
+    "mbart": ("MBart", 256, 8, 1152, 2),
+    "broad": ("Bart", 2304, 18, 768, 1),
 }
 STATES = [
     {"positions": [0], "source_length": [1]},
@@ -53,9 +60,16 @@ def step_of(rig, folder, quant=None, dtype=torch.float32, positions=(0,), **fiel
 
 
 @pytest.fixture
-def plan(tmp_path):
+def nvrtc():
     pytest.importorskip("cuda.bindings")
     pytest.importorskip("triton")
+
+
+needs_nvrtc = pytest.mark.usefixtures("nvrtc")
+
+
+@pytest.fixture
+def plan(tmp_path, nvrtc):
     random_t5(tmp_path)
     return step_of(Rig(TWIN, 0), tmp_path)[0]
 
@@ -66,7 +80,37 @@ def test_a_run_is_all_between_the_embedding_and_the_head(plan):
     run = Run.within(plan)
     assert [*map(type, run.before), *map(type, run.after), len(run.nodes)] == [Embed, Linear, 16]
     # The residual is 64 wide, and the attention 32.
-    assert [node[1:] for node in run.nodes[:4]] == [(0, 0, 64), (64, 96, 160), (160, 160, 192), (192, 192, 256)]
+    assert starts(run.nodes[:4]) == [(0, 0, 64), (64, 96, 160), (160, 160, 192), (192, 192, 256)]
+
+
+def starts(nodes):
+    return [tuple(place.start for place in node[1:]) for node in nodes]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("family", "moves"), [("Bart", False), ("Marian", True), ("MBart", False)])
+def test_a_layer_norms_input_is_wide_and_its_result_may_become_the_residual(tmp_path, family, moves):
+    from pentode.backends.cuda.runs import Run
+
+    random_model(tmp_path, family)
+    plan = step_of(Rig(TWIN, 0), tmp_path)[0]
+    run = Run.within(plan)
+    assert (run.entering is plan[0].out, run.leaving is plan[-1].x, len(run.nodes)) == (True, True, 16)
+    assert (run.entering is not run.leaving) == moves  # after five moves, where Bart has six
+    # The residual and the attention are 64 wide.
+    assert starts(run.nodes[:4]) == [(0, 0, 128), (128, 192, 320), (320, 320, 384), (384, 384, 512)]
+    assert [node.out.is_wide for node in run.nodes[:4]] == [False, False, True, False]
+
+
+@needs_nvrtc
+def test_there_is_no_run_if_a_step_reads_what_stays_in_registers(tmp_path):
+    from pentode.backends.cuda.runs import Run
+
+    random_model(tmp_path, "Bart")
+    embed, first, *rest = step_of(Rig(TWIN, 0), tmp_path)[0]
+    assert Run.within([embed, first, replace(first, normed=None), *rest])
+    assert Run.within([embed, first, replace(first, x=first.normed, normed=None), *rest]) is None
+    assert Run.within([embed, first, *rest, replace(rest[-1], x=first.normed)]) is None
 
 
 def test_there_is_no_run_if_anything_else_enters_or_leaves(plan):
@@ -80,10 +124,9 @@ def test_there_is_no_run_if_anything_else_enters_or_leaves(plan):
     assert Run.within([step for step in plan if isinstance(step, Linear)]) is None
 
 
+@needs_nvrtc
 @pytest.mark.parametrize("part", ["linear", "norm", "attention"])
 def test_a_step_with_a_field_that_the_kernel_lacks_is_declined(tmp_path, part):
-    pytest.importorskip("cuda.bindings")
-    pytest.importorskip("triton")
     from pentode.backends.cuda import persistent, runs
 
     random_t5(tmp_path, **SHAPES["narrow"])
@@ -98,9 +141,8 @@ def test_a_step_with_a_field_that_the_kernel_lacks_is_declined(tmp_path, part):
     assert [is_taken(value) for value in (None, 0.0, torch.zeros(2))] == [True, False, False]
 
 
+@needs_nvrtc
 def test_a_refused_cooperative_launch_gives_way_to_a_launch_for_each_step(tmp_path, monkeypatch, caplog):
-    pytest.importorskip("cuda.bindings")
-    pytest.importorskip("triton")
     from pentode.backends import cuda
 
     def bind(launches):
@@ -157,7 +199,7 @@ def test_the_drivers_own_refusal_leaves_the_answer_right(tmp_path, caplog):
     assert sum("COOPERATIVE_LAUNCH_TOO_LARGE" in line for line in caplog.messages) == 1
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", SHAPES | FAMILY_SHAPES)
 @pytest.mark.parametrize("most_sms", [None, 108, 58], ids=["own", "a100", "l4"])
 @PRECISIONS
 def test_steps_on_cuda_match_the_twin(tmp_path, monkeypatch, shape, most_sms, quant, dtype):
@@ -167,11 +209,15 @@ def test_steps_on_cuda_match_the_twin(tmp_path, monkeypatch, shape, most_sms, qu
 
         backend = sm_80_backend(most_sms)
     monkeypatch.setattr(backend, "bind", bind := Mock(wraps=backend.bind))
-    sensitive_t5(tmp_path, **SHAPES[shape])
+    if shape in SHAPES:
+        heads = sensitive_t5(tmp_path, **SHAPES[shape]).config.num_heads
+    else:
+        heads = off_centre_model(tmp_path, *FAMILY_SHAPES[shape]).config.decoder_attention_heads
     check(decode(backend, tmp_path, quant, dtype), *twins(tmp_path, quant, dtype))
     entries = [[getattr(launch.kernel, "entry", "") for launch in call.args[0]] for call in bind.call_args_list]
     is_too_large = shape == "deep" and backend._gpu.architecture != 90  # for the smaller shared memory
-    assert is_too_large or [own.count("persistent") for own in entries] == [1] * len(STATES)
+    has_enough_sms = [len(state["positions"]) * heads <= backend._gpu.sm_count for state in STATES]
+    assert is_too_large or [own.count("persistent") for own in entries] == has_enough_sms
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pentode.backends.twin import TwinBackend, layers
 from pentode.formats import BLOCK
 from pentode.ir.plan import Attend, DecodeAttention, Linear, Matrix
 from support.backends import TWIN
-from support.checkpoints import random_t5
+from support.checkpoints import random_model, random_t5
 
 SMALL_TERMS = "epsilon", "one bias entry", "newest key"
 _FLOAT32_ERROR = 2e-6  # from the order of sums
@@ -20,6 +20,18 @@ def sensitive_t5(folder, **fields):
     for name, weight in model.named_parameters():
         if "relative_attention_bias" in name:
             weight.normal_(std=2)[:2] = 2  # the nearest keys matter most
+    model.save_pretrained(folder)
+    return model
+
+
+def off_centre_model(folder, family, width, heads, hidden, layers):
+    """In its decoder, each sublayer leaves a residual whose mean dwarfs its deviation."""
+    sizes = {"d_model": width, "decoder_attention_heads": heads, "decoder_ffn_dim": hidden, "decoder_layers": layers}
+    sizes |= {"encoder_attention_heads": heads, "encoder_layers": 1, "max_position_embeddings": 320}
+    model = random_model(folder, family, **sizes, init_std=width**-0.5)
+    for name, weight in model.get_decoder().named_parameters():
+        if name.endswith(("out_proj.bias", "fc2.bias")):
+            weight += 200
     model.save_pretrained(folder)
     return model
 
@@ -65,7 +77,9 @@ class RoundingTwin(TwinBackend):
 
 
 def _rounded(step):
-    x, weight = layers.rms_norm(step.x, step.norm) if step.norm else step.x.float(), step.weight
+    x, weight = layers._normed(step.x, step.norm), step.weight
+    if step.normed is not None:
+        step.normed.copy_(x)
     if step.may_round_input:
         blocks = x.unflatten(1, (-1, BLOCK))
         scales = (blocks.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
@@ -73,7 +87,7 @@ def _rounded(step):
     if weight.is_packed:
         values = _to_precision(weight.format.decode(weight.data), step.precision)
         weight = Matrix(weight.rows, weight.columns, torch.float32, values)
-    return replace(step, x=_to_precision(x, step.precision), norm=None, weight=weight)
+    return replace(step, x=_to_precision(x, step.precision), norm=None, normed=None, weight=weight)
 
 
 def _to_precision(x, dtype):

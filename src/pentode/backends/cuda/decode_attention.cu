@@ -5,12 +5,13 @@
 // and group + 8 for queries 2 * part and the next.
 //
 // Compiled with these defined: Input (an element type), INPUT_PTX, HEAD_SIZE, WARPS, DEPTH (chunks in a ring), APPENDS,
-// HAS_BIAS, and the columns of the slots' state.
+// HAS_BIAS, SCALE, and the columns of the slots' state.
 
 #include "mma.cuh"
 
 constexpr int CHUNK = 16, QUERIES = 8, PIECES = HEAD_SIZE / 8, WIDTH = 2 * PIECES;  // a piece is 16 bytes
 constexpr float NO_SCORE = -1e30f;  // a finite start for the running maximum, so that no keys give zeros and not NaN
+constexpr float UNSCALE = 1 / SCALE;  // for the bias, from which the products start
 
 using Chunk = uint4[CHUNK][WIDTH + 1];  // keys, then values, padded to keep the rows in different banks
 
@@ -55,9 +56,11 @@ struct Softmax {
 
   __device__ void add(const Chunk& chunk, const unsigned (&queries)[HEAD_SIZE / 16][2], float2 bias) {
     const unsigned lane = threadIdx.x % 32;
-    float scores[4] = {bias.x, bias.x, bias.y, bias.y};
+    float scores[4] = {bias.x * UNSCALE, bias.x * UNSCALE, bias.y * UNSCALE, bias.y * UNSCALE};
 #pragma unroll
     for (int i = 0; i < HEAD_SIZE / 16; i++) multiply(load_matrices(&chunk[lane % 16][2 * i + lane / 16]), queries[i], scores);
+#pragma unroll
+    for (float& score : scores) score *= SCALE;
 #pragma unroll
     for (int t = 0; t < 2; t++) {
       float maximum = fmaxf(maxima[t], fmaxf(scores[t], scores[t + 2]));

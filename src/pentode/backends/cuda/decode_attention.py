@@ -6,7 +6,8 @@ from itertools import starmap
 from pentode.backends.cuda.compilers import CudaKernel
 from pentode.backends.cuda.halves import PTX_TYPES, input_defines
 from pentode.backends.fields import uses_only
-from pentode.backends.triton.launch import Launch, rows_of
+from pentode.backends.triton.decode_attention import operands_of
+from pentode.backends.triton.launch import Launch
 from pentode.core.sizes import ceil_div
 from pentode.ir.plan import DecodeAttention, has_aligned_rows
 from pentode.ir.slots import Field
@@ -18,7 +19,7 @@ STATE_DEFINES = ("FIELDS", len(Field)), *((field.name, field.value) for field in
 def accepts(step: DecodeAttention) -> bool:
     rows = [x for x in (step.queries, step.kv_cache, step.new_kv, step.out) if x is not None]
     return (
-        uses_only(step, "queries kv_cache out heads slots new_kv bias beams")
+        uses_only(step, "queries kv_cache out heads slots new_kv bias beams scale")
         and step.out.dtype in PTX_TYPES
         and step.out.shape[1] // step.heads in (32, 64, 128)
         and all(x.dtype == step.out.dtype and has_aligned_rows(x) for x in rows)
@@ -31,14 +32,7 @@ def decode_attention_launches(step: DecodeAttention, sm_count: int, shared_bytes
     beams = 1 if appends or step.bias is not None else step.beams
     chunk_bytes = _CHUNK * (4 * head_size + 16)
     grid = slots.count // beams * step.heads, ceil_div(beams, _QUERIES)
-    arguments = dict(
-        rows_of(queries=step.queries, kv_cache=step.kv_cache, new_kv=step.new_kv, out=step.out, bias=step.bias),
-        state=slots.state,
-        cache_indirection=slots.cache_indirection,
-        capacity=slots.capacity,
-        beams=beams,
-        heads=step.heads,
-    )
+    arguments = dict(operands_of(step), beams=beams, heads=step.heads)
 
     def launch(warps: int, most_depth: int) -> Launch:
         depth = max(min(most_depth, shared_bytes // (2 * warps * chunk_bytes)), 1)
@@ -49,6 +43,7 @@ def decode_attention_launches(step: DecodeAttention, sm_count: int, shared_bytes
             ("DEPTH", depth),
             ("APPENDS", int(appends)),
             ("HAS_BIAS", int(step.bias is not None)),
+            ("SCALE", f"float({step.scale})"),
             *STATE_DEFINES,
         )
         kernel = CudaKernel("decode_attention.cu", "decode_attention", defines, warps * depth * chunk_bytes)

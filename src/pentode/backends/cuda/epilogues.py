@@ -10,6 +10,7 @@ from pentode.ir.plan import Linear
 SPELLING: Spelling = {
     **PYTHON,
     "constant": "{}f",
+    "divide": "__fdividef({}, {})",
     "abs": "fabsf({})",
     "exp": "__expf({})",
     "sigmoid": "__fdividef(1.f, 1.f + __expf(-{}))",
@@ -20,6 +21,7 @@ SPELLING: Spelling = {
 def epilogue_defines(step: Linear) -> tuple[tuple[str, object], ...]:
     return (
         ("Output", dtype_name(step.out.dtype)),
+        ("HAS_BIAS", int(step.bias is not None)),
         ("GATED", int(epilogues.is_gated(step.epilogue))),
         ("READS_RESIDUAL", int(epilogues.reads_residual(step.epilogue))),
         ("EPILOGUE", function_body(step.epilogue)),

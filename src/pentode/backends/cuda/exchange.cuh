@@ -6,6 +6,7 @@
 
 struct Exchange {
   static constexpr unsigned EMPTY = 0xFFFFFFFFu;
+  static constexpr int QUAD_STRIDE = 16 * TOKENS;  // in a wide value
   static constexpr int PATIENCE = 1 << 25;  // polls, which take some ten seconds. Then an error beats a hung card.
 
   Element* elements;
@@ -16,8 +17,18 @@ struct Exchange {
     return elements + (column / 64u * TOKENS + token) * 64 + column % 64u;
   }
 
-  template <int N> __device__ void send(Element* to, const float (&values)[N]) const {
-    constexpr int WORDS = N * sizeof(Element) / 4;
+  // Within a value that starts at a slice. A wide one, of floats among 16-bit elements, has two columns for each. Its
+  // quads are transposed, so that the four lanes which read a token's slice ask for whole sectors.
+  template <class T> __device__ T* place(int token, int start, unsigned column) const {
+    if constexpr (sizeof(T) == sizeof(Element)) return place(token, start + column);
+    else {
+      const unsigned slice = column / 64, part = column / 16 % 4, quad = column / 4 % 4;
+      return reinterpret_cast<T*>(elements + start * TOKENS) + (4 * slice + quad) * QUAD_STRIDE + 16 * token + 4 * part;
+    }
+  }
+
+  template <class T, int N> __device__ void send(T* to, const float (&values)[N]) const {
+    constexpr int WORDS = N * sizeof(T) / 4;
     unsigned words[WORDS], empty[WORDS];
 #pragma unroll
     for (int i = 0; i < WORDS; i++) {
@@ -25,11 +36,11 @@ struct Exchange {
       else words[i] = min(__float_as_uint(values[i]), EMPTY - 1);
       empty[i] = EMPTY;
     }
-    write(to, words), write(to + to_twin, empty);
+    write(to, words), write(reinterpret_cast<Element*>(to) + to_twin, empty);
   }
 
   // A run of elements from each place. Two warps of a thread block must not poll one line: they would be serialized.
-  template <class Run, int N> __device__ void receive(Element* const (&places)[N], Run (&runs)[N]) const {
+  template <class T, class Run, int N> __device__ void receive(T* const (&places)[N], Run (&runs)[N]) const {
     constexpr int QUADS = sizeof(Run) / 16;
     uint4* const got = reinterpret_cast<uint4*>(runs);
     unsigned largest, polls = 0;
@@ -47,7 +58,7 @@ struct Exchange {
     } while (largest == EMPTY);
   }
 
-  template <int N> static __device__ void write(Element* to, const unsigned (&words)[N]) {
+  template <int N> static __device__ void write(void* to, const unsigned (&words)[N]) {
     if constexpr (N == 1) asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(words[0]));
     if constexpr (N == 2) asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
     if constexpr (N == 4) {

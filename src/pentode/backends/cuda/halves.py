@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pentode.backends.cuda.epilogues import epilogue_defines
 from pentode.backends.fields import uses_only
+from pentode.backends.triton.linear import prepares_input
 from pentode.backends.triton.planes import Planes
 from pentode.core.facts import dtype_name
 from pentode.formats import BLOCK
@@ -17,12 +18,14 @@ _MANTISSA_BITS = {None: 0, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 
 def accepts(step: Linear) -> bool:
-    if not uses_only(step, "x weight out norm epilogue precision fine_input"):  # a norm is a launch of its own
+    if not uses_only(
+        step, "x weight out norm epilogue precision fine_input bias normed"
+    ):  # a norm is a launch of its own
         return False
     if not (step.weight.has_integer_codes or step.weight.is_finite_float8) or planes_of(step).low_bits < 4:
         return False
     dtypes = PTX_TYPES if step.weight.has_integer_codes else [torch.bfloat16]  # float16 lacks a float8 scale's range
-    return step.precision in dtypes if step.norm else step.x.dtype in dtypes and step.is_aligned
+    return step.precision in dtypes if prepares_input(step) else step.x.dtype in dtypes and step.is_aligned
 
 
 def planes_of(step: Linear) -> Planes:
@@ -57,6 +60,7 @@ def last_arguments(step: Linear) -> dict[str, Any]:
     """Those that follow the activations."""
     return {
         "weights": step.weight.data,
+        "bias": step.bias,
         "tokens": len(step.x),
         "n": step.weight.rows,
         "out": step.out,

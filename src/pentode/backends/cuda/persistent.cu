@@ -24,21 +24,22 @@ __device__ unsigned thread_index() {
   return index;
 }
 
-// `rows` is the residual stream, which enters at the exchange's first column.
+// The residual stream enters at the exchange's first column. LAST_KIND is one of the matmuls that add to it.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 persistent(const uint4* table, int count, Element* elements, int buffer_elements, unsigned* launches, int tokens,
-           float* rows, long long rows_stride, const int* state, const int* cache_indirection, int capacity) {
+           const float* entering, long long entering_stride, float* leaving, long long leaving_stride, const int* state,
+           const int* cache_indirection, int capacity) {
   extern __shared__ uint4 stages[][STAGE_BYTES / 16];  // two, and then the table
   const bool is_odd = launches[blockIdx.x] & 1;
   const Exchange exchange{elements + is_odd * buffer_elements, is_odd ? -buffer_elements : buffer_elements, tokens};
   const Slots slots{state, cache_indirection, capacity};
   const Share<LAST_KIND> own{threadIdx.x, unsigned(tokens)};
-  float* const kept = own.sends ? rows + own.token * rows_stride + own.column : nullptr;
+  float* const kept = own.sends ? leaving + own.token * leaving_stride + own.column : nullptr;
   float residual[RUN] = {};
 #pragma unroll
-  for (int i = 0; i < RUN; i++) residual[i] = kept ? kept[i] : 0;
+  for (int i = 0; i < RUN; i++) residual[i] = kept ? entering[own.token * entering_stride + own.column + i] : 0;
   for (int i = threadIdx.x; i < count * sizeof(Step) / 16; i += THREADS) stages[2][i] = table[i];
-  if (kept) exchange.send(exchange.place(own.token, own.column), residual);
+  if (kept) exchange.send(exchange.place<LAST_KIND::Output>(own.token, 0, own.column), residual);
   __syncthreads();
   if (threadIdx.x == 0) launches[blockIdx.x]++;
 

@@ -2,13 +2,14 @@
 
 #include "common.cuh"
 #include "exchange.cuh"
+#include "layer_norm.cuh"
 
 constexpr int BLOCK_WARPS = 16, THREADS = 32 * BLOCK_WARPS;
 
 // As persistent.py packs it.
 struct Step {
   char* matrix;                                             // weights, or keys and values
-  const float* vector;                                      // the norm's weights, or the bias
+  const float* vector;                                      // a matmul's `Vectors`, or attention's bias
   struct { const char* start; long long bytes; } ahead[3];  // what a later step will read; the last is in the exchange
   int kind, input, second, out;                             // the last three are columns of the exchange
 };
@@ -20,6 +21,25 @@ struct Context {
   void* stage;  // shared memory, which the step after the next will overwrite
   unsigned thread;
 };
+
+// Those of a matmul that it has, end to end, so that one range prefetches them.
+template <class Kind> struct Vectors {
+  static constexpr int BEFORE_BIAS = (Kind::HAS_RMS_NORM + 2 * Kind::HAS_LAYER_NORM) * Kind::K;
+
+  const float *norm_weight, *norm_bias = norm_weight + Kind::K, *bias = norm_weight + BEFORE_BIAS;
+};
+
+// After a post-norm layer's LayerNorm, its result is the residual. Whole warps call it, with their share of a matmul that
+// adds to that.
+template <class Kind, class Share, class Measured, int N>
+__device__ void normalize_residual(const Context& ctx, const Share& own, const Measured& moments, float (&residual)[N]) {
+  const Vectors<Kind> vectors{ctx.step.vector};
+  const Statistics statistics = moments.of(own.token, Kind::EPSILON);
+#pragma unroll
+  for (int i = 0; i < N && own.sends; i++) {
+    residual[i] = statistics.normed(residual[i], vectors.norm_weight[own.column + i], vectors.norm_bias[own.column + i]);
+  }
+}
 
 // The last threads of a step's workers share out the ranges that it names.
 __device__ void prefetch_ahead(const Context& ctx, unsigned worker, unsigned workers) {

@@ -2,7 +2,7 @@
 
 import struct
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from pentode.backends.cuda.decode_attention import STATE_DEFINES
 from pentode.backends.cuda.driver import Gpu
 from pentode.backends.cuda.epilogues import function_body
 from pentode.backends.cuda.runs import Node, Run
-from pentode.backends.cuda.split_matmul import SLICE, TILE, Codecs, codecs_of, is_small, partial_bytes, sharers_of
+from pentode.backends.cuda.split_matmul import SLICE, TILE, Codecs, codecs_of, has_layer_norm, is_small, partial_bytes
 from pentode.backends.fields import uses_only
+from pentode.backends.triton.decode_attention import slot_arguments
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, next_power_of_two, round_up
@@ -29,6 +30,7 @@ _ROOMY_L2 = 2**25  # in less, what is fetched ahead could be evicted before its 
 
 # As in the source.
 _WARPS = 16
+_MOST_RECEIVED = 10240  # inputs that a GEMV's threads hold at once, as a LayerNorm needs
 _STEP = struct.Struct("8q4i")
 
 
@@ -37,21 +39,28 @@ class _Matmul(NamedTuple):
     n: int
     k: int
     epsilon: float | None  # if it normalizes
+    has_layer_norm: bool
+    keeps_normed: bool
+    has_bias: bool
     epilogue: Formula
+    are_wide: tuple[bool, bool]  # its input and its output
 
     @classmethod
-    def of(cls, step: Linear) -> "_Matmul | None":
+    def of(cls, step: Linear, node: Node) -> "_Matmul | None":
         n, k, codecs = step.weight.rows, step.weight.columns, codecs_of(step)
-        fits = n * k <= _LARGEST_MATRIX and k % 128 == n % SLICE == 0
-        return cls(codecs, n, k, step.norm.epsilon if step.norm else None, step.epilogue) if codecs and fits else None
+        if not (codecs and n * k <= _LARGEST_MATRIX and k % 128 == n % SLICE == node.out.start % SLICE == 0):
+            return None
+        norm = step.norm.epsilon if step.norm else None, has_layer_norm(step), step.normed is not None
+        return cls(codecs, n, k, *norm, step.bias is not None, step.epilogue, (node.input.is_wide, node.out.is_wide))
 
     def placed(self, grid: "_Grid") -> "_Placed | None":
         is_gated, reads_residual = epilogues.is_gated(self.epilogue), epilogues.reads_residual(self.epilogue)
         if grid.slots in _GEMV_SLOTS:
             rows = round_up(ceil_div(self.n, _WARPS * grid.blocks), 1 + is_gated)
-            fits, codec, end = grid.slots * next_power_of_two(rows) <= 32, self.codecs.gemv, grid.blocks
+            is_held = not self.has_layer_norm or grid.slots * self.k <= _MOST_RECEIVED
+            fits, codec, end = is_held and grid.slots * next_power_of_two(rows) <= 32, self.codecs.gemv, grid.blocks
             sizes = {"ROWS": rows, "PADDED_ROWS": next_power_of_two(rows)}
-            stage_bytes = grid.slots * self.k * 33 // 8  # at most a float for each input, and their sums of squares
+            stage_bytes = grid.slots * self.k * 33 // 8  # at most a float for each input, and their statistics
         else:
             # If the matmuls that write the residual have thread blocks to themselves, consecutive matmuls share none.
             # Each then has a whole step in which to make its weights ready.
@@ -62,14 +71,23 @@ class _Matmul(NamedTuple):
                 {"FIRST": first, "WARPS": _WARPS, "TILES": tiles, "OCTETS": 1},
                 first + ceil_div(self.n, TILE * tiles),
             )
-            stage_bytes = partial_bytes(sharers_of(self.k, _WARPS), tiles, octets=1)
-        flags = {"NORMALIZES": self.epsilon is not None, "GATED": is_gated, "READS_RESIDUAL": reads_residual}
+            stage_bytes = partial_bytes(self.k, _WARPS, tiles, 1, self.has_layer_norm)
+        flags = {
+            "HAS_RMS_NORM": self.epsilon is not None and not self.has_layer_norm,
+            "HAS_LAYER_NORM": self.has_layer_norm,
+            "KEEPS_NORMED": self.keeps_normed,
+            "HAS_BIAS": self.has_bias,
+            "GATED": is_gated,
+            "READS_RESIDUAL": reads_residual,
+        }
+        source, sink = ("float" if is_wide else "Element" for is_wide in self.are_wide)
         members = (
-            f"using Codec = {codec}; {_constants(N=self.n, K=self.k, **sizes, **flags)}"
+            f"using Codec = {codec}; using Input = {source}; using Output = {sink};"
+            f" {_constants(N=self.n, K=self.k, **sizes, **flags)}"
             f" static constexpr float EPSILON = {self.epsilon or 0};"
             f" static __device__ float epilogue(float first, float second) {{ {function_body(self.epilogue)} }}"
         )
-        return _Placed(members, "multiply<{}>(ctx, residual)", stage_bytes, end) if fits and codec else None
+        return _Placed(members, "multiply<{}, LAST_KIND>(ctx, residual)", stage_bytes, end) if fits and codec else None
 
 
 class _Attention(NamedTuple):
@@ -78,17 +96,19 @@ class _Attention(NamedTuple):
     head_size: int
     appends: bool
     reach: int  # of the bias, or -1
+    scale: float
 
     @classmethod
     def of(cls, step: DecodeAttention) -> "_Attention | None":
         reach, head_size = -1 if step.bias is None else step.bias.shape[1] // 2, step.out.shape[1] // step.heads
-        is_known = uses_only(step, "queries kv_cache out heads slots new_kv bias beams")
+        is_known = uses_only(step, "queries kv_cache out heads slots new_kv bias beams scale")
         fits = is_known and step.kv_cache.itemsize == 2 and head_size in (32, 64, 128)
-        return cls(step.kv_cache.dtype, step.heads, head_size, step.new_kv is not None, reach) if fits else None
+        appends = step.new_kv is not None
+        return cls(step.kv_cache.dtype, step.heads, head_size, appends, reach, step.scale) if fits else None
 
     def placed(self, grid: "_Grid") -> "_Placed":
         constants = _constants(HEADS=self.heads, HEAD_SIZE=self.head_size, APPENDS=self.appends, REACH=self.reach)
-        members = f"using Cache = {dtype_name(self.cache)}; {constants}"
+        members = f"using Cache = {dtype_name(self.cache)}; {constants} static constexpr float SCALE = {self.scale};"
         return _Placed(members, "attend<{}>(ctx, slots)", 4 * (_WARPS + 2) * (self.head_size + 2), 0)
 
 
@@ -112,8 +132,8 @@ class _Placed(NamedTuple):
 
 def launch(run: Run, gpu: Gpu, shared_bytes: int) -> Launch | None:
     """None if it declines. It loads the kernels for all numbers of slots, so that no later batch has to wait."""
-    steps, tensors = [node.step for node in run.nodes], _tensors(run)
-    kinds = tuple(filter(None, (_Matmul.of(x) if isinstance(x, Linear) else _Attention.of(x) for x in steps)))
+    steps, kinds = [node.step for node in run.nodes], tuple(filter(None, map(_kind_of, run.nodes)))
+    tensors = (x for step in steps for x in (_matrix(step), *_vectors(step)))
     if len(kinds) < len(steps) or not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors):
         return None
     heads = max(kind.heads for kind in kinds if isinstance(kind, _Attention))
@@ -123,37 +143,44 @@ def launch(run: Run, gpu: Gpu, shared_bytes: int) -> Launch | None:
     skips_gemv = is_bfloat16 and all(map(is_small, linears)) and gpu.sm_count >= _MANY_SMS
     for slots in (*(() if skips_gemv else _GEMV_SLOTS), _MOST_SLOTS):
         element = torch.bfloat16 if is_bfloat16 and slots == _MOST_SLOTS else torch.float32  # float16 lacks the range
-        kernel = _kernel(kinds, _Grid(gpu.sm_count, slots, run.residual.shape[1] // TILE), heads, element)
+        kernel = _kernel(kinds, _Grid(gpu.sm_count, slots, run.leaving.shape[1] // TILE), heads, element)
         if kernel and kernel.shared_bytes <= shared_bytes:
             gpu.load(kernel)
             if not chosen and run.slots.count <= min(slots, gpu.sm_count // heads):
-                arguments = _arguments(run, kinds, slots, element, gpu)
-                chosen = Launch(kernel, (gpu.sm_count,), arguments, _WARPS, reached=tensors)
+                chosen = _launch(kernel, run, kinds, slots, element, gpu)
     return chosen
 
 
-def _arguments(run: Run, kinds: tuple[_Kind, ...], tokens: int, element: torch.dtype, gpu: Gpu) -> dict[str, Any]:
-    residual, slots, column_bytes = run.residual, run.slots, tokens * element.itemsize
-    exchange = torch.full((2, run.columns * column_bytes // 4), -1, dtype=torch.int32, device=residual.device)
-    matmuls = [node for node in run.nodes if isinstance(node.step, Linear)]
-    pairs = zip(matmuls, matmuls[_MATMULS_AHEAD[tokens == _MOST_SLOTS] :], strict=False)
-    ahead = {node.out: _ranges(later, column_bytes) for node, later in pairs if gpu.l2_bytes >= _ROOMY_L2}
+def _kind_of(node: Node) -> _Kind | None:
+    return _Matmul.of(node.step, node) if isinstance(node.step, Linear) else _Attention.of(node.step)
+
+
+def _launch(
+    kernel: CudaKernel, run: Run, kinds: tuple[_Kind, ...], tokens: int, element: torch.dtype, gpu: Gpu
+) -> Launch:
+    device, columns, column_bytes = run.leaving.device, run.nodes[-1].out.end, tokens * element.itemsize
+    exchange = torch.full((2, columns * column_bytes // 4), -1, dtype=torch.int32, device=device)
+    operands = [(_matrix(node.step), _joined(_vectors(node.step))) for node in run.nodes]
+    matmuls = [index for index, node in enumerate(run.nodes) if isinstance(node.step, Linear)]
+    later = matmuls[_MATMULS_AHEAD[tokens == _MOST_SLOTS] :] if gpu.l2_bytes >= _ROOMY_L2 else []
+    ahead = {i: _ranges(run.nodes[j], operands[j], column_bytes) for i, j in zip(matmuls, later, strict=False)}
     numbers, table = _numbered(kinds), bytearray()
-    for node, kind in zip(run.nodes, kinds, strict=True):
-        addresses = (0 if x is None else x.data_ptr() for x in _operands(node))
-        table += _STEP.pack(*addresses, *ahead.get(node.out, [0] * 6), numbers[kind], node.input, node.second, node.out)
-    return {
-        "table": torch.frombuffer(table, dtype=torch.uint8).to(residual.device),
+    for index, (node, kind) in enumerate(zip(run.nodes, kinds, strict=True)):
+        addresses = (0 if x is None else x.data_ptr() for x in operands[index])
+        starts = node.input.start, node.second.start, node.out.start
+        table += _STEP.pack(*addresses, *ahead.get(index, [0] * 6), numbers[kind], *starts)
+    arguments = {
+        "table": torch.frombuffer(table, dtype=torch.uint8).to(device),
         "count": len(run.nodes),
         "elements": exchange,
-        "buffer_elements": run.columns * tokens,
+        "buffer_elements": columns * tokens,
         "launches": exchange.new_zeros(gpu.sm_count),
-        "tokens": slots.count,
-        **rows_of(rows=residual),
-        "state": slots.state,
-        "cache_indirection": slots.cache_indirection,
-        "capacity": slots.capacity,
+        "tokens": run.slots.count,
+        **rows_of(entering=run.entering, leaving=run.leaving),
+        **slot_arguments(run.slots),
     }
+    reached = tuple(x for pair in operands for x in pair if x is not None)
+    return Launch(kernel, (gpu.sm_count,), arguments, _WARPS, reached=reached)
 
 
 @lru_cache(maxsize=64)
@@ -181,26 +208,23 @@ def _numbered(kinds: tuple[_Kind, ...]) -> dict[_Kind, int]:
     return {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
 
 
-def _operands(node: Node) -> tuple[Tensor, Tensor | None]:
-    """Its matrix and its vector."""
-    if isinstance(step := node.step, Linear):
-        return step.weight.data, step.norm.weight if step.norm else None
-    return step.kv_cache, step.bias
+def _matrix(step: Linear | DecodeAttention) -> Tensor:
+    return step.weight.data if isinstance(step, Linear) else step.kv_cache
 
 
-def _tensors(run: Run) -> tuple[Tensor, ...]:
-    return tuple(x for node in run.nodes for x in _operands(node) if x is not None)
+def _vectors(step: Linear | DecodeAttention) -> list[Tensor]:
+    norm = step.norm if isinstance(step, Linear) else None
+    return [x for x in (*((norm.weight, norm.bias) if norm else ()), step.bias) if x is not None]
 
 
-def _ranges(node: Node, column_bytes: int) -> list[int]:
+def _joined(vectors: list[Tensor]) -> Tensor | None:
+    return torch.cat(vectors) if len(vectors) > 1 else next(iter(vectors), None)
+
+
+def _ranges(node: Node, operands: tuple[Tensor, Tensor | None], column_bytes: int) -> list[int]:
     """The start and the size of each thing that a matmul will want in L2."""
-    own = [(0, 0) if x is None else (x.data_ptr(), min(x.nbytes, _MOST_PREFETCHED)) for x in _operands(node)]
-    return [
-        *own[0],
-        *own[1],
-        node.input * column_bytes,
-        (node.out + node.step.out.shape[1] - node.input) * column_bytes,
-    ]
+    matrix, vector = ((0, 0) if x is None else (x.data_ptr(), min(x.nbytes, _MOST_PREFETCHED)) for x in operands)
+    return [*matrix, *vector, node.input.start * column_bytes, (node.out.end - node.input.start) * column_bytes]
 
 
 def _constants(**values: int) -> str:

@@ -1,7 +1,7 @@
 // A persistent kernel's attention. A thread block takes each slot's head, from the last SPARE_BLOCKS on and round to
 // the first. Those have the least of the matmuls to do, so their keys and values are loaded before the query comes.
 //
-// A kind has Cache (a type), HEADS, HEAD_SIZE, APPENDS (to a cache) and REACH (of the bias, or -1 for none).
+// A kind has Cache (a type), HEADS, HEAD_SIZE, APPENDS (to a cache), REACH (of the bias, or -1 for none) and SCALE.
 
 constexpr float NO_SCORE = -1e30f;
 
@@ -136,12 +136,12 @@ template <class Kind> __device__ bool attend(const Context& ctx, const Slots& sl
     const int column = (which ? step.second + (which - 1) * 8 * WIDTH : step.input) + head * Kind::HEAD_SIZE + 8 * part;
     Eight<Element> got[1];
     ctx.exchange.receive({ctx.exchange.place(slot, column)}, got);
-    Eight<float> widened;
+    Eight<float> scaled;
     Vector narrowed;
 #pragma unroll
-    for (int i = 0; i < 8; i++) store(narrowed.at + i, widened.at[i] = widen(got[0].at[i]));
+    for (int i = 0; i < 8; i++) store(narrowed.at + i, widen(got[0].at[i])), scaled.at[i] = widen(got[0].at[i]) * Kind::SCALE;
     if (which) stage.new_kv[which - 1][part] = narrowed;
-    else stage.query[part] = widened;
+    else stage.query[part] = scaled;
   }
   __syncthreads();
 

@@ -1,50 +1,66 @@
 // A persistent kernel's GEMV. The first thread blocks take it, and each of their warps makes a few weight rows.
 //
-// A kind has Codec, N, K, ROWS (for a warp), PADDED_ROWS (a power of two), NORMALIZES, EPSILON, GATED,
-// READS_RESIDUAL and epilogue.
+// A kind has Codec, N, K, ROWS (for a warp), PADDED_ROWS (a power of two), HAS_RMS_NORM, HAS_LAYER_NORM, EPSILON,
+// KEEPS_NORMED, HAS_BIAS, GATED, READS_RESIDUAL and epilogue.
 
 #include "row_codecs.cuh"
 
-// The input, in shared memory. The norm's factor is left for the outputs.
+// The input, in shared memory. An RMSNorm's factor is left for the outputs.
 template <class Kind> struct Inputs {
   static constexpr unsigned QUADS = Kind::K / 4, ALL_QUADS = TOKENS * QUADS;
   static constexpr int AT_ONCE = smaller((ALL_QUADS + THREADS - 1) / THREADS, 5);
+  static_assert(!Kind::HAS_LAYER_NORM || ALL_QUADS <= AT_ONCE * THREADS, "whole rows must fit the registers");
 
   typename Kind::Codec::template Row<Kind::K> rows[TOKENS];
-  float squares[TOKENS][QUADS / 32];
+  union {
+    float squares[TOKENS][QUADS / 32];
+    Moments<Kind::K, 128, TOKENS> moments;
+  };
 
   __device__ void receive(const Context& ctx) {
+    const Vectors<Kind> vectors{ctx.step.vector};
 #pragma unroll 1
     for (unsigned first = ctx.thread; first < ALL_QUADS; first += AT_ONCE * THREADS) {
       float* places[AT_ONCE];
-      float4 norms[AT_ONCE];
+      float4 factors[AT_ONCE], offsets[AT_ONCE];
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
-        const unsigned index = first + i * THREADS < ALL_QUADS ? first + i * THREADS : first;
-        places[i] = ctx.exchange.place(index / QUADS, ctx.step.input + index % QUADS * 4);
-        if (Kind::NORMALIZES) norms[i] = reinterpret_cast<const float4*>(ctx.step.vector)[index % QUADS];
+        const unsigned index = first + i * THREADS < ALL_QUADS ? first + i * THREADS : first, quad = index % QUADS;
+        places[i] = ctx.exchange.place(index / QUADS, ctx.step.input + quad * 4);
+        if (Kind::HAS_RMS_NORM || Kind::HAS_LAYER_NORM) factors[i] = reinterpret_cast<const float4*>(vectors.norm_weight)[quad];
+        if (Kind::HAS_LAYER_NORM) offsets[i] = reinterpret_cast<const float4*>(vectors.norm_bias)[quad];
       }
       alignas(16) float values[AT_ONCE][4];
       ctx.exchange.receive(places, values);
 #pragma unroll
+      for (int i = 0; i < AT_ONCE && Kind::HAS_LAYER_NORM; i++) {
+        const unsigned index = first + i * THREADS;
+        if (index < ALL_QUADS) moments.template add<4>(index / QUADS, index % QUADS / 32, values[i], true);
+      }
+      if (Kind::HAS_LAYER_NORM) moments.template await<smaller(ALL_QUADS, THREADS)>();
+#pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const unsigned index = first + i * THREADS;
-        if (index < ALL_QUADS) stage(index / QUADS, index % QUADS, values[i], norms[i]);
+        if (index < ALL_QUADS) stage(index / QUADS, index % QUADS, values[i], factors[i], offsets[i]);
       }
     }
     __syncthreads();
   }
 
-  __device__ void stage(unsigned token, unsigned quad, float (&x)[4], float4 norm) {
-    if (Kind::NORMALIZES) {
+  __device__ void stage(unsigned token, unsigned quad, float (&x)[4], float4 factors, float4 offsets) {
+    if (Kind::HAS_RMS_NORM) {
       squares[token][quad / 32] = add_lanes<0b11111>(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]);
-      x[0] *= norm.x, x[1] *= norm.y, x[2] *= norm.z, x[3] *= norm.w;
+      x[0] *= factors.x, x[1] *= factors.y, x[2] *= factors.z, x[3] *= factors.w;
+    } else if (Kind::HAS_LAYER_NORM) {
+      const Statistics statistics = moments.of(token, Kind::EPSILON);
+#pragma unroll
+      for (int i = 0; i < 4; i++) x[i] = statistics.normed(x[i], (&factors.x)[i], (&offsets.x)[i]);
     }
     rows[token].stage(quad, x);
   }
 
   __device__ float factor(int token) const {
-    if (!Kind::NORMALIZES) return 1;
+    if (!Kind::HAS_RMS_NORM) return 1;
     float total = 0;
 #pragma unroll
     for (int i = 0; i < QUADS / 32; i++) total += squares[token][i];
@@ -65,15 +81,18 @@ template <class Kind> struct Share {
   const bool sends = lane % SHARERS == 0 && row < Kind::ROWS && own_n < Kind::N && !(Kind::GATED && row % 2);
 };
 
-// Returns whether this thread block took part.
-template <class Kind> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
+// Returns whether this thread block took part. One that holds some of the residual needs a post-norm layer's statistics,
+// even if it has no weight rows.
+template <class Kind, class Residual> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
   using Codec = typename Kind::Codec;
   constexpr unsigned ROWS = Kind::ROWS, PADDED = Kind::PADDED_ROWS, N = Kind::N;
   constexpr unsigned PIECES = Kind::K / Codec::VALUES;
   constexpr int LOADS = (PIECES + 31) / 32 * ROWS, HELD = smaller(LOADS, 12);
   static_assert(sizeof(Inputs<Kind>) <= STAGE_BYTES);
   const Share<Kind> own{ctx.thread, TOKENS};
-  if (blockIdx.x >= own.WORKERS) return false;
+  const Share<Residual> kept{ctx.thread, TOKENS};
+  const bool keeps = Kind::KEEPS_NORMED && blockIdx.x < kept.WORKERS;
+  if (blockIdx.x >= own.WORKERS && !keeps) return false;
 
   // The lanes go along the warp's rows in laps, and load from each row in turn.
   auto piece_of = [&](int load) { return min(load / ROWS * 32 + own.lane, PIECES - 1); };
@@ -86,6 +105,7 @@ template <class Kind> __device__ bool multiply(const Context& ctx, float (&resid
   for (int load = 0; load < HELD; load++) held[load] = fetch(load);
 
   float* const out = ctx.exchange.place(own.token, ctx.step.out + own.column);
+  const float bias = Kind::HAS_BIAS ? Vectors<Kind>{ctx.step.vector}.bias[min(own.own_n, N - 1)] : -0.f;
   auto& inputs = *static_cast<Inputs<Kind>*>(ctx.stage);
   inputs.receive(ctx);
 
@@ -104,11 +124,12 @@ template <class Kind> __device__ bool multiply(const Context& ctx, float (&resid
   }
   const float factor = inputs.factor(own.token);
   add_and_share<TOKENS * PADDED>(sums, own.lane);
-  const float product = sums[0] * factor;
+  const float product = sums[0] * factor + bias;
   const float second = Kind::GATED ? __shfl_down_sync(ALL_LANES, product, own.SHARERS) : residual[0];
   const float result = Kind::epilogue(product, second);
   if (own.sends) ctx.exchange.send(out, {result});
   if (Kind::READS_RESIDUAL) residual[0] = result;
+  if (keeps) normalize_residual<Kind>(ctx, kept, inputs.moments, residual);
   prefetch_ahead(ctx, blockIdx.x, own.WORKERS);
   return true;
 }

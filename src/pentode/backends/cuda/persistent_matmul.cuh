@@ -1,24 +1,29 @@
 // A persistent kernel's matmul. Thread blocks from FIRST on take it, each with a few tiles of weight rows.
 //
-// A kind has split_k.cuh's members, and FIRST, N, EPSILON, GATED, READS_RESIDUAL and epilogue.
+// A kind has split_k.cuh's members, and Input and Output (types in the exchange), FIRST, N, EPSILON, KEEPS_NORMED,
+// HAS_BIAS, GATED, READS_RESIDUAL and epilogue.
 
 #include "split_k.cuh"
 
 // A step's input, from the exchange. Lanes of tokens that do not exist ask for nothing.
-struct Received {
-  using Element = ::Element;
-  static constexpr int AT_ONCE = 8 / sizeof(Element);
+template <class T> struct Received {
+  using Element = T;
+  static constexpr int AT_ONCE = 8 / sizeof(T), PIECES = sizeof(T) > sizeof(::Element) ? 4 : 1;  // of sixteen
 
   const Context& ctx;
 
   __device__ void wait() const {}
+  __device__ void keep(int, int, const Sixteen<float>&) const {}
 
-  template <int N>
-  __device__ void read(const int (&tokens)[N], const int (&columns)[N], Sixteen<Element> (&values)[N]) const {
-    Element* places[N];
+  template <int N> __device__ void read(const int (&tokens)[N], const int (&columns)[N], Sixteen<T> (&values)[N]) const {
+    struct alignas(16) Piece { T at[16 / PIECES]; };
+    T* places[N * PIECES];
 #pragma unroll
-    for (int i = 0; i < N; i++) places[i] = ctx.exchange.place(tokens[0], ctx.step.input + columns[i]), values[i] = {};
-    if (tokens[0] < ctx.exchange.tokens) ctx.exchange.receive(places, values);
+    for (int i = 0; i < N * PIECES; i++) {
+      places[i] = ctx.exchange.place<T>(tokens[0], ctx.step.input, columns[i / PIECES]) + i % PIECES * Exchange::QUAD_STRIDE;
+      values[i / PIECES] = {};
+    }
+    if (tokens[0] < ctx.exchange.tokens) ctx.exchange.receive(places, reinterpret_cast<Piece (&)[N * PIECES]>(values));
     __syncwarp();
   }
 };
@@ -34,18 +39,30 @@ template <class Kind> struct Share {
   const bool sends = worker < WORKERS && token < tokens && own_n < Kind::N;
 };
 
-// Returns whether this thread block took part.
-template <class Kind> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
+// Returns whether this thread block took part. One that holds some of the residual needs a post-norm layer's statistics,
+// even if it has no weight rows.
+template <class Kind, class Residual> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
   static_assert(sizeof(SplitK<Kind>) <= STAGE_BYTES && Kind::OCTETS == 1);
   const Share<Kind> own{ctx.thread, unsigned(ctx.exchange.tokens)};
-  if (own.worker >= own.WORKERS) return false;
-  Element* const out = ctx.exchange.place(own.token, ctx.step.out + own.column);
+  const Share<Residual> kept{ctx.thread, own.tokens};
+  const bool works = own.worker < own.WORKERS, keeps = Kind::KEEPS_NORMED && kept.worker < kept.WORKERS;
+  if (!works && !keeps) return false;
+  auto* const out = ctx.exchange.place<typename Kind::Output>(own.token, ctx.step.out, own.column);
   auto& partials = *static_cast<SplitK<Kind>*>(ctx.stage);
-  Received input{ctx};
-  partials.multiply(ctx.step.matrix, ctx.step.vector, Kind::N, own.worker * own.ROWS, ctx.thread, input);
+  const Vectors<Kind> vectors{ctx.step.vector};
+  const float4 biases = Kind::HAS_BIAS && own.sends ? *reinterpret_cast<const float4*>(vectors.bias + own.own_n) : float4{};
+  Received<typename Kind::Input> input{ctx};
+  if (works) {
+    const Norm norm{vectors.norm_weight, vectors.norm_bias, Kind::EPSILON};
+    partials.multiply(ctx.step.matrix, norm, Kind::N, own.worker * own.ROWS, ctx.thread, input);
+  } else if (const Slicing<Kind> at{ctx.thread}; !at.is_idle()) {
+    Reader reader(at, input);
+    partials.measure(reader);
+  }
   __syncthreads();
   if (own.sends) {
-    const float4 four = partials.total(own.token, own.row, Kind::EPSILON);
+    float4 four = partials.total(own.token, own.row, Kind::EPSILON);
+    if (Kind::HAS_BIAS) four = four + biases;
     float results[Kind::GATED ? 2 : 4];
 #pragma unroll
     for (int i = 0; i < (Kind::GATED ? 2 : 4); i++) {
@@ -55,6 +72,7 @@ template <class Kind> __device__ bool multiply(const Context& ctx, float (&resid
     }
     ctx.exchange.send(out, results);
   }
-  prefetch_ahead(ctx, own.worker, own.WORKERS);
+  if (keeps && kept.token < TOKENS) normalize_residual<Kind>(ctx, kept, partials.moments, residual);
+  if (works) prefetch_ahead(ctx, own.worker, own.WORKERS);
   return true;
 }

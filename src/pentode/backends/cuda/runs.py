@@ -7,32 +7,41 @@ import torch
 from torch import Tensor
 
 from pentode.formula import epilogues
-from pentode.ir.plan import DecodeAttention, Embed, Linear, Plan
+from pentode.ir.plan import DecodeAttention, Embed, Linear, Plan, Step
 from pentode.ir.slots import Slots
 
 
-class Node(NamedTuple):
-    """The places are columns of one long row for each slot, which starts with the residual stream as it enters."""
+class Place(NamedTuple):
+    """Columns of one long row for each slot, which starts with the residual stream as it enters."""
 
+    start: int
+    end: int
+    is_wide: bool = False  # it has two columns for each value, so that it stays float32 where the others are 16 bits
+
+
+class Node(NamedTuple):
     step: Linear | DecodeAttention
-    input: int
-    second: int  # the new keys and values, if it reads any
-    out: int
+    input: Place
+    second: Place  # the new keys and values, if it reads any
+    out: Place
 
 
 @dataclass(frozen=True)
 class Run:
-    """The steps from a plan's first matmul to the last that writes that matmul's input, the residual stream."""
+    """The steps from a plan's first matmul, which reads the residual stream, to the last that adds to that.
+
+    A step that keeps its normalized input moves the stream to that buffer.
+    """
 
     before: Plan  # only lookups, which can run again if the driver refuses the launch after them
     nodes: list[Node]
     after: Plan
-    residual: Tensor
+    entering: Tensor
     slots: Slots
 
     @property
-    def columns(self) -> int:
-        return self.nodes[-1].out + self.residual.shape[1]
+    def leaving(self) -> Tensor:
+        return self.nodes[-1].step.out
 
     @classmethod
     def within(cls, plan: Plan) -> "Run | None":
@@ -41,41 +50,62 @@ class Run:
         attentions = [step for step in plan if isinstance(step, DecodeAttention)]
         if not matmuls or not attentions or any(step.slots is not attentions[0].slots for step in attentions):
             return None
-        residual, first = matmuls[min(matmuls)].x, min(matmuls)
+        entering, first = matmuls[min(matmuls)].x, min(matmuls)
         if not all(isinstance(step, Embed) for step in plan[:first]):
             return None
-        end = 1 + max((place for place, step in matmuls.items() if step.out is residual), default=-1)
-        if residual.dtype != torch.float32 or not (nodes := _nodes(plan[first:end], residual)):
+        end = 1 + max((place for place, step in matmuls.items() if _adds(step)), default=-1)
+        if entering.dtype != torch.float32 or not (nodes := _nodes(plan[first:end], entering)):
             return None
-        passing = {id(node.step.out.untyped_storage()) for node in nodes if node.step.out is not residual}
+        passing = {id(node.step.out.untyped_storage()) for node in nodes} - {id(nodes[-1].step.out.untyped_storage())}
         later = (x for step in plan[end:] for x in vars(step).values() if isinstance(x, Tensor))
         if any(id(x.untyped_storage()) in passing for x in later):
             return None
-        return cls(plan[:first], nodes, plan[end:], residual, attentions[0].slots)
+        return cls(plan[:first], nodes, plan[end:], entering, attentions[0].slots)
+
+
+_Written = list[tuple[Tensor, Place | None]]  # None for a value that no step can read
 
 
 def _nodes(steps: Plan, residual: Tensor) -> list[Node] | None:
-    written, nodes = [(residual, 0)], list[Node]()
+    # Rounded before a LayerNorm, a row with a large mean would lose its deviations.
+    is_wide = any(isinstance(step, Linear) and step.norm and step.norm.bias is not None for step in steps)
+    out, nodes = _place_for(residual, 0, is_wide), list[Node]()
+    written: _Written = [(residual, out)]
     for step in steps:
-        if isinstance(step, Linear) and epilogues.reads_residual(step.epilogue) == (step.out is residual):
+        if isinstance(step, Linear) and _adds(step) == (step.out is residual):
             reads = step.x, step.x
         elif isinstance(step, DecodeAttention):
             reads = step.queries, step.queries if step.new_kv is None else step.new_kv
         else:
             return None
         first, second = (_place_of(x, written) for x in reads)
-        if first is None or second is None:
+        if not first or not second or (isinstance(step, DecodeAttention) and (first.is_wide or second.is_wide)):
             return None
-        last, place = written[-1]
-        nodes.append(Node(step, first, second, place + last.shape[1]))
-        written.append((step.out, nodes[-1].out))
+        out = _place_for(step.out, out.end, is_wide and _adds(step))
+        nodes.append(Node(step, first, second, out))
+        written.append((step.out, out))
+        if isinstance(step, Linear) and step.normed is not None:
+            if step.x is not residual or _adds(step):
+                return None
+            written.append((residual := step.normed, None))
     return nodes
 
 
-def _place_of(x: Tensor, written: list[tuple[Tensor, int]]) -> int | None:
+def _adds(step: Step) -> bool:
+    return isinstance(step, Linear) and epilogues.reads_residual(step.epilogue)
+
+
+def _place_for(x: Tensor, start: int, is_wide: bool) -> Place:
+    return Place(start, start + x.shape[1] * (2 if is_wide else 1), is_wide)
+
+
+def _place_of(x: Tensor, written: _Written) -> Place | None:
     """None unless one step wrote all of it."""
     for out, place in reversed(written):
         start = int(x.storage_offset() - out.storage_offset())
+        if x is out:
+            return place
         if x.untyped_storage() is out.untyped_storage() and -x.shape[1] < start < out.shape[1]:
-            return place + start if 0 <= start <= out.shape[1] - x.shape[1] and x.stride() == out.stride() else None
+            is_inside = 0 <= start <= out.shape[1] - x.shape[1] and x.stride() == out.stride()
+            return _place_for(x, place.start + start, False) if is_inside and place and not place.is_wide else None
     return None

@@ -10,10 +10,11 @@ from pentode.backends.cuda.epilogues import epilogue_defines
 from pentode.backends.cuda.halves import last_arguments
 from pentode.backends.fields import uses_only
 from pentode.backends.triton.launch import Launch, Scratch, rows_of
+from pentode.backends.triton.norm import norm_arguments
 from pentode.core.facts import dtype_name
 from pentode.core.sizes import ceil_div, round_up
 from pentode.formats import INT8, Q4_0, Q8_0, Format
-from pentode.ir.plan import Linear
+from pentode.ir.plan import Linear, has_aligned_rows
 
 SLICE, TILE = 64, 16  # columns and weight rows, as in fragments.cuh
 # Up to here latency decides, and this kernel takes in the norm and loads its weights beside the kernel before.
@@ -47,14 +48,17 @@ _CODECS: dict[Format, Codecs] = {
 
 def codecs_of(step: Linear) -> Codecs | None:
     """Those that round the step's operands no more than it allows."""
-    weight, known = step.weight, "x weight out norm epilogue precision fine_input"
+    weight, known = step.weight, "x weight out norm epilogue precision fine_input bias"
+    is_known = uses_only(step, f"{known} normed" if has_layer_norm(step) else known)
     is_allowed = step.may_round_input or (weight.format == step.precision and weight.columns % 16 == 0)
-    if not (
-        is_allowed and weight.format in _CODECS and uses_only(step, known) and uses_only(step.norm, "weight epsilon")
-    ):
+    if not (is_allowed and weight.format in _CODECS and is_known and uses_only(step.norm, "weight epsilon bias")):
         return None
     is_bfloat16 = step.precision == torch.bfloat16 and step.x.dtype != torch.float16
     return _CODECS[weight.format] if is_bfloat16 else _CODECS[weight.format]._replace(ready=None)
+
+
+def has_layer_norm(step: Linear) -> bool:
+    return step.norm is not None and step.norm.bias is not None
 
 
 def sharers_of(columns: int, most_warps: int) -> int:
@@ -63,9 +67,10 @@ def sharers_of(columns: int, most_warps: int) -> int:
     return ceil_div(slices, ceil_div(slices, most_warps))
 
 
-def partial_bytes(sharers: int, tiles: int, octets: int) -> int:
+def partial_bytes(columns: int, warps: int, tiles: int, octets: int, layer_norm: bool) -> int:
     """The size of a `SplitK`."""
-    return 4 * 8 * octets * (sharers * (TILE * tiles + 4) + round_up(sharers, 4))
+    sharers, moments = sharers_of(columns, warps), 2 * ceil_div(columns, SLICE) if layer_norm else 0
+    return 4 * 8 * octets * (sharers * (TILE * tiles + 4) + max(round_up(sharers, 4), moments))
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,8 @@ class SplitMatmul:
         return len(step.x) <= self.most_rows
 
     def launches(self, step: Linear, scratch: Scratch) -> list[Launch]:
-        weight, norm, warps = step.weight, step.norm, sharers_of(step.weight.columns, _MOST_WARPS)
-        codecs = codecs_of(step)
+        weight, warps = step.weight, sharers_of(step.weight.columns, _MOST_WARPS)
+        codecs, layer_norm = codecs_of(step), has_layer_norm(step)
         defines = (
             *epilogue_defines(step),
             ("Input", dtype_name(step.x.dtype)),
@@ -97,10 +102,13 @@ class SplitMatmul:
             ("BLOCK_WARPS", warps),
             ("BLOCK_TILES", self.tiles),
             ("BLOCK_OCTETS", self.octets),
-            ("HAS_NORM", int(norm is not None)),
+            ("RMS_NORM", int(step.norm is not None and not layer_norm)),
+            ("LAYER_NORM", int(layer_norm)),
+            ("KEEPS_NORMED", int(step.normed is not None)),
         )
-        kernel = CudaKernel("split_matmul.cu", "split_matmul", defines, partial_bytes(warps, self.tiles, self.octets))
-        arguments = rows_of(x=step.x) | {"norm": norm and norm.weight, "epsilon": norm.epsilon if norm else 0.0}
+        shared_bytes = partial_bytes(weight.columns, warps, self.tiles, self.octets, layer_norm)
+        kernel = CudaKernel("split_matmul.cu", "split_matmul", defines, shared_bytes)
+        arguments = rows_of(x=step.x, normed=step.normed) | norm_arguments(step.norm)
         grid = ceil_div(weight.rows, TILE * self.tiles), ceil_div(len(step.x), 8 * self.octets)
         return [Launch(kernel, grid, arguments | last_arguments(step), warps)]
 
@@ -129,4 +137,4 @@ def is_small(step: Linear) -> bool:
 
 
 def accepts(step: Linear) -> bool:
-    return codecs_of(step) is not None and step.is_aligned
+    return codecs_of(step) is not None and step.is_aligned and (step.normed is None or has_aligned_rows(step.normed))

@@ -200,8 +200,8 @@ __device__ void multiply(const Held& held, const uint4 (&inputs)[EIGHTS][4], flo
 }
 
 // The warps' sums are added in a fixed order.
-__device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long long out_stride, int tokens,
-                       int n) {
+__device__ void finish(const float (&sums)[TILES][EIGHTS][4], const float* bias, Output* out, long long out_stride,
+                       int tokens, int n) {
   const Place at;
   auto& partials = shared_memory->sums;
   __syncthreads();
@@ -216,19 +216,20 @@ __device__ void finish(const float (&sums)[TILES][EIGHTS][4], Output* out, long 
     float4 total = {};
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) total = total + *reinterpret_cast<float4*>(&partials[warp][token][column]);
-    Outlet(out + token * out_stride, at.first_n + column, n).finish(total * SHORTFALL);
+    Outlet(out + token * out_stride, bias, at.first_n + column, n).finish(total * SHORTFALL);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-stream_matmul(const Input* x, long long x_stride, const char* all_weights, int tokens, int n, Output* out,
-               long long out_stride) {
+stream_matmul(const Input* x, long long x_stride, const char* all_weights, const float* bias, int tokens, int n,
+              Output* out, long long out_stride) {
   __builtin_assume(threadIdx.x < THREADS);
   const Weights weights(all_weights, n);
   const Inputs source{x, x_stride, tokens};
   await_previous();
   release_next();
 
+  if (HAS_BIAS && threadIdx.x < min(TILE_N, weights.rows)) prefetch(bias + Place().first_n + threadIdx.x);
   weights.fetch_tables();
 #pragma unroll
   for (int tile = 0; tile < SLOTS; tile++) {
@@ -258,5 +259,5 @@ stream_matmul(const Input* x, long long x_stride, const char* all_weights, int t
     }
   }
   asm volatile("cp.async.wait_all;" ::: "memory");  // zeros may still be on their way
-  finish(sums, out, out_stride, tokens, n);
+  finish(sums, bias, out, out_stride, tokens, n);
 }

@@ -18,9 +18,16 @@ struct Place {
   const unsigned part = threadIdx.x % 4, row = threadIdx.x / 4 * 2;
 };
 
+// Of the lane's two weight rows. Adding minus zero changes nothing, so the compiler leaves it out.
+__device__ float2 biases_of(const Tile& tile, const float* bias, int n) {
+  const int own_n = tile.first_n + Place().row;
+  return HAS_BIAS ? float2{bias[min(own_n, n - 1)], bias[min(own_n + 1, n - 1)]} : float2{-0.f, -0.f};
+}
+
 // Straight from the registers. sums[4 * j + 2 * half + t] is for the lane's weight row `half` and token 8j + 2 * part + t.
 template <bool IS_PLAIN>
-__device__ void store_tile(const float (&sums)[SUMS], const Tile& tile, Output* out, long long stride, int tokens, int n) {
+__device__ void store_tile(const float (&sums)[SUMS], float2 biases, const Tile& tile, Output* out, long long stride,
+                           int tokens, int n) {
   constexpr int WIDTH = GATED ? 1 : 2, AT_ONCE = smaller(TOKENS / 4, TOKENS % 64 ? 4 : 16);
   struct alignas(WIDTH * sizeof(Output)) Outputs { Output at[WIDTH]; };
   const Place at;
@@ -28,6 +35,7 @@ __device__ void store_tile(const float (&sums)[SUMS], const Tile& tile, Output* 
   if (own_n >= n) return;
   out += (tile.first_token + 2 * at.part) * stride + own_n / (2 / WIDTH);
   auto offset = [](int i) { return i / 2 * 8 + i % 2; };
+  auto product = [&](int i, int half) { return sums[i / 2 * 4 + i % 2 + 2 * half] * SHORTFALL + (&biases.x)[half]; };
   auto is_own = [&](int i) { return tile.top <= offset(i) + 2 * at.part && offset(i) + 2 * at.part < height; };
   auto move = [&](int i, Outputs& to, const Outputs& from) {
     if (IS_PLAIN) to = from;
@@ -39,7 +47,7 @@ __device__ void store_tile(const float (&sums)[SUMS], const Tile& tile, Output* 
   if (ADDS_RESIDUAL) {  // L2 adds, so nothing waits for a load. One addend each keeps it deterministic.
 #pragma unroll
     for (int i = 0; i < TOKENS / 4; i++) {
-      const float first = sums[i / 2 * 4 + i % 2] * SHORTFALL, second = sums[i / 2 * 4 + i % 2 + 2] * SHORTFALL;
+      const float first = product(i, 0), second = product(i, 1);
       float* const to = reinterpret_cast<float*>(out + offset(i) * stride);
       if (IS_PLAIN) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
       if (!IS_PLAIN && is_own(i)) atomicAdd(to, first);
@@ -55,7 +63,7 @@ __device__ void store_tile(const float (&sums)[SUMS], const Tile& tile, Output* 
     for (int i = first; i < first + AT_ONCE && READS_RESIDUAL; i++) move(i, runs[i - first], place(i));
 #pragma unroll
     for (int i = first; i < first + AT_ONCE; i++) {
-      const float pair[] = {sums[i / 2 * 4 + i % 2] * SHORTFALL, sums[i / 2 * 4 + i % 2 + 2] * SHORTFALL};
+      const float pair[] = {product(i, 0), product(i, 1)};
       Outputs& run = runs[i - first];
 #pragma unroll
       for (int j = 0; j < WIDTH; j++) store(run.at + j, epilogue(pair[j], GATED ? pair[1] : widen(run.at[j])));

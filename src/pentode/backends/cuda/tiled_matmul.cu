@@ -95,20 +95,22 @@ __device__ void accumulate(Reader& reader, const Segment& segment, float (&sums)
   if (MULTIPLIES_LATE) reader.release_oldest();
 }
 
-__device__ void consume(const Work& work, int tokens, int n, Output* out, long long stride, Partial* partials) {
+__device__ void consume(const Work& work, const float* bias, int tokens, int n, Output* out, long long stride,
+                        Partial* partials) {
   const bool is_aligned = GATED || (reinterpret_cast<size_t>(out) / sizeof(Output) | stride | n) % 2 == 0;
   Reader reader{work.steps * PER_STEP - STAGES};
   for (int done = 0; done < work.steps;) {
     const Segment segment = work.from(done);
     const Tile tile = Tile::numbered(segment.tile, tokens, n);
     if (READS_RESIDUAL && segment.first == 0) prefetch_residuals(tile, out, stride, tokens, n);
+    const float2 biases = biases_of(tile, bias, n);
     if (done == 0) await_previous();
     float sums[SUMS];
     accumulate(reader, segment, sums);
     done += segment.end - segment.first;
     if (!work.gather(segment, partials, sums)) continue;
-    if (is_aligned && tile.top == 0 && tokens >= TOKENS) store_tile<true>(sums, tile, out, stride, tokens, n);
-    else store_tile<false>(sums, tile, out, stride, tokens, n);
+    if (is_aligned && tile.top == 0 && tokens >= TOKENS) store_tile<true>(sums, biases, tile, out, stride, tokens, n);
+    else store_tile<false>(sums, biases, tile, out, stride, tokens, n);
   }
 }
 
@@ -117,8 +119,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 __cluster_dims__(CLUSTER)
 #endif
 tiled_matmul(const __grid_constant__ Operand x, long long x_stride, const __grid_constant__ Operand codes,
-             const char* weights, int tokens, int n, Output* out, long long out_stride, int tiles, int split_tiles,
-             Partial* partials) {
+             const char* weights, const float* bias, int tokens, int n, Output* out, long long out_stride, int tiles,
+             int split_tiles, Partial* partials) {
   release_next();
   if (threadIdx.x < STAGES) {
     ring->full[threadIdx.x].expect(32 + FILL_ARRIVALS);
@@ -130,6 +132,6 @@ tiled_matmul(const __grid_constant__ Operand x, long long x_stride, const __grid
     produce(Work(tiles, split_tiles), Copier{x, codes, x_stride, tokens, n}, weights);
   } else {
     share_out_registers<false>();
-    consume(Work(tiles, split_tiles), tokens, n, out, out_stride, partials);
+    consume(Work(tiles, split_tiles), bias, tokens, n, out, out_stride, partials);
   }
 }

@@ -126,7 +126,7 @@ class TritonBackend(DequantizingBackend):
             case steps.Embed():
                 return [embed_launch(step)]
             case steps.Normalize():
-                return [normalize_launch(step)]
+                return [normalize_launch(step.x, step.norm, step.out)]
             case steps.Linear():
                 return choose_route(step, self.routes(step)).launches(step, scratch)
             case steps.Attend():

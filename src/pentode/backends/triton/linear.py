@@ -15,7 +15,7 @@ from pentode.backends.triton.norm import norm_arguments, normalize_launch
 from pentode.backends.triton.weights import weight_arguments
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.formula import epilogues
-from pentode.ir.plan import Linear, Matrix, Normalize
+from pentode.ir.plan import Linear, Matrix
 
 _ENOUGH_PROGRAMS = 96  # to keep most of a large GPU busy
 LARGEST_EXPANSION = 2**27  # weights
@@ -97,12 +97,18 @@ def choose_route(step: Linear, routes: Sequence[Route]) -> Route:
     return next((route for route in routes if route.suits(step)), routes[-1])
 
 
+def prepares_input(step: Linear) -> bool:
+    """Whether a launch must first normalize it, or round it. As it comes, it may be too large for float16."""
+    is_rounded = step.x.dtype == torch.float32 and step.precision == torch.bfloat16
+    return step.norm is not None or step.normed is not None or is_rounded
+
+
 def normalized(step: Linear, scratch: Scratch) -> tuple[Tensor, list[Launch]]:
     """The matmul's input, and any launch that must first make it."""
-    if not step.norm:
+    if not prepares_input(step):
         return step.x, []
     x = scratch("normalized", step.precision, *step.x.shape)
-    return x, [normalize_launch(Normalize(step.x, step.norm, x), step.normed)]
+    return x, [normalize_launch(step.x, step.norm, x, step.normed)]
 
 
 def _output_arguments(step: Linear) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def gemv(
     OVERLAP: tl.constexpr,
 ) -> None:
     """One row a program, in float32. An RMSNorm's factor is a scalar, so it can wait for the end."""
-    MEASURES_FIRST: tl.constexpr = norm_bias is not None or normed is not None
+    MEASURES_FIRST: tl.constexpr = norm_weight is not None and (norm_bias is not None or normed is not None)
     row, first_n = tl.program_id(0) % count, tl.program_id(0) // count * TILE_N
     wanted, lanes = tl.minimum(first_n + tl.arange(0, TILE_N), n - 1), tl.arange(0, TILE_K)[None, :]
     release_next(OVERLAP)
@@ -68,8 +68,7 @@ def _weighted(
     columns: tl.tensor,
     k: tl.tensor,
 ) -> tl.tensor:
-    if norm_weight is not None:
-        inputs = affine(inputs, norm_weight, norm_bias, columns, k)
+    inputs = affine(inputs, norm_weight, norm_bias, columns, k)
     if normed is not None:
         tl.store(normed + columns, inputs, mask=stores & (columns < k))
     return inputs

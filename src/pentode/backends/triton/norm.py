@@ -9,7 +9,7 @@ from torch import Tensor
 from pentode.backends.triton.common import await_previous, release_next, store_rounded
 from pentode.backends.triton.launch import Launch, rows_of
 from pentode.core.sizes import next_power_of_two
-from pentode.ir.plan import Norm, Normalize
+from pentode.ir.plan import Norm
 
 
 def norm_arguments(norm: Norm | None) -> dict[str, Any]:
@@ -22,11 +22,11 @@ def warps_for(width: int) -> int:
     return max(1, min(width // 256, 8))
 
 
-def normalize_launch(step: Normalize, normed: Tensor | None = None) -> Launch:
-    """`normed` gets the result too, in float32."""
-    rows, k = step.x.shape
+def normalize_launch(x: Tensor, norm: Norm | None, out: Tensor, normed: Tensor | None = None) -> Launch:
+    """With no norm it only rounds. `normed` gets the result too, in float32."""
+    rows, k = x.shape
     width = min(next_power_of_two(k), 8192)
-    arguments = dict(rows_of(x=step.x, out=step.out, normed=normed) | norm_arguments(step.norm), k=k, WIDTH=width)
+    arguments = dict(rows_of(x=x, out=out, normed=normed) | norm_arguments(norm), k=k, WIDTH=width)
     return Launch(normalize, (rows,), arguments, warps_for(width))
 
 
@@ -51,12 +51,14 @@ def normalize(
     x, out = x + row * x_stride, out + row * out_stride
     if normed is not None:
         normed += row * normed_stride
-    head_weights = load_columns(norm_weight, lanes, k)
+    head_weights = 1.0 if norm_weight is None else load_columns(norm_weight, lanes, k)
     if norm_bias is not None:
         head_biases = load_columns(norm_bias, lanes, k)
     await_previous(OVERLAP)
     head = load_columns(x, lanes, k)
-    mean, factor = statistics(head, x, lanes, k, epsilon, norm_bias is not None)
+    mean, factor = 0.0, 1.0
+    if norm_weight is not None:
+        mean, factor = statistics(head, x, lanes, k, epsilon, norm_bias is not None)
     head = (head - mean) * factor * head_weights
     _store_both(out, normed, lanes, k, head if norm_bias is None else head + head_biases)
     for first in range(WIDTH, k, WIDTH):
@@ -106,5 +108,6 @@ def statistics(
 
 @triton.jit
 def affine(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, columns: tl.tensor, k: tl.tensor) -> tl.tensor:
-    x *= load_columns(weight, columns, k)
+    if weight is not None:
+        x *= load_columns(weight, columns, k)
     return x if bias is None else x + load_columns(bias, columns, k)
