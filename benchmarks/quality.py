@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, T5ForConditionalGeneration
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from workloads import MODEL
 
 import pentode
@@ -28,9 +28,10 @@ SETTINGS = {
 @torch.inference_mode()
 def reference_answers(source, prompts=PROMPTS):
     tokenizer = AutoTokenizer.from_pretrained(source)
-    model = T5ForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
+    model = AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32)
     batch = tokenizer(prompts, return_tensors="pt", padding=True)
-    written = model.generate(**batch, max_new_tokens=48, return_dict_in_generate=True, output_logits=True)
+    greedy = {"num_beams": 1, "min_length": 0, "max_new_tokens": 48}
+    written = model.generate(**batch, **greedy, return_dict_in_generate=True, output_logits=True)
     pairs, logits = [], []
     for prompt, ids, row in zip(
         prompts, written.sequences[:, 1:].tolist(), torch.stack(written.logits, 1), strict=True
