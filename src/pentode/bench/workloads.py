@@ -94,6 +94,6 @@ def workload_cost(network: Transformer, work: Workload) -> Cost:
     scores += config.decoder.depth * sum(steps * n + steps * (steps + 1) // 2 for n in lengths)
     multiply_adds, nbytes = 2 * scores * config.encoder.attention_width, 0
     for matrices, rows, reads in (of_input, sum(lengths), 1), (of_output, steps * len(lengths), steps):
-        multiply_adds += rows * sum(matrix.rows * matrix.columns for matrix, _ in matrices)
-        nbytes += reads * sum(matrix.data.nbytes for matrix, _ in matrices)
+        multiply_adds += rows * sum(x.weight.rows * x.weight.columns for x in matrices)
+        nbytes += reads * sum(x.weight.data.nbytes for x in matrices)
     return Cost(2 * multiply_adds, nbytes)

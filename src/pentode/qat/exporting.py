@@ -13,7 +13,7 @@ from pentode.qat.naming import matrix_layers
 from pentode.qat.ranks import on_first_rank
 from pentode.runtime.files.tokenizer import open_tokenizer
 from pentode.runtime.in_memory import assets_of, checkpoint_of, own_tokenizer, unwrapped
-from pentode.runtime.models.weights import quantized_format
+from pentode.runtime.models.precision import quantized_format
 from pentode.runtime.quantize.convert import write_quantized
 from pentode.runtime.saving import gguf_path
 

@@ -9,7 +9,7 @@ from pentode.formats import BLOCK, FORMATS, named_format
 from pentode.qat.layers import Rounded, RoundedEmbedding, RoundedLinear
 from pentode.qat.naming import matrix_layers
 from pentode.runtime.in_memory import unwrapped
-from pentode.runtime.models.weights import quantized_format
+from pentode.runtime.models.precision import quantized_format
 
 M = TypeVar("M", bound=Module)
 

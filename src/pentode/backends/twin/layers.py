@@ -31,20 +31,20 @@ def embed(step: Embed) -> None:
     if step.positions:
         table, indices = step.positions.table, step.positions.indices
         x += table[indices.clamp(max=len(table) - 1)]
-    step.out.copy_(_normed(x, step.norm))
+    step.out.copy_(normed(x, step.norm))
 
 
 def normalize(step: Normalize) -> None:
-    step.out.copy_(_normed(step.x, step.norm))
+    step.out.copy_(normed(step.x, step.norm))
 
 
 def linear(step: Linear) -> None:
-    x, bias = _normed(step.x, step.norm), 0 if step.bias is None else step.bias
+    x, bias = normed(step.x, step.norm), 0 if step.bias is None else step.bias
     product = x @ _values(step.weight, step.weight.data).T + bias
     if step.normed is not None:
         step.normed.copy_(x)
     if screen := step.screen:
-        product = _screened(_normed(step.x, screen.norm), x @ screen.means[:, None] + bias, product, screen)
+        product = _screened(normed(step.x, screen.norm), x @ screen.means[:, None] + bias, product, screen)
     inputs = {"product": product, "gate": product[:, ::2], "up": product[:, 1::2], "residual": step.out.float()}
     step.out.copy_(step.epilogue.evaluate(rules_on(x.device), *(inputs[name] for name in step.epilogue.inputs))[0])
 
@@ -87,7 +87,7 @@ def decode_attention(step: DecodeAttention) -> None:
         step.out[slot] = _attention(step.queries[slot, None], keys, values, bias, step)[0]
 
 
-def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+def normed(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x.float()
     if norm.bias is None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +32,18 @@ from pentode.runtime.models.spec import Config, Relative
 log = logging.getLogger("pentode")
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
+
+
+class Norms(NamedTuple):
+    """A stack's, by their weights' names and by where they are applied.
+
+    A post-norm stack is a pre-norm one whose norms have each moved on by a sublayer: the first sublayer's input gets
+    the embedding's norm, if there is one, and the last sublayer's norm ends the stack.
+    """
+
+    of_embedding: str | None
+    of_inputs: dict[Sublayer, str | None]
+    last: str
 
 
 def renamed(tensors: Mapping[str, Stored], rename: Callable[[str], str], where: str) -> dict[str, Stored]:
@@ -94,6 +107,14 @@ class Checkpoint:
     def names(self) -> list[str]:
         """In the model's order, and without a head that only repeats the embedding."""
         return [name for name, _ in self._shapes() if name != HEAD or self.head == HEAD]
+
+    def norms(self, stack: str) -> Norms:
+        family, sublayers = self.config.family, self._sublayers(stack)
+        first = weight_of(self.naming.embedding_norm, stack) if family.norms_embedding else None
+        own = [self.naming.weight(sublayer, "norm") for sublayer in sublayers]
+        if family.is_post_norm:
+            return Norms(None, dict(zip(sublayers, [first, *own[:-1]], strict=True)), own[-1])
+        return Norms(first, dict(zip(sublayers, own, strict=True)), weight_of(self.naming.final_norm, stack))
 
     def table(self, name: str) -> Tensor:
         """One that `Names.is_table`, as a float32 copy. The decoder's last norm takes in the head's scale."""
@@ -166,9 +187,11 @@ class Checkpoint:
             if config.family.norms_embedding:
                 yield from self._norm_shapes(weight_of(self.naming.embedding_norm, stack))
             yield from self._position_shapes(stack)
-            for layer in range(config.layers(stack).depth):
-                for kind in SUBLAYERS[stack]:
-                    yield from self._sublayer_shapes(Sublayer(stack, layer, kind))
+            for sublayer in self._sublayers(stack):
+                yield from self._sublayer_shapes(sublayer)
+
+    def _sublayers(self, stack: str) -> list[Sublayer]:
+        return [Sublayer(stack, i, kind) for i in range(self.config.layers(stack).depth) for kind in SUBLAYERS[stack]]
 
     def _position_shapes(self, stack: str) -> Shapes:
         positions, layers = self.config.positions, self.config.layers(stack)

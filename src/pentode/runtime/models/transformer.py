@@ -1,6 +1,7 @@
 """Every family's network, written once as plans. Nothing here runs a kernel or asks what device it is on."""
 
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -98,8 +99,9 @@ class Transformer(Network):
 
     def head(self, states: Tensor, logits: Tensor, screen: Screen | None = None) -> Plan:
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
-        (weight, bias), norm, dtype = self._decoder.head, self._decoder.norm, self.activation_dtype
-        return [Linear(states, weight, logits, norm, precision=dtype, fine_input=True, screen=screen, bias=bias)]
+        return [
+            self.linear(states, self._decoder.head, logits, norm=self._decoder.norm, fine_input=True, screen=screen)
+        ]
 
     def kv_cache(self, rows: int) -> Tensor:
         return self.backend.empty(len(self._decoder.layers), rows, self._kv_width, dtype=self.cache_dtype)
@@ -129,6 +131,10 @@ class Transformer(Network):
         screen = None if screening is Screening.NONE else Screen(*self._coarse_head, slots, screening is Screening.ALL)
         return plan + self.head(rows.residual, logits, screen)
 
+    def linear(self, x: Tensor, projection: Projection, out: Tensor, **fields: Any) -> Step:
+        fields.setdefault("fine_input", projection.has_outliers and self.backend.refines_inputs)
+        return Linear(x, projection.weight, out, precision=self.activation_dtype, bias=projection.bias, **fields)
+
     @cached_property
     def _coarse_head(self) -> CoarseHead:
         return coarse_head(self.backend, self._decoder.head.weight, self._decoder.norm)
@@ -140,17 +146,15 @@ class Transformer(Network):
 
     def _cross_kv(self, encoder: Stack) -> tuple[Plan, list[Plan], Tensor]:
         """The steps that every layer needs first, each layer's own, and the buffer that those fill in turn."""
-        dtype, out = self.activation_dtype, encoder.spare.view(self.cache_dtype)[:, : self._kv_width]
-        x = self.backend.empty(*encoder.states.shape, dtype=dtype)
-        projections: list[Plan] = [
-            [Linear(x, weight, share, precision=dtype, bias=bias) for (weight, bias), share in _shares(joined, out)]
-            for joined in (cross.key_value for _, cross, _ in self._decoder.layers)
-        ]
+        out = encoder.spare.view(self.cache_dtype)[:, : self._kv_width]
+        x = self.backend.empty(*encoder.states.shape, dtype=self.activation_dtype)
+        layers = (_shares(cross.key_value, out) for _, cross, _ in self._decoder.layers)
+        projections = [[self.linear(x, *share) for share in shares] for shares in layers]
         return self.encoder_output(encoder, x), projections, out
 
 
 def _shares(joined: Joined, out: Tensor) -> list[tuple[Projection, Tensor]]:
-    return [*zip(joined, out.split([weight.rows for weight, _ in joined], 1), strict=True)]
+    return [*zip(joined, out.split([projection.weight.rows for projection in joined], 1), strict=True)]
 
 
 class _Rows:
@@ -158,7 +162,7 @@ class _Rows:
 
     def __init__(self, network: Transformer, layers: Layers, count: int) -> None:
         config, empty, dtype = network.config, network.backend.empty, network.activation_dtype
-        self._heads, inner, self._dtype = layers.heads, layers.attention_width, dtype
+        self._heads, inner, self._linear = layers.heads, layers.attention_width, network.linear
         self._embedding_scale = config.width**0.5 if config.scales_embedding else 1.0
         self._scale = layers.head_size**-0.5 if config.family.scales_scores else 1.0
         # Flan-T5's residual stream reaches 330,000, and the feed-forward's hidden values are nearly as unbounded.
@@ -204,11 +208,11 @@ class _Rows:
         """A sublayer's first matmuls. In a post-norm stack, their normed input becomes the residual."""
         plan: Plan = []
         x, normed = self.residual, self._normed if norm else None
-        for (weight, bias), out, epilogue in inputs:
-            plan += [Linear(x, weight, out, norm, epilogue, self._dtype, bias=bias, normed=None if plan else normed)]
+        for projection, out, epilogue in inputs:
+            plan += [self._linear(x, projection, out, norm=norm, epilogue=epilogue, normed=None if plan else normed)]
         if normed is not None:
             self.residual, self._normed = normed, x
         return plan
 
     def _add(self, x: Tensor, output: Projection) -> Step:
-        return Linear(x, output.weight, self.residual, None, epilogues.add_residual, self._dtype, bias=output.bias)
+        return self._linear(x, output, self.residual, epilogue=epilogues.add_residual)

@@ -1,21 +1,14 @@
-"""A checkpoint's weights on a backend, with matrices that share an input joined into one.
+"""A checkpoint's weights on a backend, with matrices that share an input joined into one."""
 
-A sublayer holds the norm of its input. Where a family's norms come after its sublayers, that is the norm of the one
-before, or of the embedding. So both kinds of stack end with a norm that is still to be applied.
-"""
-
-import logging
 from dataclasses import dataclass
-from functools import cache
 from itertools import groupby
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pentode.backends.base import Backend
 from pentode.core.buckets import bias_line
-from pentode.formats import BLOCK, Q8_0, BlockFormat, Format, WritableFormat
+from pentode.formats import BlockFormat, Format, WritableFormat
 from pentode.formula import Formula, epilogues
 from pentode.formula.activations import ACTIVATIONS
 from pentode.ir.plan import Matrix, Norm
@@ -23,15 +16,16 @@ from pentode.runtime.files.stored import blocks_of, floats, format_of
 from pentode.runtime.models import names
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.names import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, Sublayer, bias_of, weight_of
+from pentode.runtime.models.precision import quantized_format, with_outliers
 from pentode.runtime.models.spec import Relative
 from pentode.runtime.network import Classifier
 
-log = logging.getLogger("pentode")
 
-
-class Projection(NamedTuple):
+@dataclass(frozen=True)
+class Projection:
     weight: Matrix
     bias: Tensor | None
+    has_outliers: bool = False  # in its input
 
 
 Joined = tuple[Projection, ...]  # one, unless a file has its parts in different formats
@@ -46,7 +40,7 @@ class Embedding:
 
 @dataclass(frozen=True)
 class SelfAttention:
-    norm: Norm | None
+    norm: Norm | None  # of its input, as `Checkpoint.norms` has it
     query_key_value: Joined
     output: Projection
     position_bias: Tensor | None
@@ -99,15 +93,6 @@ class Weights:
     by_name: dict[str, Part | Tensor]  # with each of `Checkpoint.table`
 
 
-def quantized_format(name: str, columns: int, quant: WritableFormat) -> WritableFormat | None:
-    """Of one matrix in a model that is quantized to `quant`. None if it must stay dense."""
-    if columns % BLOCK:
-        _warn_unquantized(columns)
-        return None
-    # The head is the sensitive tensor: alone in Q4_0 it costs twice the KL of the whole body.
-    return Q8_0 if name in names.BY_TOKEN else quant
-
-
 def load_weights(
     checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype, expands: bool = False
 ) -> Weights:
@@ -136,8 +121,6 @@ def load_weights(
 
 
 class _Loader:
-    """It is asked for a stack's parts in the order that they run."""
-
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, quant: WritableFormat | None, dtype: torch.dtype, expands: bool
     ) -> None:
@@ -145,14 +128,11 @@ class _Loader:
         self._backend, self._quant, self._dtype, self._expands = backend, quant, dtype, expands
         self.by_name: dict[str, Part | Tensor] = {}
         self._bias_lines: dict[Sublayer, Tensor] = {}  # by the sublayer that holds the table
-        self._owed_norm: Norm | None = None  # of a post-norm stack: the last that was read, which the next part applies
+        self._norms = {stack: checkpoint.norms(stack) for stack in names.SUBLAYERS}
+        self._with_outliers = with_outliers(checkpoint)
 
     def embedding(self, stack: str, table: Matrix) -> Embedding:
-        family = self._config.family
-        norm = self._norm(weight_of(self._naming.embedding_norm, stack)) if family.norms_embedding else None
-        if family.is_post_norm:
-            self._owed_norm, norm = norm, None
-        return Embedding(table, self._positions(stack), norm)
+        return Embedding(table, self._positions(stack), self._optional_norm(self._norms[stack].of_embedding))
 
     def self_attention(self, stack: str, layer: int) -> SelfAttention:
         sublayer = Sublayer(stack, layer, SELF_ATTENTION)
@@ -173,7 +153,7 @@ class _Loader:
         return FeedForward(norm, up, finishes, self._joined(sublayer, "down")[0])
 
     def last_norm(self, stack: str) -> Norm:
-        return self._owed_norm or self._norm(weight_of(self._naming.final_norm, stack))
+        return self._norm(self._norms[stack].last)
 
     def logits_bias(self) -> Tensor | None:
         """Most checkpoints that have one never trained it."""
@@ -212,11 +192,11 @@ class _Loader:
         weight = self._table(name).to(device)
         return Norm(weight, self._config.epsilon, self._table(bias_of(name)).to(device) if has_bias else None)
 
+    def _optional_norm(self, name: str | None) -> Norm | None:
+        return None if name is None else self._norm(name)
+
     def _input_norm(self, sublayer: Sublayer) -> Norm | None:
-        norm: Norm | None = self._norm(self._naming.weight(sublayer, "norm"))
-        if self._config.family.is_post_norm:
-            self._owed_norm, norm = norm, self._owed_norm
-        return norm
+        return self._optional_norm(self._norms[sublayer.stack].of_inputs[sublayer])
 
     def _positions(self, stack: str) -> Tensor | None:
         if isinstance(positions := self._config.positions, Relative):
@@ -247,12 +227,12 @@ class _Loader:
         if not self._config.family.has_biases:
             return Projection(matrix, None)
         biases = torch.stack([self._table(bias_of(name)) for name in parts], dim=int(alternate))
-        return Projection(matrix, biases.flatten().to(self._backend.device))
+        return Projection(matrix, biases.flatten().to(self._backend.device), parts[0] in self._with_outliers)
 
     def _format(self, name: str) -> Format:
         tensor = self._checkpoint.tensors[name]
         if self._quant:
-            return quantized_format(name, tensor.shape[1], self._quant) or self._dtype
+            return quantized_format(name, tensor.shape[1], self._quant, self._with_outliers) or self._dtype
         if isinstance(own := format_of(tensor), BlockFormat):
             return self._dtype if self._expands else own
         return min(self._dtype, own, key=lambda dtype: dtype.itemsize)  # the kernels widen it exactly
@@ -263,8 +243,3 @@ class _Loader:
             return blocks_of(tensor).to(self._backend.device)
         assert isinstance(stored_as, WritableFormat | torch.dtype)
         return self._backend.encode(floats(tensor), stored_as)
-
-
-@cache
-def _warn_unquantized(columns: int) -> None:
-    log.warning("Matrices with %d columns stay unquantized: a row must be whole blocks of %d", columns, BLOCK)

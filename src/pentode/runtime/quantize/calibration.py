@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from pentode.backends.base import Backend
-from pentode.backends.twin.layers import rms_norm
+from pentode.backends.twin.layers import normed
 from pentode.core.errors import ArgumentError
-from pentode.formats import BLOCK, WritableFormat
+from pentode.formats import WritableFormat
 from pentode.formula.epilogues import reads_residual
 from pentode.ir.plan import Embed, Linear
 from pentode.runtime.files.stored import format_of
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.names import BY_TOKEN
 from pentode.runtime.quantize.compensation import compensated_blocks
-from pentode.runtime.quantize.convert import require_sound
+from pentode.runtime.quantize.convert import formats_in_file, require_sound
 from pentode.runtime.quantize.lazy_network import LazyNetwork
 from pentode.runtime.quantize.objective import Residual, objective_of
 from pentode.runtime.quantize.samples import samples_of
@@ -36,16 +36,19 @@ def calibrated_blocks(
             raise ArgumentError(f"{checkpoint.where} has {name} already in {quant.name}: {cure}")
     require_sound(checkpoint, quant)
     samples, network = samples_of(checkpoint, prompts, backend), LazyNetwork(checkpoint, backend.device)
+    formats = formats_in_file(checkpoint, quant)
     for exact, rounded in zip(network.plan(*samples), network.plan(*samples), strict=True):
         if isinstance(exact, Embed) and isinstance(rounded, Embed):
-            rounded.out.copy_(exact.out.copy_(network.embedded(exact)))
+            rows = backend.lay_out(network.embedded(exact).to(backend.device), torch.float32)
+            in_order = torch.arange(rows.rows, dtype=torch.int32, device=backend.device)
+            backend.compile([replace(step, table=rows, ids=in_order) for step in (exact, rounded)])()
         elif isinstance(exact, Linear) and isinstance(rounded, Linear):
-            weights = network.values(exact.weight)
-            if exact.weight.columns % BLOCK:
-                _run(backend, weights, exact, rounded)
+            weights, parts = network.values(exact.weight), network.parts(exact.weight)
+            if isinstance(stored_as := formats[next(iter(parts))], WritableFormat):
+                blocks = _round_and_run(backend, weights, exact, rounded, stored_as).cpu()
+                yield from ((name, blocks[rows]) for name, rows in parts.items())
             else:
-                blocks = _round_and_run(backend, weights, exact, rounded, quant).cpu()
-                yield from ((name, blocks[rows]) for name, rows in network.parts(exact.weight).items())
+                _run(backend, weights, exact, rounded)
         else:
             backend.compile([exact, rounded])()
 
@@ -53,13 +56,10 @@ def calibrated_blocks(
 def _round_and_run(backend: Backend, weights: Tensor, exact: Linear, rounded: Linear, quant: WritableFormat) -> Tensor:
     residual = Residual(exact.out - rounded.out, exact.out) if reads_residual(exact.epilogue) else None
     _run(backend, weights, exact)
-    blocks = compensated_blocks(*objective_of(weights, _input(exact), _input(rounded), residual), quant)
+    inputs = normed(exact.x, exact.norm), normed(rounded.x, rounded.norm)
+    blocks = compensated_blocks(*objective_of(weights, *inputs, residual), quant)
     _run(backend, quant.decode(blocks), rounded)
     return blocks
-
-
-def _input(step: Linear) -> Tensor:
-    return rms_norm(step.x, step.norm) if step.norm else step.x
 
 
 def _run(backend: Backend, weights: Tensor, *steps: Linear) -> None:

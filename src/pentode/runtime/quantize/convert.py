@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import Stored, data_of, floats, format_of, require_finite, slabs
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.gguf import write_model
-from pentode.runtime.models.weights import quantized_format
+from pentode.runtime.models.precision import quantized_format, with_outliers
 
 
 def write_quantized(
@@ -36,23 +37,24 @@ def write_quantized(
         advance()
         return result
 
-    def pending(name: str) -> Pending:
-        stored_as = _format_in_file(checkpoint, name, quant)
+    def pending(name: str, stored_as: Format) -> Pending:
         return Pending(checkpoint.tensors[name].shape, stored_as, partial(made, name, stored_as))
 
-    write_model(path, checkpoint.config, {name: pending(name) for name in checkpoint.names}, assets)
+    tensors = {name: pending(name, stored_as) for name, stored_as in formats_in_file(checkpoint, quant).items()}
+    write_model(path, checkpoint.config, tensors, assets)
 
 
 def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
     """To refuse before long work the weights that writing would refuse after it."""
-    for name in checkpoint.names:
-        _converted(checkpoint, name, _format_in_file(checkpoint, name, quant))
+    for name, stored_as in formats_in_file(checkpoint, quant).items():
+        _converted(checkpoint, name, stored_as)
 
 
-def _format_in_file(checkpoint: Checkpoint, name: str, quant: WritableFormat) -> Format:
-    if checkpoint.naming.is_table(name):
-        return torch.float32
-    return quantized_format(name, checkpoint.tensors[name].shape[1], quant) or torch.float32
+def formats_in_file(checkpoint: Checkpoint, quant: WritableFormat) -> dict[str, Format]:
+    formats, sensitive = dict[str, Format].fromkeys(checkpoint.names, torch.float32), with_outliers(checkpoint)
+    for name in filterfalse(checkpoint.naming.is_table, checkpoint.names):
+        formats[name] = quantized_format(name, checkpoint.tensors[name].shape[1], quant, sensitive) or torch.float32
+    return formats
 
 
 def _converted(checkpoint: Checkpoint, name: str, stored_as: Format) -> Tensor:

@@ -53,6 +53,7 @@ class LazyNetwork:
         return values
 
     def embedded(self, step: Embed) -> Tensor:
+        """The rows of its table that it looks up."""
         (name,) = self.parts(step.table)
         table, ids, first = self._checkpoint.tensors[name], step.ids.cpu(), 0
         rows = torch.empty(len(ids), table.shape[1])

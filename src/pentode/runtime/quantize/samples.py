@@ -28,12 +28,14 @@ def samples_of(checkpoint: Checkpoint, prompts: list[list[int]], backend: Backen
     sources = prompts * min(ceil_div(_SOURCE_TOKENS, sum(map(len, prompts))), MOST_PROMPTS // len(prompts))
     # A classifier's decoder reads the input itself.
     answers = _answers(checkpoint, sources, backend) if checkpoint.has_head else sources * checkpoint.has_decoder
-    rng, vocabulary = random.Random(0), checkpoint.config.vocabulary
+    rng, config = random.Random(0), checkpoint.config
 
-    def varied(ids: list[int]) -> list[int]:
+    def varied(ids: list[int], vocabulary: int) -> list[int]:
         return [rng.randrange(vocabulary) if rng.random() < _RANDOM_SHARE else token for token in ids[:-1]] + ids[-1:]
 
-    return Samples([*map(varied, sources)], [*map(varied, answers)])
+    return Samples(
+        [varied(x, config.source_vocabulary) for x in sources], [varied(x, config.vocabulary) for x in answers]
+    )
 
 
 def _answers(checkpoint: Checkpoint, sources: list[list[int]], backend: Backend) -> list[list[int]]:
