@@ -1,6 +1,7 @@
 """Time a model beside transformers, check their answers, and measure what quantization lost."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,8 +50,10 @@ class ModelBench:
         self._checkpoint, assets = open_checkpoint(source)
         self._assets = Assets(assets.tokenizer)  # decoding is greedy, whatever the checkpoint's own settings
         self._config = config = self._checkpoint.config
+        ids = {"words": min(config.source_vocabulary, WORDS), "end_token": config.end_tokens[0]}
+        fitted = partial(min, config.max_tokens)
         self._workloads = {
-            name: workload(lengths, new_tokens, words=min(config.vocabulary, WORDS), end_token=config.end_tokens[0])
+            name: workload([*map(fitted, lengths)], fitted(new_tokens), **ids)
             for name, (lengths, new_tokens) in SHAPES.items()
             if self._checkpoint.has_head or not new_tokens
         }

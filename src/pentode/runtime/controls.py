@@ -55,6 +55,9 @@ class Controls:
         if candidate_count(options.num_beams, len(ends)) > vocabulary:
             most = vocabulary // (1 + len(ends))
             raise ArgumentError(f"num_beams can be at most {most}, for a vocabulary of {vocabulary} tokens")
+        reads_source = options.encoder_no_repeat_ngram_size or options.encoder_repetition_penalty != 1
+        if reads_source and self._config.source_vocabulary != vocabulary:
+            raise ArgumentError("this model reads and writes different vocabularies, so it takes no encoder_ options")
         values["top_k"] = options.top_k if options.top_k < vocabulary else 0
         # A limit that is the checkpoint's, or the default, may lie past its table of positions.
         for name in ("min_new_tokens", "max_new_tokens"):

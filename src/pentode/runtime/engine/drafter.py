@@ -20,8 +20,10 @@ class Drafter:
 
     @classmethod
     def of(cls, network: Network) -> "Drafter | None":
-        backend = network.backend
-        return cls(network, backend) if isinstance(backend, DraftingBackend) and backend.most_forks else None
+        backend, can_copy = network.backend, network.config.source_vocabulary == network.config.vocabulary
+        if can_copy and isinstance(backend, DraftingBackend) and backend.most_forks:
+            return cls(network, backend)
+        return None
 
     def forget_programs(self) -> None:
         """They hold the slots, the tables and the KV cache that they were compiled for."""

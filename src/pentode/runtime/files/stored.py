@@ -10,6 +10,7 @@ from pentode.core.errors import ModelError
 from pentode.core.sizes import ceil_div
 from pentode.formats import BLOCK, BlockFormat, Format
 from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
+from pentode.runtime.files.pages import MappedFiles
 
 _SLAB = 2**20  # values
 
@@ -89,11 +90,14 @@ def _merged(stored: Merged, rows: slice) -> Tensor:
     return values.mul_((stored.magnitudes[rows] / values.norm(dim=1))[:, None])
 
 
-def slabs(stored: Stored) -> Iterator[Tensor]:
-    """A matrix's values, a few rows at a time."""
-    rows, columns = stored.shape
-    height = ceil_div(_SLAB, columns)
-    return (floats(stored, slice(first, first + height)) for first in range(0, rows, height))
+def slabs(stored: Stored, files: MappedFiles | None = None, size: int = _SLAB) -> Iterator[Tensor]:
+    """A matrix's values, a few rows at a time. Given the mapped `files`, it holds only the pages of the latest."""
+    count, columns = stored.shape
+    height = ceil_div(size, columns)
+    for rows in (slice(first, first + height) for first in range(0, count, height)):
+        yield floats(stored, rows)
+        if files:
+            files.page_out(data_of(stored)[rows])
 
 
 def data_of(stored: Stored) -> Tensor:
@@ -112,4 +116,7 @@ def require_finite(values: Tensor, name: str) -> Tensor:
 def are_equal(a: Stored, b: Stored) -> bool:
     if a is b or a.shape != b.shape or len(a.shape) != 2 or 0 in a.shape:
         return a.shape == b.shape  # the rest are refused for their shapes
-    return all(map(torch.equal, slabs(a), slabs(b)))
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype and a.is_cpu and a.is_set_to(b):
+        return True  # a pickle keeps tied weights as views of one
+    files = MappedFiles()
+    return all(map(torch.equal, slabs(a, files), slabs(b, files)))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import groupby
+from math import prod
 
 import torch
 from torch import Tensor
@@ -12,13 +13,16 @@ from pentode.formats import BlockFormat, Format, WritableFormat
 from pentode.formula import Formula, epilogues
 from pentode.formula.activations import ACTIVATIONS
 from pentode.ir.plan import Matrix, Norm
-from pentode.runtime.files.stored import blocks_of, floats, format_of
+from pentode.runtime.files.pages import MappedFiles
+from pentode.runtime.files.stored import blocks_of, data_of, floats, format_of, slabs
 from pentode.runtime.models import names
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.names import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, Sublayer, bias_of, weight_of
 from pentode.runtime.models.precision import quantized_format, with_outliers
 from pentode.runtime.models.spec import Relative
 from pentode.runtime.network import Classifier
+
+_SLAB = 2**24  # values that are converted at a time. In float32, NLLB's embedding outweighs the whole packed model.
 
 
 @dataclass(frozen=True)
@@ -129,7 +133,7 @@ class _Loader:
         self.by_name: dict[str, Part | Tensor] = {}
         self._bias_lines: dict[Sublayer, Tensor] = {}  # by the sublayer that holds the table
         self._norms = {stack: checkpoint.norms(stack) for stack in names.SUBLAYERS}
-        self._with_outliers = with_outliers(checkpoint)
+        self._with_outliers, self._files = with_outliers(checkpoint), MappedFiles()
 
     def embedding(self, stack: str, table: Matrix) -> Embedding:
         return Embedding(table, self._positions(stack), self._optional_norm(self._norms[stack].of_embedding))
@@ -177,9 +181,9 @@ class _Loader:
             joined = self._backend.empty(count * rows, first.shape[1], dtype=first.dtype)
             for name, place in zip(parts, places, strict=True):
                 joined[place] = first if name == parts[0] else self._encoded(name, stored_as)
-                self._checkpoint.release()
+                self._release(name)
         matrix = self._backend.lay_out(joined, stored_as)
-        self._checkpoint.release()
+        self._release(*parts)
         self.by_name.update({name: Part(matrix, place) for name, place in zip(parts, places, strict=True)})
         return matrix
 
@@ -242,4 +246,18 @@ class _Loader:
         if isinstance(stored_as, BlockFormat) and format_of(tensor) == stored_as:
             return blocks_of(tensor).to(self._backend.device)
         assert isinstance(stored_as, WritableFormat | torch.dtype)
-        return self._backend.encode(floats(tensor), stored_as)
+        if stored_as == format_of(tensor) or prod(tensor.shape) <= _SLAB:
+            return self._backend.encode(floats(tensor), stored_as)
+        rows, first = tensor.shape[0], 0
+        for slab in slabs(tensor, self._files, _SLAB):
+            encoded = self._backend.encode(slab, stored_as)
+            if first == 0:
+                whole = self._backend.empty(rows, encoded.shape[1], dtype=encoded.dtype)
+            whole[first : first + len(slab)] = encoded
+            first += len(slab)
+        return whole
+
+    def _release(self, *read: str) -> None:
+        self._checkpoint.release()
+        for name in read:
+            self._files.page_out(data_of(self._checkpoint.tensors[name]))
