@@ -6,7 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
+import torch
+from family_sizes import CONFIGS, random_model
 from workloads import MODEL, print_table, time_in_turns
 
 TEXT = "translate English to German: The house is wonderful."
@@ -38,13 +41,47 @@ peak = resident("VmHWM") if device == "cpu" else torch.cuda.max_memory_allocated
 print(f"  {length:5} tokens: {(peak - before) / 2**20:4.0f} MiB more, {time.perf_counter() - start:.2f} s")
 """
 
+PEAK = """
+import sys
+from pentode.runtime.load import load
+
+def resident(field):
+    return 1024 * next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field))
+
+source, quant = sys.argv[1], None if sys.argv[2] == "float32" else sys.argv[2]
+before = resident("VmRSS")
+model = load(source, device="cpu", quant=quant)
+peaks = [resident("VmHWM") - before]
+held = model._network.weights.by_name.values()
+packed = sum({id(x): x.nbytes for x in (x.matrix.data if hasattr(x, "matrix") else x for x in held)}.values())
+for beams in (4, 1):
+    model.generate([[5] * 32], min_new_tokens=32, max_new_tokens=32, num_beams=beams)
+    peaks.append(resident("VmHWM") - before)
+print(f"  {sys.argv[2]:8} {packed / 1e6:5.0f} MB:", *(f"{peak / packed:.2f}x" for peak in peaks))
+"""
+
+
+def report_peaks(name):
+    """From a float32 pickle in which tied weights are views of one, as NLLB's is."""
+    with tempfile.TemporaryDirectory() as folder:
+        (model := random_model(name)).config.save_pretrained(folder)
+        torch.save(model.state_dict(), Path(folder, "pytorch_model.bin"))
+        del model
+        print("Peak memory beyond the imports, over the packed weights: loaded, after 4 beams, after greedy search")
+        for quant in ("q8_0", "q4_0", "float32"):
+            subprocess.run([sys.executable, "-c", PEAK, folder, quant], check=True)
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="already downloaded")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peak", choices=CONFIGS, help="only measure the memory that loading one of these takes")
     arguments = parser.parse_args()
+    if arguments.peak:
+        report_peaks(arguments.peak)
+        return
 
     with tempfile.TemporaryDirectory() as cache:
         # Offline, so that transformers does not wait for the hub.

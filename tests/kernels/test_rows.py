@@ -55,9 +55,11 @@ def test_embedding_with_a_scale_positions_and_a_norm(backend, stored_as, out_dty
     def case(rig):
         columns = awkward_width(stored_as)
         table, out = rig.matrix(rig.normal(37, columns, scale=0.1), stored_as), rig.output(4, columns, out_dtype)
-        # The last two positions are past the table.
+        # The second token has no position, and the last two positions are past the table.
         ids, indices = rig.place(torch.tensor([[0, 3], [36, 0], [17, 6], [8, 900]], dtype=torch.int32)).T
-        positions = Positions(rig.rows(rig.normal(6, columns) + 2), indices) if has_positions else None
+        positions = (
+            Positions(rig.rows(rig.normal(6, columns) + 2), indices, skipped_token=36) if has_positions else None
+        )
         rig.run(Embed(table, ids, out, 11.3, positions, rig.layer_norm(columns) if has_norm else None))
         return [out]
 

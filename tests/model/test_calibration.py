@@ -13,6 +13,7 @@ from support.rig import assert_close
 import pentode
 from pentode.formats import Q4_0, Q8_0
 from pentode.runtime.files.tokenizer import open_tokenizer
+from pentode.runtime.inputs import InputReader
 from pentode.runtime.models.config import parse_config
 from pentode.runtime.quantize import samples, text
 from pentode.runtime.quantize.compensation import compensated_blocks
@@ -123,12 +124,12 @@ def test_a_run_repeats_and_survives_inputs_that_are_all_zero(run, tmp_path, prom
 def test_marks_blank_lines_and_repeats_are_not_prompts(tmp_path):
     wanted, tokenizer = words(40, 30), open_tokenizer(add_word_tokenizer(tmp_path))
     (path := tmp_path / "windows.txt").write_bytes((2 * lines(wanted)).replace("\n", " \r\n\r\n").encode("utf-8-sig"))
-    assert text.read_prompts(str(path), tokenizer, CONFIG) == [[*ids, 2] for ids in wanted]
+    assert text.read_prompts(str(path), InputReader(tokenizer, CONFIG)) == [[*ids, 2] for ids in wanted]
 
 
 def test_a_long_file_is_sampled_throughout(tmp_path, prompts, monkeypatch, caplog):
     monkeypatch.setattr(text, "_MOST_TOKENS", 320)
-    chosen = text.read_prompts(str(prompts), open_tokenizer(add_word_tokenizer(tmp_path)), CONFIG)
+    chosen = text.read_prompts(str(prompts), InputReader(open_tokenizer(add_word_tokenizer(tmp_path)), CONFIG))
     places = {words(40, 30).index(ids[:-1]) for ids in chosen}
     assert len(places) == 10
     assert min(places) < 20 < max(places)

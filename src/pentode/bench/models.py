@@ -116,17 +116,18 @@ class ModelBench:
     def _measure_quality(self, model: Model, names: list[str]) -> dict[str, dict[str, float]]:
         backend = backend_for(self._device)
         original = model_of(self._checkpoint, self._assets, backend, None, torch.float32, expands=True)
-        prompts: Any = _PROMPTS
-        if self._assets.tokenizer is None:
+        if self._assets.tokenizer:
+            trial = quality.trial_of(_PROMPTS, self._assets.tokenizer, self._config)
+        else:
             self.notes.append("The model has no tokenizer, so quality is the encoder's alone, on random ids.")
-            prompts = [self._workloads["encode"].sources]
+            trial = quality.Trial(self._workloads["encode"].sources)
         measures = {
             name: quality.of_answers
             if self._assets.tokenizer and self._workloads[name].new_tokens
             else quality.of_embeddings
             for name in names
         }
-        figures = {measure: measure(original, model, prompts).figures for measure in set(measures.values())}
+        figures = {measure: measure(original, model, trial).figures for measure in set(measures.values())}
         return {name: figures[measure] for name, measure in measures.items()}
 
     def _twin(self, quant: WritableFormat | None) -> Transformer:

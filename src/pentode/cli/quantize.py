@@ -23,6 +23,12 @@ def quantize(
     calibrate: Annotated[
         str | None, Option(metavar="FILE", help="Round so as to lose least on this UTF-8 text: one prompt a line.")
     ] = None,
+    source_lang: Annotated[
+        str | None, Option(metavar="CODE", help="For a translation model: that text's language.")
+    ] = None,
+    target_lang: Annotated[
+        str | None, Option(metavar="CODE", help="And the language to calibrate its answers in.")
+    ] = None,
     evaluate: Annotated[bool, Option("--evaluate", help="Then load both models, and measure what was lost.")] = False,
     device: Annotated[str | None, Option(help="Where to calibrate and evaluate. The GPU if there is one.")] = None,
     tokenizer: TokenizerName = None,
@@ -38,6 +44,8 @@ def quantize(
     from pentode.backends.select import backend_for, resolve_device
     from pentode.formats import FORMATS, named_format
     from pentode.runtime.files.output import require_writable
+    from pentode.runtime.generation_config import forced_first
+    from pentode.runtime.inputs import InputReader
     from pentode.runtime.models import costs
     from pentode.runtime.opening import open_checkpoint
     from pentode.runtime.quantize import quality
@@ -48,6 +56,8 @@ def quantize(
     from pentode.runtime.saving import gguf_path
 
     block_format, path = named_format(quant, FORMATS), gguf_path(output)
+    if calibrate is None and (source_lang or target_lang):
+        raise ArgumentError("--source-lang and --target-lang are for --calibrate: the file keeps every language")
     _require_another_file(path, model)
     require_writable(path, overwrite)
     if device is not None:
@@ -61,14 +71,16 @@ def quantize(
     if (evaluate or calibrate is not None) and not text_codec:
         flag = "--evaluate" if calibrate is None else "--calibrate"
         raise ArgumentError(f"{flag} needs a tokenizer, and {model} has none: give --tokenizer")
-    prompts = [] if calibrate is None else read_prompts(calibrate, text_codec, checkpoint.config)
+    reader = InputReader(text_codec, checkpoint.config, forced_first(assets.generation))
+    reader = reader.in_languages(source_lang, target_lang)
+    prompts = [] if calibrate is None else read_prompts(calibrate, reader)
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         calibrated = {}
         if prompts:
             task = progress.add_task("Calibrating", total=len(checkpoint.names))
             backend = backend_for(resolve_device(device))
-            for name, blocks in calibrated_blocks(checkpoint, prompts, block_format, backend):
+            for name, blocks in calibrated_blocks(checkpoint, prompts, reader.languages, block_format, backend):
                 calibrated[name] = blocks
                 progress.advance(task)
             progress.remove_task(task)
@@ -80,7 +92,8 @@ def quantize(
     if evaluate:
         measure = quality.of_answers if checkpoint.has_head else quality.of_embeddings
         original = quality.load_expanded(checkpoint, text_codec, device)
-        measured = measure(original, pentode.load(path, device=device), PROMPTS)
+        trial = quality.trial_of(PROMPTS, reader.require_tokenizer(), checkpoint.config)
+        measured = measure(original, pentode.load(path, device=device), trial)
         print_sections([(f"against the original, on {len(PROMPTS)} prompts", measured.formatted())])
         if measured.is_poor:
             log.warning("This is a large loss: check %s on your own task, or use more bits", output)

@@ -67,6 +67,7 @@ class Positions:
 
     table: Tensor  # float32 [positions, width]
     indices: Tensor  # int32 [rows], with any stride
+    skipped_token: int = -1  # an id that reads the last row too, wherever it is
 
 
 @dataclass(frozen=True)

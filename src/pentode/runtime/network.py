@@ -15,7 +15,7 @@ class Tokens(NamedTuple):
     """Sequences packed end to end."""
 
     ids: Tensor  # int32 [rows]
-    positions: Tensor  # int32 [rows]: within each sequence, and past the last that there is for a `skipped_token`
+    positions: Tensor  # int32 [rows]: within each sequence
     spans: Spans
     key_mask: Tensor | None = None  # float32 [rows]: 0, or minus infinity to hide a token from attention
 
@@ -63,8 +63,8 @@ class NetworkConfig(Protocol):
         """Of a source, and of an answer with its prefix."""
 
     @property
-    def skipped_token(self) -> int | None:
-        """One that has no position in a source or a target, and is not counted."""
+    def skipped_token(self) -> int:
+        """One that does not count towards the positions of a source or a target; or -1."""
 
     @property
     def wraps_labels(self) -> bool:

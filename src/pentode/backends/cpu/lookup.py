@@ -1,6 +1,6 @@
 """Rows of a matrix as floats: the embedding, and the expansion of packed weights."""
 
-from pentode.backends.cpu.ir import F32, Value, minimum, share
+from pentode.backends.cpu.ir import F32, Value, minimum, select, share
 from pentode.backends.cpu.jit import Chunk, Task, kernel
 from pentode.backends.cpu.norm import Blocks, norm_arguments, row_blocks
 from pentode.backends.cpu.panels import StoredPanels
@@ -22,6 +22,7 @@ def embed_task(step: Embed, panels: StoredPanels) -> Task:
         position_table=positions and positions.table,
         positions=positions and positions.indices,
         last_position=len(positions.table) - 1 if positions else 0,
+        skipped_token=positions.skipped_token if positions else -1,
         **norm_arguments(step.norm),
         out=step.out,
         columns=step.table.columns,
@@ -38,6 +39,7 @@ def embed(
     position_table: Pointer | None,
     positions: Pointer | None,
     last_position: Value,
+    skipped_token: Value,
     norm_weight: Pointer | None,
     norm_bias: Pointer | None,
     epsilon: Value,
@@ -45,9 +47,12 @@ def embed(
     columns: Value,
     panels: StoredPanels,
 ) -> None:
-    row, sums = chunk.index, chunk.scratch.view(F32)
-    position = positions and position_table and position_table.row(minimum(positions.row(row)[0], last_position))
-    for offset, values, mask in _stored_row(table, ids.row(row)[0], columns, panels):
+    row, sums, position = chunk.index, chunk.scratch.view(F32), None
+    token = ids.row(row)[0]
+    if positions and position_table:
+        index = minimum(positions.row(row)[0], last_position)
+        position = position_table.row(select(token.equals(skipped_token), last_position, index))
+    for offset, values, mask in _stored_row(table, token, columns, panels):
         scaled = values * scale
         (sums + offset).store(scaled if position is None else scaled + (position + offset).load(BLOCK, mask), mask)
     for offset, values, mask in row_blocks(sums, columns, norm_weight, norm_bias, epsilon):

@@ -30,7 +30,8 @@ def expand_launch(matrix: Matrix, out: Tensor, first_row: int = 0) -> Launch:
 def _embedding_arguments(scale: float, positions: Positions | None, norm: Norm | None) -> dict[str, Any]:
     table, indices = (positions.table, positions.indices) if positions else (None, None)
     arguments = rows_of(table=table, indices=indices) | norm_arguments(norm)
-    return dict(arguments, last_index=None if table is None else len(table) - 1, SCALE=float(scale))
+    last_index, skipped = (len(positions.table) - 1, positions.skipped_token) if positions else (None, -1)
+    return dict(arguments, last_index=last_index, SKIPPED_TOKEN=skipped, SCALE=float(scale))
 
 
 def _look_up_launch(matrix: Matrix, out: Tensor, own: dict[str, Any], height: int, width: int, warps: int) -> Launch:
@@ -58,6 +59,7 @@ def look_up(
     out_stride: tl.tensor,
     count: tl.tensor,
     PLANES: tl.constexpr,
+    SKIPPED_TOKEN: tl.constexpr,
     SCALE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -69,7 +71,8 @@ def look_up(
     clamped = tl.minimum(rows, count - 1)
     wanted = clamped if ids is None else tl.load(ids + clamped * ids_stride)
     if table is not None:
-        table += tl.minimum(tl.load(indices + clamped * indices_stride), last_index)[:, None] * table_stride
+        index = tl.minimum(tl.load(indices + clamped * indices_stride), last_index)
+        table += tl.where(wanted == SKIPPED_TOKEN, last_index, index)[:, None] * table_stride
     tile = load_weights(weights, n, k, first_row + wanted, first, WIDTH, PLANES).to(tl.float32) * SCALE
     columns = first + tl.arange(0, WIDTH)[None, :]
     if table is not None:

@@ -30,7 +30,7 @@ def embed(step: Embed) -> None:
     x = _values(step.table, step.table.data[step.ids]) * step.scale
     if step.positions:
         table, indices = step.positions.table, step.positions.indices
-        x += table[indices.clamp(max=len(table) - 1)]
+        x += table[indices.clamp(max=len(table) - 1).masked_fill(step.ids == step.positions.skipped_token, -1)]
     step.out.copy_(normed(x, step.norm))
 
 

@@ -53,9 +53,9 @@ class PackedInput:
         firsts, total = [0, *accumulate(lengths[:-1])], sum(lengths)
         ids[:total] = np.fromiter(chain.from_iterable(source.ids for source in sources), np.int32, total)
         spans[0 : 2 * len(sources) : 2], spans[1 : 2 * len(sources) : 2] = firsts, lengths
-        is_counted = ids[:total] != (-1 if self._config.skipped_token is None else self._config.skipped_token)
-        counted = is_counted.cumsum() - is_counted
-        positions[:total] = np.where(is_counted, counted - counted[firsts].repeat(lengths), self._config.max_tokens)
+        is_counted = ids[:total] != self._config.skipped_token
+        before = is_counted.cumsum() - is_counted
+        positions[:total] = before - before[firsts].repeat(lengths)
         if self._shape.is_masked:
             key_mask[:total] = np.where(np.concatenate([x.visible or [True] * len(x.ids) for x in sources]), 0, _HIDDEN)
         if cache_starts:

@@ -26,7 +26,7 @@ class Absolute(NamedTuple):
     length: int
     offset: int = 0  # the row of the first position
     sinusoids: Callable[[int, int], Tensor] | None = None  # makes a table [rows, width] that a checkpoint leaves out
-    skipped_token: int | None = None  # which has no position, and is not counted
+    skipped_token: int = -1  # an id that has no position, and is not counted
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class Config:
         return min(self.positions.length, MAX_TOKENS) if isinstance(self.positions, Absolute) else MAX_TOKENS
 
     @property
-    def skipped_token(self) -> int | None:
-        return self.positions.skipped_token if isinstance(self.positions, Absolute) else None
+    def skipped_token(self) -> int:
+        return self.positions.skipped_token if isinstance(self.positions, Absolute) else -1
 
     @property
     def wraps_labels(self) -> bool:

@@ -164,6 +164,7 @@ class _Rows:
         config, empty, dtype = network.config, network.backend.empty, network.activation_dtype
         self._heads, inner, self._linear = layers.heads, layers.attention_width, network.linear
         self._embedding_scale = config.width**0.5 if config.scales_embedding else 1.0
+        self._skipped_token = config.skipped_token
         self._scale = layers.head_size**-0.5 if config.family.scales_scores else 1.0
         # Flan-T5's residual stream reaches 330,000, and the feed-forward's hidden values are nearly as unbounded.
         self.residual = empty(count, config.width, dtype=torch.float32)
@@ -174,7 +175,7 @@ class _Rows:
         self._context = empty(count, inner, dtype=dtype)
 
     def embed(self, weights: Embedding, ids: Tensor, positions: Tensor) -> Plan:
-        added = None if weights.positions is None else Positions(weights.positions, positions)
+        added = None if weights.positions is None else Positions(weights.positions, positions, self._skipped_token)
         return [Embed(weights.table, ids, self.residual, self._embedding_scale, added, weights.norm)]
 
     def attend_within(self, tokens: Tokens, bias: Tensor | None, causal: bool = False, may_round: bool = False) -> Step:

@@ -38,7 +38,7 @@ Joined = tuple[Projection, ...]  # one, unless a file has its parts in different
 @dataclass(frozen=True)
 class Embedding:
     table: Matrix
-    positions: Tensor | None  # from the first on. After the last comes a row of zeros, for a token that has none.
+    positions: Tensor | None  # from the first on. After the last comes a row of zeros, for a skipped token.
     norm: Norm | None
 
 

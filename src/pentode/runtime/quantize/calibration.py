@@ -17,6 +17,7 @@ from pentode.formats import WritableFormat
 from pentode.formula.epilogues import reads_residual
 from pentode.ir.plan import Embed, Linear
 from pentode.runtime.files.stored import format_of
+from pentode.runtime.language_pair import LanguagePair
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.names import BY_TOKEN
 from pentode.runtime.quantize.compensation import compensated_blocks
@@ -27,7 +28,7 @@ from pentode.runtime.quantize.samples import samples_of
 
 
 def calibrated_blocks(
-    checkpoint: Checkpoint, prompts: list[list[int]], quant: WritableFormat, backend: Backend
+    checkpoint: Checkpoint, prompts: list[list[int]], languages: LanguagePair, quant: WritableFormat, backend: Backend
 ) -> Iterator[tuple[str, Tensor]]:
     """The name and canonical bytes of each matrix that can be in blocks, but for the embedding and the head."""
     for name, tensor in checkpoint.tensors.items():
@@ -35,8 +36,8 @@ def calibrated_blocks(
             cure = "calibrate from the original weights"
             raise ArgumentError(f"{checkpoint.where} has {name} already in {quant.name}: {cure}")
     require_sound(checkpoint, quant)
-    samples, network = samples_of(checkpoint, prompts, backend), LazyNetwork(checkpoint, backend.device)
-    formats = formats_in_file(checkpoint, quant)
+    samples = samples_of(checkpoint, prompts, languages, backend)
+    network, formats = LazyNetwork(checkpoint, backend.device), formats_in_file(checkpoint, quant)
     for exact, rounded in zip(network.plan(*samples), network.plan(*samples), strict=True):
         if isinstance(exact, Embed) and isinstance(rounded, Embed):
             rows = backend.lay_out(network.embedded(exact).to(backend.device), torch.float32)

@@ -51,7 +51,8 @@ def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
 
 
 def formats_in_file(checkpoint: Checkpoint, quant: WritableFormat) -> dict[str, Format]:
-    formats, sensitive = dict[str, Format].fromkeys(checkpoint.names, torch.float32), with_outliers(checkpoint)
+    formats: dict[str, Format] = dict.fromkeys(checkpoint.names, torch.float32)
+    sensitive = with_outliers(checkpoint)
     for name in filterfalse(checkpoint.naming.is_table, checkpoint.names):
         formats[name] = quantized_format(name, checkpoint.tensors[name].shape[1], quant, sensitive) or torch.float32
     return formats

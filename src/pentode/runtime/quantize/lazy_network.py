@@ -10,7 +10,7 @@ from pentode.backends.twin import TwinBackend
 from pentode.formats import Format
 from pentode.ir.plan import Embed, Matrix, Plan
 from pentode.runtime.engine.packing import TargetGroups, packed, packed_targets, spans_of
-from pentode.runtime.engine.request import Ids, Source
+from pentode.runtime.engine.request import Ids, Source, start_of
 from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import data_of, floats, slabs
 from pentode.runtime.models.checkpoint import Checkpoint
@@ -34,7 +34,8 @@ class LazyNetwork:
         encoder = network.encoder(source := packed(network, [*map(Source, sources)]))
         if not self._checkpoint.has_decoder:
             return encoder.plan
-        each, inputs = len(answers) // len(sources), [[network.config.start_token, *ids[:-1]] for ids in answers]
+        each, start = len(answers) // len(sources), network.config.start_token
+        inputs = [[start_of(ids, start), *ids[:-1]] for ids in answers]
         by_source = [inputs[first : first + each] for first in range(0, len(inputs), each)]
         targets = packed_targets(network, TargetGroups(by_source, spans_of([*map(len, sources)])))
         return encoder.plan + network.decoder(targets, source, encoder).plan

@@ -1,21 +1,29 @@
 """How far a quantized model is from its original, on the built-in prompts."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from pentode.backends.select import backend_for, resolve_device
+from pentode.runtime.engine.request import Ids
 from pentode.runtime.files.assets import Assets
 from pentode.runtime.files.tokenizer import Tokenizer
+from pentode.runtime.inputs import InputReader, rows_of, sound
 from pentode.runtime.load import model_of
 from pentode.runtime.model import Model
 from pentode.runtime.models.checkpoint import Checkpoint
+from pentode.runtime.models.spec import Config
 
 _ANSWER_TOKENS = 48
 # About four times what Q4_0 costs flan-t5-base.
 _MOST_KL, _LEAST_COSINE = 0.1, 0.96
 _FORMATS = {"mean KL": ".2g", "same top token": ".1%", "mean cosine": ".5f", "least cosine": ".5f"}
+
+
+class Trial(NamedTuple):
+    sources: Sequence[Ids]
+    options: Mapping[str, Any] = {}  # of `generate`
 
 
 class Quality(NamedTuple):
@@ -32,11 +40,18 @@ def load_expanded(checkpoint: Checkpoint, tokenizer: Tokenizer | None, device: s
     return model_of(checkpoint, Assets(tokenizer), backend, None, backend.default_dtype, expands=True)
 
 
-def of_answers(original: Model, quantized: Model, prompts: Sequence[str]) -> Quality:
+def trial_of(prompts: Sequence[str], tokenizer: Tokenizer, config: Config) -> Trial:
+    """They are in English, and a model of many languages answers in French."""
+    languages = tokenizer.languages.nearest_pair("eng", "fra") if tokenizer.languages else {}
+    reader = InputReader(tokenizer, config).in_languages(languages.get("source_lang"), languages.get("target_lang"))
+    sources = sound(reader.sources(rows_of(prompts, "prompt", max_tokens=config.max_tokens)))
+    return Trial([x.ids for x in sources], {**languages, "max_new_tokens": min(_ANSWER_TOKENS, config.max_tokens)})
+
+
+def of_answers(original: Model, quantized: Model, trial: Trial) -> Quality:
     """Both are teacher-forced on the original's greedy answers."""
     divergences, agreements = [], []
-    for prompt, answer in zip(prompts, original.generate(prompts, max_new_tokens=_ANSWER_TOKENS), strict=True):
-        source = original.tokenize(prompt)
+    for source, answer in zip(trial.sources, original.generate(trial.sources, **trial.options), strict=True):
         exact, rounded = (model.logits(source, answer.ids).double().log_softmax(-1) for model in (original, quantized))
         divergences.append((exact.exp() * (exact - rounded)).sum(-1))
         agreements.append(exact.argmax(-1) == rounded.argmax(-1))
@@ -44,9 +59,9 @@ def of_answers(original: Model, quantized: Model, prompts: Sequence[str]) -> Qua
     return Quality({"mean KL": kl, "same top token": agreement}, is_poor=not kl <= _MOST_KL)
 
 
-def of_embeddings(original: Model, quantized: Model, prompts: Sequence[str]) -> Quality:
+def of_embeddings(original: Model, quantized: Model, trial: Trial) -> Quality:
     """The cosine between the two encoders' outputs for each token."""
-    pairs = ([model.encode(prompt)[0].double() for model in (original, quantized)] for prompt in prompts)
+    pairs = ([model.encode([ids])[0].double() for model in (original, quantized)] for ids in trial.sources)
     cosines = torch.cat([torch.cosine_similarity(exact, rounded, dim=-1) for exact, rounded in pairs])
     mean, least = float(cosines.mean()), float(cosines.min())
     return Quality({"mean cosine": mean, "least cosine": least}, is_poor=not mean >= _LEAST_COSINE)

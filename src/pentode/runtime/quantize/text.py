@@ -5,9 +5,7 @@ import os
 import random
 
 from pentode.core.errors import ArgumentError
-from pentode.runtime.files.tokenizer import Tokenizer
 from pentode.runtime.inputs import InputReader, Row
-from pentode.runtime.models.spec import Config
 
 log = logging.getLogger("pentode")
 
@@ -17,10 +15,10 @@ _MOST_TOKENS, MOST_PROMPTS = 2**15, 1024
 _MOST_CHARACTERS = 2**24
 
 
-def read_prompts(name: str, tokenizer: Tokenizer | None, config: Config) -> list[list[int]]:
+def read_prompts(name: str, reader: InputReader) -> list[list[int]]:
     """The ids of its distinct prompts, or of a fixed random choice of them if there are too many."""
     rows = [Row(f"line {number} of {name}", line) for line, number in _distinct_lines(name).items()]
-    prompts = [[*source.ids] for source in InputReader(tokenizer, config).whole(rows)]
+    prompts = [[*source.ids] for source in reader.whole(rows)]
     total = sum(map(len, prompts))
     if total < _LEAST_TOKENS:
         found = f"{total} tokens in its distinct lines" if prompts else "no text"

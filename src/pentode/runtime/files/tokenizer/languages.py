@@ -54,6 +54,11 @@ class Languages:
         examples = some_of([*dict.fromkeys([*_nearest("eng", codes)[:1], *codes])])
         return ArgumentError(f"{option} is missing, and this model needs it for text: give one of {examples}")
 
+    def nearest_pair(self, source: str, target: str) -> dict[str, str]:
+        """As options. A side that has no codes is left out."""
+        wanted: dict[Option, str] = {"source_lang": source, "target_lang": target}
+        return {name: _nearest(code, known)[0] for name, code in wanted.items() if (known := [*self._codes(name)])}
+
     def _codes(self, option: Option) -> Mapping[str, int | None]:
         return self.sources if option == "source_lang" else self.targets
 
