@@ -69,7 +69,8 @@ def report_peaks(name):
         del model
         print("Peak memory beyond the imports, over the packed weights: loaded, after 4 beams, after greedy search")
         for quant in ("q8_0", "q4_0", "float32"):
-            subprocess.run([sys.executable, "-c", PEAK, folder, quant], check=True)
+            for output in (subprocess.DEVNULL, None):  # the first run compiles the kernels
+                subprocess.run([sys.executable, "-c", PEAK, folder, quant], check=True, stdout=output)
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Gives back the memory of mapped tensors that have been read."""
+"""Gives back the memory of mapped tensors that have been read, and of freed ones."""
 
 import ctypes
 import mmap
@@ -10,6 +10,12 @@ from torch import Tensor
 
 def page_out(tensor: Tensor) -> None:
     MappedFiles().page_out(tensor)
+
+
+def trim_heap() -> None:
+    """glibc keeps the pages of freed tensors of about a megabyte, and seldom finds a use for them."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class MappedFiles:

@@ -13,7 +13,7 @@ from pentode.formats import BlockFormat, Format, WritableFormat
 from pentode.formula import Formula, epilogues
 from pentode.formula.activations import ACTIVATIONS
 from pentode.ir.plan import Matrix, Norm
-from pentode.runtime.files.pages import MappedFiles
+from pentode.runtime.files.pages import MappedFiles, trim_heap
 from pentode.runtime.files.stored import blocks_of, data_of, floats, format_of, slabs
 from pentode.runtime.models import names
 from pentode.runtime.models.checkpoint import Checkpoint
@@ -184,6 +184,7 @@ class _Loader:
                 self._release(name)
         matrix = self._backend.lay_out(joined, stored_as)
         self._release(*parts)
+        trim_heap()
         self.by_name.update({name: Part(matrix, place) for name, place in zip(parts, places, strict=True)})
         return matrix
 
