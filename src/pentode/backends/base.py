@@ -1,7 +1,7 @@
 """What a backend does for the layers above, which never ask what device they are on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -60,6 +60,16 @@ class Backend(ABC):
     def canonical(self, matrix: Matrix) -> Tensor:
         """The inverse of `lay_out`."""
 
+    def lay_out_slabs(self, slabs: Iterable[Tensor], rows: int, stored_as: Format) -> Matrix:
+        """The same, for a matrix that is made a few rows at a time. Each slab but the last has `slab_height`."""
+        first = 0
+        for slab in slabs:
+            if first == 0:
+                canonical = self.empty(rows, slab.shape[1], dtype=slab.dtype)
+            canonical[first : first + len(slab)] = slab
+            first += len(slab)
+        return self.lay_out(canonical, stored_as)
+
     def stepping(self) -> AbstractContextManager[None]:
         """Around many short programs, with little else between them and none of the user's code."""
         return nullcontext()
@@ -110,9 +120,12 @@ class Backend(ABC):
         self.perform(Encoding(values.view(-1, BLOCK), out.view(-1, stored_as.block_bytes), stored_as))
         return out
 
+    def slab_height(self, columns: int) -> int:
+        return max(self.most_expanded // columns // 128, 1) * 128  # whole panels, in every layout
+
     def slabs(self, matrix: Matrix, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
         """Runs of a packed matrix's rows, and their values. Each overwrites the one before."""
-        height = min(matrix.rows, max(self.most_expanded // matrix.columns // 128, 1) * 128)
+        height = min(matrix.rows, self.slab_height(matrix.columns))
         buffer = torch.empty(height, matrix.columns, dtype=dtype, device=self.device)
         for first in range(0, matrix.rows, height):
             values = buffer[: matrix.rows - first]

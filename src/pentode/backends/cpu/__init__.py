@@ -1,6 +1,6 @@
 """The CPU backend: vector kernels emitted as LLVM IR, with a whole plan run in one parallel region."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
@@ -128,11 +128,20 @@ class CpuBackend(DraftingBackend):
         }
 
     def lay_out(self, canonical: Tensor, stored_as: Format) -> steps.Matrix:
-        panels, rows, columns = self._panels(stored_as), len(canonical), columns_of(canonical, stored_as)
-        data = self._arena.zeros(ceil_div(rows, panels.rows), panels.panel_bytes(columns))
-        matrix = steps.Matrix(rows, columns, stored_as, data)
-        self._run(rearrange_task(matrix, panels, canonical.contiguous(), into_panels=True))
-        return matrix
+        return self.lay_out_slabs([canonical], len(canonical), stored_as)
+
+    def lay_out_slabs(self, slabs: Iterable[Tensor], rows: int, stored_as: Format) -> steps.Matrix:
+        """Each goes straight to its panels, so the matrix is never in memory twice."""
+        panels, first = self._panels(stored_as), 0
+        for slab in slabs:
+            if first == 0:
+                columns = columns_of(slab, stored_as)
+                data = self._arena.zeros(ceil_div(rows, panels.rows), panels.panel_bytes(columns))
+            own = data[first // panels.rows : ceil_div(first + len(slab), panels.rows)]
+            part = steps.Matrix(len(slab), columns, stored_as, own)
+            self._run(rearrange_task(part, panels, slab.contiguous(), into_panels=True))
+            first += len(slab)
+        return steps.Matrix(rows, columns, stored_as, data)
 
     def canonical(self, matrix: steps.Matrix) -> Tensor:
         if isinstance(matrix.format, BlockFormat):

@@ -90,10 +90,10 @@ def _merged(stored: Merged, rows: slice) -> Tensor:
     return values.mul_((stored.magnitudes[rows] / values.norm(dim=1))[:, None])
 
 
-def slabs(stored: Stored, files: MappedFiles | None = None, size: int = _SLAB) -> Iterator[Tensor]:
+def slabs(stored: Stored, files: MappedFiles | None = None, height: int | None = None) -> Iterator[Tensor]:
     """A matrix's values, a few rows at a time. Given the mapped `files`, it holds only the pages of the latest."""
     count, columns = stored.shape
-    height = ceil_div(size, columns)
+    height = height or ceil_div(_SLAB, columns)
     for rows in (slice(first, first + height) for first in range(0, count, height)):
         yield floats(stored, rows)
         if files:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import groupby
-from math import prod
 
 import torch
 from torch import Tensor
@@ -21,8 +20,6 @@ from pentode.runtime.models.names import CROSS_ATTENTION, FEED_FORWARD, SELF_ATT
 from pentode.runtime.models.precision import quantized_format, with_outliers
 from pentode.runtime.models.spec import Relative
 from pentode.runtime.network import Classifier
-
-_SLAB = 2**24  # values that are converted at a time. In float32, NLLB's embedding outweighs the whole packed model.
 
 
 @dataclass(frozen=True)
@@ -102,9 +99,9 @@ def load_weights(
 ) -> Weights:
     """Without `quant`, the checkpoint's own blocks are kept, unless it `expands` them."""
     config, loader = checkpoint.config, _Loader(checkpoint, backend, quant, dtype, expands)
-    # A matrix is in memory twice while it is laid out, so the largest go first.
+    # A matrix may be in memory twice while it is laid out, so the largest go first.
     own = names.DECODER_EMBEDDING if names.DECODER_EMBEDDING in checkpoint.tensors else names.EMBEDDING
-    by_token = {name: loader.matrix(name) for name in dict.fromkeys([names.EMBEDDING, checkpoint.head, own])}
+    by_token = {name: loader.by_token(name) for name in dict.fromkeys([names.EMBEDDING, checkpoint.head, own])}
     encoder = Encoder(
         loader.embedding("encoder", by_token[names.EMBEDDING]),
         [(loader.self_attention("encoder", i), loader.feed_forward("encoder", i)) for i in range(config.encoder.depth)],
@@ -171,7 +168,17 @@ class _Loader:
         config, parts = self._config, [self._table(name).double() for name in names.CLASSIFIER]
         return Classifier((parts[0], parts[1]), (parts[2], parts[3]), config.labels, config.problem_type)
 
-    def matrix(self, *parts: str, alternate: bool = False) -> Matrix:
+    def by_token(self, name: str) -> Matrix:
+        """A few rows at a time: in float32, NLLB's embedding outweighs the whole packed model."""
+        tensor, stored_as, backend = self._checkpoint.tensors[name], self._format(name), self._backend
+        if not isinstance(stored_as, WritableFormat | torch.dtype) or format_of(tensor) == stored_as:
+            return self._matrix(name)
+        values = slabs(tensor, self._files, backend.slab_height(tensor.shape[1]))
+        matrix = backend.lay_out_slabs((backend.encode(x, stored_as) for x in values), tensor.shape[0], stored_as)
+        self.by_name[name] = Part(matrix, slice(matrix.rows))
+        return matrix
+
+    def _matrix(self, *parts: str, alternate: bool = False) -> Matrix:
         """Of parts that have one format."""
         stored_as, (rows, _) = self._format(parts[0]), self._checkpoint.tensors[parts[0]].shape
         count = len(parts)
@@ -228,7 +235,7 @@ class _Loader:
         return tuple(self._projection([*parts], alternate) for _, parts in runs)
 
     def _projection(self, parts: list[str], alternate: bool) -> Projection:
-        matrix = self.matrix(*parts, alternate=alternate)
+        matrix = self._matrix(*parts, alternate=alternate)
         if not self._config.family.has_biases:
             return Projection(matrix, None)
         biases = torch.stack([self._table(bias_of(name)) for name in parts], dim=int(alternate))
@@ -247,16 +254,7 @@ class _Loader:
         if isinstance(stored_as, BlockFormat) and format_of(tensor) == stored_as:
             return blocks_of(tensor).to(self._backend.device)
         assert isinstance(stored_as, WritableFormat | torch.dtype)
-        if stored_as == format_of(tensor) or prod(tensor.shape) <= _SLAB:
-            return self._backend.encode(floats(tensor), stored_as)
-        rows, first = tensor.shape[0], 0
-        for slab in slabs(tensor, self._files, _SLAB):
-            encoded = self._backend.encode(slab, stored_as)
-            if first == 0:
-                whole = self._backend.empty(rows, encoded.shape[1], dtype=encoded.dtype)
-            whole[first : first + len(slab)] = encoded
-            first += len(slab)
-        return whole
+        return self._backend.encode(floats(tensor), stored_as)
 
     def _release(self, *read: str) -> None:
         self._checkpoint.release()
