@@ -63,6 +63,13 @@ def random_model(folder, family, seed=0, head="ForConditionalGeneration", **fiel
     return model
 
 
+@torch.no_grad()
+def logits_of(reference, source, target, **more):
+    """As `Model.logits` gives them."""
+    inputs = [reference.config.decoder_start_token_id, *target[:-1]]
+    return reference(input_ids=torch.tensor([source]), decoder_input_ids=torch.tensor([inputs]), **more).logits[0]
+
+
 def ending_t5(folder):
     """Its end token is likely enough for sequences to end at many lengths."""
     model = random_t5(folder, seed=3, feed_forward_proj="gated-gelu")

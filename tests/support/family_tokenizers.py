@@ -149,7 +149,7 @@ def write_checkpoint(folder, kind, head="ForConditionalGeneration", **fields):
     theirs, family = their_tokenizer(write_tokenizer(folder, kind), kind), kind.partition("-")[0]
     named = json.loads((folder / "config.json").read_text())
     # With a scaled embedding and a tied head, a random model only repeats one token.
-    fields |= {"vocab_size": len(theirs), "scale_embedding": False, "init_std": 0.25}
+    fields = {"vocab_size": len(theirs), "scale_embedding": False, "init_std": 0.25} | fields
     model = random_model(folder, _CLASSES[family], head=head, **fields)
     if model.can_generate():
         model.generation_config.update(max_length=14, **_SETTINGS[family])
