@@ -62,6 +62,3 @@ def test_tokens_that_are_parts_of_characters(tmp_path):
     )
     (answer,) = pentode.load(tmp_path, dtype="float32").generate(TEXT, do_sample=True, **body)
     assert whole.message.content == answer.text
-    # Bytes that are no character are U+FFFD in the text, and their tokens still have their own.
-    spelt = b"".join(bytes(token.bytes) for token in tokens[1:-1])
-    assert spelt.decode(errors="replace") == answer.text

@@ -76,7 +76,7 @@ def with_code(kind, texts):
 
 def write_tokenizer(folder, kind):
     """With a config.json that holds only what the tokenizer needs of it."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     family = kind.partition("-")[0]
     model_type = {"nllb": "m2m_100", "m2m100": "m2m_100", "mbart25": "mbart", "mbart50": "mbart"}.get(family, family)
     named = {"tokenizer_class": "MBart50Tokenizer"} if kind == "mbart50" else {}
@@ -155,6 +155,8 @@ def write_checkpoint(folder, kind, head="ForConditionalGeneration", **fields):
         model.generation_config.update(max_length=14, **_SETTINGS[family])
         if family == "marian":
             model.generation_config.bad_words_ids = [[theirs.pad_token_id]]
+        if hasattr(model, "final_logits_bias"):  # so that some answers end early
+            model.final_logits_bias[0, theirs.eos_token_id] += 3
         model.save_pretrained(folder)
     write_json(folder, config=json.loads((folder / "config.json").read_text()) | named)
     return model, theirs

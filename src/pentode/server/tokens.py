@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pentode.runtime.engine.request import Generate, Ids, Score, Started, start_of
+from pentode.runtime.files.tokenizer.backend import REPLACEMENT
 from pentode.runtime.frontend import Frontend
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -78,7 +79,15 @@ class Aligner:
         if not (bare := spelling.strip()):  # a space was dropped, unless the text has yet to reach it
             return None if spelling.startswith(data[self._byte : self._byte + len(spelling)]) else self._byte
         start = _SPACE.match(data, self._byte).end()  # type: ignore[union-attr]
-        return start + len(bare) if data.startswith(bare, start) else None
+        return start + len(bare) if data.startswith(bare, start) else self._end_of_invalid(spelling, data)
+
+    def _end_of_invalid(self, spelling: bytes, data: bytes) -> int | None:
+        """Bytes that are no character are U+FFFD in the text. The first token of a run of them has all of it."""
+        parts = spelling.decode(errors="replace").split(REPLACEMENT)
+        if len(parts) == 1 or spelling.startswith(data[self._byte : self._byte + len(spelling)]):
+            return None
+        pattern = f"(?:{REPLACEMENT})*".join(map(re.escape, parts)).encode()
+        return match.end() if (match := re.compile(pattern).match(data, self._byte)) else None
 
     def _end_of_unknown(self, following: bytes, data: bytes, ends_next: bool) -> int:
         """A prefix may have text that the vocabulary lacks. It reaches to the following spelling."""
