@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.docs import PAGES, ROOT, add_tiny_models, blocks
+from support.docs import PAGES, ROOT, add_other_families, add_tiny_models, blocks
 from support.jobs import read_rows
 from support.processes import environment
 
@@ -55,6 +55,7 @@ def users_folder(tmp_path, monkeypatch):
     for name in ("in.jsonl", "pairs.jsonl"):
         Path(name).write_text("".join(json.dumps({"text": x, "query": "Why?", "document": x}) + "\n" for x in TEXTS))
     Path("reviews.csv").write_text("stars,review\n" + "".join(f'5,"{text}"\n' for text in TEXTS))
+    Path("articles.csv").write_text("text\n" + "".join(f'"{text}"\n' for text in TEXTS))
     pq.write_table(pa.table({"body": TEXTS}), "passages.parquet")
 
 
@@ -91,6 +92,7 @@ def shell(run, monkeypatch, capsys):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)])
 def test_each_command_answers(page, shell):
     for words in commands_of(page):
+        add_other_families(Path(), words)
         before = set(os.listdir())
         status, output, said = shell(*words)
         assert (status, "no answer" in said) == (0, False), f"{shlex.join(words)}\n{said}"
