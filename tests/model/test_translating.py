@@ -178,6 +178,13 @@ def test_the_default_length_yields_to_the_positions(tmp_path):
     assert len(model.generate("the")[0].ids) == 96
 
 
+@pytest.mark.parametrize("kind", ["marian-many", "m2m100", "mbart25"])
+def test_a_gguf_keeps_the_languages_and_the_settings(saved, tmp_path, kind):
+    (model := saved(kind)[0]).save(path := tmp_path / "saved.gguf")
+    got, wanted = (x.generate(TEXTS, **languages_of(kind)) for x in (pentode.load(path, device="cpu"), model))
+    assert [(x.ids, x.text) for x in got] == [(x.ids, x.text) for x in wanted]
+
+
 def test_an_old_bart_config_forces_its_first_token(saved, tmp_path):
     write_checkpoint(tmp_path, "bart")
     settings = json.loads((path := tmp_path / "generation_config.json").read_text())

@@ -56,7 +56,8 @@ def _prepare(
     frontend, limits, rows = service.frontend, service.limits, rows_of(inputs, "input")
     template, skips = given.pop("template", None), given.pop("skip_special_tokens", True)
     if given.pop("ignore_eos", False):
-        given["min_new_tokens"] = given.get("max_new_tokens") or frontend.options(given).max_new_tokens
+        most = given.get("max_new_tokens") or frontend.options(given).max_new_tokens
+        given["min_new_tokens"] = min(most, frontend.network.config.max_tokens)
     options = frontend.options(given)
     count = checks.check_rows(limits, rows, options.num_return_sequences, options.split)
     if template is not None:

@@ -120,10 +120,12 @@ def converted_parts(
     """From a tokenizer.json, whose post-processor holds the language that was last used, or none at all."""
     vocabulary = described["model"]["vocab"]
     ids = dict(vocabulary) if isinstance(vocabulary, dict) else {row[0]: index for index, row in enumerate(vocabulary)}
-    added = {token.content: index for index, token in written_tokens(described).items()}
-    implied = {text: index for text, index in (ids | added).items() if family.token.fullmatch(text)}
+    ids |= {token.content: index for index, token in written_tokens(described).items()}
+    implied = {text: index for text, index in ids.items() if family.token.fullmatch(text)}
     parts = json_parts(described, config.with_listed([*implied]), original)
-    return _with_languages(family, parts, config, implied | config.numbered(), (ids | added).get("</s>"))
+    if implied and "</s>" in ids:
+        parts = parts._replace(settings=replace(parts.settings, start_ids=[], end_ids=[ids["</s>"]]))
+    return _with_languages(family, parts, config, implied | config.numbered())
 
 
 def m2m100_parts(model: ModelProto, vocabulary: dict[str, Any], config: TokenizerConfig) -> Parts:
@@ -173,20 +175,14 @@ def _checked(vocabulary: dict[str, Any], config: TokenizerConfig) -> dict[str, i
     return vocabulary
 
 
-def _with_languages(
-    family: Family, parts: Parts, config: TokenizerConfig, tokens: Mapping[str, int], end: int | None = None
-) -> Parts:
+def _with_languages(family: Family, parts: Parts, config: TokenizerConfig, tokens: Mapping[str, int]) -> Parts:
     """Those of `tokens` that look like the family's codes are its languages, so a fine-tune may add some."""
     if family.scheme is None:
         return parts
-    codes: dict[str, int | None] = {
-        x[1]: index for text, index in tokens.items() if (x := family.token.fullmatch(text))
-    }
+    codes = {match[1]: index for text, index in tokens.items() if (match := family.token.fullmatch(text))}
     if family is MARIAN:
-        source, target = (config.get(name, "") for name in ("source_lang", "target_lang"))
-        languages = Languages(
-            family.scheme, {source: None} if source else {}, codes or ({target: None} if target else {})
-        )
+        sources, targets = ({code: None} if (code := config.get(x, "")) else {} for x in ("source_lang", "target_lang"))
+        languages = Languages(family.scheme, sources, codes or targets)
     elif codes:
         # transformers saves English as the source of a tokenizer that was never told one.
         source = config.get("src_lang", "")
@@ -195,5 +191,4 @@ def _with_languages(
         languages = Languages(scheme, codes, codes, source if is_meant else None)
     else:
         return parts
-    end_ids = parts.settings.end_ids if end is None else [end]
-    return parts._replace(settings=replace(parts.settings, start_ids=[], end_ids=end_ids, languages=languages))
+    return parts._replace(settings=replace(parts.settings, languages=languages))
