@@ -275,7 +275,8 @@ def test_vocab_json_with_merges_against_transformers(tmp_path, prefix):
 
 def truncated(tokenizer, texts, most):
     reader = InputReader(
-        tokenizer, SimpleNamespace(source_vocabulary=10**6, max_tokens=10**6, pad_token=-1, end_tokens=())
+        tokenizer,
+        SimpleNamespace(vocabulary=10**6, source_vocabulary=10**6, max_tokens=10**6, pad_token=-1, end_tokens=()),
     )
     return [source.ids for source in reader.sources(rows_of(texts, "text", max_tokens=most))]
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from pentode.runtime.files.assets import Assets
 from pentode.runtime.generation_config import forced_first, resolve_options
 from pentode.runtime.inputs import InputReader
 from pentode.runtime.network import Network
-from pentode.runtime.options import MAX_TOKENS, NEVER_KEPT, Options, checked_options
+from pentode.runtime.options import NEVER_KEPT, Options, checked_options
 
 _PADDED_ROWS = 2**14  # that are pooled at once
 _KEPT_OPTIONS = 64
@@ -35,7 +35,7 @@ class Frontend:
         self.controls, self.loop = Controls(self.reader, network.config), EngineLoop(network)
         self._watcher: Callable[[Request], None] | None = None
         # Resolving options is half the cost of a `submit`, and most calls repeat another's.
-        self._resolved = lru_cache(_KEPT_OPTIONS)(lambda **given: resolve_options(assets.generation, given))
+        self._resolved = lru_cache(_KEPT_OPTIONS)(partial(_resolved, assets.generation, network.config.max_tokens))
         weakref.finalize(self, self.loop.stop).atexit = False
         network.backend.copy_to_host(network.backend.empty(1))()  # the weights may be on their way, on another stream
 
@@ -53,11 +53,7 @@ class Frontend:
     def options(self, arguments: Mapping[str, Any]) -> Options:
         self.require_head()
         given = checked_options(arguments, _KEYWORDS)
-        if (most := self.network.config.max_tokens) < MAX_TOKENS:
-            _require_positions(given, most)
-        return (
-            self._resolved(**given) if NEVER_KEPT.isdisjoint(given) else resolve_options(self.assets.generation, given)
-        )
+        return (self._resolved if NEVER_KEPT.isdisjoint(given) else self._resolved.__wrapped__)(**given)
 
     def run(self, items: Sequence[Item], keeps_going: bool = False, advance: Advance | None = None) -> list[Any]:
         if not items:
@@ -124,7 +120,8 @@ class Frontend:
         return vectors, errors
 
 
-def _require_positions(given: Mapping[str, Any], positions: int) -> None:
+def _resolved(settings: Mapping[str, Any], positions: int, /, **given: Any) -> Options:
     for name in ("min_new_tokens", "max_new_tokens", "min_length", "max_length"):
         if given.get(name, 0) > (most := positions + name.endswith("length")):
             raise ArgumentError(f"{name} can be at most {most}, since this model has {positions} positions")
+    return resolve_options(settings, given)

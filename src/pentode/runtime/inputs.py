@@ -57,6 +57,7 @@ class InputReader:
     def __init__(self, tokenizer: Tokenizer | None, config: NetworkConfig, usual_first: Ids = ()) -> None:
         """`usual_first` is the checkpoint's forced_bos_token_id."""
         self.tokenizer, self._config = tokenizer, config
+        self._most, self._sizes = config.max_tokens, (config.source_vocabulary, config.vocabulary)
         self._pair = lru_cache(_KEPT_PAIRS)(partial(LanguagePair, tokenizer, config, usual_first))
         self.languages = self._pair()
         self._has_met_unknown_text = Event()  # which its copies share
@@ -101,7 +102,7 @@ class InputReader:
         return self.in_vocabulary(_integers(value, what, "a list of ids"), what)
 
     def in_vocabulary(self, ids: list[int], what: str, is_target: bool = True) -> list[int]:
-        size = self._config.vocabulary if is_target else self._config.source_vocabulary
+        size = self._sizes[is_target]
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < size:
                 raise ArgumentError(f"{what} holds id {extreme}, outside the vocabulary of 0 to {size - 1}")
@@ -209,7 +210,7 @@ class InputReader:
         return ids(size)
 
     def _checked(self, ids: list[int], what: str, is_target: bool) -> list[int]:
-        if len(ids) > (most := self._config.max_tokens):
+        if len(ids) > (most := self._most):
             cure = "shorten it" if is_target else f"split it, or cut it with max_input_tokens={most}"
             raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {most}: {cure}")
         if not ids:
