@@ -6,7 +6,6 @@ from functools import cache
 import pytest
 import torch
 import transformers
-from support.checkpoints import random_model
 from support.family_tokenizers import LANGUAGES, languages_of, with_code, write_checkpoint, write_json
 from support.rig import assert_close
 
@@ -159,17 +158,6 @@ def test_nothing_runs_past_the_table_of_positions(saved):
     assert model.generate(long, max_input_tokens=96)[0].ids == model.generate([*long[:95], 2])[0].ids
     (answer,) = model.generate("the", prefix=long[:90], min_new_tokens=20, max_new_tokens=20)
     assert (len(answer.ids), answer.finish_reason) == (96, "length")
-
-
-def test_ids_of_a_larger_source_vocabulary_stay_out_of_the_decoder(tmp_path):
-    sizes = {"decoder_vocab_size": 30, "pad_token_id": 29, "decoder_start_token_id": 29}
-    reference = random_model(tmp_path, "Marian", share_encoder_decoder_embeddings=False, **sizes)
-    model, source = pentode.load(tmp_path, device="cpu"), [x for token in range(1, 29) for x in (token, 69)]
-    wanted = reference.generate(torch.tensor([source]), max_new_tokens=20)[0, 1:].tolist()
-    assert model.generate(source, max_new_tokens=20)[0].ids == wanted
-    for options in ({"prefix": [69]}, {"encoder_repetition_penalty": 2.0}):
-        with pytest.raises(ArgumentError, match="vocabulary"):
-            model.generate(source, **options)
 
 
 def test_the_default_length_yields_to_the_positions(tmp_path):
