@@ -10,6 +10,7 @@ from support.processes import LOOPBACK
 from torch import distributed
 
 import pentode
+from pentode.runtime.models.families import FAMILIES
 
 PRINTED = [
     pytest.param("README.md", "La maison", marks=pytest.mark.hub),
@@ -75,6 +76,10 @@ def test_the_qat_fragment():
     assert pentode.load("tuned.gguf").tokenize("A valve")
 
 
+def test_the_family_fragment():
+    assert run_example("docs/architecture.md", "py")["PEGASUS"] in FAMILIES
+
+
 def test_the_softmax_fragment():
     softmax = run_example("docs/kernels.md", "py", torch=torch, pentode=pentode, math=pentode.math)["causal_softmax"]
     scores = torch.randn(2, 5, 5)
@@ -97,6 +102,7 @@ def test_no_example_is_left_out():
     # The one for diffusers runs in tests/model/test_diffusers.py, and those for the server in tests/server.
     programs = [*(case.values[0] for case in PRINTED), "docs/jobs.md", "docs/diffusers.md"]
     fragments = [f"docs/{page}.md" for page in ("quantizing", "finetuning", "training", "kernels", *["serving"] * 4)]
+    fragments += ["docs/architecture.md"]
     for language, tested in {"python": programs, "py": fragments}.items():
         assert [page for page in PAGES for _ in blocks(page, language)] == sorted(tested)
 
