@@ -194,7 +194,12 @@ def test_inspect(run, tmp_path):
     status, output, _ = run("inspect", tmp_path)
     assert status == 0
     assert f"{reference.num_parameters() + reference.final_logits_bias.numel():,} weights" in output
-    for line in "2 heads of 32 in the encoder, 4 heads of 16 in the decoder", "LayerNorm, after", "96, learnt":
+    for line in (
+        "2 heads of 32 in the encoder, 4 heads of 16 in the decoder",
+        "LayerNorm, after",
+        "96, learnt",
+        "forced_eos_token_id  2",
+    ):
         assert line in output
 
 

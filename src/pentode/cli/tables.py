@@ -11,8 +11,10 @@ Rows = list[tuple[str, str]]
 def print_sections(sections: Iterable[tuple[str, Rows]]) -> None:
     for heading, rows in sections:
         print(heading)
-        for name, value in rows:
-            print(f"  {name:<18}{value}")
+        listed = [*rows]
+        width = max([16, *(len(name) for name, _ in listed)])
+        for name, value in listed:
+            print(f"  {name:<{width}}  {value}")
 
 
 def print_columns(rows: Sequence[dict[str, str]], left: Container[str]) -> None:
