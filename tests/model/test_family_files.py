@@ -149,7 +149,8 @@ def test_an_adapter_with_added_tokens(tmp_path):
 @pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
 def test_a_quantized_file_holds_what_load_makes(run, tmp_path, device, quant):
     reference, path = random_model(tmp_path, "Bart"), tmp_path / "model.gguf"
-    reference.model.decoder.layers[1].encoder_attn_layer_norm.weight[5] = 9
+    reference.model.encoder.layers[0].self_attn_layer_norm.bias[5] = 9
+    reference.model.decoder.layers[0].encoder_attn_layer_norm.weight[5] = 9
     reference.save_pretrained(tmp_path)
     assert run("quantize", tmp_path, path, "--quant", quant)[0] == 0
     placed = {"device": device, "dtype": "float32"}
@@ -157,7 +158,8 @@ def test_a_quantized_file_holds_what_load_makes(run, tmp_path, device, quant):
     assert torch.equal(logits, pentode.load(path, **placed).logits(SOURCE, TARGET))
     assert_close(logits.cpu(), logits_of(model_in(path), SOURCE, TARGET), 0.08)
     wide = {name for name, tensor in tensors_of(path).items() if tensor.tensor_type.name == "Q8_0"}
-    assert quant == "q8_0" or wide == {"shared.weight", "decoder.layers.1.fc1.weight"}  # which reads the outlier
+    readers = "encoder.layers.0.fc1", "decoder.layers.0.fc1", *(f"decoder.layers.1.self_attn.{x}_proj" for x in "qkv")
+    assert quant == "q8_0" or wide == {f"{name}.weight" for name in ("shared", *readers)}  # of the outliers
 
 
 def test_version_1_still_opens():

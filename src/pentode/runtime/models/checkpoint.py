@@ -84,6 +84,10 @@ class Checkpoint:
         """Whether it gives logits over the vocabulary."""
         return self.has_decoder and not self.has_classifier
 
+    @property
+    def stacks(self) -> tuple[str, ...]:
+        return ("encoder", "decoder") if self.has_decoder else ("encoder",)
+
     def has_bias_in_every_layer(self, stack: str) -> bool:
         later = (Sublayer(stack, layer, SELF_ATTENTION) for layer in range(1, self.config.layers(stack).depth))
         return any(self.naming.weight(sublayer, "position_bias") in self.tensors for sublayer in later)
@@ -181,7 +185,7 @@ class Checkpoint:
         if self.has_classifier:
             width, labels = config.width, max(len(self._labels()), 1)
             yield from zip(CLASSIFIER, [(width, width), (width,), (labels, width), (labels,)], strict=True)
-        for stack in ("encoder", "decoder") if self.has_decoder else ("encoder",):
+        for stack in self.stacks:
             if not config.family.is_post_norm:
                 yield from self._norm_shapes(weight_of(self.naming.final_norm, stack))
             if config.family.norms_embedding:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection
 from functools import cache
+from itertools import pairwise
 
 from pentode.formats import BLOCK, Q8_0, WritableFormat
 from pentode.runtime.models.checkpoint import Checkpoint
@@ -10,8 +11,7 @@ from pentode.runtime.models.names import BY_TOKEN, CROSS_ATTENTION, FEED_FORWARD
 
 log = logging.getLogger("pentode")
 
-# A column's gain and bias together, over the median gain. In bart-large-cnn, five of the decoder's 36 norms pass it.
-_OUTLIER = 8
+_OUTLIER = 8  # a column's gain and bias together, over the median gain. In bart-large-cnn, 11 of 60 norms pass it.
 
 
 def quantized_format(
@@ -26,20 +26,20 @@ def quantized_format(
 
 
 def with_outliers(checkpoint: Checkpoint) -> frozenset[str]:
-    """The decoder's matrices that read a LayerNorm with an outlier column.
+    """The matrices that read a LayerNorm's outlier column.
 
-    At BART's first positions, such a column is 400 times the others. It multiplies the rounding error of its weights,
-    and an 8-bit block of the input that holds it loses its other values.
+    At the first positions of BART's decoder, such a column is 400 times the others. It multiplies the rounding error
+    of its weights, and an 8-bit block of the input that holds it loses its other values.
     """
-    if not (checkpoint.config.family.has_layer_norm and checkpoint.has_decoder):
+    if not checkpoint.config.family.has_layer_norm:
         return frozenset()
-    readers = {SELF_ATTENTION: "qkv", CROSS_ATTENTION: "q", FEED_FORWARD: checkpoint.feed_forward_inputs}
-    return frozenset(
-        checkpoint.naming.weight(sublayer, role)
-        for sublayer, norm in checkpoint.norms("decoder").of_inputs.items()
-        if norm and _has_outlier(checkpoint, norm)
-        for role in readers[sublayer.kind]
-    )
+    roles = {SELF_ATTENTION: "qkv", CROSS_ATTENTION: "q", FEED_FORWARD: checkpoint.feed_forward_inputs}
+    norms = {sublayer: x for stack in checkpoint.stacks for sublayer, x in checkpoint.norms(stack).of_inputs.items()}
+    readers = {sublayer for sublayer, norm in norms.items() if norm and _has_outlier(checkpoint, norm)}
+    if checkpoint.config.family.is_post_norm:
+        # The norm's result is the residual, so the next sublayer gets the column too. Only a decoder minds.
+        readers |= {after for x, after in pairwise(norms) if x in readers and x.stack == "decoder"}
+    return frozenset(checkpoint.naming.weight(sublayer, role) for sublayer in readers for role in roles[sublayer.kind])
 
 
 def _has_outlier(checkpoint: Checkpoint, norm: str) -> bool:

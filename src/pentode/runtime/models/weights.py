@@ -26,7 +26,7 @@ from pentode.runtime.network import Classifier
 class Projection:
     weight: Matrix
     bias: Tensor | None
-    has_outliers: bool = False  # in its input
+    wants_fine_input: bool = False  # for its outliers
 
 
 Joined = tuple[Projection, ...]  # one, unless a file has its parts in different formats
@@ -239,7 +239,9 @@ class _Loader:
         if not self._config.family.has_biases:
             return Projection(matrix, None)
         biases = torch.stack([self._table(bias_of(name)) for name in parts], dim=int(alternate))
-        return Projection(matrix, biases.flatten().to(self._backend.device), parts[0] in self._with_outliers)
+        # An encoder is bound by arithmetic, of which a finer input takes twice as much, and it gains little.
+        wants_fine_input = parts[0] in self._with_outliers and parts[0].startswith("decoder.")
+        return Projection(matrix, biases.flatten().to(self._backend.device), wants_fine_input)
 
     def _format(self, name: str) -> Format:
         tensor = self._checkpoint.tensors[name]
