@@ -132,7 +132,8 @@ class Checkpoint:
 
     def _untie_embeddings(self, stored: list[Stored | None]) -> None:
         """As in transformers, one that is absent is that to which it is tied, and those that differ stay apart."""
-        tied_head = self.tensors.get(HEAD) if self.config.tied else None
+        is_surely_tied = self.config.tied and self.config.scales_output is not None  # some configs say so of any head
+        tied_head = self.tensors.get(HEAD) if is_surely_tied else None
         if self.config.encoder_vocabulary:
             own = {EMBEDDING: stored[1], DECODER_EMBEDDING: tied_head if stored[2] is None else stored[2]}
             self.tensors |= {name: x for name, x in own.items() if x is not None}

@@ -99,9 +99,8 @@ class Transformer(Network):
 
     def head(self, states: Tensor, logits: Tensor, screen: Screen | None = None) -> Plan:
         # Rounding the head's input to 8 bits would double the KL of a q8_0 model.
-        return [
-            self.linear(states, self._decoder.head, logits, norm=self._decoder.norm, fine_input=True, screen=screen)
-        ]
+        head, norm = self._decoder.head, self._decoder.norm
+        return [self.linear(states, head, logits, norm=norm, fine_input=True, screen=screen)]
 
     def kv_cache(self, rows: int) -> Tensor:
         return self.backend.empty(len(self._decoder.layers), rows, self._kv_width, dtype=self.cache_dtype)
@@ -164,8 +163,8 @@ class _Rows:
         config, empty, dtype = network.config, network.backend.empty, network.activation_dtype
         self._heads, inner, self._linear = layers.heads, layers.attention_width, network.linear
         self._embedding_scale = config.width**0.5 if config.scales_embedding else 1.0
+        self._score_scale = layers.head_size**-0.5 if config.family.scales_scores else 1.0
         self._skipped_token = config.skipped_token
-        self._scale = layers.head_size**-0.5 if config.family.scales_scores else 1.0
         # Flan-T5's residual stream reaches 330,000, and the feed-forward's hidden values are nearly as unbounded.
         self.residual = empty(count, config.width, dtype=torch.float32)
         self._normed = empty(count, config.width, dtype=torch.float32) if config.family.is_post_norm else None
@@ -187,7 +186,7 @@ class _Rows:
 
     def attend_to_cache(self, cache: Tensor, slots: Slots, has_forks: bool) -> partial[DecodeAttention]:
         operands = self._queries, cache, self._context, self._heads, slots
-        return partial(DecodeAttention, *operands, has_forks=has_forks, scale=self._scale)
+        return partial(DecodeAttention, *operands, has_forks=has_forks, scale=self._score_scale)
 
     def self_attention(self, weights: SelfAttention, *attend: Step) -> Plan:
         inputs = [(*share, epilogues.plain) for share in _shares(weights.query_key_value, self.projected)]
@@ -203,7 +202,7 @@ class _Rows:
 
     def _attend(self, keys_values: Tensor) -> partial[Attend]:
         keys, values = keys_values.chunk(2, -1)
-        return partial(Attend, self._queries, keys, values, self._context, self._heads, scale=self._scale)
+        return partial(Attend, self._queries, keys, values, self._context, self._heads, scale=self._score_scale)
 
     def _read(self, norm: Norm | None, inputs: list[tuple[Projection, Tensor, Formula]]) -> Plan:
         """A sublayer's first matmuls. In a post-norm stack, their normed input becomes the residual."""

@@ -28,10 +28,9 @@ class Samples(NamedTuple):
 
 def samples_of(checkpoint: Checkpoint, prompts: list[list[int]], languages: LanguagePair, backend: Backend) -> Samples:
     sources = prompts * min(ceil_div(_SOURCE_TOKENS, sum(map(len, prompts))), MOST_PROMPTS // len(prompts))
-    # A classifier's decoder reads the input itself.
-    answers = (
-        _answers(checkpoint, sources, languages, backend) if checkpoint.has_head else sources * checkpoint.has_decoder
-    )
+    answers = sources * checkpoint.has_decoder  # a classifier's decoder reads the input itself
+    if checkpoint.has_head:
+        answers = _answers(checkpoint, sources, languages, backend)
     rng, config = random.Random(0), checkpoint.config
 
     def varied(ids: list[int], vocabulary: int) -> list[int]:
