@@ -80,7 +80,7 @@ def test_a_run_is_all_between_the_embedding_and_the_head(plan):
     run = Run.within(plan)
     assert [*map(type, run.before), *map(type, run.after), len(run.nodes)] == [Embed, Linear, 16]
     # The residual is 64 wide, and the attention 32.
-    assert starts(run.nodes[:4]) == [(0, 0, 64), (64, 96, 160), (160, 160, 192), (192, 192, 256)]
+    assert starts(run.nodes[:4]) == [(0, 0, 64), (64, 96, 160), (160, 0, 192), (192, 192, 256)]
 
 
 def starts(nodes):
@@ -88,8 +88,15 @@ def starts(nodes):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("family", "moves"), [("Bart", False), ("Marian", True), ("MBart", False)])
-def test_a_layer_norms_input_is_wide_and_its_result_may_become_the_residual(tmp_path, family, moves):
+@pytest.mark.parametrize(
+    ("family", "moves", "places"),
+    [
+        ("Bart", False, [(0, 128, 256), (256, 320, 448), (448, 128, 512), (512, 640, 768)]),
+        ("Marian", True, [(0, 0, 128), (128, 192, 320), (320, 0, 384), (384, 512, 640)]),
+        ("MBart", False, [(0, 0, 128), (128, 192, 320), (320, 0, 384), (384, 384, 512)]),
+    ],
+)
+def test_a_layer_norms_input_is_wide_and_its_result_may_become_the_residual(tmp_path, family, moves, places):
     from pentode.backends.cuda.runs import Run
 
     random_model(tmp_path, family)
@@ -98,19 +105,18 @@ def test_a_layer_norms_input_is_wide_and_its_result_may_become_the_residual(tmp_
     assert (run.entering is plan[0].out, run.leaving is plan[-1].x, len(run.nodes)) == (True, True, 16)
     assert (run.entering is not run.leaving) == moves  # after five moves, where Bart has six
     # The residual and the attention are 64 wide.
-    assert starts(run.nodes[:4]) == [(0, 0, 128), (128, 192, 320), (320, 320, 384), (384, 384, 512)]
+    assert starts(run.nodes[:4]) == places
     assert [node.out.is_wide for node in run.nodes[:4]] == [False, False, True, False]
 
 
 @needs_nvrtc
-def test_there_is_no_run_if_a_step_reads_what_stays_in_registers(tmp_path):
+def test_there_is_no_run_if_a_later_step_reads_the_other_residual(tmp_path):
     from pentode.backends.cuda.runs import Run
 
     random_model(tmp_path, "Bart")
-    embed, first, *rest = step_of(Rig(TWIN, 0), tmp_path)[0]
-    assert Run.within([embed, first, replace(first, normed=None), *rest])
-    assert Run.within([embed, first, replace(first, x=first.normed, normed=None), *rest]) is None
-    assert Run.within([embed, first, *rest, replace(rest[-1], x=first.normed)]) is None
+    *plan, head = step_of(Rig(TWIN, 0), tmp_path)[0]
+    assert Run.within([*plan, replace(head, x=plan[1].x)])
+    assert Run.within([*plan, replace(head, x=plan[1].normed)]) is None
 
 
 def test_there_is_no_run_if_anything_else_enters_or_leaves(plan):

@@ -6,7 +6,7 @@
 
 struct Exchange {
   static constexpr unsigned EMPTY = 0xFFFFFFFFu;
-  static constexpr int QUAD_STRIDE = 16 * TOKENS;  // in a wide value
+  static constexpr int QUAD_STRIDE = sizeof(Element) == 4 ? 4 : 16 * TOKENS;  // among sixteen floats
   static constexpr int PATIENCE = 1 << 25;  // polls, which take some ten seconds. Then an error beats a hung card.
 
   Element* elements;
@@ -56,6 +56,25 @@ struct Exchange {
       for (int i = 0; i < N * QUADS; i++) largest = max(largest, max(max(got[i].x, got[i].y), max(got[i].z, got[i].w)));
       if (++polls == PATIENCE) __trap();
     } while (largest == EMPTY);
+  }
+
+  // One or four floats, which may not have come. Nothing waits for them before `await`.
+  template <int N> static __device__ void peek(const float* from, float (&x)[N]) {
+    if constexpr (N == 1) asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(x[0]) : "l"(from) : "memory");
+    else {
+      asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(x[0]), "=f"(x[1]), "=f"(x[2]), "=f"(x[3]) : "l"(from) : "memory");
+    }
+  }
+
+  template <int N> static __device__ void await(const float* from, float (&x)[N]) {
+    for (unsigned polls = 0;; peek(from, x)) {
+      unsigned largest = 0;
+#pragma unroll
+      for (float value : x) largest = max(largest, __float_as_uint(value));
+      if (largest != EMPTY) return;
+      if (++polls == PATIENCE) __trap();
+    }
   }
 
   template <int N> static __device__ void write(void* to, const unsigned (&words)[N]) {

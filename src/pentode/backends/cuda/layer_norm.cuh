@@ -3,8 +3,6 @@
 // Unlike an RMSNorm it cannot wait for the matmul's outputs: rounding a row whose mean is large would lose its
 // deviations. For the same reason each slice's squares are taken about its own mean, and then merged as Chan et al. do.
 
-#pragma once
-
 #include "common.cuh"
 
 struct Statistics {

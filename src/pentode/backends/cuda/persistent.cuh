@@ -2,7 +2,6 @@
 
 #include "common.cuh"
 #include "exchange.cuh"
-#include "layer_norm.cuh"
 
 constexpr int BLOCK_WARPS = 16, THREADS = 32 * BLOCK_WARPS;
 
@@ -29,17 +28,25 @@ template <class Kind> struct Vectors {
   const float *norm_weight, *norm_bias = norm_weight + Kind::K, *bias = norm_weight + BEFORE_BIAS;
 };
 
-// After a post-norm layer's LayerNorm, its result is the residual. Whole warps call it, with their share of a matmul that
-// adds to that.
-template <class Kind, class Share, class Measured, int N>
-__device__ void normalize_residual(const Context& ctx, const Share& own, const Measured& moments, float (&residual)[N]) {
-  const Vectors<Kind> vectors{ctx.step.vector};
-  const Statistics statistics = moments.of(own.token, Kind::EPSILON);
-#pragma unroll
-  for (int i = 0; i < N && own.sends; i++) {
-    residual[i] = statistics.normed(residual[i], vectors.norm_weight[own.column + i], vectors.norm_bias[own.column + i]);
+// A thread's share of the residual stream stays in its registers, unless a LayerNorm's result has replaced it. That is
+// asked for beside the weights, and has usually come by the time they are ready.
+template <class Kind, int N> struct Residual {
+  const Exchange& exchange;
+  float (&values)[N];
+  const float* from = nullptr;
+
+  template <class Share> __device__ Residual(const Context& ctx, const Share& own, float (&values)[N])
+      : exchange(ctx.exchange), values(values) {
+    if (!Kind::RECEIVES_RESIDUAL || !own.sends) return;
+    from = exchange.place<float>(own.token, ctx.step.second, own.column);
+    exchange.peek(from, values);
   }
-}
+
+  __device__ void await() const {
+    if (Kind::RECEIVES_RESIDUAL && from) exchange.await(from, values);
+    if (Kind::RECEIVES_RESIDUAL) __syncwarp();
+  }
+};
 
 // The last threads of a step's workers share out the ranges that it names.
 __device__ void prefetch_ahead(const Context& ctx, unsigned worker, unsigned workers) {

@@ -40,18 +40,29 @@ class _Matmul(NamedTuple):
     k: int
     epsilon: float | None  # if it normalizes
     has_layer_norm: bool
-    keeps_normed: bool
+    sends_normed: bool
+    receives_residual: bool
     has_bias: bool
     epilogue: Formula
     are_wide: tuple[bool, bool]  # its input and its output
 
     @classmethod
-    def of(cls, step: Linear, node: Node) -> "_Matmul | None":
+    def of(cls, step: Linear, node: Node, is_post_norm: bool) -> "_Matmul | None":
         n, k, codecs = step.weight.rows, step.weight.columns, codecs_of(step)
         if not (codecs and n * k <= _LARGEST_MATRIX and k % 128 == n % SLICE == node.out.start % SLICE == 0):
             return None
-        norm = step.norm.epsilon if step.norm else None, has_layer_norm(step), step.normed is not None
-        return cls(codecs, n, k, *norm, step.bias is not None, step.epilogue, (node.input.is_wide, node.out.is_wide))
+        return cls(
+            codecs,
+            n,
+            k,
+            step.norm.epsilon if step.norm else None,
+            has_layer_norm(step),
+            sends_normed=step.normed is not None,
+            receives_residual=is_post_norm and epilogues.reads_residual(step.epilogue),
+            has_bias=step.bias is not None,
+            epilogue=step.epilogue,
+            are_wide=(node.input.is_wide, node.out.is_wide),
+        )
 
     def placed(self, grid: "_Grid") -> "_Placed | None":
         is_gated, reads_residual = epilogues.is_gated(self.epilogue), epilogues.reads_residual(self.epilogue)
@@ -75,10 +86,11 @@ class _Matmul(NamedTuple):
         flags = {
             "HAS_RMS_NORM": self.epsilon is not None and not self.has_layer_norm,
             "HAS_LAYER_NORM": self.has_layer_norm,
-            "KEEPS_NORMED": self.keeps_normed,
+            "SENDS_NORMED": self.sends_normed,
             "HAS_BIAS": self.has_bias,
             "GATED": is_gated,
             "READS_RESIDUAL": reads_residual,
+            "RECEIVES_RESIDUAL": self.receives_residual,
         }
         source, sink = ("float" if is_wide else "Element" for is_wide in self.are_wide)
         members = (
@@ -87,7 +99,7 @@ class _Matmul(NamedTuple):
             f" static constexpr float EPSILON = {self.epsilon or 0};"
             f" static __device__ float epilogue(float first, float second) {{ {function_body(self.epilogue)} }}"
         )
-        return _Placed(members, "multiply<{}, LAST_KIND>(ctx, residual)", stage_bytes, end) if fits and codec else None
+        return _Placed(members, "multiply<{}>(ctx, residual)", stage_bytes, end) if fits and codec else None
 
 
 class _Attention(NamedTuple):
@@ -132,7 +144,7 @@ class _Placed(NamedTuple):
 
 def launch(run: Run, gpu: Gpu, shared_bytes: int) -> Launch | None:
     """None if it declines. It loads the kernels for all numbers of slots, so that no later batch has to wait."""
-    steps, kinds = [node.step for node in run.nodes], tuple(filter(None, map(_kind_of, run.nodes)))
+    steps, kinds = [node.step for node in run.nodes], _kinds_of(run)
     tensors = (x for step in steps for x in (_matrix(step), *_vectors(step)))
     if len(kinds) < len(steps) or not all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in tensors):
         return None
@@ -151,8 +163,14 @@ def launch(run: Run, gpu: Gpu, shared_bytes: int) -> Launch | None:
     return chosen
 
 
-def _kind_of(node: Node) -> _Kind | None:
-    return _Matmul.of(node.step, node) if isinstance(node.step, Linear) else _Attention.of(node.step)
+def _kinds_of(run: Run) -> tuple[_Kind, ...]:
+    """Of the steps that it can take."""
+    is_post_norm = any(isinstance(step, Linear) and step.normed is not None for step, *_ in run.nodes)
+    kinds = (
+        _Matmul.of(node.step, node, is_post_norm) if isinstance(node.step, Linear) else _Attention.of(node.step)
+        for node in run.nodes
+    )
+    return tuple(filter(None, kinds))
 
 
 def _launch(

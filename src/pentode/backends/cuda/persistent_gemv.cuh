@@ -1,8 +1,9 @@
 // A persistent kernel's GEMV. The first thread blocks take it, and each of their warps makes a few weight rows.
 //
 // A kind has Codec, N, K, ROWS (for a warp), PADDED_ROWS (a power of two), HAS_RMS_NORM, HAS_LAYER_NORM, EPSILON,
-// KEEPS_NORMED, HAS_BIAS, GATED, READS_RESIDUAL and epilogue.
+// SENDS_NORMED, HAS_BIAS, GATED, READS_RESIDUAL, RECEIVES_RESIDUAL and epilogue.
 
+#include "layer_norm.cuh"
 #include "row_codecs.cuh"
 
 // The input, in shared memory. An RMSNorm's factor is left for the outputs.
@@ -17,7 +18,7 @@ template <class Kind> struct Inputs {
     Moments<Kind::K, 128, TOKENS> moments;
   };
 
-  __device__ void receive(const Context& ctx) {
+  __device__ void receive(const Context& ctx, unsigned workers) {
     const Vectors<Kind> vectors{ctx.step.vector};
 #pragma unroll 1
     for (unsigned first = ctx.thread; first < ALL_QUADS; first += AT_ONCE * THREADS) {
@@ -41,7 +42,12 @@ template <class Kind> struct Inputs {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const unsigned index = first + i * THREADS;
-        if (index < ALL_QUADS) stage(index / QUADS, index % QUADS, values[i], factors[i], offsets[i]);
+        if (index >= ALL_QUADS) continue;
+        stage(index / QUADS, index % QUADS, values[i], factors[i], offsets[i]);
+        // Every worker has the whole of each row, so they share out the slices.
+        if (Kind::SENDS_NORMED && index / 32 % workers == blockIdx.x) {
+          ctx.exchange.send(ctx.exchange.place(index / QUADS, ctx.step.second + index % QUADS * 4), values[i]);
+        }
       }
     }
     __syncthreads();
@@ -81,18 +87,15 @@ template <class Kind> struct Share {
   const bool sends = lane % SHARERS == 0 && row < Kind::ROWS && own_n < Kind::N && !(Kind::GATED && row % 2);
 };
 
-// Returns whether this thread block took part. One that holds some of the residual needs a post-norm layer's statistics,
-// even if it has no weight rows.
-template <class Kind, class Residual> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
+// Returns whether this thread block took part.
+template <class Kind> __device__ bool multiply(const Context& ctx, float (&residual)[RUN]) {
   using Codec = typename Kind::Codec;
   constexpr unsigned ROWS = Kind::ROWS, PADDED = Kind::PADDED_ROWS, N = Kind::N;
   constexpr unsigned PIECES = Kind::K / Codec::VALUES;
   constexpr int LOADS = (PIECES + 31) / 32 * ROWS, HELD = smaller(LOADS, 12);
   static_assert(sizeof(Inputs<Kind>) <= STAGE_BYTES);
   const Share<Kind> own{ctx.thread, TOKENS};
-  const Share<Residual> kept{ctx.thread, TOKENS};
-  const bool keeps = Kind::KEEPS_NORMED && blockIdx.x < kept.WORKERS;
-  if (blockIdx.x >= own.WORKERS && !keeps) return false;
+  if (blockIdx.x >= own.WORKERS) return false;
 
   // The lanes go along the warp's rows in laps, and load from each row in turn.
   auto piece_of = [&](int load) { return min(load / ROWS * 32 + own.lane, PIECES - 1); };
@@ -107,7 +110,9 @@ template <class Kind, class Residual> __device__ bool multiply(const Context& ct
   float* const out = ctx.exchange.place(own.token, ctx.step.out + own.column);
   const float bias = Kind::HAS_BIAS ? Vectors<Kind>{ctx.step.vector}.bias[min(own.own_n, N - 1)] : -0.f;
   auto& inputs = *static_cast<Inputs<Kind>*>(ctx.stage);
-  inputs.receive(ctx);
+  const Residual<Kind, RUN> addend(ctx, own, residual);
+  inputs.receive(ctx, own.WORKERS);
+  addend.await();
 
   float sums[TOKENS * PADDED] = {};
   typename Codec::Operand operands[TOKENS];
@@ -129,7 +134,6 @@ template <class Kind, class Residual> __device__ bool multiply(const Context& ct
   const float result = Kind::epilogue(product, second);
   if (own.sends) ctx.exchange.send(out, {result});
   if (Kind::READS_RESIDUAL) residual[0] = result;
-  if (keeps) normalize_residual<Kind>(ctx, kept, inputs.moments, residual);
   prefetch_ahead(ctx, blockIdx.x, own.WORKERS);
   return true;
 }

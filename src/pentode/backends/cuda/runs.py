@@ -22,7 +22,7 @@ class Place(NamedTuple):
 class Node(NamedTuple):
     step: Linear | DecodeAttention
     input: Place
-    second: Place  # the new keys and values, if it reads any
+    second: Place  # any new keys and values or residual that it reads, or normalized input that it writes
     out: Place
 
 
@@ -56,24 +56,26 @@ class Run:
         end = 1 + max((place for place, step in matmuls.items() if _adds(step)), default=-1)
         if entering.dtype != torch.float32 or not (nodes := _nodes(plan[first:end], entering)):
             return None
-        passing = {id(node.step.out.untyped_storage()) for node in nodes} - {id(nodes[-1].step.out.untyped_storage())}
+        written = (x for step, *_ in nodes for x in (step.out, _normed(step)) if x is not None)
+        passing = {id(x.untyped_storage()) for x in written} - {id(nodes[-1].step.out.untyped_storage())}
         later = (x for step in plan[end:] for x in vars(step).values() if isinstance(x, Tensor))
         if any(id(x.untyped_storage()) in passing for x in later):
             return None
         return cls(plan[:first], nodes, plan[end:], entering, attentions[0].slots)
 
 
-_Written = list[tuple[Tensor, Place | None]]  # None for a value that no step can read
-
-
 def _nodes(steps: Plan, residual: Tensor) -> list[Node] | None:
     # Rounded before a LayerNorm, a row with a large mean would lose its deviations.
     is_wide = any(isinstance(step, Linear) and step.norm and step.norm.bias is not None for step in steps)
-    out, nodes = _place_for(residual, 0, is_wide), list[Node]()
-    written: _Written = [(residual, out)]
+    written, nodes = [(residual, _place_for(residual, 0, is_wide))], list[Node]()
+
+    def write(x: Tensor) -> Place:
+        written.append((x, place := _place_for(x, written[-1][1].end, is_wide and x is residual)))
+        return place
+
     for step in steps:
         if isinstance(step, Linear) and _adds(step) == (step.out is residual):
-            reads = step.x, step.x
+            reads = step.x, residual if _adds(step) else step.x
         elif isinstance(step, DecodeAttention):
             reads = step.queries, step.queries if step.new_kv is None else step.new_kv
         else:
@@ -81,14 +83,17 @@ def _nodes(steps: Plan, residual: Tensor) -> list[Node] | None:
         first, second = (_place_of(x, written) for x in reads)
         if not first or not second or (isinstance(step, DecodeAttention) and (first.is_wide or second.is_wide)):
             return None
-        out = _place_for(step.out, out.end, is_wide and _adds(step))
-        nodes.append(Node(step, first, second, out))
-        written.append((step.out, out))
-        if isinstance(step, Linear) and step.normed is not None:
-            if step.x is not residual or _adds(step):
+        if (normed := _normed(step)) is not None:
+            if _adds(step) or normed.shape != residual.shape:
                 return None
-            written.append((residual := step.normed, None))
+            residual = normed
+            second = write(normed)
+        nodes.append(Node(step, first, second, write(step.out)))
     return nodes
+
+
+def _normed(step: Step) -> Tensor | None:
+    return step.normed if isinstance(step, Linear) else None
 
 
 def _adds(step: Step) -> bool:
@@ -99,7 +104,7 @@ def _place_for(x: Tensor, start: int, is_wide: bool) -> Place:
     return Place(start, start + x.shape[1] * (2 if is_wide else 1), is_wide)
 
 
-def _place_of(x: Tensor, written: _Written) -> Place | None:
+def _place_of(x: Tensor, written: list[tuple[Tensor, Place]]) -> Place | None:
     """None unless one step wrote all of it."""
     for out, place in reversed(written):
         start = int(x.storage_offset() - out.storage_offset())
@@ -107,5 +112,5 @@ def _place_of(x: Tensor, written: _Written) -> Place | None:
             return place
         if x.untyped_storage() is out.untyped_storage() and -x.shape[1] < start < out.shape[1]:
             is_inside = 0 <= start <= out.shape[1] - x.shape[1] and x.stride() == out.stride()
-            return _place_for(x, place.start + start, False) if is_inside and place and not place.is_wide else None
+            return _place_for(x, place.start + start, False) if is_inside and not place.is_wide else None
     return None

@@ -80,8 +80,9 @@ template <class Kind> struct SplitK {
     Moments<HAS_LAYER_NORM ? K : SLICE, SLICE, 8 * OCTETS> moments;
   };
 
-  // A LayerNorm's first pass. Idle warps stay out.
-  template <class Source> __device__ void measure(Reader<Kind, Source>& reader) {
+  // A LayerNorm's first pass, over the rows of the lane's tokens.
+  template <class Source>
+  __device__ void measure(Reader<Kind, Source>& reader, float epsilon, Statistics (&statistics)[OCTETS]) {
     const Slicing<Kind>& at = reader.at;
 #pragma unroll
     for (int read = 0; read < ROUNDS * OCTETS; read++) {
@@ -89,6 +90,8 @@ template <class Kind> struct SplitK {
       moments.template add<16>(at.token(octet), at.slice(round), reader.take(round, octet), at.exists(round));
     }
     moments.template await<32 * SHARERS>();
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) statistics[octet] = moments.of(at.token(octet), epsilon);
   }
 
   // Every thread calls it.
@@ -110,15 +113,18 @@ template <class Kind> struct SplitK {
 #pragma unroll
     for (int load = 0; load < HELD; load++) pieces[load] = fetch(load);
     Sixteen<float> factors = factors_of(0), offsets = offsets_of(0);
+    auto decode = [&] {
 #pragma unroll
-    for (int load = 0; load < HELD; load++) held[load] = ready(pieces[load], load);
+      for (int load = 0; load < HELD; load++) held[load] = ready(pieces[load], load);
+    };
+    // Decoded, so many weights would not fit the registers beside the inputs and a LayerNorm's vectors.
+    constexpr bool DECODES_LATE = HAS_LAYER_NORM && Kind::WARPS > 8 && HELD + Reader<Kind, Source>::AT_ONCE > 3;
+    if (!DECODES_LATE) decode();
     source.wait();
 
     Reader<Kind, Source> reader(at, source);
     Statistics statistics[OCTETS];
-    if (HAS_LAYER_NORM) measure(reader);
-#pragma unroll
-    for (int octet = 0; octet < OCTETS && HAS_LAYER_NORM; octet++) statistics[octet] = moments.of(at.token(octet), norm.epsilon);
+    if (HAS_LAYER_NORM) measure(reader, norm.epsilon, statistics);
 
     float products[TILES][OCTETS][4] = {}, own_squares[OCTETS] = {};
 #pragma unroll
@@ -139,6 +145,7 @@ template <class Kind> struct SplitK {
           operands[octet] = Codec::template operand<HAS_RMS_NORM>(inputs, factors, own_squares[octet]);
         }
       }
+      if (DECODES_LATE && round == 0) decode();
       if (round + 1 < ROUNDS) factors = factors_of(round + 1), offsets = offsets_of(round + 1);
 #pragma unroll
       for (int tile = 0, load = round * TILES; tile < TILES; tile++, load++) {
