@@ -8,15 +8,14 @@ import argparse
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from statistics import mean
 
 import ctranslate2
 import torch
 import transformers
 from conversions import ctranslate2_numbered, made_once
-from family_sizes import random_model
+from family_sizes import beam_shortfall, random_model
 from gpu import ROUNDED, ctranslate2_runner
-from workloads import pentode_runner, print_table, shortfall, time_in_turns, workload
+from workloads import pentode_runner, print_table, time_in_turns, workload
 
 import pentode
 from pentode.bench.report import hardware
@@ -42,16 +41,6 @@ def runners(checkpoint, converted, options):
     return {RIVAL: partial(ctranslate2_runner, translator, beams=BEAMS), **ours}
 
 
-@torch.no_grad()
-def error(reference, sources, answers):
-    """The mean shortfall of a token, since a beam need not take the likeliest one every time."""
-    ids, ends = torch.tensor([list(map(int, answer)) for answer in answers]), [reference.config.eos_token_id]
-    logits = reference(torch.tensor(sources), labels=ids).logits.flatten(0, 1)
-    return mean(
-        shortfall(row[None], [[token]], ends) for row, token in zip(logits, ids.flatten().tolist(), strict=True)
-    )
-
-
 def compare(name, options):
     """Prints the times, and yields each side whose answers are wrong."""
     checkpoint = REAL.get(name) or made_once(
@@ -62,7 +51,7 @@ def compare(name, options):
     for batch, length, new_tokens in CASES[name]:
         work = workload([length] * batch, new_tokens, end_token=reference.config.eos_token_id)
         ready = {side: runner(work, **OPTIONS.get(name, {})) for side, runner in sides.items()}
-        errors = {side: round(error(reference, work.sources[:4], run()[:4]), 3) for side, run in ready.items()}
+        errors = {side: round(beam_shortfall(reference, work.sources[:4], run()[:4]), 3) for side, run in ready.items()}
         # The rest lets one library's threads stop spinning before the next is timed.
         times = time_in_turns(ready, options.rounds, rest=0.3, warms=False)
         print_table(f"{name}, batch {batch}, {length} tokens in and {new_tokens} out, {BEAMS} beams", times, RIVAL)

@@ -1,7 +1,11 @@
-"""The sizes of well-known checkpoints of the families beside T5, and random models in them."""
+"""The sizes of well-known checkpoints of the families beside T5, random models in them, and a check of answers."""
+
+from itertools import chain
+from statistics import mean
 
 import torch
 import transformers
+from workloads import shortfall
 
 
 def _sizes(width, layers, vocabulary):
@@ -30,3 +34,12 @@ def random_model(name, device="cpu"):
         elif tensor_name.endswith("q_proj.weight"):  # with even attention, every source would get the same answer
             tensor *= 3
     return model
+
+
+@torch.no_grad()
+def beam_shortfall(reference, sources, answers):
+    """The mean `shortfall` of a token, since a beam need not take the likeliest one every time."""
+    ids, ends = [list(map(int, answer)) for answer in answers], [reference.config.eos_token_id]
+    inputs, labels = (torch.tensor(x, device=reference.device) for x in (sources, ids))
+    logits = reference(inputs, labels=labels).logits.flatten(0, 1)
+    return mean(shortfall(row[None], [[token]], ends) for row, token in zip(logits, chain(*ids), strict=True))
