@@ -56,7 +56,7 @@ def compare(name, options, device="cuda"):
         errors = {
             side: round(beam_shortfall(reference, work.sources[:4], run()[:4]), 3) for side, run in checked.items()
         }
-        # Apart, since whichever side follows CTranslate2 loses about a millisecond.
+        # Apart, or the T5 would always follow CTranslate2, and start cold.
         times = time_in_turns(baselines | ours, options.rounds) | time_in_turns(rivals, options.rounds)
         title = f"{name}, batch {batch}, {length} tokens in and {new_tokens} out, {BEAMS} beams"
         print_table(title, times, next(iter(rivals | baselines)))

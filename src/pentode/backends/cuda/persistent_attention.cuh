@@ -139,7 +139,10 @@ template <class Kind> __device__ bool attend(const Context& ctx, const Slots& sl
     Eight<float> scaled;
     Vector narrowed;
 #pragma unroll
-    for (int i = 0; i < 8; i++) store(narrowed.at + i, widen(got[0].at[i])), scaled.at[i] = widen(got[0].at[i]) * Kind::SCALE;
+    for (int i = 0; i < 8; i++) {
+      store(narrowed.at + i, widen(got[0].at[i]));
+      scaled.at[i] = widen(got[0].at[i]) * Kind::SCALE;
+    }
     if (which) stage.new_kv[which - 1][part] = narrowed;
     else stage.query[part] = scaled;
   }

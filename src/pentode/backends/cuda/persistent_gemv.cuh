@@ -28,7 +28,9 @@ template <class Kind> struct Inputs {
       for (int i = 0; i < AT_ONCE; i++) {
         const unsigned index = first + i * THREADS < ALL_QUADS ? first + i * THREADS : first, quad = index % QUADS;
         places[i] = ctx.exchange.place(index / QUADS, ctx.step.input + quad * 4);
-        if (Kind::HAS_RMS_NORM || Kind::HAS_LAYER_NORM) factors[i] = reinterpret_cast<const float4*>(vectors.norm_weight)[quad];
+        if (Kind::HAS_RMS_NORM || Kind::HAS_LAYER_NORM) {
+          factors[i] = reinterpret_cast<const float4*>(vectors.norm_weight)[quad];
+        }
         if (Kind::HAS_LAYER_NORM) offsets[i] = reinterpret_cast<const float4*>(vectors.norm_bias)[quad];
       }
       alignas(16) float values[AT_ONCE][4];

@@ -19,7 +19,8 @@ template <class Kind> struct Share {
 // A step's input, from the exchange. Lanes of tokens that do not exist ask for nothing.
 template <class Kind> struct Received {
   using Element = typename Kind::Input;
-  static constexpr int AT_ONCE = 8 / sizeof(Element), PIECES = sizeof(Element) > sizeof(::Element) ? 4 : 1;  // of sixteen
+  static constexpr int AT_ONCE = 8 / sizeof(Element);
+  static constexpr int PIECES = sizeof(Element) > sizeof(::Element) ? 4 : 1;  // in which sixteen elements lie
 
   const Context& ctx;
   const Share<Kind>& own;
@@ -33,7 +34,8 @@ template <class Kind> struct Received {
     Element* places[N * PIECES];
 #pragma unroll
     for (int i = 0; i < N * PIECES; i++) {
-      places[i] = ctx.exchange.place<Element>(tokens[0], ctx.step.input, columns[i / PIECES]) + i % PIECES * Exchange::QUAD_STRIDE;
+      places[i] = ctx.exchange.place<Element>(tokens[0], ctx.step.input, columns[i / PIECES])
+                  + i % PIECES * Exchange::QUAD_STRIDE;
       values[i / PIECES] = {};
     }
     if (tokens[0] < own.tokens) ctx.exchange.receive(places, reinterpret_cast<Piece (&)[N * PIECES]>(values));
@@ -46,7 +48,8 @@ template <class Kind> struct Received {
     float* const to = ctx.exchange.place<float>(token, ctx.step.second, column);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      ctx.exchange.send(to + i * Exchange::QUAD_STRIDE, {normed[4 * i], normed[4 * i + 1], normed[4 * i + 2], normed[4 * i + 3]});
+      ctx.exchange.send(to + i * Exchange::QUAD_STRIDE,
+                        {normed[4 * i], normed[4 * i + 1], normed[4 * i + 2], normed[4 * i + 3]});
     }
   }
 };
@@ -59,7 +62,8 @@ template <class Kind> __device__ bool multiply(const Context& ctx, float (&resid
   auto* const out = ctx.exchange.place<typename Kind::Output>(own.token, ctx.step.out, own.column);
   auto& partials = *static_cast<SplitK<Kind>*>(ctx.stage);
   const Vectors<Kind> vectors{ctx.step.vector};
-  const float4 biases = Kind::HAS_BIAS && own.sends ? *reinterpret_cast<const float4*>(vectors.bias + own.own_n) : float4{};
+  const float4 biases =
+      Kind::HAS_BIAS && own.sends ? *reinterpret_cast<const float4*>(vectors.bias + own.own_n) : float4{};
   const Norm norm{vectors.norm_weight, vectors.norm_bias, Kind::EPSILON};
   Received<Kind> input{ctx, own, {ctx, own, residual}};
   partials.multiply(ctx.step.matrix, norm, Kind::N, own.worker * own.ROWS, ctx.thread, input);

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pentode.backends.cuda.split_matmul import has_layer_norm
 from pentode.formula import epilogues
 from pentode.ir.plan import DecodeAttention, Embed, Linear, Plan, Step
 from pentode.ir.slots import Slots
@@ -66,7 +67,7 @@ class Run:
 
 def _nodes(steps: Plan, residual: Tensor) -> list[Node] | None:
     # Rounded before a LayerNorm, a row with a large mean would lose its deviations.
-    is_wide = any(isinstance(step, Linear) and step.norm and step.norm.bias is not None for step in steps)
+    is_wide = any(isinstance(step, Linear) and has_layer_norm(step) for step in steps)
     written, nodes = [(residual, _place_for(residual, 0, is_wide))], list[Node]()
 
     def write(x: Tensor) -> Place:

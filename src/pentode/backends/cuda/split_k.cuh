@@ -103,7 +103,9 @@ template <class Kind> struct SplitK {
       const int top = first_n + load % TILES * 16 + at.group;
       return Piece::template fetch<K>(weights, n, {min(top, n - 1), min(top + 8, n - 1)}, at.column(load / TILES));
     };
-    auto factors_of = [&](int round) { return HAS_RMS_NORM || HAS_LAYER_NORM ? at.load(norm.weight, round) : Sixteen<float>{}; };
+    auto factors_of = [&](int round) {
+      return HAS_RMS_NORM || HAS_LAYER_NORM ? at.load(norm.weight, round) : Sixteen<float>{};
+    };
     auto offsets_of = [&](int round) { return HAS_LAYER_NORM ? at.load(norm.bias, round) : Sixteen<float>{}; };
     auto ready = [&](const Piece& piece, int load) {
       return Codec::template ready<HAS_RMS_NORM>(piece, factors_of(load / TILES));
@@ -137,7 +139,9 @@ template <class Kind> struct SplitK {
           Sixteen<float> normed = {};
           if (at.exists(round)) {
 #pragma unroll
-            for (int i = 0; i < 16; i++) normed.halves[i / 8].at[i % 8] = statistics[octet].normed(inputs[i], factors[i], offsets[i]);
+            for (int i = 0; i < 16; i++) {
+              normed.halves[i / 8].at[i % 8] = statistics[octet].normed(inputs[i], factors[i], offsets[i]);
+            }
             source.keep(at.token(octet), at.column(round), normed);
           }
           operands[octet] = Codec::template operand<false>(normed, factors, own_squares[octet]);

@@ -17,7 +17,7 @@ constexpr int EACH = (TOKENS * ACROSS + THREADS - 1) / THREADS;  // runs of four
 
 struct Rows {
   using Element = Input;
-  static constexpr int AT_ONCE = LAYER_NORM && Kind::WARPS > 8 ? 2 : 4;  // beside a LayerNorm's vectors, more would spill
+  static constexpr int AT_ONCE = LAYER_NORM && Kind::WARPS > 8 ? 2 : 4;  // more would spill beside the norm's vectors
 
   const Input* x;
   long long x_stride;
@@ -58,8 +58,8 @@ extern __shared__ __align__(16) SplitK<Kind> shared_memory[];
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 split_matmul(const Input* x, long long x_stride, float* normed, long long normed_stride, const float* norm_weight,
-             const float* norm_bias, float epsilon, const char* weights, const float* bias, int tokens, int n, Output* out,
-             long long out_stride) {
+             const float* norm_bias, float epsilon, const char* weights, const float* bias, int tokens, int n,
+             Output* out, long long out_stride) {
   const int first_token = TOKENS * blockIdx.y, first_n = 16 * Kind::TILES * blockIdx.x;
   const int count = min(tokens - first_token, TOKENS);
   Rows rows{x + first_token * x_stride, x_stride, normed + first_token * normed_stride, normed_stride, bias,
