@@ -213,6 +213,9 @@ def test_ties_go_to_the_lowest_id(backend):
     logits = torch.zeros(1, 100)
     logits[0, [90, 37, 53]] = 1
     assert sample_once(backend, logits, num_beams=2).tokens.tolist() == [[37, 53, 90, 0]]
+    logits = torch.zeros(1, 2049)  # the CPU searches runs of 1,024
+    logits[0, [2048, 1023, 1024]] = 1
+    assert sample_once(backend, logits, num_beams=2).tokens.tolist() == [[1023, 1024, 2048, 0]]
 
 
 @pytest.mark.parametrize("name", ["greedy", "top-k and top-p", "beams"])

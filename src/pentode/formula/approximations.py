@@ -56,15 +56,6 @@ def exp(x: Expr, halved: bool = False) -> Expr:
     return _scale(1 + _small_expm1(rest), exponent - halved)
 
 
-def rough_exp(x: Expr) -> Expr:
-    """For a softmax, whose x is not above 0 and was rounded by a subtraction: a backend may round it once more.
-
-    A result may be 0 in place of a subnormal number, which would be slow to make on a CPU.
-    """
-    exponent, rest = _reduce(_limit(x, -88, 89))  # there the power of two is 0 or infinite
-    return (1 + _small_expm1(rest)) * _power_of_two(exponent)
-
-
 def expm1(x: Expr) -> Expr:
     exponent, rest = _reduce(_limit(x, -20, 89))
     half = _power_of_two(exponent - 1)  # the whole may overflow when the result does not
@@ -243,7 +234,7 @@ def _first_quadrant(slope: Expr, is_steep: Expr) -> Expr:
 
 
 _FUNCTIONS: list[Callable[..., Expr]] = [
-    *(minimum, maximum, round, truncate, exp, rough_exp, expm1, log, log1p, pow, sigmoid, erf),
+    *(minimum, maximum, round, truncate, exp, expm1, log, log1p, pow, sigmoid, erf),
     *(sinh, cosh, tanh, asinh, acosh, atanh, asin, acos, atan, atan2),
 ]
 COMPOSITE = {function.__name__: function for function in _FUNCTIONS}

@@ -43,11 +43,13 @@ KINDS = {
 WIDE = {FLOAT: torch.float32, INT64: torch.int64, INT: torch.int32, BOOL: torch.bool}
 
 # Every backend has a rule for each of these. A rough result may be 2 ulp off, and `fma` may round once or twice.
+# `rough_exp` is for a softmax, whose x is not above 0 and was rounded by a subtraction: a backend may round it once
+# more, and give 0 in place of a subnormal number, which would be slow to make on a CPU.
 BASIC = (
     *("constant", "add", "subtract", "multiply", "divide", "sqrt", "abs", "floor", "sin", "cos"),
     *("less", "less_equal", "equal", "and", "or", "xor", "shift_left", "shift_right", "where"),
     *("to_float", "to_int", "to_int64", "to_bits", "from_bits", "round_to_float16", "round_to_bfloat16"),
-    *("fma", "rough_divide", "rough_sqrt"),
+    *("fma", "rough_divide", "rough_sqrt", "rough_exp"),
 )
 # These have the value of their first operand. One names a result's dtype; the other, whose derivative to take.
 MARKERS = ("cast", "with_gradient")

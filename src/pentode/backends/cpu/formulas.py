@@ -12,7 +12,7 @@ from pentode.backends.cpu import ir
 from pentode.backends.cpu.ir import F32, F64, I8, I64, Value, Variable, constant, select
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, assembly, kernel
-from pentode.backends.cpu.maths import RULES
+from pentode.backends.cpu.maths import RULES, operations
 from pentode.backends.cpu.pointer import Pointer, local, sweep
 from pentode.backends.cpu.row_formulas import KEPT_COLUMNS, row_tiling, sweep_rows
 from pentode.backends.cpu.threads import Standalone
@@ -151,7 +151,7 @@ def _is_long(loop: Loop) -> bool:
     """Whether too few iterations fit in the processor's window for it to keep memory busy. Prefetches slow the rest."""
     streamed = [access.name for access in loop.inputs if access.by_column and (access.by_row or loop.rank == 1)]
     rounding = 4 * sum(access.dtype == torch.bfloat16 for access in loop.outputs)
-    return len(varying(loop.formula.expanded, streamed)) + rounding > _LONG_OPERATIONS
+    return operations(varying(loop.formula.expanded, streamed)) + rounding > _LONG_OPERATIONS
 
 
 def _rereads_columns(loop: Loop) -> bool:

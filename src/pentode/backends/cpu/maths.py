@@ -1,29 +1,36 @@
 """Float32 functions on vectors, with no call to a library, and the rules that turn a formula into IR."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pentode.backends.cpu.ir import (
-    BF16,
     F16,
     F32,
     F64,
+    I16,
     I32,
     I64,
     Operand,
     Value,
     as_value,
+    builder,
+    call,
     constant,
+    llvm_type,
+    minimum,
     overloaded,
     select,
+    target,
 )
-from pentode.backends.cpu.pointer import narrow, widen
+from pentode.backends.cpu.pointer import narrow, nearest_bfloat16, widen
 from pentode.formula.approximations import LN2_HIGH, LN2_LOW, ROUNDER, ROUNDER_BITS, SQRT_HALF_BITS
-from pentode.formula.expression import OPERATOR_RULES, WIDE, Rules, kind_of
+from pentode.formula.expression import OPERATOR_RULES, WIDE, Expr, Rules, kind_of
 
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10  # in units of 2^-176
 _SINE = (-0.1666666, 0.008333069, -0.00019809778, 2.606103e-06)  # (sin x - x) / x^3 in x^2, up to a right angle
+_LEAST_NORMAL_LOG = -87.3
 _POWER_OF_TWO = (1.0, 0.6931472, 0.24022648, 0.055503324, 0.009618437, 0.0013398875, 0.00015353362)  # for |x| <= 1/2
+_POWER_OF_FRACTION = (1.0, 0.6931513, 0.24016444, 0.055799913, 0.009017029, 0.0018671305)  # of two, from 0 to 1
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
@@ -60,6 +67,26 @@ def exp_of_negative(x: Value, floor: float) -> Value:
     return select(x < floor, 0.0, _polynomial(rest, _POWER_OF_TWO) * (shifted.view(I32) << 23).view(F32))
 
 
+def rough_exp(x: Value) -> Value:
+    """The formulas' primitive: within 2 ulp, and one more for each unit of x. Zero in place of a subnormal number."""
+    lanes = target().lanes
+    if not target().has_vnni or not x.lanes or x.lanes % lanes:
+        return exp_of_negative(minimum(89.0, x), _LEAST_NORMAL_LOG)  # at 89 the power of two is infinite
+    return Value.joined([_scaled_exp(x.shuffle(range(i, i + lanes))) for i in range(0, x.lanes, lanes)])
+
+
+def _scaled_exp(x: Value) -> Value:
+    """AVX-512 takes a fraction, and scales by a power of two, in one instruction each. Both respect infinities."""
+    power, zeros = x * (1 / math.log(2)), constant(0, F32, x.lanes).ref
+    downwards, as_usual = constant(9, I32).ref, constant(4, I32).ref  # rounding modes
+    every, is_normal = constant(-1, I16).ref, builder().bitcast((~(x < _LEAST_NORMAL_LOG)).ref, llvm_type(I16))
+    fraction = call("llvm.x86.avx512.mask.reduce.ps.512", zeros.type, power.ref, downwards, zeros, every, as_usual)
+    mantissa = _polynomial(Value(fraction, F32), _POWER_OF_FRACTION).ref
+    return Value(
+        call("llvm.x86.avx512.mask.scalef.ps.512", zeros.type, mantissa, power.ref, zeros, is_normal, as_usual), F32
+    )
+
+
 def log(x: Value) -> Value:
     """For normal positive numbers, and NaN."""
     offset = x.view(I32) - SQRT_HALF_BITS  # so that the mantissa lies on both sides of 1
@@ -83,6 +110,11 @@ def sin(x: Value, lead: float = 0.0) -> Value:
     return result if lead else select(x.equals(0.0), x, result)
 
 
+def operations(nodes: Iterable[Expr]) -> int:
+    """About how many instructions a vector of these basic primitives takes."""
+    return sum(12 if x.primitive == "rough_exp" else 1 for x in nodes)
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = as_value(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -95,6 +127,7 @@ RULES: Rules[Value] = {
     "constant": lambda number: constant(number, WIDE[kind_of(number)]),
     "sqrt": sqrt,
     "rough_sqrt": sqrt,
+    "rough_exp": rough_exp,
     "floor": lambda x: overloaded("llvm.floor", x),
     "sin": sin,
     "cos": lambda x: sin(x, lead=0.25),
@@ -108,6 +141,6 @@ RULES: Rules[Value] = {
     "to_bits": lambda x: x.view(I32),
     "from_bits": lambda x: x.view(F32),
     "round_to_float16": lambda x: widen(narrow(x, F16), F16),
-    "round_to_bfloat16": lambda x: widen(narrow(x, BF16), BF16),
+    "round_to_bfloat16": lambda x: select(x.equals(x), (nearest_bfloat16(x) & -(1 << 16)).view(F32), x),
 }
 EPILOGUE_RULES: Rules[Value] = {**RULES, "exp": exp, "sigmoid": lambda x: 1.0 / (1.0 + exp(0.0 - x))}

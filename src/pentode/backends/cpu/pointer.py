@@ -140,11 +140,17 @@ def widen(bits: Value, dtype: torch.dtype) -> Value:
     return (select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (bits.to(I32) >> 15) << 31).view(F32)
 
 
+def nearest_bfloat16(x: Value) -> Value:
+    """Its bits are the high halves. Not for NaN."""
+    return x.view(I32) + 0x7FFF + (x.view(I32) >> 16 & 1)
+
+
 def narrow(x: Value, dtype: torch.dtype) -> Value:
     """The bits of the nearest half-precision float, with ties to even."""
     bits = x.view(I32)
     if dtype == BF16:
-        return select(x.equals(x), (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0).to(I16)
+        rounded = select(x.equals(x), nearest_bfloat16(x), 0x7FC00000)
+        return rounded.view(I16).shuffle(range(1, 2 * x.lanes, 2)) if x.lanes else (rounded >> 16).to(I16)
     if not target().is_portable:
         return x.to(F16).view(I16)
     size = abs(x)

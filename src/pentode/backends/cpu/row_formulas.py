@@ -1,19 +1,19 @@
 """A formula that reduces along its rows, one row at a time. Every sweep after a row's first finds it in the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 
 from pentode.backends.cpu import ir
 from pentode.backends.cpu.ir import F64, Value, Variable, constant, select
-from pentode.backends.cpu.maths import RULES
+from pentode.backends.cpu.maths import RULES, operations
 from pentode.backends.cpu.pointer import Pointer, local, sweep
 from pentode.backends.cpu.tile_view import TileView
 from pentode.backends.loops import Access, Loop, Tile
 from pentode.core.sizes import ceil_div
 from pentode.formula import Expr, Formula
-from pentode.formula.expression import FLOAT, KINDS, WIDE, Kind, evaluate, variable
+from pentode.formula.expression import FLOAT, KINDS, WIDE, Kind, evaluate, variable, walk
 from pentode.formula.rows import Sweep, neutral, sweeps
 
 KEPT_COLUMNS = 2**15  # the most for which costly values are kept on the stack
@@ -37,17 +37,27 @@ def sweep_rows(tile: TileView, loop: Loop, known: Known, keeps: bool) -> None:
     outputs = list(zip(loop.outputs, last.expanded.values, strict=True))
     by_column, by_row = ([(x, root) for x, root in outputs if x.by_column == wanted] for wanted in (True, False))
     totals = {x: Variable(constant(0, _accumulator(root.kind))) for x, root in by_row if x.summed[-2]}
+    formulas = [one.formula for one in passes] + [last] * bool(by_column)
+    longest = max(formulas, key=lambda formula: operations(walk(formula.expanded.values)))
     for access in (x for x, _ in by_column if x.summed[-2]):
         for column, mask in sweep(tile.width, tile.lanes):
             tile.at(access, 0, column).store(constant(0, access.dtype, tile.lanes), mask)
 
+    def read(row: Value, own: Known, formula: Formula, column: Value, mask: Value | None) -> Known:
+        if formula is longest:  # memory would be idle while it computes
+            _prefetch(tile, loop.inputs, row + 1, column)
+            _prefetch(tile, () if formula is last else loop.outputs, row, column)
+        loaded = tile.load(lambda access: access.by_column and access.name in formula.reads, row, column, mask)
+        for name in formula.reads & kept.keys():
+            loaded[variable(name, KINDS[kept[name].dtype])] = (kept[name] + column).load(tile.lanes)
+        return own | loaded
+
     for row in ir.loop(0, tile.height):
         own = known | tile.load(lambda access: access.by_row and not access.by_column, row)
-        inputs = partial(_inputs, tile, own, kept, row)
+        inputs = partial(read, row, own)
         for one in passes:
             own |= _reduce(tile, one, inputs, kept)
         for column, mask in sweep(tile.width, tile.lanes) if by_column else ():
-            _prefetch_next_row(tile, loop, row, column)
             values = evaluate((root for _, root in by_column), RULES, inputs(last, column, mask))
             for (access, _), value in zip(by_column, values, strict=True):
                 _store_or_add(tile, access, value.spread(tile.lanes), row, column, mask)
@@ -58,21 +68,6 @@ def sweep_rows(tile: TileView, loop: Loop, known: Known, keeps: bool) -> None:
                 tile.store(access, value, row, 0)
     for access, total in totals.items():
         tile.store(access, total.value, 0, 0)
-
-
-def _inputs(
-    tile: TileView,
-    own: Known,
-    kept: dict[str, Pointer],
-    row: Value,
-    formula: Formula,
-    column: Value,
-    mask: Value | None,
-) -> Known:
-    loaded = tile.load(lambda access: access.by_column and access.name in formula.reads, row, column, mask)
-    for name in formula.reads & kept.keys():
-        loaded[variable(name, KINDS[kept[name].dtype])] = (kept[name] + column).load(tile.lanes)
-    return own | loaded
 
 
 def _reduce(tile: TileView, one: Sweep, inputs: Callable[..., Known], kept: dict[str, Pointer]) -> Known:
@@ -133,7 +128,7 @@ def _store_or_add(tile: TileView, access: Access, value: Value, row: Value, colu
         tile.store(access, value, row, column, mask)
 
 
-def _prefetch_next_row(tile: TileView, loop: Loop, row: Value, column: Value) -> None:
-    for access in loop.inputs:
+def _prefetch(tile: TileView, accesses: Iterable[Access], row: Value, column: Value) -> None:
+    for access in accesses:
         if access.by_row and access.strides[-1] == 1 and not access.is_position:
-            tile.at(access, row + 1, column).prefetch(tile.lanes * access.dtype.itemsize, level=2)
+            tile.at(access, row, column).prefetch(tile.lanes * access.dtype.itemsize, level=2)

@@ -4,12 +4,10 @@ import hashlib
 import linecache
 import math
 import struct
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from pentode.formula import Formula
-from pentode.formula.approximations import EXPANSIONS
-from pentode.formula.expression import Expr, Rules, apply
 from pentode.formula.formula import PYTHON, Spelling
 
 SPELLING: Spelling = {
@@ -19,6 +17,7 @@ SPELLING: Spelling = {
     "rough_divide": "{} / {}",
     "sqrt": "tl.sqrt_rn({})",
     "rough_sqrt": "tl.sqrt({})",
+    "rough_exp": "rough_exp({})",
     **{name: f"tl.{name}({{}})" for name in ("abs", "floor", "sin", "cos")},
     **{name: f"tl.{name}({{}}, {{}}, {{}})" for name in ("where", "fma")},
     "to_float": "{}.to(tl.float32)",
@@ -29,7 +28,6 @@ SPELLING: Spelling = {
     "round_to_float16": "rounded({}, tl.float16).to(tl.float32)",
     "round_to_bfloat16": "rounded({}, tl.bfloat16).to(tl.float32)",
 }
-_EXPANSIONS: Rules[Expr] = {**EXPANSIONS, "rough_exp": partial(apply, "rough_exp")}
 # Beside a matmul's own error, the hardware's quick forms lose nothing.
 _EPILOGUE_SPELLING: Spelling = {
     **SPELLING,
@@ -37,11 +35,6 @@ _EPILOGUE_SPELLING: Spelling = {
     "exp": "tl.exp({})",
     "sigmoid": "1 / (1 + tl.exp(-{}))",
 }
-
-
-def expanded(formula: Formula) -> Formula:
-    """In basic primitives, and the one more that a GPU has an instruction for."""
-    return formula.with_values(formula.evaluate(_EXPANSIONS, *formula.variables))
 
 
 def function_source(formula: Formula, name: str, spelling: Spelling = SPELLING) -> str:

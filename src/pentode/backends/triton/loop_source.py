@@ -14,7 +14,7 @@ import torch
 
 from pentode.backends.loops import Loop, Tile
 from pentode.backends.triton import row_tiles
-from pentode.backends.triton.formulas import define, expanded, function_source
+from pentode.backends.triton.formulas import define, function_source
 from pentode.backends.triton.row_source import RowWriter
 from pentode.backends.triton.tile_source import Block, alignment_test, entry_words, find_entry, find_tile, indented
 from pentode.formula import Formula
@@ -68,7 +68,7 @@ def _source(kernel: LoopKernel) -> str:
 
 def _functions(loop: Loop) -> dict[str, Formula]:
     names = (f"{loop.formula.name}_{part}" for part in (("condition", "if", "else") if loop.branches else ("formula",)))
-    return dict(zip(names, loop.branches or [expanded(loop.formula)], strict=True))
+    return dict(zip(names, loop.branches or [loop.formula.expanded], strict=True))
 
 
 def _lines(tile: Tile, block: Block) -> Iterator[str]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from pentode.backends.loops import Access, Loop, Tile
 from pentode.backends.triton import row_tiles
-from pentode.backends.triton.formulas import expanded
 from pentode.backends.triton.tile_source import Block, indented, vector_length, wide_type
 from pentode.formula import Formula
 from pentode.formula.expression import FLOAT, Kind
@@ -50,7 +49,7 @@ class RowWriter:
             pairs = zip(self._loop.outputs, self._last.results, strict=True)
             if results := tuple(result for access, result in pairs if access.by_column == by_column):
                 parts[title] = replace(self._last, results=results)
-        return {f"{self._name}_{title}": expanded(part) for title, part in parts.items()}
+        return {f"{self._name}_{title}": part.expanded for title, part in parts.items()}
 
     def _of_rows(self, block: Block) -> Iterator[str]:
         yield from block.load(x for x in self._loop.inputs if x.by_row and (self._is_resident or not x.by_column))
