@@ -136,6 +136,7 @@ class _Loader:
         return Embedding(table, self._positions(stack), self._optional_norm(self._norms[stack].of_embedding))
 
     def self_attention(self, stack: str, layer: int) -> SelfAttention:
+        trim_heap()  # once for each layer
         sublayer = Sublayer(stack, layer, SELF_ATTENTION)
         bias, norm = self._position_bias(sublayer), self._input_norm(sublayer)
         return SelfAttention(norm, self._joined(sublayer, "q", "k", "v"), self._joined(sublayer, "o")[0], bias)
@@ -191,7 +192,6 @@ class _Loader:
                 self._release(name)
         matrix = self._backend.lay_out(joined, stored_as)
         self._release(*parts)
-        trim_heap()
         self.by_name.update({name: Part(matrix, place) for name, place in zip(parts, places, strict=True)})
         return matrix
 
