@@ -20,6 +20,7 @@ from pentode.formula.expression import (
     kind_of,
     node,
     truth,
+    walk,
 )
 
 
@@ -81,12 +82,14 @@ def exp(x: Operand) -> Expr:
 
 
 def _is_less_its_maximum(x: Operand) -> bool:
+    """Or less its logsumexp, which is no smaller."""
     if not (isinstance(x, Expr) and x.primitive == "subtract"):
         return False
     values, shift = x.operands
     while shift.primitive in MARKERS:
         shift = shift.operands[0]
-    return shift.primitive == "axis_max" and shift.operands[0] is values
+    maxima = (y for y in walk([shift]) if y.primitive == "axis_max" and y.operands[0] is values)
+    return any(shift is y or shift is logsumexp(values, axis=y.leaf) for y in maxima)
 
 
 def expm1(x: Operand) -> Expr:
