@@ -7,6 +7,8 @@ import asyncio
 import hashlib
 import hmac
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
+from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -15,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pentode.server.calls import Call, current_call
 from pentode.server.errors import HttpError, engine_stopped, http_error
+from pentode.server.http_protocol import HAS_ARRIVED, ON_LEAVING
 from pentode.server.responses import error_response
 from pentode.server.service import Service
 
@@ -29,7 +32,7 @@ class Guard:
         """`routes` are those that take work. Each endpoint takes only a `body`."""
         self._app, self._service, self._routes, settings = app, service, routes, service.settings
         self._limits, self._key = settings.limits, settings.api_key and _digest(settings.api_key.encode())
-        self._host_names = {"localhost", *map(str.lower, settings.allowed_hosts)}
+        self._host_names = frozenset({"localhost", *map(str.lower, settings.allowed_hosts)})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def noting(message: Message) -> None:
@@ -43,7 +46,7 @@ class Guard:
                 self._authorize(headers)
             if is_work:
                 self._admit(headers, call)
-                call.body_bytes = len(body := await self._body(receive))
+                call.body_bytes = len(body := await self._body(scope, receive))
                 await self._serve(scope, body, receive, noting)
             else:
                 await self._app(scope, receive, noting)
@@ -65,16 +68,8 @@ class Guard:
                 raise HttpError(
                     401, "this server needs its API key, as 'Authorization: Bearer KEY'", code="invalid_api_key"
                 )
-        elif not self._is_own(headers.get(b"host", b"").decode("latin-1")):
+        elif not _is_own(headers.get(b"host", b""), self._host_names):
             raise HttpError(403, "a server with no API key answers to no other host name: see --allowed-host")
-
-    def _is_own(self, host: str) -> bool:
-        """A web page can point a name of its own at this machine, but cannot make an address its origin."""
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-            return name in self._host_names or bool(ip_address(name))
-        except ValueError:
-            return False
 
     def _admit(self, headers: dict[bytes, bytes], call: Call) -> None:
         # A page on another origin cannot send this type without asking first, which is never granted.
@@ -90,10 +85,10 @@ class Guard:
                 413, f"the body is over the limit of {self._limits.max_body_bytes:,} bytes (--max-body-bytes)"
             )
 
-    async def _body(self, receive: Receive) -> bytes:
+    async def _body(self, scope: Scope, receive: Receive) -> bytes:
         body = bytearray()
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with nullcontext() if HAS_ARRIVED in scope else asyncio.timeout(BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     body += message["body"]
                     self._require_size(len(body))
@@ -104,23 +99,30 @@ class Guard:
         raise ConnectionAbortedError
 
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """After its body, all that a client can say is that it has left."""
-
-        async def watch() -> None:
-            await receive()
+        def leave() -> None:
+            del scope[ON_LEAVING]
             assert serving is not None
             serving.cancel()
 
-        serving, watching = asyncio.current_task(), asyncio.create_task(watch())
+        serving, scope[ON_LEAVING] = asyncio.current_task(), leave
         try:
             endpoint = self._routes[scope["path"]]
             response = await endpoint(endpoint.__annotations__["body"].parsed(body))
             await response(scope, receive, send)
         except asyncio.CancelledError:
-            has_left = watching.done() and not watching.cancelled()
-            raise ConnectionAbortedError() if has_left else engine_stopped() from None
+            raise engine_stopped() if ON_LEAVING in scope else ConnectionAbortedError() from None
         finally:
-            watching.cancel()
+            scope.pop(ON_LEAVING, None)
+
+
+@lru_cache(16)
+def _is_own(host: bytes, names: frozenset[str]) -> bool:
+    """A web page can point a name of its own at this machine, but cannot make an address its origin."""
+    try:
+        name = urlsplit(f"//{host.decode('latin-1')}").hostname or ""
+        return name in names or bool(ip_address(name))
+    except ValueError:
+        return False
 
 
 def _digest(key: bytes) -> bytes:

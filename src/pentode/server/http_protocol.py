@@ -1,11 +1,14 @@
-"""uvicorn's quicker parser of HTTP, with bounds on what one connection can hold."""
+"""uvicorn's quicker parser of HTTP, with bounds on what one connection can hold, and with less to do for a request."""
 
 import asyncio
 import re
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 READER_SECONDS = 60  # for which a client may read nothing of its reply
+# In a request's scope. The first is set once all its body is here; the second is called if its client then leaves.
+HAS_ARRIVED, ON_LEAVING = "pentode.has_arrived", "pentode.on_leaving"
 _MOST_HEADER_BYTES = 2**16
 # Java's client offers HTTP/2 like this, and httptools would then drop the request's body.
 _UPGRADE = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
@@ -23,6 +26,8 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._reader_timer.cancel()
         super().connection_lost(exc)
+        if self.cycle and (callback := dict[str, Any](self.cycle.scope).get(ON_LEAVING)):
+            callback()
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -38,6 +43,8 @@ class HttpProtocol(HttpToolsProtocol):
             self.shutdown()
         else:
             super().on_headers_complete()
+            if self.cycle and self.scope["method"] == "POST":
+                self.cycle.transport = _Corked(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
@@ -47,6 +54,7 @@ class HttpProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         if not self._is_pipelined:
             super().on_message_complete()
+            self.scope[HAS_ARRIVED] = True  # type: ignore[literal-required]
 
     def _watch_reader(self, unsent_before: int) -> None:
         """Even one unsent byte would keep the connection from closing, and the server from stopping."""
@@ -54,3 +62,19 @@ class HttpProtocol(HttpToolsProtocol):
             self.transport.abort()
         else:
             self._reader_timer = self.loop.call_later(READER_SECONDS, self._watch_reader, unsent)
+
+
+class _Corked:
+    """Sends a reply's headers in one packet with its body, if that is ready: a packet is a tenth of its cost."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._held, self._has_begun = transport, b"", False
+        self.close, self.is_closing = transport.close, transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not self._has_begun and b"\r\ncontent-length: " in data:
+            self._held = data
+        else:
+            self._transport.write(self._held + data)
+            self._held = b""
+        self._has_begun = True

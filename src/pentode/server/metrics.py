@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -21,19 +22,20 @@ class Metrics:
         running.set_function(lambda: sum(call.is_running for call in calls))
         self.prompt_tokens = Counter("pentode_prompt_tokens", "Tokens of the inputs.", registry=own)
         self.generated_tokens = Counter("pentode_generated_tokens", "Tokens of the answers.", registry=own)
-        self._requests = Counter(
+        requests = Counter(
             "pentode_requests", "Requests that have ended; 499 if the client left.", ["route", "status"], registry=own
         )
         self._first_token = Histogram(
             "pentode_time_to_first_token_seconds", "From a request's arrival.", buckets=_SECONDS, registry=own
         )
-        self._latency = Histogram(
+        latency = Histogram(
             "pentode_request_duration_seconds", "Of requests that succeed.", ["route"], buckets=_SECONDS, registry=own
         )
+        self._requests, self._latency = cache(requests.labels), cache(latency.labels)
 
     def record(self, call: Call, route: str, status: int) -> None:
-        self._requests.labels(route, status).inc()
+        self._requests(route, status).inc()
         if status == 200:
-            self._latency.labels(route).observe(time.monotonic() - call.start)
+            self._latency(route).observe(time.monotonic() - call.start)
         if call.requests and (first := call.requests[0].first_token_time):
             self._first_token.observe(first - call.start)
