@@ -144,6 +144,37 @@ def test_positions_and_lengths_stay_put_when_a_call_is_replayed(device):
         torch.testing.assert_close(ramp(x), x - x.mean(-1, keepdim=True) + torch.arange(64, device=device))
 
 
+@pytest.mark.parametrize("length", [5, 3000])
+def test_a_sum_of_one_term(routed_device, length):
+    @pentode.kernel
+    def pick(x, weight, label):
+        return [pm.sum(pm.where(pm.index(x, -1) == at, x * weight, 0), axis=-1) for at in (label, 2)]
+
+    x, weight, labels = torch.randn(5, length), torch.randn(length), torch.tensor([0, length - 1, -1, length, 2**32])
+    first, second = pick(*(one.to(routed_device) for one in (x, weight, labels[:, None])))
+    assert first[:, 0].tolist() == [x[0, 0] * weight[0], x[1, -1] * weight[-1], 0, 0, 0]
+    assert torch.equal(second[:, 0].cpu(), x[:, 2] * weight[2])
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(3, 40_001), (200, 100_000), (1, 300_008)], ids=str)
+def test_rows_that_a_cluster_shares(shape):
+    @pentode.kernel
+    def summary(x, weight):
+        centred = x - pm.mean(x, axis=-1)
+        first = pm.min(pm.where(x == pm.max(x, axis=-1), pm.index(x, -1), 2**40), axis=-1)
+        return plain_softmax(centred * pm.rsqrt(variance(x)) * weight), first
+
+    x, seed = torch.randn(2, *shape, device="cuda") + torch.linspace(0, 3, shape[1], device="cuda")
+    inputs = x.requires_grad_(), torch.randn(shape[1], device="cuda", requires_grad=True)
+    wanted = (torch.nn.functional.layer_norm(x.double(), shape[1:], eps=0) * inputs[1]).softmax(-1)
+    for _ in range(3):  # the later ones are replayed
+        assert torch.equal(summary(*(one.detach() for one in inputs))[1][:, 0], x.argmax(-1))
+    ours, exact = ([y, *torch.autograd.grad(y, inputs, seed.to(y))] for y in (summary(*inputs)[0], wanted))
+    for one, other in zip(ours, exact, strict=True):
+        assert_close(one, other.float(), 1e-4)
+
+
 def test_empty_rows_have_an_empty_gradient():
     x = torch.ones(3, 0, requires_grad=True)
     assert torch.autograd.grad(pentode.kernel(plain_softmax)(x).sum(), x)[0].shape == (3, 0)

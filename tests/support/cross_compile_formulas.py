@@ -42,7 +42,7 @@ def rows(x, w):
     return x * w - pm.logsumexp(x, axis=-1), pm.sum(pm.min(pm.where(pm.index(x, -1) > 2, x, w), axis=-1))
 
 
-def formula_kernels():
+def formula_kernels(largest_cluster=1):
     half = meta(999, 77, dtype=torch.bfloat16)
     cases = {
         "functions": every_function.lower(half, meta(dtype=torch.uint8), meta(77, dtype=torch.bool)),
@@ -54,11 +54,15 @@ def formula_kernels():
         "long rows": rows.lower(meta(9, 40_000), meta(40_000)),
     }
     cases |= {f"{name} backward": cases[name].backward() for name in ("rows", "long rows")}
-    return {name: kernels_of(lowered._layout.jobs) for name, lowered in cases.items()}
+    return {name: kernels_of(lowered._layout.jobs, largest_cluster) for name, lowered in cases.items()}
 
 
 def main(architecture, *names):
-    report, target, kernels = {}, GPUTarget("cuda", int(architecture), 32), formula_kernels()
+    report, target, kernels = (
+        {},
+        GPUTarget("cuda", int(architecture), 32),
+        formula_kernels(8 if architecture == "90" else 1),
+    )
     for name in names:
         ptx = "".join(specialize_loop(kernel).compile(target).asm["ptx"] for kernel in kernels[name])
         report[name] = sorted(set(re.findall(r"\b(?:ld|st)\.global\S*|\b(?:div|sqrt|fma|cvt\.rmi)\.\S*f32", ptx)))

@@ -101,6 +101,11 @@ class Loop:
         return next((x.name for x in self.inputs if x.is_position and x.name.startswith(LENGTH)), "")
 
     @property
+    def position(self) -> str:
+        """Likewise for an element's column."""
+        return next((x.name for x in self.inputs if x.is_position and x.by_column), "")
+
+    @property
     def branches(self) -> tuple[Formula, Formula, Formula] | None:
         per_element = tuple(a.name for a in self.inputs if a.by_row or a.by_column)
         return None if self.has_rows else _branches(self.formula, per_element)

@@ -36,6 +36,7 @@ class CudaBackend(GpuBackend):
         recorders.append(self)
         self._launchers: dict[LoopKernel, Launcher] = {}
         self._is_hopper, self._runs_persistent = self._gpu.architecture == HOPPER, True
+        self.largest_cluster = 8 if self._is_hopper else 1
         self._shared_bytes = HOPPER_SHARED_BYTES if self._is_hopper else LEAST_SHARED_BYTES
 
     def rows_for_blas(self, format: BlockFormat) -> int:
@@ -65,7 +66,7 @@ class CudaBackend(GpuBackend):
 
     def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
         if (launcher := self._launchers.get(kernel)) is None:
-            launcher = self._launchers[kernel] = Launcher(self._gpu, specialize_loop(kernel))
+            launcher = self._launchers[kernel] = Launcher(self._gpu, specialize_loop(kernel), kernel.cluster)
         return launcher
 
     def run_pass(self, function: Pass, settings: Hashable, tensors: Tensors) -> Tensors:

@@ -205,13 +205,17 @@ class _Call:
 class Launcher:
     """Queues a formula's kernel on PyTorch's current stream, with a new grid and new arguments each time."""
 
-    def __init__(self, gpu: Gpu, kernel: TritonKernel) -> None:
+    def __init__(self, gpu: Gpu, kernel: TritonKernel, cluster: int) -> None:
         kinds = [
             _ADDRESS if name.endswith("_address") else _FLOAT if kind == "fp32" else _INTEGER
             for name, kind, _ in kernel.signature
         ]
         self._gpu, self._lock = gpu, threading.Lock()
         self._call = _Call(gpu, kernel, (*kinds, _INTEGER, _INTEGER), kernel.warps)  # Triton's two unused pointers
+        if cluster > 1:
+            sizes = (attribute := _attribute("CLUSTER_DIMENSION")).value.clusterDim
+            sizes.x, sizes.y, sizes.z = cluster, 1, 1
+            self._call.config.attrs, self._call.config.numAttrs = [attribute], 1
 
     def __call__(self, programs: int, values: Sequence[float]) -> None:
         call, gpu = self._call, self._gpu

@@ -53,6 +53,7 @@ class TritonBackend(DequantizingBackend):
     steps_per_copy = 4
     copies_in_flight = 1
     most_expanded = LARGEST_EXPANSION
+    largest_cluster = 1  # of programs that run at once, and can wait for each other
 
     @abstractmethod
     def bind(self, launches: list[Launch]) -> Program: ...

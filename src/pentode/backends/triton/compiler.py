@@ -23,6 +23,7 @@ _POINTERS = {
     torch.uint8: "*u8",
 }
 _NUMBERS = {torch.int64: "i64", torch.int32: "i32", torch.float32: "fp32"}
+_AMD_WARPS = 16  # of 64 threads
 _AMD_STAGES = 2  # more would not fit 64 KB of local memory
 
 
@@ -55,7 +56,7 @@ class TritonKernel:
         if is_nvidia:
             options |= {"num_stages": self.stages, "enable_reflect_ftz": not self.is_exact}
         else:
-            options |= {"num_stages": min(self.stages, _AMD_STAGES)}
+            options |= {"num_stages": min(self.stages, _AMD_STAGES), "num_warps": min(self.warps, _AMD_WARPS)}
         return triton.compile(source, target=target, options=options)
 
 

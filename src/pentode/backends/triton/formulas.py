@@ -57,14 +57,13 @@ def define(source: str, name: str) -> Any:
     import triton
     import triton.language as tl
 
-    from pentode.backends.triton.common import rough_exp, rounded
-    from pentode.backends.triton.reductions import continued, finished, reduced, started
+    from pentode.backends.triton import reductions
+    from pentode.backends.triton.common import rounded
 
     unique = f"{name}_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     text, filename = source.replace(f"def {name}(", f"def {unique}("), f"<formula {unique}>"
     linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)  # Triton reads source
-    scope: dict[str, Any] = {"triton": triton, "tl": tl, "__name__": __name__}
-    scope |= {x.fn.__name__: x for x in (rounded, rough_exp, reduced, started, continued, finished)}
+    scope: dict[str, Any] = {**vars(reductions), "triton": triton, "tl": tl, "rounded": rounded, "__name__": __name__}
     exec(compile(text, filename, "exec"), scope)
     return scope[unique]
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from pentode.backends.loops import Loop, Tile
-from pentode.backends.triton import row_tiles
-from pentode.backends.triton.formulas import define, function_source
+from pentode.backends.triton.formulas import define, expanded, function_source
 from pentode.backends.triton.row_source import RowWriter
+from pentode.backends.triton.row_tiles import Blocking, blocking_of
 from pentode.backends.triton.tile_source import Block, alignment_test, entry_words, find_entry, find_tile, indented
 from pentode.formula import Formula
 
@@ -28,20 +28,26 @@ class LoopKernel:
     tile: Tile
     is_tabled: bool  # it looks its entry up in a table; otherwise its one entry is in its parameters
     is_aligned: bool | None = None  # every tile is, or none need be; by default each finds out
+    cluster: int = 1  # programs that share each tile, and must be launched as a cluster
 
     @property
     def parameters(self) -> dict[str, torch.dtype]:
         integers = ["table", "entries"] if self.is_tabled else entry_words(self.loop)
+        integers += ["exchange_address"] * (self.cluster > 1)
         numbers = {f"{name}_value": self.loop.formula.inputs[name] for name, _ in self.loop.numbers}
         return dict.fromkeys(integers, torch.int64) | numbers
 
     @property
     def warps(self) -> int:
-        return (
-            row_tiles.blocking_of(self.loop, self.tile, self.is_aligned is not False).warps
-            if self.loop.has_rows
-            else WARPS
-        )
+        return self._blocking.warps if self.loop.has_rows else WARPS
+
+    @property
+    def row_writer(self) -> RowWriter:
+        return RowWriter(self.loop, self.tile, self._blocking, self.cluster)
+
+    @property
+    def _blocking(self) -> Blocking:
+        return blocking_of(self.loop, self.tile, self.is_aligned is not False, self.cluster)
 
     @property
     def source(self) -> str:
@@ -55,9 +61,9 @@ class LoopKernel:
 @cache
 def _source(kernel: LoopKernel) -> str:
     loop, tile, name = kernel.loop, kernel.tile, kernel.loop.formula.name
-    writer = RowWriter(loop, tile, kernel.is_aligned is not False) if loop.has_rows else None
+    writer = kernel.row_writer if loop.has_rows else None
     functions, compute = (writer.functions, writer.lines) if writer else (_functions(loop), partial(_lines, tile))
-    body = [*find_entry(loop, kernel.is_tabled), *find_tile(loop, tile)]
+    body = [*find_entry(loop, kernel.is_tabled, kernel.cluster), *find_tile(loop, tile)]
     if kernel.is_aligned is None and (test := alignment_test(loop)):
         body += [f"if {test}:", *indented(compute(Block(loop, True))), "else:", *indented(compute(Block(loop, False)))]
     else:

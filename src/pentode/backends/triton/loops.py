@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pentode.backends.loops import Entry, Job, Loop, Pass, Runner, Tile, plan_passes
+from pentode.backends.loops import SCRATCH, Entry, Job, Loop, Pass, Runner, Tile, View, plan_passes
 from pentode.backends.tape import active
 from pentode.backends.triton.loop_source import WARPS, LoopKernel
-from pentode.backends.triton.row_tiles import row_tiling
+from pentode.backends.triton.row_tiles import cluster_size, row_tiling
 from pentode.backends.triton.tile_source import are_aligned, has_aligned_rows, is_dense, vector_length
 from pentode.core.sizes import next_power_of_two
 
@@ -22,6 +22,7 @@ _Launch = Callable[[Sequence[int], Sequence[float]], None]  # of a call's addres
 
 class Device(Protocol):
     device: torch.device
+    largest_cluster: int
 
     def launcher(self, kernel: LoopKernel) -> Callable[[int, Sequence[float]], None]:
         """A function that queues so many programs, given the values of the kernel's parameters."""
@@ -35,7 +36,12 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
     if len(jobs) > 1:
         launches = [_table_launcher(one, device) for one in passes]
     else:
-        launches = [_launcher(one, entry, device) for one in passes for entry in one.entries]
+        launches = []
+        for one in passes:
+            for entry in one.entries:
+                kernel = _kernel_of(one, entry, device.largest_cluster)
+                launches.append(_launcher(kernel, entry, scratch_bytes, device))
+                scratch_bytes += entry.tiles * kernel.row_writer.exchange_bytes if kernel.cluster > 1 else 0
 
     def run(tensors: Sequence[Tensor], addresses: Sequence[int], numbers: Sequence[float]) -> None:
         if scratch_bytes:
@@ -51,30 +57,36 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
     return run
 
 
-def kernels_of(jobs: Sequence[Job]) -> list[LoopKernel]:
+def kernels_of(jobs: Sequence[Job], largest_cluster: int = 1) -> list[LoopKernel]:
     """For tensors at aligned addresses."""
     passes, _ = plan_passes(jobs, _tiling)
-    return list(dict.fromkeys(kernel_of(one, entry, len(jobs) > 1) for one in passes for entry in one.entries))
-
-
-def kernel_of(one: Pass, entry: Entry, is_tabled: bool) -> LoopKernel:
-    is_specialized = one.loop.formula.axis is not None and not is_tabled
-    return LoopKernel(one.loop, one.tile, is_tabled, has_aligned_rows(one.loop, entry) if is_specialized else None)
+    if len(jobs) > 1:
+        return list(dict.fromkeys(LoopKernel(one.loop, one.tile, is_tabled=True) for one in passes))
+    return list(dict.fromkeys(_kernel_of(one, entry, largest_cluster) for one in passes for entry in one.entries))
 
 
 def source_of(jobs: Sequence[Job]) -> str:
     return "\n\n".join(kernel.source for kernel in kernels_of(jobs))
 
 
-def _launcher(one: Pass, entry: Entry, device: Device) -> _Launch:
-    kernel, places = kernel_of(one, entry, False), [place for _, place in one.loop.numbers]
-    queue, dense = device.launcher(kernel), [*map(is_dense, one.loop.tensors)] if kernel.is_aligned else None
+def _kernel_of(one: Pass, entry: Entry, largest_cluster: int) -> LoopKernel:
+    if (loop := one.loop).formula.axis is None:
+        return LoopKernel(loop, one.tile, False)
+    is_aligned, columns = has_aligned_rows(loop, entry), entry.words[loop.rank - 1]
+    cluster = cluster_size(loop, entry.tiles, columns, is_aligned, largest_cluster) if loop.has_rows else 1
+    return LoopKernel(loop, one.tile, False, is_aligned, cluster)
+
+
+def _launcher(kernel: LoopKernel, entry: Entry, exchange_offset: int, device: Device) -> _Launch:
+    queue, programs, places = device.launcher(kernel), entry.tiles * kernel.cluster, [i for _, i in kernel.loop.numbers]
+    views = entry.views + [View(SCRATCH, (), exchange_offset)] * (kernel.cluster > 1)
+    dense = [*map(is_dense, kernel.loop.tensors)] if kernel.is_aligned else None
 
     def launch(addresses: Sequence[int], numbers: Sequence[float]) -> None:
-        own, chosen = [addresses[view.slot] + view.offset for view in entry.views], queue
+        own, chosen = [addresses[view.slot] + view.offset for view in views], queue
         if dense and not are_aligned([*compress(own, dense)]):
             chosen = device.launcher(replace(kernel, is_aligned=False))
-        chosen(entry.tiles, entry.words + own + [numbers[place] for place in places])
+        chosen(programs, entry.words + own + [numbers[place] for place in places])
 
     return launch
 
@@ -108,6 +120,8 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
         elements, widest = 4096, widest // 2  # tall, for fewer partials
     elif any(x.by_column and not (x.by_row or x.is_position) for x in loop.inputs) and loop.rank > 1:
         elements = 4096  # what is computed for a column serves many rows
+    elif loop.formula.axis is not None and not sums and sizes[-1] >= 4096:
+        elements = widest = 4096 if sizes[-1] % 8 == 0 else 1024  # so that a thread works out one row's statistics
     elif sums or any(access.by_row and not access.by_column for access in loop.inputs):
         elements, widest = (2048, 256 if sizes[-1] % 1024 else 1024) if loop.rank > 1 else (4096, 4096)
     if loop.rank == 1:

@@ -1,34 +1,44 @@
 """A formula that reduces along its rows, as lines of Triton.
 
-A short row stays in registers, so it is read once. A long one is read again, a block at a time, for each sweep.
+A short row stays in registers, so it is read once. A long one is read again, a block at a time, for each sweep, and
+the programs of a cluster may take its blocks in turn.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from pentode.backends.loops import Access, Loop, Tile
-from pentode.backends.triton import row_tiles
+from pentode.backends.triton.formulas import expanded
+from pentode.backends.triton.row_tiles import Blocking
 from pentode.backends.triton.tile_source import Block, indented, vector_length, wide_type
 from pentode.formula import Formula
 from pentode.formula.expression import FLOAT, Kind
-from pentode.formula.online import online
+from pentode.formula.online import online, picked
 from pentode.formula.rows import Sweep, neutral, sweeps
 
-KNOBS = {"reverse": True}
+_RUNNING_BYTES = 3 * 8  # of one program's share of one reduction, in the exchange
 
 
 class RowWriter:
-    def __init__(self, loop: Loop, tile: Tile, is_aligned: bool) -> None:
-        self._loop, self._name, self._blocking = loop, loop.formula.name, row_tiles.blocking_of(loop, tile, is_aligned)
-        self._is_resident, self._is_tall = self._blocking.columns == tile.columns, self._blocking.rows < tile.rows
-        assert self._is_resident or not self._is_tall
-        self._sweeps, self._last = sweeps(loop.formula if self._is_resident else online(loop.formula, loop.length))
+    def __init__(self, loop: Loop, tile: Tile, blocking: Blocking, cluster: int) -> None:
+        self._loop, self._name, self._blocking, self._cluster = loop, loop.formula.name, blocking, cluster
+        self._is_resident, self._is_tall = blocking.is_resident, blocking.rows < tile.rows
+        formula, self._picks = loop.formula, dict[str, Formula]()
+        if not any(x.by_column for x in loop.outputs):
+            formula, self._picks = picked(formula, loop.position, frozenset(x.name for x in loop.inputs if x.by_column))
+        self._sweeps, self._last = sweeps(formula if self._is_resident else online(formula, loop.length))
         self._kinds = dict(zip(loop.outputs, (x.kind for x in loop.formula.values), strict=True))
         self._held = [x for x in loop.outputs if x.summed[-2] and self._is_tall]  # sums over rows, in registers
+        self._reductions = [name for one in self._sweeps for name in one.reductions]
         self.functions = self._functions()
 
+    @property
+    def exchange_bytes(self) -> int:
+        """For each tile."""
+        return len(self._reductions) * self._blocking.rows * self._cluster * _RUNNING_BYTES
+
     def lines(self, block: Block) -> Iterator[str]:
-        rows, columns, _, stages = self._blocking
+        rows, columns, *_, stages = self._blocking
         yield from block.columns(columns) if self._is_resident else ()
         yield from block.load(x for x in self._loop.inputs if not x.by_row and (self._is_resident or not x.by_column))
         for access in self._held:
@@ -43,8 +53,10 @@ class RowWriter:
             yield self._store_sum(block, access, f"{access.name}_sum")
 
     def _functions(self) -> dict[str, Formula]:
-        """One for each sweep, then one for the results that differ along a row, and one for the rest."""
+        """One for each sweep, two for each pick, one for the results that differ along a row, and one for the rest."""
         parts = {f"sweep{index}": one.formula for index, one in enumerate(self._sweeps)}
+        for name, pick in self._picks.items():
+            parts[f"{name}_place"], parts[f"{name}_term"] = (replace(pick, results=(x,)) for x in pick.results)
         for title, by_column in (("columns", True), ("rows", False)):
             pairs = zip(self._loop.outputs, self._last.results, strict=True)
             if results := tuple(result for access, result in pairs if access.by_column == by_column):
@@ -55,33 +67,50 @@ class RowWriter:
         yield from block.load(x for x in self._loop.inputs if x.by_row and (self._is_resident or not x.by_column))
         for index, one in enumerate(self._sweeps):
             yield from self._reduce(block, index, one)
+        for name in self._picks:
+            yield from self._pick(replace(block, is_aligned=False), name)
         if outputs := [x for x in self._loop.outputs if x.by_column]:
-            title = f"{self._name}_columns"
-            yield from self._along_row(block, title, len(self._sweeps), [*self._results(block, title, outputs)])
+            block = replace(block, evicts=not self._is_resident)  # so that the rows which will be read again stay
+            yield from self._along_row(block, "columns", len(self._sweeps), [*self._results(block, "columns", outputs)])
         if outputs := [x for x in self._loop.outputs if not x.by_column]:
-            yield from self._results(block, f"{self._name}_rows", outputs)
+            yield from self._results(block, "rows", outputs)
 
     def _reduce(self, block: Block, index: int, one: Sweep) -> Iterator[str]:
-        (rows, columns, warps, _), endings = self._blocking, []
-        vector, function = (
-            vector_length(self._loop) if block.is_aligned else 1,
-            self.functions[title := f"{self._name}_sweep{index}"],
-        )
-        body = [f"{', '.join(f'{name}_terms' for name in one.reductions)} = {block.call(title, function)}"]
-        for (name, primitive), value in zip(one.reductions.items(), function.values, strict=True):
+        (rows, columns, warps, *_), vector = self._blocking, vector_length(self._loop) if block.is_aligned else 1
+        body = [f"{', '.join(f'{name}_terms' for name in one.reductions)} = {self._call(block, f'sweep{index}')}"]
+        for (name, primitive), value in zip(one.reductions.items(), one.formula.values, strict=True):
             terms = f"tl.where(in_columns, {name}_terms, {_neutral(primitive, value.kind, (rows, columns))})"
             if self._is_resident:
-                endings.append(f'{name}_value = reduced("{primitive}", {terms})')
-                continue
-            shape = rows, min(32 * warps, columns // vector), 1
-            yield f'{name}_running = started("{primitive}", {_neutral(primitive, value.kind, shape)})'
-            body.append(f'{name}_running = continued("{primitive}", {name}_running, {terms}, in_columns, {vector})')
-            endings.append(f'{name}_value = finished("{primitive}", {name}_running)')
-        yield from (*self._along_row(block, title, index, body), *endings)
+                body.append(f'{name}_value = reduced("{primitive}", {terms})')
+            else:
+                start = _neutral(primitive, value.kind, (rows, min(32 * warps, columns // vector)))
+                yield f'{name}_running = started("{primitive}", {start})'
+                body.append(
+                    f'{name}_running = continued("{primitive}", {name}_running, {terms}, width - left, {vector})'
+                )
+        yield from self._along_row(block, f"sweep{index}", index, body)
+        if not self._is_resident:
+            yield from self._exchange(one) if self._cluster > 1 else ()
+            yield from (f'{name}_value = merged("{how}", {name}_running)[0]' for name, how in one.reductions.items())
+
+    def _exchange(self, one: Sweep) -> Iterator[str]:
+        """The running results of the cluster's programs take the place of those of this one's threads."""
+        for name, primitive in one.reductions.items():
+            offset = self.exchange_bytes // len(self._reductions) * self._reductions.index(name)
+            yield f"{name}_shares = exchange_address + exchange * {self.exchange_bytes} + {offset}"
+            yield f'publish(merged("{primitive}", {name}_running), {name}_shares, rank, {self._cluster})'
+        yield "await_cluster()"
+        yield from (f"{x}_running = gathered({x}_running, {x}_shares, {self._cluster})" for x in one.reductions)
+
+    def _pick(self, block: Block, name: str) -> Iterator[str]:
+        yield f"column = {self._call(block, f'{name}_place')} + tl.zeros(({self._blocking.rows}, 1), tl.int32)"
+        yield "in_columns = (column >= 0) & (column < width)"
+        yield from self._load_columns(block, f"{name}_term")
+        yield f"{name}_value = tl.where(in_columns, {self._call(block, f'{name}_term')}, 0)"
 
     def _results(self, block: Block, title: str, outputs: list[Access]) -> Iterator[str]:
         results = [f"{access.name}_result" for access in outputs]
-        yield f"{', '.join(results)} = {block.call(title, self.functions[title])}"
+        yield f"{', '.join(results)} = {self._call(block, title)}"
         yield from block.await_readers()
         for access, result in zip(outputs, results, strict=True):
             if access in self._held:
@@ -98,11 +127,24 @@ class RowWriter:
         """Sweeps go to and fro, so that each starts with what the cache still holds."""
         if self._is_resident:
             return body
-        _, columns, _, stages = self._blocking
-        place = f"((width - 1) // {columns} - step)" if index % 2 and KNOBS["reverse"] else "step"
-        loads = block.load(x for x in self._loop.inputs if x.by_column and x.name in self.functions[title].reads)
-        lines = [*block.columns(columns, f"{place} * {columns}"), *loads, *body]
-        return [f"for step in tl.range(0, tl.cdiv(width, {columns}), num_stages={stages}):", *indented(lines)]
+        columns = self._blocking.columns
+        steps, place = f"tl.cdiv(width, {columns * self._cluster})", "step"
+        place = f"({steps} - 1 - {place})" if index % 2 else place
+        place = f"({place} * {self._cluster} + rank)" if self._cluster > 1 else place
+        lines = [
+            f"left = {place} * {columns}",
+            *block.columns(columns, "left"),
+            *self._load_columns(block, title),
+            *body,
+        ]
+        return [f"for step in range({steps}):", *indented(lines)]
+
+    def _load_columns(self, block: Block, title: str) -> Iterator[str]:
+        reads = self.functions[f"{self._name}_{title}"].reads
+        return block.load(x for x in self._loop.inputs if x.by_column and x.name in reads)
+
+    def _call(self, block: Block, title: str) -> str:
+        return block.call(f"{self._name}_{title}", self.functions[f"{self._name}_{title}"])
 
 
 def _neutral(primitive: str, kind: Kind, shape: tuple[int, ...]) -> str:

@@ -23,8 +23,11 @@ def entry_words(loop: Loop) -> list[str]:
     return [*loop.words, *map(_base, loop.tensors)]
 
 
-def find_entry(loop: Loop, is_tabled: bool) -> Iterator[str]:
+def find_entry(loop: Loop, is_tabled: bool, cluster: int) -> Iterator[str]:
     yield "tile = tl.program_id(0)"
+    if cluster > 1:
+        yield f"tile, rank = tile // {cluster}, tile % {cluster}"
+        yield "exchange = tile.to(tl.int64)"
     words = entry_words(loop)
     if not is_tabled:
         return
@@ -89,6 +92,7 @@ class Block:
 
     loop: Loop
     is_aligned: bool
+    evicts: bool = False  # its elements leave the caches first
 
     def rows(self, count: int, first: str = "") -> Iterator[str]:
         yield f"row = {first and first + ' + '}tl.arange(0, {count})[:, None]"
@@ -119,7 +123,7 @@ class Block:
         return f"tl.store({pointers}, rounded({value}, {_stored_type(access)}){mask})"
 
     def located(self, access: Access) -> tuple[str, str]:
-        """The pointers, and the mask as a last argument."""
+        """The pointers, and the mask and any hint as last arguments."""
         pointers, row_stride = f"{access.name}_corner", _stride(access, self.loop.rank - 2)
         if not access.is_position:
             pointers += f".to(tl.pointer_type({_stored_type(access)}))"
@@ -129,7 +133,8 @@ class Block:
         pointers += f" + {_times('row', row_stride)}" * access.by_row
         pointers += f" + {_times('column', _stride(access, self.loop.rank - 1))}" * access.by_column
         mask = " & ".join(["in_rows"] * access.by_row + ["in_columns"] * access.by_column)
-        return pointers, mask and f", {mask}"
+        policy = ', eviction_policy="evict_first"' * (self.evicts and access.by_row and not access.is_position)
+        return pointers, mask and f", {mask}{policy}"
 
     def await_readers(self) -> Iterator[str]:
         layouts = {(x.dtype.itemsize, x.strides) for x in self.loop.tensors if x.by_row or x.by_column}
