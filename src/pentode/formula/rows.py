@@ -16,7 +16,7 @@ from pentode.formula.expression import AXIS_REDUCTIONS, FLOAT, INT, WIDE, Expr, 
 from pentode.formula.formula import Formula, Result, unused_name
 
 LENGTH = "length"  # how the name of the input that holds it starts
-_COSTLY = COMPOSITE.keys() - {"minimum", "maximum", "round", "truncate"} | {"sin", "cos", "rough_exp"}
+COSTLY = COMPOSITE.keys() - {"minimum", "maximum", "round", "truncate"} | {"sin", "cos"}
 
 
 class Rows(NamedTuple):
@@ -95,7 +95,7 @@ def sweeps(formula: Formula, varying_inputs: frozenset[str] = frozenset()) -> tu
     reductions = [x for x in depths if x.primitive in AXIS_REDUCTIONS]
     levels = [[x for x in reductions if depths[x] == depth + 1] for depth in range(max(depths.values()))]
     roots = [*([x.operands[0] for x in level] for level in levels), formula.values]
-    costly = {x for x in Rows(varying_inputs, frozenset()).varying(formula.values) if x.primitive in _COSTLY}
+    costly = {x for x in Rows(varying_inputs, frozenset()).varying(formula.values) if x.primitive in COSTLY}
     inputs, known, found = dict(formula.inputs), dict[Expr, Expr](), list[Sweep]()
 
     def named(values: Iterable[Expr], stem: str) -> Iterator[str]:
