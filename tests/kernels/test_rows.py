@@ -8,9 +8,10 @@ from support.backends import TWIN
 from support.formats import READ_ONLY
 from support.rig import Rig, assert_close, rounding, with_twin
 
+from pentode import math
 from pentode.formats import Q4_0, Q8_0, BlockFormat, format_name
 from pentode.formats.float8 import FLOAT8_FORMATS, float8_blocks
-from pentode.ir.plan import Embed, Norm, Normalize, Positions
+from pentode.ir.plan import Apply, Embed, Linear, Norm, Normalize, Positions
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 STORED = pytest.mark.parametrize("stored_as", [F32, F16, BF16, Q8_0, Q4_0, *READ_ONLY], ids=format_name)
@@ -130,3 +131,23 @@ def test_the_maxima_of_random_groups(compiled_backend, dtype):
         x[0, draw.randrange(rows), draw.randrange(columns)] = draw.choice([0.0, -torch.inf, torch.nan])
         got, wanted = compiled_backend.group_maxima(x, groups).cpu(), TWIN.group_maxima(x.cpu(), groups)
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.usefixtures("on_one_isa")
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_formula_is_a_step_between_others(backend, rows):
+    def gated_by_softmax(out, usage, x, gain):
+        shares = math.exp(x * gain - math.logsumexp(x * gain, axis=-1))
+        return math.where(math.index(x, -1) < 40, shares * x, 0), math.sum(shares, per=-1)
+
+    rig = Rig(backend, seed=0)
+    x, gain, first, second = rig.normal(rows, 32), rig.normal(64), rig.normal(64, 32, scale=0.2), rig.normal(32, 64)
+    hidden, gated, out, usage = rig.output(rows, 64), rig.output(rows, 64), rig.output(rows, 32), rig.output(1, 64)[0]
+    rig.run(
+        Linear(rig.rows(x), rig.matrix(first, F32), hidden),
+        Apply.of(gated_by_softmax, gated, usage, hidden, rig.place(gain), results=2),
+        Linear(gated, rig.matrix(second, F32), out),
+    )
+    shares = ((x @ first.T) * gain).softmax(-1)
+    assert_close(out.cpu(), (shares * (x @ first.T))[:, :40] @ second[:, :40].T, 1e-4)
+    assert_close(usage.cpu(), shares.sum(0), 1e-4)

@@ -16,7 +16,7 @@ from pentode.formula.expression import AXIS_REDUCTIONS, FLOAT, INT, WIDE, Expr, 
 from pentode.formula.formula import Formula, Result, unused_name
 
 LENGTH = "length"  # how the name of the input that holds it starts
-COSTLY = COMPOSITE.keys() - {"minimum", "maximum", "round", "truncate"} | {"sin", "cos"}
+COSTLY = COMPOSITE.keys() - {"minimum", "maximum", "round", "truncate"} | {"sin", "cos", "rough_exp"}
 
 
 class Rows(NamedTuple):

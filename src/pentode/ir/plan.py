@@ -5,13 +5,17 @@ distance apart, but each row is contiguous. Arithmetic accumulates in float32 wh
 A result that only passes from one step to others of the same plan need never reach its buffer.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from pentode.core.errors import ArgumentError
 from pentode.formats import BlockFormat, Format
 from pentode.formula import Formula, epilogues
+from pentode.formula.tracing import TensorType, names_of, trace
 from pentode.ir.slots import Candidates, Hypotheses, Slots
 
 RUN, RESCORED_RUNS = 32, 16  # of a `Screen`. Twice as many runs take only a third off the error in scores.
@@ -87,6 +91,25 @@ class Normalize:
     x: Tensor
     norm: Norm
     out: Tensor
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Any formula, for a part of a network that no other step fuses yet. Each result overwrites one of the tensors."""
+
+    formula: Formula
+    tensors: tuple[Tensor, ...]  # which broadcast. One that is overwritten shares no memory with another.
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *tensors: Tensor, results: int = 1) -> "Apply":
+        """The function is written as for `pentode.kernel`, and its results go to its first tensors."""
+        types = [TensorType(x.dtype, x.dim() > 0) for x in tensors]
+        formula = trace(function, types, names_of(function, len(tensors))[:results]).formula
+        if len(formula.results) > results:
+            raise ArgumentError(
+                f"{formula.name} has {len(formula.results)} results, and there are tensors for {results}"
+            )
+        return cls(formula, tensors)
 
 
 @dataclass(frozen=True)
@@ -215,7 +238,7 @@ class AdvanceBeams:
     finished: Hypotheses
 
 
-Step = Embed | Normalize | Linear | Attend | StoreKV | DecodeAttention | Sample | Advance | AdvanceBeams
+Step = Embed | Normalize | Apply | Linear | Attend | StoreKV | DecodeAttention | Sample | Advance | AdvanceBeams
 Plan = list[Step]
 
 

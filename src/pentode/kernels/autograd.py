@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from pentode.backends.layout import Layout, Operand, rows_of
 from pentode.core.errors import ArgumentError
 from pentode.core.torch_private import below_autograd, has_tangent, is_under_transform
 from pentode.formula import Formula
@@ -15,7 +16,6 @@ from pentode.formula.formula import parse
 from pentode.kernels.call import Call, is_virtual, is_watched, plans, split
 from pentode.kernels.dispatch import dispatch, library
 from pentode.kernels.gradients import backward_row, read_by_backward, saving_statistics
-from pentode.kernels.layout import Layout, Operand, rows_of
 from pentode.kernels.overlap import Overlaps
 from pentode.kernels.transforms import transformed
 

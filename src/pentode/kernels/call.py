@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from pentode.backends.layout import Layout, Operand
 from pentode.backends.select import backend_for
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.plan_cache import PlanCache
 from pentode.core.torch_private import increment_versions, is_intercepting, is_zero_tensor, tensor_guards
 from pentode.formula import Formula
 from pentode.formula.expression import checked_int32
-from pentode.kernels.layout import Layout, Operand
 from pentode.kernels.overlap import Overlaps
 
 OPTION_TYPES = (bool, str, type(None), torch.dtype)  # arguments that are compiled in

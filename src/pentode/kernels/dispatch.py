@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from pentode.backends.layout import Operand, blanks_for, device_of, rows_of, shapes_of
 from pentode.core.torch_private import constant_when_compiled
 from pentode.formula import Formula
 from pentode.formula.expression import checked_int32
 from pentode.formula.formula import parse
 from pentode.kernels.call import Call, plans
-from pentode.kernels.layout import Operand, blanks_for, device_of, rows_of, shapes_of
 
 library = torch.library.Library("pentode", "FRAGMENT")
 library.define("formula(str text, Tensor[] operands) -> Tensor[]")

@@ -5,12 +5,12 @@ from functools import cache
 
 from torch import Tensor
 
+from pentode.backends.layout import Operand, shapes_of
 from pentode.formula import Formula
 from pentode.formula.derivatives import backward, every_seed
 from pentode.formula.expression import walk
 from pentode.formula.rows import Rows
 from pentode.formula.statistics import WithStatistics, with_statistics
-from pentode.kernels.layout import Operand, shapes_of
 
 
 def backward_row(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from pentode.backends.layout import Operand, device_of
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.generated import forwarder
 from pentode.core.torch_private import constant_when_compiled
@@ -20,7 +21,6 @@ from pentode.formula.tracing import TensorType, Trace, call_flat, names_of, trac
 from pentode.kernels.autograd import Plan, execute, execute_rows, made_safe, make_plan
 from pentode.kernels.call import OPTION_TYPES, Resplitter, plans, split
 from pentode.kernels.dispatch import dispatch
-from pentode.kernels.layout import Operand, device_of
 from pentode.kernels.lowered import Lowered
 from pentode.kernels.replays import replaying
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pentode.backends.layout import Layout, Operand, rows_of, shapes_of
 from pentode.core.errors import ArgumentError
 from pentode.core.facts import Cost, Fact
 from pentode.formula import Formula
 from pentode.formula.derivatives import backward, every_seed
 from pentode.kernels.gradients import saving_statistics
-from pentode.kernels.layout import Layout, Operand, rows_of, shapes_of
 
 
 class Lowered:

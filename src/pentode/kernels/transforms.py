@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from pentode.backends.layout import Operand, device_of, shapes_of
 from pentode.core.errors import ArgumentError
 from pentode.core.torch_private import tangents_enabled
 from pentode.formula import Formula
@@ -14,7 +15,6 @@ from pentode.formula.batching import batched
 from pentode.formula.derivatives import every_seed
 from pentode.formula.shapes import Shapes
 from pentode.kernels.gradients import backward_row
-from pentode.kernels.layout import Operand, device_of, shapes_of
 
 Execute = Callable[[Formula, Sequence[Operand]], list[Tensor]]
 

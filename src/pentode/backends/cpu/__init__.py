@@ -21,7 +21,7 @@ from pentode.backends.cpu.decode_attention import decode_attention_task
 from pentode.backends.cpu.dense_bias import dense_bias_task
 from pentode.backends.cpu.drafts import accept_task, draft_task
 from pentode.backends.cpu.few_queries import attend_few_task, has_few_queries
-from pentode.backends.cpu.formulas import compile_jobs
+from pentode.backends.cpu.formulas import apply_tasks, compile_jobs
 from pentode.backends.cpu.group_maxima import group_maxima_task
 from pentode.backends.cpu.integer_tiles import WordTile, integer_tile
 from pentode.backends.cpu.jit import Task, address_of
@@ -179,6 +179,8 @@ class CpuBackend(DraftingBackend):
                 return [embed_task(step, self._panels(step.table.format))]
             case steps.Normalize():
                 return [normalize_task(step)]
+            case steps.Apply():
+                return apply_tasks(step)
             case steps.Linear(screen=steps.Screen() as screen):
                 return self._screened_tasks(step, screen, threads)
             case steps.Linear():

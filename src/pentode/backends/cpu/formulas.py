@@ -17,11 +17,13 @@ from pentode.backends.cpu.pointer import Pointer, local, sweep
 from pentode.backends.cpu.row_formulas import KEPT_COLUMNS, row_tiling, sweep_rows
 from pentode.backends.cpu.threads import Standalone
 from pentode.backends.cpu.tile_view import TileView, load_widened, store_narrowed
+from pentode.backends.layout import jobs_of
 from pentode.backends.loops import Access, Job, Loop, Pass, Runner, Tile, plan_passes
 from pentode.core.sizes import round_up
 from pentode.formula import Expr
 from pentode.formula.branches import varying
 from pentode.formula.expression import FLOAT, KINDS, WIDE, Kind, evaluate, variable, walk
+from pentode.ir.plan import Apply
 
 _TILE_ELEMENTS = 2**15
 _BUFFERED_COLUMNS = 2**12  # the most in a tile that keeps something for each
@@ -31,8 +33,17 @@ _LONG_OPERATIONS = 22
 
 @kernel
 def formula(
-    chunk: Chunk, table: Pointer, entries: Value, tile_rows: Value, tile_columns: Value, loop: Loop, keeps: bool
+    chunk: Chunk,
+    table: Pointer,
+    entries: Value,
+    tile_rows: Value,
+    tile_columns: Value,
+    loop: Loop,
+    keeps: bool,
+    addresses: Pointer | None,
 ) -> None:
+    if addresses is not None:  # in a plan, whose scratch is each thread's own
+        chunk = replace(chunk, scratch=addresses)
     lanes = ir.target().lanes * (1 + (loop.has_rows or _is_long(loop)))  # two chains of operations hide each other
     tile = TileView(chunk, table, entries, tile_rows, tile_columns, loop, lanes)
     known = {
@@ -182,7 +193,7 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     return Tile(round_up(rows, _ROWS_TOGETHER) if _rereads_columns(loop) else rows, columns)
 
 
-def _task(one: Pass, numbers: int, tensors: int) -> Task:
+def _task(one: Pass, numbers: int, tensors: int, addresses: Tensor | None = None) -> Task:
     def place(slot: int) -> int:
         return numbers + slot % (tensors + 2)
 
@@ -193,7 +204,9 @@ def _task(one: Pass, numbers: int, tensors: int) -> Task:
     table = torch.tensor(rows, dtype=I64, device="cpu")
     keeps = one.loop.has_rows and one.tile.columns <= KEPT_COLUMNS
     tile = {"tile_rows": one.tile.rows, "tile_columns": one.tile.columns}
-    return formula.task(one.ends[-1], table=table, entries=len(rows), **tile, loop=one.loop, keeps=keeps)
+    return formula.task(
+        one.ends[-1], table=table, entries=len(rows), **tile, loop=one.loop, keeps=keeps, addresses=addresses
+    )
 
 
 def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> Runner:
@@ -208,6 +221,14 @@ def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> R
             launch(arguments)
 
     return run
+
+
+def apply_tasks(step: Apply) -> list[Task]:
+    passes, scratch_bytes = plan_passes(jobs_of(step), _tiling)
+    given = [*(x.data_ptr() for x in step.tensors), 0]
+    words = torch.empty(len(given) + 1 + scratch_bytes // 8, dtype=I64, device="cpu")  # the partials follow
+    words[: len(given) + 1] = torch.tensor([*given, words.data_ptr() + 8 * (len(given) + 1)], device="cpu")
+    return [_task(one, 0, len(step.tensors), words) for one in passes]
 
 
 def source_of(jobs: Sequence[Job], isa: Isa) -> str:

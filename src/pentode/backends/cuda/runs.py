@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cuda.split_matmul import has_layer_norm
+from pentode.core.torch_private import tree_leaves
 from pentode.formula import epilogues
 from pentode.ir.plan import DecodeAttention, Embed, Linear, Plan, Step
 from pentode.ir.slots import Slots
@@ -59,7 +60,7 @@ class Run:
             return None
         written = (x for step, *_ in nodes for x in (step.out, _normed(step)) if x is not None)
         passing = {id(x.untyped_storage()) for x in written} - {id(nodes[-1].step.out.untyped_storage())}
-        later = (x for step in plan[end:] for x in vars(step).values() if isinstance(x, Tensor))
+        later = (x for step in plan[end:] for x in tree_leaves(vars(step)) if isinstance(x, Tensor))
         if any(id(x.untyped_storage()) in passing for x in later):
             return None
         return cls(plan[:first], nodes, plan[end:], entering, attentions[0].slots)

@@ -128,6 +128,8 @@ class TritonBackend(DequantizingBackend):
                 return [embed_launch(step)]
             case steps.Normalize():
                 return [normalize_launch(step.x, step.norm, step.out)]
+            case steps.Apply():
+                return loops.apply_launches(step, scratch)
             case steps.Linear():
                 return choose_route(step, self.routes(step)).launches(step, scratch)
             case steps.Attend():

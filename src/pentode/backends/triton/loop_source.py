@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from pentode.backends.loops import Loop, Tile
-from pentode.backends.triton.formulas import define, expanded, function_source
+from pentode.backends.triton.formulas import define, function_source
 from pentode.backends.triton.row_source import RowWriter
 from pentode.backends.triton.row_tiles import Blocking, blocking_of
 from pentode.backends.triton.tile_source import Block, alignment_test, entry_words, find_entry, find_tile, indented

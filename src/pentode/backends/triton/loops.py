@@ -3,19 +3,21 @@
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pentode.backends.layout import jobs_of
 from pentode.backends.loops import SCRATCH, Entry, Job, Loop, Pass, Runner, Tile, View, plan_passes
 from pentode.backends.tape import active
+from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.loop_source import WARPS, LoopKernel
 from pentode.backends.triton.row_tiles import cluster_size, row_tiling
-from pentode.backends.triton.tile_source import are_aligned, has_aligned_rows, is_dense, vector_length
+from pentode.backends.triton.tile_source import are_aligned, has_aligned_rows, vector_length
 from pentode.core.sizes import next_power_of_two
+from pentode.ir.plan import Apply
 
 _Launch = Callable[[Sequence[int], Sequence[float]], None]  # of a call's addresses and numbers
 
@@ -57,6 +59,20 @@ def compile_jobs(jobs: Sequence[Job], device: Device) -> Runner:
     return run
 
 
+def apply_launches(step: Apply, scratch: Scratch) -> list[Launch]:
+    passes, scratch_bytes = plan_passes(jobs_of(step), _tiling)
+    tensors = *step.tensors, scratch("partials", torch.int8, scratch_bytes)
+    addresses, launches = [*(x.data_ptr() for x in step.tensors), 0, tensors[-1].data_ptr()], []
+    for one in passes:
+        for entry in one.entries:
+            kernel, own = _kernel_of(one, entry, 1), [addresses[view.slot] + view.offset for view in entry.views]
+            if kernel.is_aligned and not are_aligned(own, one.loop):
+                kernel = replace(kernel, is_aligned=False)
+            arguments = dict(zip(kernel.parameters, entry.words + own, strict=True))
+            launches.append(Launch(kernel.function, (entry.tiles,), arguments, kernel.warps, 1, True, tensors))
+    return launches
+
+
 def kernels_of(jobs: Sequence[Job], largest_cluster: int = 1) -> list[LoopKernel]:
     """For tensors at aligned addresses."""
     passes, _ = plan_passes(jobs, _tiling)
@@ -80,11 +96,10 @@ def _kernel_of(one: Pass, entry: Entry, largest_cluster: int) -> LoopKernel:
 def _launcher(kernel: LoopKernel, entry: Entry, exchange_offset: int, device: Device) -> _Launch:
     queue, programs, places = device.launcher(kernel), entry.tiles * kernel.cluster, [i for _, i in kernel.loop.numbers]
     views = entry.views + [View(SCRATCH, (), exchange_offset)] * (kernel.cluster > 1)
-    dense = [*map(is_dense, kernel.loop.tensors)] if kernel.is_aligned else None
 
     def launch(addresses: Sequence[int], numbers: Sequence[float]) -> None:
         own, chosen = [addresses[view.slot] + view.offset for view in views], queue
-        if dense and not are_aligned([*compress(own, dense)]):
+        if kernel.is_aligned and not are_aligned(own, kernel.loop):
             chosen = device.launcher(replace(kernel, is_aligned=False))
         chosen(programs, entry.words + own + [numbers[place] for place in places])
 

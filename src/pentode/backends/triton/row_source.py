@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pentode.backends.loops import Access, Loop, Tile
-from pentode.backends.triton.formulas import expanded
 from pentode.backends.triton.row_tiles import Blocking
 from pentode.backends.triton.tile_source import Block, indented, vector_length, wide_type
 from pentode.formula import Formula

@@ -16,7 +16,7 @@ _ACCESS_BYTES = 16
 
 def vector_length(loop: Loop) -> int:
     """The elements in one access of the narrowest tensor."""
-    return _ACCESS_BYTES // min((a.dtype.itemsize for a in loop.tensors if is_dense(a)), default=4)
+    return _ACCESS_BYTES // min((a.dtype.itemsize for a in loop.tensors if _is_dense(a)), default=4)
 
 
 def entry_words(loop: Loop) -> list[str]:
@@ -65,7 +65,7 @@ def find_tile(loop: Loop, tile: Tile) -> Iterator[str]:
 
 def alignment_test(loop: Loop) -> str | None:
     """Whether the tile may use 16-byte accesses, if it has any use for them."""
-    if not (dense := [access for access in loop.tensors if is_dense(access)]):
+    if not (dense := [access for access in loop.tensors if _is_dense(access)]):
         return None
     row_strides = (f"{_stride(a, loop.rank - 2)} * {a.dtype.itemsize}" for a in dense if a.by_row)
     spans = " | ".join([*(f"{access.name}_corner" for access in dense), *row_strides])
@@ -76,14 +76,17 @@ def has_aligned_rows(loop: Loop, entry: Entry) -> bool:
     """Whether every tile would pass that test, if the tensors themselves are aligned."""
     sizes, steps = entry.words[: loop.rank], list[int]()
     for access, view in zip(loop.tensors, entry.views, strict=True):
-        if is_dense(access):
+        if _is_dense(access):
             outer = (stride for stride, size in zip(view.strides[:-1], sizes, strict=False) if size > 1)
             steps += [view.offset, *(stride * access.itemsize for stride in outer)]
-    return are_aligned(steps) and sizes[-1] % vector_length(loop) == 0
+    return gcd(_ACCESS_BYTES, *steps) == _ACCESS_BYTES and sizes[-1] % vector_length(loop) == 0
 
 
-def are_aligned(addresses: Sequence[int]) -> bool:
-    return gcd(_ACCESS_BYTES, *addresses) == _ACCESS_BYTES
+def are_aligned(addresses: Sequence[int], loop: Loop) -> bool:
+    """Of its tensors. Usually all are, and then it need not find the dense ones."""
+    return gcd(_ACCESS_BYTES, *addresses) == _ACCESS_BYTES or not any(
+        address % _ACCESS_BYTES and _is_dense(access) for address, access in zip(addresses, loop.tensors, strict=False)
+    )
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class Block:
         pointers, row_stride = f"{access.name}_corner", _stride(access, self.loop.rank - 2)
         if not access.is_position:
             pointers += f".to(tl.pointer_type({_stored_type(access)}))"
-        if self.is_aligned and is_dense(access):
+        if self.is_aligned and _is_dense(access):
             pointers = f"tl.multiple_of({pointers}, {_ACCESS_BYTES})"
             row_stride = self._multiple(row_stride, _ACCESS_BYTES // access.dtype.itemsize)
         pointers += f" + {_times('row', row_stride)}" * access.by_row
@@ -153,7 +156,7 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def is_dense(access: Access) -> bool:
+def _is_dense(access: Access) -> bool:
     return access.strides[-1] == 1 and not access.is_position
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pentode.backends.base import DraftingBackend, Program, columns_of
 from pentode.backends.loops import Job, Runner
 from pentode.backends.twin import drafts, layers, sampling
-from pentode.backends.twin.formulas import run_jobs
+from pentode.backends.twin.formulas import apply, run_jobs
 from pentode.backends.twin.work import perform
 from pentode.backends.work import Work
 from pentode.formats import Format
@@ -20,6 +20,7 @@ from pentode.ir.drafts import Accept, Draft, DraftStep
 _TWINS: dict[type, Callable[[Any], None]] = {
     steps.Embed: layers.embed,
     steps.Normalize: layers.normalize,
+    steps.Apply: apply,
     steps.Linear: layers.linear,
     steps.Attend: layers.attend,
     steps.StoreKV: layers.store_kv,

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pentode.backends.layout import jobs_of
 from pentode.backends.loops import POSITION, Job, View
 from pentode.formula.expression import KINDS, OPERATOR_RULES, WIDE, Rules, kind_of
+from pentode.ir.plan import Apply
 
 _SAME_NAME = (
     *("sqrt", "floor", "round", "where", "minimum", "maximum", "pow", "exp", "expm1", "log", "log1p", "sigmoid", "erf"),
@@ -54,6 +56,10 @@ def _values(tensors: Sequence[Tensor], view: View, sizes: tuple[int, ...]) -> Te
     if view.slot == POSITION:
         return torch.arange(view.offset, view.offset + prod(own), device=tensors[0].device).view(own)
     return tensors[view.slot].as_strided(own, view.strides)
+
+
+def apply(step: Apply) -> None:
+    run_jobs(jobs_of(step), step.tensors, (), ())
 
 
 def run_jobs(jobs: Sequence[Job], tensors: Sequence[Tensor], _: Sequence[int], numbers: Sequence[float]) -> None:

@@ -14,6 +14,7 @@ from pentode.formula import Formula
 from pentode.formula.expression import T
 from pentode.formula.rows import specialized, total, with_positions
 from pentode.formula.shapes import Shape, Shapes
+from pentode.ir.plan import Apply
 
 Operand = Tensor | float
 
@@ -125,6 +126,10 @@ class Layout:
 
     def _is_elsewhere(self, operand: Operand) -> bool:
         return isinstance(operand, Tensor) and operand.device != self.device
+
+
+def jobs_of(step: Apply) -> list[Job]:
+    return Layout(step.formula, step.tensors).jobs
 
 
 def _job(job: Job, shapes: Shapes) -> Job:
