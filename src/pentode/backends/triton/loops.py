@@ -135,8 +135,6 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
         elements, widest = 4096, widest // 2  # tall, for fewer partials
     elif any(x.by_column and not (x.by_row or x.is_position) for x in loop.inputs) and loop.rank > 1:
         elements = 4096  # what is computed for a column serves many rows
-    elif loop.formula.axis is not None and not sums and sizes[-1] >= 4096:
-        elements = widest = 4096 if sizes[-1] % 8 == 0 else 1024  # so that a thread works out one row's statistics
     elif sums or any(access.by_row and not access.by_column for access in loop.inputs):
         elements, widest = (2048, 256 if sizes[-1] % 1024 else 1024) if loop.rank > 1 else (4096, 4096)
     if loop.rank == 1:

@@ -30,21 +30,24 @@ class Blocking(NamedTuple):
 
 
 def row_tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
-    """A sum down the columns leaves a row of partials for each tile, so its tiles are taller."""
-    rows, columns, is_tall = sizes[-2], max(next_power_of_two(sizes[-1]), 8), _sums_columns(loop)
+    """A tile is taller than a block where its rows share something: a row of partial sums, or 16-bit weights."""
+    rows, columns = sizes[-2], max(next_power_of_two(sizes[-1]), 8)
     if columns > _most_resident(loop):
-        return Tile(8 if is_tall else 1, LONGEST_AXIS if columns > _CACHED_COLUMNS else max(columns, 2**14))
-    height = _resident_rows(loop, columns)
-    blocks = 1 if not is_tall else 64 if rows >= 2**15 * height else 16 if rows >= 2**13 * height else 8
-    return Tile(height * blocks, columns)
+        return Tile(8 if _sums_columns(loop) else 1, LONGEST_AXIS if columns > _CACHED_COLUMNS else max(columns, 2**14))
+    blocks = rows // (height := _resident_rows(loop, columns))
+    if _sums_columns(loop):
+        return Tile(height * (64 if blocks >= 2**15 else 16 if blocks >= 2**13 else 8), columns)
+    shares_weights = _has_weights(loop) and _writes_columns(loop) and vector_length(loop) > 4
+    return Tile(height * (16 if shares_weights and blocks >= 2**15 else 1), columns)
 
 
 def blocking_of(loop: Loop, tile: Tile, is_aligned: bool, cluster: int) -> Blocking:
     vector, column_bytes = vector_length(loop) if is_aligned else 2, sum(x.itemsize for x in _streams(loop))
     if tile.columns <= _most_resident(loop):
         elements = (rows := _resident_rows(loop, tile.columns)) * tile.columns
+        warps = max(tile.columns // (32 * _per_thread(loop)), 1)
         is_staged = is_aligned and rows < tile.rows and elements * column_bytes <= _STAGED_BYTES
-        return Blocking(rows, tile.columns, elements // (32 * _per_thread(loop)), True, 3 if is_staged else 1)
+        return Blocking(rows, tile.columns, warps, True, 3 if is_staged else 1)
     if tile.rows > 1:  # each thread has all the rows of its columns
         return Blocking(tile.rows, 32 * 8 * vector, 8)
     is_narrow, most = vector > 4, 4 * vector
@@ -55,8 +58,7 @@ def blocking_of(loop: Loop, tile: Tile, is_aligned: bool, cluster: int) -> Block
     elif tile.columns < _CACHED_COLUMNS:
         warps, most = 8 if is_narrow else 16, 16
     else:  # large, so that few rows are in the caches at a time
-        has_weights = any(x.by_column and not (x.by_row or x.is_position) for x in loop.inputs)
-        warps, most = 16 if is_narrow and column_bytes <= 2 else 32, 16 if has_weights else most
+        warps, most = 16 if is_narrow and column_bytes <= 2 else 32, 16 if _has_weights(loop) else most
     return Blocking(1, 32 * warps * max(min(4 * vector, most, _per_thread(loop)), vector), warps)
 
 
@@ -78,7 +80,7 @@ def _streams(loop: Loop) -> list[Access]:
 
 
 def _resident_rows(loop: Loop, columns: int) -> int:
-    return max(32 * _per_thread(loop) // columns, 1)
+    return max(32 * _per_thread(loop) * (1 if _writes_columns(loop) else 2) // columns, 1)
 
 
 @cache
@@ -87,6 +89,10 @@ def _per_thread(loop: Loop) -> int:
     varying = Rows(frozenset(x.name for x in loop.inputs if x.by_column), frozenset()).varying(loop.formula.values)
     work = sum(16 if x.primitive in _LONG_PRIMITIVES else 1 for x in varying.intersection(walk(loop.formula.values)))
     return 32 if work <= 48 else 16 if work <= 96 else 8
+
+
+def _has_weights(loop: Loop) -> bool:
+    return any(x.by_column and not (x.by_row or x.is_position) for x in loop.inputs)
 
 
 def _writes_columns(loop: Loop) -> bool:
