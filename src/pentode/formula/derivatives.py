@@ -71,9 +71,10 @@ class _Gradient(NamedTuple):
 
     value: Expr
     guard: Expr | None = None
+    is_masked: bool = False  # already
 
     def masked(self) -> Expr:
-        return self.value if self.guard is None else where(self.guard, self.value, 0)
+        return self.value if self.guard is None or self.is_masked else where(self.guard, self.value, 0)
 
     def only_where(self, condition: Expr) -> "_Gradient":
         return _Gradient(self.value, condition if self.guard is None else self.guard & condition)
@@ -82,7 +83,7 @@ class _Gradient(NamedTuple):
         if self.guard is other.guard:
             return _Gradient(self.value + other.value, self.guard)
         either = None if self.guard is None or other.guard is None else self.guard | other.guard
-        return _Gradient(self.masked() + other.masked(), either)
+        return _Gradient(self.masked() + other.masked(), either, is_masked=True)
 
 
 def pull_back(
