@@ -72,7 +72,7 @@ def liger(name, length):
         "layer_norm": partial(kernels.liger_layer_norm, eps=1e-5),
         "rms_norm": partial(kernels.liger_rms_norm, eps=1e-6, in_place=False),
     }
-    return functions.get(name) if length <= 2**16 else None  # it refuses longer rows
+    return functions.get(name) if length <= 2**16 or name == "softmax" else None  # its norms refuse longer rows
 
 
 def tensors_for(case, length, source):
