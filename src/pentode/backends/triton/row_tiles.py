@@ -6,7 +6,7 @@ The sizes are the best of sweeps on an H100 and an H200.
 from functools import cache
 from typing import NamedTuple
 
-from pentode.backends.loops import Access, Loop, Tile
+from pentode.backends.loops import Loop, Tile
 from pentode.backends.triton.tile_source import vector_length
 from pentode.core.sizes import ceil_div, next_power_of_two
 from pentode.formula.expression import walk
@@ -42,7 +42,8 @@ def row_tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
 
 
 def blocking_of(loop: Loop, tile: Tile, is_aligned: bool, cluster: int) -> Blocking:
-    vector, column_bytes = vector_length(loop) if is_aligned else 2, sum(x.itemsize for x in _streams(loop))
+    vector = vector_length(loop) if is_aligned else 2
+    column_bytes = sum(x.itemsize for x in loop.inputs if x.by_row and x.by_column)
     if tile.columns <= _most_resident(loop):
         elements = (rows := _resident_rows(loop, tile.columns)) * tile.columns
         warps = max(tile.columns // (32 * _per_thread(loop)), 1)
@@ -50,16 +51,16 @@ def blocking_of(loop: Loop, tile: Tile, is_aligned: bool, cluster: int) -> Block
         return Blocking(rows, tile.columns, warps, True, 3 if is_staged else 1)
     if tile.rows > 1:  # each thread has all the rows of its columns
         return Blocking(tile.rows, 32 * 8 * vector, 8)
-    is_narrow, most = vector > 4, 4 * vector
+    is_narrow, most = vector > 4, _per_thread(loop)
     if not _writes_columns(loop):  # nothing is read again, so programs may be small and many
-        warps, most = 2 if tile.columns <= _CACHED_COLUMNS else 8, 16
+        warps, most = 2 if tile.columns <= _CACHED_COLUMNS else 8, min(most, 16)
     elif cluster > 1:  # several on each SM, so that one works while another waits for its cluster
         warps = 8 if is_narrow else 16
     elif tile.columns < _CACHED_COLUMNS:
-        warps, most = 8 if is_narrow else 16, 16
+        warps, most = 8 if is_narrow else 16, min(most, 16)
     else:  # large, so that few rows are in the caches at a time
-        warps, most = 16 if is_narrow and column_bytes <= 2 else 32, 16 if _has_weights(loop) else most
-    return Blocking(1, 32 * warps * max(min(4 * vector, most, _per_thread(loop)), vector), warps)
+        warps = 16 if is_narrow and column_bytes <= 2 else 32
+    return Blocking(1, 32 * warps * max(min(4 * vector, most), vector), warps)
 
 
 def cluster_size(loop: Loop, tiles: int, columns: int, is_aligned: bool, most: int) -> int:
@@ -67,16 +68,12 @@ def cluster_size(loop: Loop, tiles: int, columns: int, is_aligned: bool, most: i
     gains = tiles < _FEW_TILES or (is_aligned and _writes_columns(loop) and not _sums_columns(loop))
     if not gains or any(x in loop.inputs and not x.by_column for x in loop.outputs):  # which another might yet read
         return 1
-    return min(next_power_of_two(ceil_div(columns, _CACHED_COLUMNS // (1 + (len(_streams(loop)) > 1)))), most)
+    return min(next_power_of_two(ceil_div(columns, _CACHED_COLUMNS)), most)
 
 
 def _most_resident(loop: Loop) -> int:
     """A row that is only reduced gains nothing by staying in registers."""
     return 2**13 if _writes_columns(loop) else 2**10
-
-
-def _streams(loop: Loop) -> list[Access]:
-    return [x for x in loop.inputs if x.by_row and x.by_column]
 
 
 def _resident_rows(loop: Loop, columns: int) -> int:
