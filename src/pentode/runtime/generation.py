@@ -21,6 +21,7 @@ from pentode.runtime.inputs import (
     shared_length,
     sound,
 )
+from pentode.runtime.language_pair import LanguagePair
 from pentode.runtime.options import MAX_TOKENS, Options
 from pentode.runtime.splitting import Split, split
 from pentode.runtime.template import Framed, frame_of
@@ -198,7 +199,7 @@ class Generator:
     def _split_prompts(
         self, rows: Sequence[Row], indices: Sequence[int], prefixes: Sequence[Prefix]
     ) -> list[Prompt | PentodeError]:
-        divided = [_divided(row, str(self.options.split)) for row in rows]
+        divided = [_divided(row, str(self.options.split), self._reader.languages) for row in rows]
         sources = iter(self._reader.sources([part for x in divided if isinstance(x, tuple) for part in x[0]]))
         prompts: list[Prompt | PentodeError] = []
         for own, index, prefix in zip(divided, indices, prefixes, strict=True):
@@ -232,7 +233,7 @@ class Generator:
         return min((place for place in map(text.find, self.options.stop) if place >= 0), default=len(text))
 
 
-def _divided(row: Row, unit: str) -> tuple[list[Row], Split] | PentodeError:
+def _divided(row: Row, unit: str, languages: LanguagePair) -> tuple[list[Row], Split] | PentodeError:
     if not isinstance(row.value, str | Framed) or row.mask is not None:
         return ArgumentTypeError(f"split takes texts with no attention_mask, and {row.name} is not one")
     text, frame = (row.value, ("", "")) if isinstance(row.value, str) else row.value
@@ -240,7 +241,7 @@ def _divided(row: Row, unit: str) -> tuple[list[Row], Split] | PentodeError:
         how = split(require_unicode(text, row.name), unit)
     except PentodeError as error:
         return error
-    parts = enumerate(how.parts, 1)
+    parts = enumerate(languages.each_with_its_code(how.parts), 1)
     return [Row(f"{unit[:-1]} {n} of {row.name}", Framed(x, frame), None, row.max_tokens) for n, x in parts], how
 
 

@@ -35,6 +35,8 @@ _BANS = (
     "suppress_tokens",
     "begin_suppress_tokens",
 )
+# With these, beams could miss the likeliest choice, so they yield too.
+_SKEWS = "length_penalty", "renormalize_logits", "early_stopping"
 
 # Each setting that can change an answer, with the value at which it does not. Pentode applies the first table.
 _APPLIED: dict[str, object] = {
@@ -131,7 +133,7 @@ def _warn_not_sampling() -> None:
 
 def _inherited(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     overridden = {*given, *(length for length, count in _COUNTS.items() if count in given)}
-    overridden |= {*_BANS, *_COUNTS, *_COUNTS.values(), "length_penalty"} if "choices" in given else set()
+    overridden |= {*_BANS, *_SKEWS, *_COUNTS, *_COUNTS.values()} if "choices" in given else set()
     inherited = {name: value for name, value in settings.items() if name in _APPLIED and name not in overridden}
     for name, most in (("max_new_tokens", MAX_TOKENS), ("max_length", MAX_TOKENS + 1)):
         if isinstance(inherited.get(name), Integral):

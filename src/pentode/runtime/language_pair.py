@@ -1,5 +1,6 @@
 """The languages of one call: the tokenizers that mark them, and how an answer comes to be in the target's."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from pentode.core.errors import ArgumentError, ModelError
@@ -87,6 +88,17 @@ class LanguagePair:
         if (code := MARIAN_CODE.match(text)) and code[1] not in languages.targets:
             return languages.unknown("target_lang", code[1])
         return self.missing_target() if len(languages.tokens) > 1 and not self.is_language(ids) else None
+
+    def each_with_its_code(self, parts: Sequence[str]) -> list[str]:
+        """Of a text that was split. Marian's code holds for the parts after its own, up to the next code."""
+        if self._scheme != Scheme.IN_SOURCE:
+            return [*parts]
+        coded, code = [], ""
+        for part in parts:
+            if own := MARIAN_CODE.match(part):
+                code = f"{own[0]} "
+            coded.append(part if own else code + part)
+        return coded
 
     def mistake_in_ids(self, ids: Ids, what: str) -> ArgumentError | None:
         """Ids are read as they are, so Marian's target_lang would be lost on them."""
