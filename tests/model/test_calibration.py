@@ -124,12 +124,18 @@ def test_a_run_repeats_and_survives_inputs_that_are_all_zero(run, tmp_path, prom
 def test_marks_blank_lines_and_repeats_are_not_prompts(tmp_path):
     wanted, tokenizer = words(40, 30), open_tokenizer(add_word_tokenizer(tmp_path))
     (path := tmp_path / "windows.txt").write_bytes((2 * lines(wanted)).replace("\n", " \r\n\r\n").encode("utf-8-sig"))
-    assert text.read_prompts(str(path), InputReader(tokenizer, CONFIG)) == [[*ids, 2] for ids in wanted]
+    assert text.read_prompts(str(path), InputReader(tokenizer, CONFIG), 99) == [[*ids, 2] for ids in wanted]
+
+
+def test_a_line_is_cut_to_the_models_limit(tmp_path, prompts, caplog):
+    reader = InputReader(open_tokenizer(add_word_tokenizer(tmp_path)), CONFIG)
+    assert text.read_prompts(str(prompts), reader, 28) == [[*ids[:27], 2] for ids in words(40, 30)]
+    assert "40 of the lines" in caplog.text
 
 
 def test_a_long_file_is_sampled_throughout(tmp_path, prompts, monkeypatch, caplog):
     monkeypatch.setattr(text, "_MOST_TOKENS", 320)
-    chosen = text.read_prompts(str(prompts), InputReader(open_tokenizer(add_word_tokenizer(tmp_path)), CONFIG))
+    chosen = text.read_prompts(str(prompts), InputReader(open_tokenizer(add_word_tokenizer(tmp_path)), CONFIG), 99)
     places = {words(40, 30).index(ids[:-1]) for ids in chosen}
     assert len(places) == 10
     assert min(places) < 20 < max(places)
@@ -152,7 +158,6 @@ BAD_FILES = {
     "latin-1": ("w5 café".encode("latin-1"), "not UTF-8"),
     "utf-16": ("w5 w6".encode("utf-16-le"), "not UTF-8"),
     "one line repeated": (b"w5 w6\n" * 1000, "has 3 tokens"),
-    "long line": (b"w5\n\n" + b"w6 " * 16384, "line 3 of"),
 }
 
 

@@ -73,7 +73,7 @@ def quantize(
         raise ArgumentError(f"{flag} needs a tokenizer, and {model} has none: give --tokenizer")
     reader = InputReader(text_codec, checkpoint.config, forced_first(assets.generation))
     reader = reader.in_languages(source_lang, target_lang)
-    prompts = [] if calibrate is None else read_prompts(calibrate, reader)
+    prompts = [] if calibrate is None else read_prompts(calibrate, reader, checkpoint.config.max_tokens)
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         calibrated = {}

@@ -84,7 +84,10 @@ class InputReader:
         """With every token, padding included."""
         listed = self._listed(rows, (lambda: self.languages.for_targets) if are_targets else None)
         pairs = zip(rows, sound(listed), strict=True)
-        return [Source(self._checked(ids, row.name, are_targets), _visible(row.mask, len(ids))) for row, ids in pairs]
+        return [
+            Source(self._checked(ids, row.name, are_targets, may_be_cut=False), _visible(row.mask, len(ids)))
+            for row, ids in pairs
+        ]
 
     def prefix(self, value: object, what: str) -> list[int]:
         """Without the padding and the end token that a tokenizer adds, or a start token that is one of those."""
@@ -164,7 +167,7 @@ class InputReader:
             ids, visible = Truncated(ids[:start] + ids[end:]), visible and visible[:start] + visible[end:]
         elif row.max_tokens and isinstance(row.value, str | Framed) and len(_framed(row).whole) > MAX_CHARACTERS:
             ids = Truncated(ids)
-        return Source(self._checked(ids, row.name, is_target), visible)
+        return Source(self._checked(ids, row.name, is_target, may_be_cut=not is_target), visible)
 
     def _unpadded(self, ids: list[int], other_pads: tuple[int, ...]) -> list[int]:
         """Without a run of padding at either end. Where the pad id is also an end token, the first at the end stays."""
@@ -209,9 +212,9 @@ class InputReader:
             raise ArgumentError(f"{row.name} cannot be cut to {most} tokens: the rest of its prompt has {len(ids(0))}")
         return ids(size)
 
-    def _checked(self, ids: list[int], what: str, is_target: bool) -> list[int]:
+    def _checked(self, ids: list[int], what: str, is_target: bool, may_be_cut: bool) -> list[int]:
         if len(ids) > (most := self._most):
-            cure = "shorten it" if is_target else f"split it, or cut it with max_input_tokens={most}"
+            cure = f"split it, or cut it with max_input_tokens={most}" if may_be_cut else "shorten it"
             raise ArgumentError(f"{what} has {len(ids)} tokens and the limit is {most}: {cure}")
         if not ids:
             raise ArgumentError(f"{what} is empty: it needs at least the end token")

@@ -5,7 +5,7 @@ import os
 import random
 
 from pentode.core.errors import ArgumentError
-from pentode.runtime.inputs import InputReader, Row
+from pentode.runtime.inputs import InputReader, Row, Truncated, sound
 
 log = logging.getLogger("pentode")
 
@@ -15,10 +15,13 @@ _MOST_TOKENS, MOST_PROMPTS = 2**15, 1024
 _MOST_CHARACTERS = 2**24
 
 
-def read_prompts(name: str, reader: InputReader) -> list[list[int]]:
+def read_prompts(name: str, reader: InputReader, longest: int) -> list[list[int]]:
     """The ids of its distinct prompts, or of a fixed random choice of them if there are too many."""
-    rows = [Row(f"line {number} of {name}", line) for line, number in _distinct_lines(name).items()]
-    prompts = [[*source.ids] for source in reader.whole(rows)]
+    rows = [Row(f"line {number} of {name}", line, None, longest) for line, number in _distinct_lines(name).items()]
+    sources = sound(reader.sources(rows))
+    if count := sum(isinstance(source.ids, Truncated) for source in sources):
+        log.warning("%d of the lines of %s were cut to the model's limit of %d tokens", count, name, longest)
+    prompts = [[*source.ids] for source in sources]
     total = sum(map(len, prompts))
     if total < _LEAST_TOKENS:
         found = f"{total} tokens in its distinct lines" if prompts else "no text"
