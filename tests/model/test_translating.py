@@ -89,6 +89,33 @@ def test_a_prefix_choices_and_labels_are_targets(saved, kind):
     assert_close(model.classify(TEXTS[0], labels, **languages)[0], wanted, 1e-4)
 
 
+def test_marians_renormalized_logits_do_not_skew_choices(saved):
+    model, choices = saved("marian")[0], ["the house", "the", "is the house", "is", "naïve", "house is"]
+    wanted = sorted(zip((x.sum().item() for x in model.score(TEXTS[0], choices)), choices, strict=True), reverse=True)
+    got = model.generate(TEXTS[0], choices=choices, num_beams=6, num_return_sequences=6)
+    assert [(x.score, x.text) for x in got] == [(pytest.approx(score, abs=1e-4), text) for score, text in wanted]
+
+
+@pytest.mark.parametrize("languages", [{}, {"target_lang": "por_BR"}])
+def test_marians_code_in_a_text_holds_for_its_parts(saved, languages):
+    model, options = saved("marian-many")[0], {"min_new_tokens": 2, "max_new_tokens": 3}
+    (whole,) = model.generate(">>spa<< the\nhouse\n>>fra<< is\nthe", split="lines", **options, **languages)
+    parts = model.generate([">>spa<< the", ">>spa<< house", ">>fra<< is", ">>fra<< the"], **options)
+    assert whole.logprobs == pytest.approx([x for part in parts for x in part.logprobs], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lines"),
+    [
+        ("nllb", ["source or target  ace_Arab, deu_Latn, eng_Latn, fra_Latn, zho_Hans"]),
+        ("marian-many", ["source_lang       en", "target_lang       fra, por_BR, spa"]),
+    ],
+)
+def test_inspect_lists_the_languages(run, tmp_path, kind, lines):
+    write_checkpoint(tmp_path, kind)
+    assert "\n  ".join(["languages", *lines]) in run("inspect", tmp_path)[1]
+
+
 @pytest.mark.parametrize("kind", ["bart", *MULTILINGUAL])
 def test_rank_reads_its_labels_after_a_forced_token(saved, kind):
     (model, reference, tokenizer), labels = saved(kind), [[10], [11]]
@@ -147,7 +174,7 @@ def test_nothing_runs_past_the_table_of_positions(saved):
     model, long = saved("bart")[0], [0, *[7] * 95, 2]
     for call, message in (
         (lambda: model.generate(long), "has 97 tokens and the limit is 96: .* max_input_tokens=96"),
-        (lambda: model.encode(long), "the limit is 96"),
+        (lambda: model.encode(long), "the limit is 96: shorten it"),
         (lambda: model.score("the", long), "target has 97 tokens and the limit is 96"),
         (lambda: model.generate("the", max_new_tokens=97), "max_new_tokens can be at most 96"),
         (lambda: model.generate("the", max_new_tokens=2, prefix=long[:96]), "leaves no room"),

@@ -53,6 +53,12 @@ def _sections(name: str, revision: str | None, adapter: str | None) -> Iterator[
         ),
     ]
     yield "architecture", architecture
+    if tokenizer and (languages := tokenizer.languages):
+        sides = {"source_lang": languages.sources, "target_lang": languages.targets}
+        if languages.sources == languages.targets:
+            sides = {"source or target": languages.sources}
+        if codes := [(side, ", ".join(sorted(own))) for side, own in sides.items() if own]:
+            yield "languages", codes
     if assets.generation:
         yield "generation settings", [(setting, json.dumps(value)) for setting, value in assets.generation.items()]
     if modules := assets.sentence_modules:

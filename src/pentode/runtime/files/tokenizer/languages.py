@@ -11,6 +11,8 @@ from pentode.core.errors import ArgumentError, some_of
 
 Option = Literal["source_lang", "target_lang"]
 
+_ALL_CODES = "pentode inspect lists them all"
+
 
 class Scheme(StrEnum):
     FIRST = "first"  # M2M100, NLLB, mBART-50: `language text </s>`, and an answer's first token is forced
@@ -47,12 +49,16 @@ class Languages:
             return needless(option)
         *others, last = _nearest(code, [*known])
         nearest = f"{', '.join(others)} or {last}" if others else last
-        return ArgumentError(f"{option} {code[:60]!r} is not one of this model's codes: did you mean {nearest}?")
+        return ArgumentError(
+            f"{option} {code[:60]!r} is not one of this model's codes: did you mean {nearest}? ({_ALL_CODES})"
+        )
 
     def missing(self, option: Option) -> ArgumentError:
         codes = [*self._codes(option)]
         examples = some_of([*dict.fromkeys([*_nearest("eng", codes)[:1], *codes])])
-        return ArgumentError(f"{option} is missing, and this model needs it for text: give one of {examples}")
+        return ArgumentError(
+            f"{option} is missing, and this model needs it for text: give one of {examples} ({_ALL_CODES})"
+        )
 
     def nearest_pair(self, source: str, target: str) -> dict[str, str]:
         """As options. A side that has no codes is left out."""
