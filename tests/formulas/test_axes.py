@@ -102,6 +102,33 @@ def plain_softmax(x):
     return weights / pm.sum(weights, axis=-1)
 
 
+@pytest.mark.parametrize("columns", [1, 4], ids=["whole rows", "elements"])
+def test_a_row_that_is_not_chosen_keeps_its_nan_out_of_the_gradients(columns):
+    def formula(m, x, weight, mask):
+        x = x * weight
+        return [m.where(mask, m.exp(x - m.logsumexp(x, axis=-1)) * m.mean(x, axis=-1), 0)]
+
+    x, weight = torch.randn(2, 4, generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[True, False, True, True], [False] * 4, [False] * 4])[:, :columns]
+    inputs = [torch.stack([x, x - math.inf, x * math.nan]).requires_grad_(), weight.requires_grad_()]
+    exact = [torch.stack([x] * 3).double().requires_grad_(), weight.double().requires_grad_()]
+    ours = derivatives(pentode.kernel(lambda *given: formula(pm, *given))(*inputs, mask), inputs, 0)
+    for got, wanted in zip(ours, derivatives(formula(TORCH, *exact, mask), exact, 0), strict=True):
+        assert_close(got, wanted.float(), 1e-5)
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_the_gradient_of_a_deep_formula_has_few_reductions(is_nested):
+    @pentode.kernel
+    def deep(x):
+        x = x - pm.mean(x, axis=-1)
+        for _ in range(12):
+            x = x + pm.tanh(x - pm.mean(x, axis=-1) if is_nested else x)
+        return x - pm.mean(x, axis=-1)
+
+    assert deep.lower(torch.empty(3, 8)).backward().formula.count("axis_total") == 2 + 12 * is_nested
+
+
 def variance(x):
     return pm.mean((x - pm.mean(x, axis=-1)) ** 2, axis=-1)
 

@@ -1,8 +1,9 @@
 """Reverse-mode differentiation. The derivative of a formula is another formula."""
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from pentode.formula.functions import cos, cosh, exp, log, sign, sin, sinh, sqrt
 from pentode.formula.rows import Rows, rewritten, specialized, total
 
 SAVED = "saved"  # the leaf of a `with_gradient` whose value is just that of its other operand
+_MOST_STEPS = 32  # in distributing totals. Those of a softmax of a layer norm are within it.
 
 # From the gradient g of a result y, and the operands, to each operand's gradient.
 PULLBACKS: Rules[Sequence[Expr | None]] = {
@@ -85,14 +87,21 @@ class _Gradient(NamedTuple):
         either = None if self.guard is None or other.guard is None else self.guard | other.guard
         return _Gradient(self.masked() + other.masked(), either, is_masked=True)
 
+    def gathered(self, rows: Rows, axis: int) -> "_Gradient":
+        """Over a row. It counts if any term does, so a row that was not chosen keeps its NaN to itself."""
+        if self.guard is None or self.guard not in rows.varying([self.guard]):
+            return _Gradient(total(self.value, axis), self.guard)
+        return _Gradient(total(self.masked(), axis), total(as_kind(self.guard, FLOAT), axis) > 0)
+
 
 def pull_back(
-    seeds: Iterable[tuple[Expr, Expr]], inputs: Sequence[Expr], varying: Container[Expr] = (), axis: int = 0
+    seeds: Sequence[tuple[Expr, Expr]], inputs: Sequence[Expr], rows: Rows | None = None, axis: int = 0
 ) -> list[Expr]:
     """The inputs' gradients, from pairs of a value and its gradient.
 
-    A value that is the same along a row gathers what it gets from the `varying` ones.
+    A value that is the same along a row gathers what it gets from those that vary.
     """
+    varying = rows.varying(value for value, _ in seeds) if rows else ()
     gradients: dict[Expr, _Gradient] = {}
     spread: dict[Expr, _Gradient] = {}
     saved: dict[Expr, Expr] = {}
@@ -102,8 +111,8 @@ def pull_back(
         own[x] = own[x].plus(gradient) if x in own else gradient
 
     def gradient_of(x: Expr) -> _Gradient | None:
-        if along := spread.pop(x, None):
-            add(x, _Gradient(total(along.masked(), axis)))
+        if rows and (along := spread.pop(x, None)):
+            add(x, along.gathered(rows, axis))
         return gradients.get(x)
 
     for value, seed in seeds:
@@ -157,7 +166,7 @@ def backward(
             seed, is_spread = variable(name, FLOAT), rows and not rows.by_row[index] and result.value not in varying
             pairs.append((result.value, total(seed, axis) if is_spread else seed))
     chosen = [x for x, is_wanted in zip(formula.variables, wanted, strict=True) if is_wanted]
-    gradients = pull_back(pairs, chosen, varying, axis)
+    gradients = pull_back(pairs, chosen, rows, axis)
     if rows:
         by_element = (name for name, index in places.items() if not rows.by_row[index])
         gradients = _independent(gradients, formula, rows._replace(inputs=rows.inputs.union(by_element)))
@@ -169,8 +178,11 @@ def backward(
 
 
 def _independent(gradients: list[Expr], forward: Formula, rows: Rows) -> list[Expr]:
-    """A total that is linear in an earlier one has that taken outside it, so that one sweep makes both."""
-    own = set(walk(forward.values, values_only=False))
+    """A total that is linear in an earlier one has that taken outside it, so that one sweep makes both.
+
+    That makes a total for each path between the two, and a deep formula has exponentially many, so it is left as it is.
+    """
+    own, steps = set(walk(forward.values, values_only=False)), count()
 
     def waits(x: Expr) -> bool:
         return any(y.primitive in AXIS_REDUCTIONS for y in walk([x], own))
@@ -180,11 +192,13 @@ def _independent(gradients: list[Expr], forward: Formula, rows: Rows) -> list[Ex
 
     def distributed(x: Expr, weight: Operand, axis: int) -> Expr:
         """total(x * weight), for a weight that waits for no total."""
-        if waits(x) and not varies(x):
+        if not waits(x) or next(steps) >= _MOST_STEPS:
+            return total(x * weight, axis)
+        if not varies(x):
             return x * total(as_kind(weight, FLOAT), axis)
-        if waits(x) and x.primitive in ("add", "subtract"):
+        if x.primitive in ("add", "subtract"):
             return apply(x.primitive, *(distributed(y, weight, axis) for y in x.operands))
-        if waits(x) and x.primitive == "multiply":
+        if x.primitive == "multiply":
             factor, rest = sorted(x.operands, key=lambda y: (varies(y), waits(y)))
             if not varies(factor):
                 return factor * distributed(rest, weight, axis)
@@ -195,4 +209,5 @@ def _independent(gradients: list[Expr], forward: Formula, rows: Rows) -> list[Ex
     def rule(x: Expr, operands: list[Expr]) -> Expr | None:
         return distributed(operands[0], 1, x.leaf) if x.primitive == "axis_total" and x not in own else None
 
-    return rewritten(gradients, rule)
+    distributed_gradients = rewritten(gradients, rule)
+    return distributed_gradients if next(steps) <= _MOST_STEPS else gradients
