@@ -84,6 +84,15 @@ def test_autocast_gives_pytorchs_dtype(device, case):
     assert results[0].dtype == results[1].dtype
 
 
+def test_results_are_contiguous_whatever_the_input():
+    x, labels = normal(2, 3, 4, 5).transpose(1, 3), torch.zeros(2, 4, 3, dtype=torch.int64)
+    ours, theirs = (
+        [f.softmax(x, 1), f.log_softmax(x, -1), f.layer_norm(x, [3]), f.cross_entropy(x, labels, reduction="none")]
+        for f in (ops, functional)
+    )
+    torch.testing.assert_close(ours, theirs, check_stride=True)
+
+
 def test_masked_logits_and_rows_that_are_ignored():
     logits = torch.tensor([[0, -math.inf, 1], [math.nan] * 3], requires_grad=True)
     (loss := ops.cross_entropy(logits, torch.tensor([2, -100]))).backward()
@@ -112,6 +121,8 @@ def test_empty_and_single_rows(shape):
         (lambda x: ops.layer_norm(x, [3], x), "weight must have the shape"),
         (lambda x: ops.cross_entropy(x, torch.tensor([0, 3])), "from 0 to 2, or -100"),
         (lambda x: ops.cross_entropy(x, torch.tensor([0])), "target must have the shape"),
+        (lambda x: ops.cross_entropy(x[:, :0], x[:, :0]), "one class or more"),
+        (lambda x: ops.cross_entropy(x, x, ignore_index=2**40), "ignore_index must fit"),
         (lambda x: ops.cross_entropy(x, x, reduction="max"), "reduction must be"),
         (lambda x: ops.cross_entropy(x, x, label_smoothing=2), "from 0 to 1"),
     ],

@@ -29,8 +29,8 @@ def cross_entropy(
     """Of logits [classes] or [batch, classes, ...]. The target is int64 labels, or probabilities like the logits."""
     require_tensor("cross_entropy: input", input, FLOATS)
     require_tensor("cross_entropy: target", target, [torch.int64, *FLOATS])
-    if not input.dim():
-        raise ArgumentError("cross_entropy: input needs an axis of classes")
+    if not (input.dim() and input.shape[_class_axis(input)]):
+        raise ArgumentError(f"cross_entropy: input is {list(input.shape)}, and needs an axis of one class or more")
     labels = list(input.shape)
     classes = labels.pop(_class_axis(input))
     require_tensor(
@@ -42,7 +42,8 @@ def cross_entropy(
         require_device("cross_entropy: weight", weight, input)
     if reduction not in _REDUCTIONS:
         raise ArgumentError(f"cross_entropy: reduction must be one of {_REDUCTIONS}, not {reduction!r}")
-    ignored = plain("cross_entropy: ignore_index", ignore_index, int)
+    if not -(2**31) <= (ignored := plain("cross_entropy: ignore_index", ignore_index, int)) < 2**31:
+        raise ArgumentError(f"cross_entropy: ignore_index must fit in 32 bits, and {ignored} does not")
     smoothing = checked_smoothing("cross_entropy", label_smoothing)
     return _cross_entropy_op(input, target, weight, ignored, reduction, smoothing)
 
@@ -109,9 +110,7 @@ def _run(
     classes, dtype = logits.shape[-1], widened_by_autocast(input, ("cpu", "cuda"))
     if target.is_floating_point():
         target, dtype = target.movedim(_class_axis(input), -1), torch.promote_types(dtype, target.dtype)
-        loss: Tensor = _of_probabilities(
-            logits, target, weight, smoothing, smoothing / max(classes, 1), reduction, dtype
-        )
+        loss: Tensor = _of_probabilities(logits, target, weight, smoothing, smoothing / classes, reduction, dtype)
     else:
         count = counted_labels(target, classes, ignored, "a class")  # the kernel takes it, so a graph keeps the check
         if weight is not None and reduction == "mean":
@@ -120,7 +119,7 @@ def _run(
         loss = _of_labels(logits, target.unsqueeze(-1), weight, ignored, smoothing or None, count, reduction, dtype)
         if reduction == "mean" and not target.numel():
             loss = loss * torch.nan
-    return loss[..., 0] if reduction == "none" else loss
+    return loss[..., 0].contiguous() if reduction == "none" else loss
 
 
 _cross_entropy_op = composite_op(

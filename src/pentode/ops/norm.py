@@ -79,7 +79,7 @@ def _run_layer_norm(
     input: Tensor, shape: list[int], weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     rows = (x if x is None else x.flatten(-len(shape)) for x in (input, weight, bias))
-    result: Tensor = _layer_norm(*rows, eps, widened_by_autocast(input))
+    result: Tensor = _layer_norm(*rows, eps, widened_by_autocast(input)).contiguous()
     return result if len(shape) == 1 else result.unflatten(-1, shape)
 
 

@@ -57,10 +57,9 @@ def _checked_dim(title: str, input: Tensor, dim: int, dtype: torch.dtype | None)
 def _along(formula: Kernel, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     if not input.dim():
         return _along(formula, input[None], 0, dtype)[0]
-    if dim % input.dim() < input.dim() - 1:
-        return _along(formula, input.transpose(dim, -1), -1, dtype).transpose(dim, -1)
-    result: Tensor = formula(input, dtype or widened_by_autocast(input))
-    return result
+    is_last = dim % input.dim() == input.dim() - 1
+    result: Tensor = formula(input if is_last else input.transpose(dim, -1), dtype or widened_by_autocast(input))
+    return (result if is_last else result.transpose(dim, -1)).contiguous()  # as PyTorch's is, which callers `view`
 
 
 _SCHEMA = "(Tensor input, int dim, ScalarType? dtype=None) -> Tensor"
