@@ -76,6 +76,11 @@ def test_the_state_of_another_rule_is_refused():
             ours(parameters()).load_state_dict(theirs(parameters()).state_dict())
 
 
+def test_a_beta_that_float32_would_round_to_1_is_refused():
+    with pytest.raises(ValueError, match="below 1, in float32"):
+        optim.Adam(parameters(), betas=(0.9, 1 - 1e-9))
+
+
 def test_a_schedule_may_cycle_the_momentum():
     def run(library, name, dtype):
         optimizer = getattr(library, name)(parameters(dtype=dtype))

@@ -16,7 +16,7 @@ _FINITE: _Rule = "finite", math.isfinite
 _NOT_NEGATIVE: _Rule = "at least 0", lambda x: 0 <= x < math.inf
 _NOT_POSITIVE: _Rule = "at most 0", lambda x: -math.inf < x <= 0
 _POSITIVE: _Rule = "at least 1e-37, which float32 holds", lambda x: 1e-37 <= x < math.inf
-_FRACTION: _Rule = "at least 0 and below 1", lambda x: 0 <= x < 1
+_FRACTION: _Rule = "at least 0 and below 1, in float32 too", lambda x: 0 <= x < 1 - 2**-25
 
 _FLAGS = (
     *("centered", "warm_start", "scale_parameter", "relative_step", "warmup_init"),
