@@ -150,6 +150,22 @@ def test_label_smoothing_gives_the_trainers_loss(device, target, has_hook):
     assert ("head_lossBackward" in nodes_of(ours(**batch).loss)) == (not target and not has_hook)
 
 
+@pytest.mark.parametrize("path", ["fused", "hooked"])
+def test_a_smoothed_loss_adds_up_over_a_trainers_accumulated_batches(path):
+    (stock, ours), batch = stock_and_accelerated(), batch_of()
+    pentode.accelerate(ours, label_smoothing=0.2)
+    if path == "hooked":
+        ours.lm_head.register_forward_hook(lambda *_: None)
+    batch["labels"][0] = -100  # so one part has no labels at all
+    items = (batch["labels"] != -100).sum()
+    parts = ({name: x[rows] for name, x in batch.items()} for rows in (slice(1), slice(1, 2), slice(2, None)))
+    losses = [sum(ours(**part, num_items_in_batch=items).loss for part in parts)]
+    losses.append(LabelSmoother(0.2)(stock(**batch), batch["labels"]))
+    gradients = [torch.autograd.grad(x, model.shared.weight)[0] for x, model in zip(losses, (ours, stock), strict=True)]
+    assert_close(*losses, 1e-5)
+    assert_close(*gradients, 1e-4)
+
+
 def test_label_smoothing_that_would_be_ignored_is_refused(caplog):
     _, ours = stock_and_accelerated()
     with pytest.raises(pentode.PentodeError, match="from 0 to 1"):

@@ -17,6 +17,7 @@ from pentode.integrations.accelerated.notices import say_once
 from pentode.integrations.accelerated.stack import without_default_cache
 from pentode.kernels.call import is_watched
 from pentode.ops.head_loss import head_loss
+from pentode.ops.labels import IGNORED
 from pentode.ops.packed import PackedTensor
 
 SMOOTHING = "_pentode_label_smoothing"  # the attribute of a model
@@ -27,11 +28,13 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
         if model.training and torch.is_grad_enabled():
             say_once(model, "the loss, as no labels are given. For label smoothing, ask accelerate and not the trainer")
         return stock(model, **given)
-    given, smoothing = without_default_cache(given), getattr(model, SMOOTHING, 0.0)
+    given, smoothing = without_default_cache(given), getattr(model, SMOOTHING, None)
+    # A trainer that smooths divides by this. The stock model ignores it.
+    items = None if smoothing is None else given.get("num_items_in_batch")
     if (weight := weight_of(model.lm_head)) is None or isinstance(weight, PackedTensor) or weight.dtype not in FLOATS:
         say_once(model, "the head is not a plain linear layer of float32 or less, so the loss needs all the logits")
         output = stock(model, labels=labels, **given)
-        return _smoothed(output, labels, smoothing) if smoothing else output
+        return output if smoothing is None else _smoothed(output, labels, smoothing, items)
 
     if given.get("decoder_input_ids") is None and given.get("decoder_inputs_embeds") is None:
         given = given | {"decoder_input_ids": model._shift_right(labels)}
@@ -43,7 +46,8 @@ def forward(model: Any, stock: Forward, labels: Any = None, **given: Any) -> Any
     if scaling_flag and getattr(model.config, scaling_flag):
         hidden = hidden * model.model_dim**-0.5
 
-    loss, logits = _loss_and_logits(hidden, weight, labels, smoothing)
+    loss, logits = _loss_and_logits(hidden, weight, labels, smoothing or 0.0)
+    loss = _share_of_batch(loss, labels, items)
     output = source.Seq2SeqLMOutput(loss=loss, logits=logits, **results)
     as_dict = model.config.return_dict if given.get("return_dict") is None else given["return_dict"]
     return output if as_dict else (loss, logits, *results.values())
@@ -58,11 +62,20 @@ def _inspect_family(source: str) -> tuple[str, str | None]:
     return f"{family}Model", next(flags, None)
 
 
-def _smoothed(output: Any, labels: Tensor, smoothing: float) -> Any:
+def _smoothed(output: Any, labels: Tensor, smoothing: float, items: Tensor | int | None) -> Any:
+    loss = _share_of_batch(_plain_loss(output[1], labels, smoothing), labels, items)
     if isinstance(output, tuple):
-        return _plain_loss(output[1], labels, smoothing), *output[1:]
-    output.loss = _plain_loss(output.logits, labels, smoothing)
+        return loss, *output[1:]
+    output.loss = loss
     return output
+
+
+def _share_of_batch(mean: Tensor, labels: Tensor, items: Tensor | int | None) -> Tensor:
+    """Of the mean loss over `items` labels, which are those of all the calls whose gradients a trainer adds up."""
+    if items is None:
+        return mean
+    count = (labels != IGNORED).sum().to(mean.device)
+    return torch.where(count > 0, mean, 0) * (count / torch.as_tensor(items, device=mean.device).reshape(()))
 
 
 def _plain_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
