@@ -43,10 +43,9 @@ def runners(checkpoint, converted, options):
 
 def compare(name, options):
     """Prints the times, and yields each side whose answers are wrong."""
-    checkpoint = REAL.get(name) or made_once(
-        options.folder / name, lambda path: random_model(name).save_pretrained(path)
-    )
-    sides = runners(checkpoint, ctranslate2_numbered(checkpoint, options.folder / f"{name}-int8", "int8"), options)
+    folder = options.folder
+    checkpoint = REAL.get(name) or made_once(folder / name, lambda path: random_model(name).save_pretrained(path))
+    sides = runners(checkpoint, ctranslate2_numbered(checkpoint, folder / f"{name}-int8", "int8"), options)
     reference = transformers.AutoModelForSeq2SeqLM.from_pretrained(checkpoint)
     for batch, length, new_tokens in CASES[name]:
         work = workload([length] * batch, new_tokens, end_token=reference.config.eos_token_id)

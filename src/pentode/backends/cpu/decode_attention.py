@@ -95,7 +95,7 @@ def decode_attention(
             is_last, rows = first + KEYS >= count, keys.block(leader, first)
             following = keys.block(minimum(group + is_last, groups - 1) * beams, select(is_last, 0, first + KEYS))
             hiding = select(among_first(count - first), 0.0, -math.inf)
-            # A query's weights and its sum of values are one long chain. In two loops, several queries' overlap.
+            # A query's weights and then its values are one long chain. Cut in two, the chains of several overlap.
             for head, column in own_heads():
                 own_keys = read(rows, following, column)
                 for slot, own in own_slots(group, head):

@@ -82,9 +82,8 @@ def _scaled_exp(x: Value) -> Value:
     every, is_normal = constant(-1, I16).ref, builder().bitcast((~(x < _LEAST_NORMAL_LOG)).ref, llvm_type(I16))
     fraction = call("llvm.x86.avx512.mask.reduce.ps.512", zeros.type, power.ref, downwards, zeros, every, as_usual)
     mantissa = _polynomial(Value(fraction, F32), _POWER_OF_FRACTION).ref
-    return Value(
-        call("llvm.x86.avx512.mask.scalef.ps.512", zeros.type, mantissa, power.ref, zeros, is_normal, as_usual), F32
-    )
+    scaled = call("llvm.x86.avx512.mask.scalef.ps.512", zeros.type, mantissa, power.ref, zeros, is_normal, as_usual)
+    return Value(scaled, F32)
 
 
 def log(x: Value) -> Value:
