@@ -55,6 +55,7 @@ class TritonKernel:
         options = {"num_warps": self.warps, "enable_fp_fusion": not self.is_exact}
         if is_nvidia:
             options |= {"num_stages": self.stages, "enable_reflect_ftz": not self.is_exact}
+            options |= {"maxnreg": 64} if self.warps == 32 else {}  # or it may squeeze into 32, and serialize its loads
         else:
             options |= {"num_stages": min(self.stages, _AMD_STAGES), "num_warps": min(self.warps, _AMD_WARPS)}
         return triton.compile(source, target=target, options=options)
