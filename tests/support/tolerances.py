@@ -77,7 +77,7 @@ class RoundingTwin(TwinBackend):
 
 
 def _rounded(step):
-    x, weight = layers._normed(step.x, step.norm), step.weight
+    x, weight = layers.normed(step.x, step.norm), step.weight
     if step.normed is not None:
         step.normed.copy_(x)
     if step.may_round_input:
