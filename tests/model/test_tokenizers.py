@@ -270,6 +270,17 @@ def test_vocab_json_with_merges_against_transformers(tmp_path, prefix):
         assert_same_text(ours, theirs, random_ids(range(302)))
 
 
+def test_merges_may_have_blank_lines_but_not_only_those(tmp_path):
+    write_byte_level_bpe(tmp_path)
+    path, texts = tmp_path / "merges.txt", texts_of(AWKWARD)
+    wanted = open_tokenizer(tmp_path).encode_many(texts)
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n \r\n"))
+    assert open_tokenizer(tmp_path).encode_many(texts) == wanted
+    path.write_text("\n")
+    with pytest.raises(ValueError, match="no merges"):
+        open_tokenizer(tmp_path)
+
+
 # Around any vocabulary
 
 

@@ -108,7 +108,11 @@ def roberta_parts(vocabulary: Path, merges: Path, config: TokenizerConfig) -> Pa
     """Byte-level BPE from vocab.json and merges.txt, as CodeT5 and BART have it."""
     ends = {"bos_token": "<s>", "cls_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
     config = config.with_defaults(**ends, unk_token="<unk>", pad_token="<pad>", mask_token="<mask>")
-    lines = (line.split() for line in read_text(merges).splitlines() if line and not line.startswith("#version"))
+    lines = [
+        line.split() for line in read_text(merges).splitlines() if line.strip() and not line.startswith("#version")
+    ]
+    if not lines:  # every text would be read a byte at a time
+        raise ValueError("there are no merges")
     core = tokenizers.Tokenizer(models.BPE(read_json(vocabulary), [(left, right) for left, right in lines]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=config.get("add_prefix_space", False))
     core.decoder = decoders.ByteLevel()
