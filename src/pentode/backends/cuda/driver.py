@@ -207,7 +207,7 @@ class Launcher:
 
     def __init__(self, gpu: Gpu, kernel: TritonKernel, cluster: int) -> None:
         kinds = [
-            _ADDRESS if name.endswith("_address") else _FLOAT if kind == "fp32" else _INTEGER
+            _ADDRESS if name.endswith("address") else _FLOAT if kind == "fp32" else _INTEGER
             for name, kind, _ in kernel.signature
         ]
         self._gpu, self._lock = gpu, threading.Lock()

@@ -33,7 +33,7 @@ class LoopKernel:
     @property
     def parameters(self) -> dict[str, torch.dtype]:
         integers = ["table", "entries"] if self.is_tabled else entry_words(self.loop)
-        integers += ["exchange_address"] * (self.cluster > 1)
+        integers += ["address"] * (self.cluster > 1)  # of its exchange: no tensor's has this name
         numbers = {f"{name}_value": self.loop.formula.inputs[name] for name, _ in self.loop.numbers}
         return dict.fromkeys(integers, torch.int64) | numbers
 

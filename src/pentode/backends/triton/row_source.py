@@ -96,7 +96,7 @@ class RowWriter:
         """The running results of the cluster's programs take the place of those of this one's threads."""
         for name, primitive in one.reductions.items():
             offset = self.exchange_bytes // len(self._reductions) * self._reductions.index(name)
-            yield f"{name}_shares = exchange_address + exchange * {self.exchange_bytes} + {offset}"
+            yield f"{name}_shares = address + cluster * {self.exchange_bytes} + {offset}"
             yield f'publish(merged("{primitive}", {name}_running), {name}_shares, rank, {self._cluster})'
         yield "await_cluster()"
         yield from (f"{x}_running = gathered({x}_running, {x}_shares, {self._cluster})" for x in one.reductions)

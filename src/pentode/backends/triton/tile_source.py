@@ -27,7 +27,7 @@ def find_entry(loop: Loop, is_tabled: bool, cluster: int) -> Iterator[str]:
     yield "tile = tl.program_id(0)"
     if cluster > 1:
         yield f"tile, rank = tile // {cluster}, tile % {cluster}"
-        yield "exchange = tile.to(tl.int64)"
+        yield "cluster = tile.to(tl.int64)"
     words = entry_words(loop)
     if not is_tabled:
         return
