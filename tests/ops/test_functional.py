@@ -23,6 +23,7 @@ CASES = {
     "layer_norm": ("layer_norm", [normal(5, 40) + 30, [40], normal(40), normal(1, 40)[0]], {}),
     "layer_norm of two axes": ("layer_norm", [normal(2, 5, 8), (5, 8), None, normal(5, 8)], {"eps": 0.5}),
     "labels": ("cross_entropy", [normal(6, 40), LABELS.flatten()], {}),
+    "bytes": ("cross_entropy", [normal(2, 200), torch.tensor([156, 3], dtype=torch.uint8)], {}),
     "one label": ("cross_entropy", [normal(40), torch.tensor(4)], {"reduction": "none"}),
     "smoothed": ("cross_entropy", [normal(2, 40, 3), LABELS], {"label_smoothing": 0.2, "reduction": "none"}),
     "weighted": (

@@ -26,9 +26,9 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Of logits [classes] or [batch, classes, ...]. The target is int64 labels, or probabilities like the logits."""
+    """Of logits [classes] or [batch, classes, ...]. The target is labels, or probabilities like the logits."""
     require_tensor("cross_entropy: input", input, FLOATS)
-    require_tensor("cross_entropy: target", target, [torch.int64, *FLOATS])
+    require_tensor("cross_entropy: target", target, [torch.int64, torch.uint8, *FLOATS])
     if not (input.dim() and input.shape[_class_axis(input)]):
         raise ArgumentError(f"cross_entropy: input is {list(input.shape)}, and needs an axis of one class or more")
     labels = list(input.shape)
@@ -112,6 +112,7 @@ def _run(
         target, dtype = target.movedim(_class_axis(input), -1), torch.promote_types(dtype, target.dtype)
         loss: Tensor = _of_probabilities(logits, target, weight, smoothing, smoothing / classes, reduction, dtype)
     else:
+        target = target.long()
         count = counted_labels(target, classes, ignored, "a class")  # the kernel takes it, so a graph keeps the check
         if weight is not None and reduction == "mean":
             gains = weight[target.clamp(0, classes - 1)[..., None]].float()

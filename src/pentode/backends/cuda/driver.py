@@ -205,7 +205,7 @@ class _Call:
 class Launcher:
     """Queues a formula's kernel on PyTorch's current stream, with a new grid and new arguments each time."""
 
-    def __init__(self, gpu: Gpu, kernel: TritonKernel, cluster: int) -> None:
+    def __init__(self, gpu: Gpu, kernel: TritonKernel, cluster: int = 1) -> None:
         kinds = [
             _ADDRESS if name.endswith("address") else _FLOAT if kind == "fp32" else _INTEGER
             for name, kind, _ in kernel.signature
