@@ -16,7 +16,7 @@ pytest.importorskip("cuda.bindings")
 
 from pentode.backends.cuda import CudaBackend, decode_attention, driver
 from pentode.backends.cuda.compilers import CudaKernel
-from pentode.backends.cuda.split_matmul import SplitMatmul
+from pentode.backends.cuda.split_matmul import SplitMatmul, split_routes
 from pentode.backends.triton.compiler import TritonKernel
 from pentode.backends.triton.launch import Launch, Scratch
 from pentode.backends.triton.linear import ROUTES
@@ -94,6 +94,15 @@ def kernels_of_a_step(folder, quant, slots):
     plans = (network.step(rig.slots(n, 4), 4, network.kv_cache(8), torch.empty(n, 70)) for n in slots)
     lowered = (backend.lower_plan(plan, Scratch(TWIN.device)) for plan in plans)
     return [[getattr(x.kernel, "entry", None) or x.kernel.__name__ for x in launches] for launches in lowered]
+
+
+@pytest.mark.parametrize("sm_count", [132, 58, 20])
+def test_no_route_rounds_a_fine_input_to_8_bits(sm_count):
+    rig = Rig(TWIN, seed=0)
+    x, weight, out = rig.output(4, 1024), rig.matrix(rig.normal(4096, 1024), Q8_0), rig.output(4, 4096)
+    step = Linear(x, weight, out, rig.layer_norm(1024), precision=torch.bfloat16, fine_input=True)
+    launches = [route.launches(step, None)[0] for route in split_routes(step, sm_count)]
+    assert {dict(launch.kernel.defines)["Weights"] for launch in launches} == {"Bfloat16<Packed<8, float16>>"}
 
 
 @pytest.mark.parametrize("quant", [Q8_0, None], ids=["q8_0", "dense"])

@@ -165,6 +165,20 @@ def test_layer_norm_and_biases_on_cuda(card, n, k, stored_as, dtype):
         check_post_norm(backend, post_norm_case((rows, n, k), stored_as, dtype, gated=n % 2 == 0), tolerance)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=format_name)
+@pytest.mark.parametrize("card", ["cuda", "sm_80"])
+def test_a_layer_norms_outliers_leave_a_fine_input_its_other_values(card, dtype):
+    def case(rig):
+        norm, values = rig.layer_norm(1024), rig.normal(4096, 1024, scale=1 / 32)
+        norm.weight[3::32], values[:, 3::32] = 400, 0
+        weight, outs = rig.matrix(values, Q8_0), [rig.output(rows, 4096, dtype) for rows in (1, 13, 29, 61, 200)]
+        for out in outs:
+            rig.run(Linear(rig.rows(rig.normal(len(out), 1024)), weight, out, norm, precision=dtype, fine_input=True))
+        return outs
+
+    check(open_backend(card), case, 2 * rounding(BF16))
+
+
 @pytest.mark.usefixtures("on_one_isa")
 def test_a_float32_input_with_no_norm_may_be_rounded_to_bfloat16(backend, is_brief):
     rows = 19 if is_brief else 700

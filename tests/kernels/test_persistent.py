@@ -21,12 +21,14 @@ SHAPES = {
     "narrow": {"d_model": 128, "d_kv": 32, "num_heads": 4, "d_ff": 384},
     "deep": {"d_model": 2304, "d_kv": 128, "num_heads": 2, "d_ff": 5248, "num_layers": 1},
 }
-# Width, heads, hidden width and layers. The two narrow ones' residuals have thread blocks to themselves.
+# Width, heads, hidden width, layers and any outlier's gain.
+# The two narrow ones' residuals have thread blocks to themselves.
 FAMILY_SHAPES = {
     "bart": ("Bart", 1024, 16, 2048, 1),
     "marian": ("Marian", 384, 6, 640, 2),
     "mbart": ("MBart", 256, 8, 1152, 2),
     "broad": ("Bart", 2304, 18, 768, 1),
+    "outlier": ("Bart", 1024, 16, 4096, 1, 100),
 }
 STATES = [
     {"positions": [0], "source_length": [1]},
@@ -223,7 +225,8 @@ def test_steps_on_cuda_match_the_twin(tmp_path, monkeypatch, shape, most_sms, qu
     entries = [[getattr(launch.kernel, "entry", "") for launch in call.args[0]] for call in bind.call_args_list]
     is_too_large = shape == "deep" and backend._gpu.architecture != 90  # for the smaller shared memory
     has_enough_sms = [len(state["positions"]) * heads <= backend._gpu.sm_count for state in STATES]
-    assert is_too_large or [own.count("persistent") for own in entries] == has_enough_sms
+    is_too_fine = shape == "outlier" and quant and dtype == torch.float16
+    assert is_too_large or is_too_fine or [own.count("persistent") for own in entries] == has_enough_sms
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def sensitive_t5(folder, **fields):
     return model
 
 
-def off_centre_model(folder, family, width, heads, hidden, layers):
+def off_centre_model(folder, family, width, heads, hidden, layers, outlier=None):
     """In its decoder, each sublayer leaves a residual whose mean dwarfs its deviation."""
     sizes = {"d_model": width, "decoder_attention_heads": heads, "decoder_ffn_dim": hidden, "decoder_layers": layers}
     sizes |= {"encoder_attention_heads": heads, "encoder_layers": 1, "max_position_embeddings": 320}
@@ -32,6 +32,8 @@ def off_centre_model(folder, family, width, heads, hidden, layers):
     for name, weight in model.get_decoder().named_parameters():
         if name.endswith(("out_proj.bias", "fc2.bias")):
             weight += 200
+        if outlier and name.endswith("layers.0.self_attn_layer_norm.weight"):
+            weight[3] = outlier
     model.save_pretrained(folder)
     return model
 

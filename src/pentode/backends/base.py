@@ -31,7 +31,6 @@ class Backend(ABC):
     steps_per_copy = 1
     copies_in_flight = 0
     screens = False  # whether it takes a `Screen`
-    refines_inputs = False  # whether `fine_input` costs little enough for a decoder's layers
     most_expanded = 2**22  # packed weights that are held as floats at one time
 
     # Three ways to ask for kernels, which differ in what is fixed from one call to the next.

@@ -29,12 +29,11 @@ class Codecs(NamedTuple):
     """For one matrix, by their names in the sources."""
 
     gemv: str | None  # in row_codecs.cuh
-    streamed: str  # in fragments.cuh: one that works on weights as they come
+    streamed: str | None  # in fragments.cuh: one that works on weights as they come
     ready: str | None  # and one that decodes them ahead
 
-    def for_tiles(self, columns: int, tiles: int, most_warps: int) -> str:
-        rounds = ceil_div(ceil_div(columns, SLICE), most_warps)
-        return self.ready if self.ready and rounds * tiles <= _MOST_READY else self.streamed
+    def for_tiles(self, columns: int, tiles: int, most_warps: int) -> str | None:
+        return self.ready if self.ready and tiles <= _most_ready_tiles(columns, most_warps) else self.streamed
 
 
 _CODECS: dict[Format, Codecs] = {
@@ -50,11 +49,15 @@ def codecs_of(step: Linear) -> Codecs | None:
     """Those that round the step's operands no more than it allows."""
     weight, known = step.weight, "x weight out norm epilogue precision fine_input bias"
     is_known = uses_only(step, f"{known} normed" if has_layer_norm(step) else known)
-    is_allowed = step.may_round_input or (weight.format == step.precision and weight.columns % 16 == 0)
-    if not (is_allowed and weight.format in _CODECS and is_known and uses_only(step.norm, "weight epsilon bias")):
+    if not (weight.format in _CODECS and is_known and uses_only(step.norm, "weight epsilon bias")):
         return None
-    is_bfloat16 = step.precision == torch.bfloat16 and step.x.dtype != torch.float16
-    return _CODECS[weight.format] if is_bfloat16 else _CODECS[weight.format]._replace(ready=None)
+    codecs, is_bfloat16 = _CODECS[weight.format], step.precision == torch.bfloat16 and step.x.dtype != torch.float16
+    if step.may_round_input or (weight.format == step.precision and weight.columns % 16 == 0):
+        return codecs if is_bfloat16 else codecs._replace(ready=None)
+    # A LayerNorm's outliers would spoil the 8-bit blocks in which the other two codecs take the input.
+    reads_outliers = weight.has_integer_codes and has_layer_norm(step)
+    is_held = is_bfloat16 and _most_ready_tiles(weight.columns, _MOST_WARPS)
+    return Codecs(None, None, codecs.ready) if reads_outliers and is_held else None
 
 
 def has_layer_norm(step: Linear) -> bool:
@@ -65,6 +68,10 @@ def sharers_of(columns: int, most_warps: int) -> int:
     """The warps that split K."""
     slices = ceil_div(columns, SLICE)
     return ceil_div(slices, ceil_div(slices, most_warps))
+
+
+def _most_ready_tiles(columns: int, most_warps: int) -> int:
+    return _MOST_READY // ceil_div(ceil_div(columns, SLICE), most_warps)
 
 
 def partial_bytes(columns: int, warps: int, tiles: int, octets: int, layer_norm: bool) -> int:
@@ -118,7 +125,8 @@ def split_routes(step: Linear, sm_count: int) -> list[SplitMatmul]:
 
     Each reads all of its tokens' input, so the routes end where a tiled GEMM is quicker.
     """
-    weight, routes = step.weight, []
+    weight, codecs, routes = step.weight, codecs_of(step), []
+    most_tiles = _MOST_PRODUCTS if codecs and codecs.streamed else _most_ready_tiles(weight.columns, _MOST_WARPS)
     for rows in (8, 16, 32, 64, 128, 256):
         choices = [
             SplitMatmul(rows, ceil_div(weight.rows, TILE * max(sm_count * 8 * octets // rows, 1)), octets)
@@ -128,7 +136,7 @@ def split_routes(step: Linear, sm_count: int) -> list[SplitMatmul]:
         best = min(choices, key=lambda route: (route.products > _MOST_PRODUCTS, route.cost(step)))
         if rows > 32 and (best.products >= _MOST_PRODUCTS or best.products * weight.columns > _MOST_WORK):
             break
-        routes.append(replace(best, tiles=min(best.tiles, _MOST_PRODUCTS // best.octets)))
+        routes.append(replace(best, tiles=min(best.tiles, _MOST_PRODUCTS // best.octets, most_tiles)))
     return routes
 
 

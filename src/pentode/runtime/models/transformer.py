@@ -131,7 +131,7 @@ class Transformer(Network):
         return plan + self.head(rows.residual, logits, screen)
 
     def linear(self, x: Tensor, projection: Projection, out: Tensor, **fields: Any) -> Step:
-        fields.setdefault("fine_input", projection.wants_fine_input and self.backend.refines_inputs)
+        fields.setdefault("fine_input", projection.wants_fine_input)
         return Linear(x, projection.weight, out, precision=self.activation_dtype, bias=projection.bias, **fields)
 
     @cached_property
