@@ -108,8 +108,9 @@ def test_no_route_rounds_a_fine_input_to_8_bits(sm_count):
 @pytest.mark.parametrize("quant", [Q8_0, None], ids=["q8_0", "dense"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_decodes_with_the_kernels_that_t5_does(tmp_path, family, quant):
-    random_t5(tmp_path / "t5", d_model=128, d_kv=32, num_heads=4, d_ff=128)
-    random_model(tmp_path / family, family, d_model=128)
+    sizes = {"vocab_size": 50_000}  # as the route of a head depends on its size
+    random_t5(tmp_path / "t5", d_model=128, d_kv=32, num_heads=4, d_ff=128, **sizes)
+    random_model(tmp_path / family, family, d_model=128, **sizes)
     ours, t5s = (kernels_of_a_step(tmp_path / name, quant, slots=(4, 32, 1024)) for name in (family, "t5"))
     assert ours == t5s
     assert ours[0][:2] == ["look_up", "persistent"]
