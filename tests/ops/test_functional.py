@@ -1,6 +1,7 @@
 """The operators that stand in for torch.nn.functional's, against those in float64."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -85,6 +86,25 @@ def test_autocast_gives_pytorchs_dtype(device, case):
     assert results[0].dtype == results[1].dtype
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda f, x, gain: f.softmax(x * gain, -1) * x,
+        lambda f, x, gain: f.log_softmax(x + gain, 0) * gain,
+        lambda f, x, gain: f.softmax(f.layer_norm(x * x, [40], gain, gain, 0.1), 1),
+        lambda f, x, gain: x + f.rms_norm(x, *([gain] if f is ops else [[40], gain]), 0.1),
+    ],
+)
+def test_a_formula_may_call_them(device, formula):
+    def outcome(function, device, dtype):
+        inputs = [x.to(device, dtype).requires_grad_() for x in (normal(5, 40), normal(40) / 3)]
+        return [result := function(*inputs), *torch.autograd.grad(result, inputs, normal(40, 5).T.to(result))]
+
+    ours = outcome(pentode.kernel(lambda x, gain: formula(ops, x, gain)), device, torch.float32)
+    for got, wanted in zip(ours, outcome(partial(formula, functional), "cpu", torch.float64), strict=True):
+        assert_close(got.cpu(), wanted.float(), 1e-5)
+
+
 def test_results_are_contiguous_whatever_the_input():
     x, labels = normal(2, 3, 4, 5).transpose(1, 3), torch.zeros(2, 4, 3, dtype=torch.int64)
     ours, theirs = (
@@ -120,6 +140,8 @@ def test_empty_and_single_rows(shape):
         (lambda x: ops.log_softmax(x.long(), 0), "log_softmax: input"),
         (lambda x: ops.layer_norm(x, [2]), "does not end with"),
         (lambda x: ops.layer_norm(x, [3], x), "weight must have the shape"),
+        (pentode.kernel(lambda x: ops.layer_norm(x, [2, 3])), "flatten the others"),
+        (pentode.kernel(lambda x: ops.cross_entropy(x, x)), "write it with pentode.math"),
         (lambda x: ops.cross_entropy(x, torch.tensor([0, 3])), "from 0 to 2, or -100"),
         (lambda x: ops.cross_entropy(x, torch.tensor([0])), "target must have the shape"),
         (lambda x: ops.cross_entropy(x[:, :0], x[:, :0]), "one class or more"),

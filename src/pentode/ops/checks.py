@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +10,18 @@ from torch import Tensor
 
 from pentode.core.errors import ArgumentError, ArgumentTypeError
 from pentode.core.facts import dtype_name
+from pentode.formula import Expr
+
+Data = TypeVar("Data", Tensor, Expr)  # of an operator that a formula may call too
 
 _TINIEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def require_dense(what: str, value: object) -> None:
     if not isinstance(value, Tensor):
+        if isinstance(value, Expr):
+            cure = "call the operator on the kernel's result, or write it with pentode.math"
+            raise ArgumentTypeError(f"{what} must be a tensor, and not a value inside a formula: {cure}")
         raise ArgumentTypeError(f"{what} must be a tensor, not {type(value).__name__}")
     if value.layout != torch.strided:
         raise ArgumentTypeError(f"{what} must be a dense tensor")

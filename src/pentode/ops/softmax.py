@@ -1,5 +1,6 @@
 """Softmax and its logarithm, with torch.nn.functional's arguments."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,39 +11,51 @@ from pentode.core.errors import ArgumentError
 from pentode.core.facts import require_float
 from pentode.formula import Expr
 from pentode.kernels import Kernel, kernel
-from pentode.ops.checks import plain, require_dense, widened_by_autocast
+from pentode.ops.checks import Data, plain, require_dense, widened_by_autocast
 from pentode.ops.operator import composite_op
 
 
-def softmax(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+def softmax(input: Data, dim: int, *, dtype: torch.dtype | None = None) -> Data:
     """exp(x) / sum(exp(x)) along `dim`. With `dtype`, the input is first cast to that."""
+    if isinstance(input, Expr):
+        return _between_casts(probabilities, input, dim, dtype)
     return _softmax_op(input, _checked_dim("softmax", input, dim, dtype), dtype)
 
 
-def log_softmax(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+def log_softmax(input: Data, dim: int, *, dtype: torch.dtype | None = None) -> Data:
     """x - logsumexp(x) along `dim`. With `dtype`, the input is first cast to that."""
+    if isinstance(input, Expr):
+        return _between_casts(_log_probabilities, input, dim, dtype)
     return _log_softmax_op(input, _checked_dim("log_softmax", input, dim, dtype), dtype)
 
 
-def shifted(x: Expr) -> Expr:
+def shifted(x: Expr, axis: int = -1) -> Expr:
     """So that a row's largest is 0, which changes neither a softmax nor its gradient."""
-    return x - math.detach(math.max(x, axis=-1))
+    return x - math.detach(math.max(x, axis=axis))
 
 
-def probabilities(x: Expr) -> Expr:
-    weights = math.exp(shifted(x))
-    return weights * (1 / math.sum(weights, axis=-1))
+def probabilities(x: Expr, axis: int = -1) -> Expr:
+    weights = math.exp(shifted(x, axis))
+    return weights * (1 / math.sum(weights, axis=axis))
+
+
+def _log_probabilities(x: Expr, axis: int) -> Expr:
+    x = shifted(x, axis)
+    return x - math.log(math.sum(math.exp(x), axis=axis))
+
+
+def _between_casts(formula: Callable[[Expr, int], Expr], x: Expr, axis: int, dtype: torch.dtype | None) -> Expr:
+    return formula(x, axis) if dtype is None else math.cast(formula(math.cast(x, dtype), axis), dtype)
 
 
 @kernel
 def _softmax(x: Expr, dtype: torch.dtype) -> Expr:
-    return math.cast(probabilities(math.cast(x, dtype)), dtype)
+    return softmax(x, -1, dtype=dtype)
 
 
 @kernel
 def _log_softmax(x: Expr, dtype: torch.dtype) -> Expr:
-    x = shifted(math.cast(x, dtype))
-    return math.cast(x - math.log(math.sum(math.exp(x), axis=-1)), dtype)
+    return log_softmax(x, -1, dtype=dtype)
 
 
 def _checked_dim(title: str, input: Tensor, dim: int, dtype: torch.dtype | None) -> int:
