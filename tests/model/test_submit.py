@@ -5,6 +5,7 @@ import gc
 import itertools
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -51,6 +52,10 @@ def eventually(is_so):
     while not is_so():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def is_stepping(loop):
+    return repr(loop._stepping).startswith("<locked")  # an RLock has `locked` only from Python 3.14
 
 
 def is_idle(model):
@@ -169,6 +174,24 @@ def test_the_main_thread_hands_over_when_another_request_arrives(model, monkeypa
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from a generator that is closing
+def test_a_signal_handler_may_submit_but_not_wait(cpu_model, monkeypatch):
+    wanted, step, requests = cpu_model.generate(TEXTS[:2], **SHORT), Engine.step, []
+
+    def handler(*_):
+        monkeypatch.undo()
+        requests.append(request := cpu_model.submit(TEXTS[1], **SHORT))
+        for wait in request.result, lambda: list(request), lambda: cpu_model.generate(TEXTS[2]):
+            with pytest.raises(pentode.PentodeError, match="signal handler"):
+                wait()
+
+    monkeypatch.setattr(Engine, "step", lambda engine: (signal.raise_signal(signal.SIGTERM), step(engine)))
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        assert cpu_model.generate(TEXTS[0], **SHORT) + requests[0].result() == wanted
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def test_ctrl_c_around_any_call_leaves_the_engine_working(cpu_model):
     loop, options = cpu_model._frontend.loop, {"max_new_tokens": 1}
     wanted = cpu_model.generate("w7", **options)
@@ -189,7 +212,7 @@ def test_ctrl_c_around_any_call_leaves_the_engine_working(cpu_model):
             sys.setprofile(None)
         assert (team._here.team, torch.is_grad_enabled()) == (None, True), kept
         assert cpu_model.submit("w7", **options).result(60) == wanted
-        eventually(lambda: not (loop._stepping.locked() or loop._engine.requests or loop._inbox))
+        eventually(lambda: not (is_stepping(loop) or loop._engine.requests or loop._inbox))
         if next(events) <= chosen:
             break
     assert chosen > 50
@@ -239,7 +262,7 @@ def test_an_error_outside_a_step_fails_its_requests_and_not_the_thread(model, mo
         patch.setattr(Engine, "step", lambda self: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.submit("w7", **SHORT).result(60)
-    eventually(lambda: not model._frontend.loop._stepping.locked())
+    eventually(lambda: not is_stepping(model._frontend.loop))
     assert ids_of(model.submit("w7", **SHORT).result(60)) == ids_of(model.generate("w7", **SHORT))
 
 

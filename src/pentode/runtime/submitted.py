@@ -24,7 +24,7 @@ class Request:
 
     def result(self, timeout: float | None = None) -> list[Generation]:
         """What `generate` gives for this input. After a TimeoutError, the request goes on."""
-        self._require_own_process()
+        self._require_it_can_end()
         with self._cancelled_by(KeyboardInterrupt):
             parts = self._queued.future.result(timeout)
         return self._generator.generations([self._prompt], [parts])[0]
@@ -39,7 +39,7 @@ class Request:
 
     def __await__(self) -> typing.Generator[Any, None, list[Generation]]:
         """Cancelling the task that waits cancels the request."""
-        self._require_own_process()
+        self._require_it_can_end()
         yield from asyncio.wrap_future(self._queued.future).__await__()
         return self.result()
 
@@ -78,7 +78,7 @@ class Request:
 
     def _pieces(self, notify: Callable[[], None]) -> Iterator[str | None]:
         """None means that there is no more text until `notify` is called."""
-        self._require_own_process()
+        self._require_it_can_end()
         if self._generator.options.num_return_sequences > 1:
             raise ArgumentError("a request for several sequences has no one text to iterate over: use result()")
         self._generator.frontend.reader.require_tokenizer()
@@ -100,8 +100,11 @@ class Request:
         if piece := (final.text or "")[shown:]:
             yield piece
 
-    def _require_own_process(self) -> None:
-        if os.getpid() != self._process and not self.done():
+    def _require_it_can_end(self) -> None:
+        if self.done():
+            return
+        self._generator.frontend.loop.require_free_to_wait()
+        if os.getpid() != self._process:
             raise ArgumentError(
                 "this request belongs to the process that submitted it, before the fork: submit it again"
             )

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from pentode.core.errors import ArgumentError
 from pentode.runtime.engine.engine import Engine
 from pentode.runtime.engine.request import Request
 from pentode.runtime.network import Network
@@ -54,6 +55,7 @@ class EngineLoop:
 
     def run(self, request: Request) -> list[Any]:
         """Waits for its results."""
+        self.require_free_to_wait()
         try:
             self._post(request)
             if threading.current_thread() is threading.main_thread():
@@ -65,6 +67,13 @@ class EngineLoop:
             self._withdraw(request)
             raise
 
+    def require_free_to_wait(self) -> None:
+        if self._stepping._is_owned():  # type: ignore[attr-defined]
+            raise ArgumentError(
+                "this call has interrupted another to the same model, as a signal handler does, so it would wait for"
+                " ever: use submit, and take the result afterwards"
+            )
+
     def stop(self) -> None:
         """Cancel every request, and end the thread. It takes no lock, so a finalizer may call it."""
         self._is_stopping = True
@@ -74,7 +83,7 @@ class EngineLoop:
         self._engine = Engine(self._network)
         self._inbox: deque[Request] = deque()  # each comes twice: when it is new, and when it is done
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._stepping, self._starting = threading.Lock(), threading.Lock()
+        self._stepping, self._starting = threading.RLock(), threading.Lock()  # the first, so that it knows its owner
         self._thread: threading.Thread | None = None
         self._is_stopping = False
 
