@@ -92,8 +92,9 @@ def test_a_residual_beyond_float16(tmp_path, device, quant, tolerance):
     assert min(wanted.encoder_hidden_states[1].abs().max(), wanted.decoder_hidden_states[1].abs().max()) > 65504
 
     model = pentode.load(tmp_path, device=device, dtype=torch.float16, quant=quant)
-    assert_close(logits := model.logits(source[0], target[0]).cpu(), wanted.logits[0], tolerance)
-    assert_as_precise(logits, *references(tmp_path, quant, torch.float16, source[0], target[0]))
+    rounded, exact = references(tmp_path, quant, torch.float16, source[0], target[0])
+    assert_close(exact, wanted.logits[0], 0.002 if quant else tolerance)
+    assert_as_precise(model.logits(source[0], target[0]), rounded, exact)
     assert model.encode(source).dtype == torch.float16
     (result,) = model.generate(source, min_new_tokens=8, max_new_tokens=8)
     loss = reference(source, labels=torch.tensor([result.ids])).loss
