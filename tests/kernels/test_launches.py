@@ -10,6 +10,7 @@ from support.backends import TWIN
 from support.checkpoints import FAMILIES, random_model, random_t5
 from support.rig import Rig, extended
 from support.tapes import replay_of
+from support.tolerances import off_centre_model
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
@@ -114,3 +115,9 @@ def test_every_family_decodes_with_the_kernels_that_t5_does(tmp_path, family, qu
     ours, t5s = (kernels_of_a_step(tmp_path / name, quant, slots=(4, 32, 1024)) for name in (family, "t5"))
     assert ours == t5s
     assert ours[0][:2] == ["look_up", "persistent"]
+
+
+def test_the_matrices_that_an_outlier_keeps_in_8_bits_stay_in_the_persistent_kernel(tmp_path):
+    off_centre_model(tmp_path, "Bart", 1024, 16, 4096, 1, outlier=100)
+    ((first, second, *_),) = kernels_of_a_step(tmp_path, Q4_0, slots=[4])
+    assert (first, second) == ("look_up", "persistent")

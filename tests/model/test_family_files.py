@@ -159,7 +159,18 @@ def test_a_quantized_file_holds_what_load_makes(run, tmp_path, device, quant):
     assert_close(logits.cpu(), logits_of(model_in(path), SOURCE, TARGET), 0.08)
     wide = {name for name, tensor in tensors_of(path).items() if tensor.tensor_type.name == "Q8_0"}
     readers = "encoder.layers.0.fc1", "decoder.layers.0.fc1", *(f"decoder.layers.1.self_attn.{x}_proj" for x in "qkv")
-    assert quant == "q8_0" or wide == {f"{name}.weight" for name in ("shared", *readers)}  # of the outliers
+    deciders = (f"decoder.layers.0.self_attn.{x}_proj" for x in (*"qkv", "out"))
+    assert quant == "q8_0" or wide == {f"{name}.weight" for name in ("shared", *readers, *deciders)}  # of the outliers
+
+
+@pytest.mark.parametrize("gain", [1, 9])
+def test_on_a_cpu_an_outlier_makes_the_decoders_first_attention_keep_its_input_in_16_bits(tmp_path, gain):
+    reference = random_model(tmp_path, "Bart")
+    reference.model.decoder.layers[0].encoder_attn_layer_norm.weight[5] = gain
+    reference.save_pretrained(tmp_path)
+    weights = pentode.load(tmp_path, device="cpu", quant="q8_0")._frontend.network.weights
+    layers = weights.encoder.layers[0], *weights.decoder.layers[:2]
+    assert [own.output.wants_fine_input for own, *_ in layers] == [False, gain > 1, False]
 
 
 def test_version_1_still_opens():

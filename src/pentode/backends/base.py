@@ -31,6 +31,7 @@ class Backend(ABC):
     steps_per_copy = 1
     copies_in_flight = 0
     screens = False  # whether it takes a `Screen`
+    tunes_any_fine_input = False  # or else a decoder keeps its quickest kernels only if each such input is normed
     most_expanded = 2**22  # packed weights that are held as floats at one time
 
     # Three ways to ask for kernels, which differ in what is fixed from one call to the next.

@@ -63,7 +63,7 @@ _SMALL_BYTES = 4096
 
 class CpuBackend(DraftingBackend):
     device = torch.device("cpu")
-    screens = True
+    screens = tunes_any_fine_input = True
     most_forks = 6  # with 8 rows a matmul no longer streams its weights, and with 12 AMX changes its sums
 
     def __init__(self, isa: instruction_sets.Isa | None = None) -> None:

@@ -17,7 +17,7 @@ from pentode.runtime.files.stored import blocks_of, data_of, floats, format_of, 
 from pentode.runtime.models import names
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.names import CROSS_ATTENTION, FEED_FORWARD, SELF_ATTENTION, Sublayer, bias_of, weight_of
-from pentode.runtime.models.precision import quantized_format, with_outliers
+from pentode.runtime.models.precision import outliers_of, quantized_format
 from pentode.runtime.models.spec import Relative
 from pentode.runtime.network import Classifier
 
@@ -130,7 +130,7 @@ class _Loader:
         self.by_name: dict[str, Part | Tensor] = {}
         self._bias_lines: dict[Sublayer, Tensor] = {}  # by the sublayer that holds the table
         self._norms = {stack: checkpoint.norms(stack) for stack in names.SUBLAYERS}
-        self._with_outliers, self._files = with_outliers(checkpoint), MappedFiles()
+        self._outliers, self._files = outliers_of(checkpoint), MappedFiles()
 
     def embedding(self, stack: str, table: Matrix) -> Embedding:
         return Embedding(table, self._positions(stack), self._optional_norm(self._norms[stack].of_embedding))
@@ -240,13 +240,14 @@ class _Loader:
             return Projection(matrix, None)
         biases = torch.stack([self._table(bias_of(name)) for name in parts], dim=int(alternate))
         # An encoder is bound by arithmetic, of which a finer input takes twice as much, and it gains little.
-        wants_fine_input = parts[0] in self._with_outliers and parts[0].startswith("decoder.")
+        wants_fine_input = parts[0] in self._outliers.readers and parts[0].startswith("decoder.")
+        wants_fine_input |= parts[0] in self._outliers.deciders and self._backend.tunes_any_fine_input
         return Projection(matrix, biases.flatten().to(self._backend.device), wants_fine_input)
 
     def _format(self, name: str) -> Format:
         tensor = self._checkpoint.tensors[name]
         if self._quant:
-            return quantized_format(name, tensor.shape[1], self._quant, self._with_outliers) or self._dtype
+            return quantized_format(name, tensor.shape[1], self._quant, self._outliers) or self._dtype
         if isinstance(own := format_of(tensor), BlockFormat):
             return self._dtype if self._expands else own
         return min(self._dtype, own, key=lambda dtype: dtype.itemsize)  # the kernels widen it exactly

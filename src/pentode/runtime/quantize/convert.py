@@ -16,7 +16,7 @@ from pentode.runtime.files.pages import page_out
 from pentode.runtime.files.stored import Stored, data_of, floats, format_of, require_finite, slabs
 from pentode.runtime.models.checkpoint import Checkpoint
 from pentode.runtime.models.gguf import write_model
-from pentode.runtime.models.precision import quantized_format, with_outliers
+from pentode.runtime.models.precision import outliers_of, quantized_format
 
 
 def write_quantized(
@@ -52,9 +52,9 @@ def require_sound(checkpoint: Checkpoint, quant: WritableFormat) -> None:
 
 def formats_in_file(checkpoint: Checkpoint, quant: WritableFormat) -> dict[str, Format]:
     formats: dict[str, Format] = dict.fromkeys(checkpoint.names, torch.float32)
-    sensitive = with_outliers(checkpoint)
+    outliers = outliers_of(checkpoint)
     for name in filterfalse(checkpoint.naming.is_table, checkpoint.names):
-        formats[name] = quantized_format(name, checkpoint.tensors[name].shape[1], quant, sensitive) or torch.float32
+        formats[name] = quantized_format(name, checkpoint.tensors[name].shape[1], quant, outliers) or torch.float32
     return formats
 
 
