@@ -88,6 +88,19 @@ def test_long_rows_and_weight_gradients_that_span_tiles(routed_device, shape):
         assert_close(one.cpu(), other.float(), 1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+def test_long_rows_of_bfloat16_with_two_costly_values(routed_device, rows):
+    def formula(m, x, y):
+        first, second = m.exp(x), m.tanh(y)
+        return first * m.mean(second * second, axis=-1) + second * m.mean(first, axis=-1)
+
+    x, y = torch.randn(2, rows, 40_001, generator=torch.Generator().manual_seed(0)).bfloat16()
+    got = pentode.kernel(lambda x, y: pm.cast(formula(pm, x, y), torch.float32))(
+        x.to(routed_device), y.to(routed_device)
+    )
+    assert_close(got.cpu(), formula(TORCH, x.double(), y.double()).float(), 1e-5)
+
+
 @pytest.mark.parametrize("length", [1, 37, 20_000])
 def test_infinities_and_nan(routed_device, length):
     x = torch.randn(5, length, generator=torch.Generator().manual_seed(0))

@@ -180,7 +180,7 @@ class CpuBackend(DraftingBackend):
             case steps.Normalize():
                 return [normalize_task(step)]
             case steps.Apply():
-                return apply_tasks(step)
+                return apply_tasks(step, self.isa)
             case steps.Linear(screen=steps.Screen() as screen):
                 return self._screened_tasks(step, screen, threads)
             case steps.Linear():

@@ -8,13 +8,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from pentode.backends.cpu import ir
-from pentode.backends.cpu.ir import F32, F64, I8, I64, Value, Variable, constant, select
+from pentode.backends.cpu import ir, memory
+from pentode.backends.cpu.ir import F32, F64, I64, Value, Variable, constant, select
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, assembly, kernel
 from pentode.backends.cpu.maths import RULES, operations
-from pentode.backends.cpu.pointer import Pointer, local, sweep
-from pentode.backends.cpu.row_formulas import KEPT_COLUMNS, row_tiling, sweep_rows
+from pentode.backends.cpu.pointer import CACHE_LINE, Pointer, local, sweep
+from pentode.backends.cpu.row_formulas import Keeping, keeping_for, row_tiling, sweep_rows
 from pentode.backends.cpu.threads import Standalone
 from pentode.backends.cpu.tile_view import TileView, load_widened, store_narrowed
 from pentode.backends.layout import jobs_of
@@ -39,9 +39,11 @@ def formula(
     tile_rows: Value,
     tile_columns: Value,
     loop: Loop,
-    keeps: bool,
+    keeping: Keeping,
+    arguments_bytes: Value,
     addresses: Pointer | None,
 ) -> None:
+    spare = chunk.scratch + arguments_bytes
     if addresses is not None:  # in a plan, whose scratch is each thread's own
         chunk = replace(chunk, scratch=addresses)
     lanes = ir.target().lanes * (1 + (loop.has_rows or _is_long(loop)))  # two chains of operations hide each other
@@ -52,7 +54,7 @@ def formula(
     }
     known |= tile.load(lambda access: not (access.by_row or access.by_column))
     if loop.has_rows:
-        sweep_rows(tile, loop, known, keeps)
+        sweep_rows(tile, loop, known, keeping, spare)
         return
     if loop.branches is None:
         _sweep_tile(tile, loop, known)
@@ -193,7 +195,7 @@ def _tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     return Tile(round_up(rows, _ROWS_TOGETHER) if _rereads_columns(loop) else rows, columns)
 
 
-def _task(one: Pass, numbers: int, tensors: int, addresses: Tensor | None = None) -> Task:
+def _task(one: Pass, numbers: int, tensors: int, isa: Isa, addresses: Tensor | None = None) -> Task:
     def place(slot: int) -> int:
         return numbers + slot % (tensors + 2)
 
@@ -202,20 +204,29 @@ def _task(one: Pass, numbers: int, tensors: int, addresses: Tensor | None = None
         for end, entry in zip(one.ends, one.entries, strict=True)
     ]
     table = torch.tensor(rows, dtype=I64, device="cpu")
-    keeps = one.loop.has_rows and one.tile.columns <= KEPT_COLUMNS
-    tile = {"tile_rows": one.tile.rows, "tile_columns": one.tile.columns}
+    keeping, kept_bytes = keeping_for(one.loop, one.tile.columns, isa)
+    arguments_bytes = round_up(8 * (numbers + tensors + 2), CACHE_LINE)
     return formula.task(
-        one.ends[-1], table=table, entries=len(rows), **tile, loop=one.loop, keeps=keeps, addresses=addresses
+        one.ends[-1],
+        scratch_bytes=arguments_bytes + kept_bytes if kept_bytes else 0,
+        table=table,
+        entries=len(rows),
+        tile_rows=one.tile.rows,
+        tile_columns=one.tile.columns,
+        loop=one.loop,
+        keeping=keeping,
+        arguments_bytes=arguments_bytes,
+        addresses=addresses,
     )
 
 
 def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> Runner:
     passes, scratch_bytes = plan_passes(jobs, _tiling)
-    launches = [Standalone(_task(one, numbers, tensors), isa).run for one in passes]
+    launches = [Standalone(_task(one, numbers, tensors, isa), isa).run for one in passes]
     pack = struct.Struct(f"{numbers}d{tensors + 2}q").pack
 
     def run(_: Sequence[Tensor], addresses: Sequence[int], values: Sequence[float]) -> None:
-        scratch = torch.empty(scratch_bytes, dtype=I8, device="cpu") if scratch_bytes else None
+        scratch = memory.passing(scratch_bytes) if scratch_bytes else None
         arguments = pack(*values, *addresses, 0, 0 if scratch is None else scratch.data_ptr())
         for launch in launches:
             launch(arguments)
@@ -223,13 +234,13 @@ def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> R
     return run
 
 
-def apply_tasks(step: Apply) -> list[Task]:
+def apply_tasks(step: Apply, isa: Isa) -> list[Task]:
     passes, scratch_bytes = plan_passes(jobs_of(step), _tiling)
     given = [*(x.data_ptr() for x in step.tensors), 0]
     words = torch.empty(len(given) + 1 + scratch_bytes // 8, dtype=I64, device="cpu")  # the partials follow
     words[: len(given) + 1] = torch.tensor([*given, words.data_ptr() + 8 * (len(given) + 1)], device="cpu")
-    return [_task(one, 0, len(step.tensors), words) for one in passes]
+    return [_task(one, 0, len(step.tensors), isa, words) for one in passes]
 
 
 def source_of(jobs: Sequence[Job], isa: Isa) -> str:
-    return "\n".join(assembly(_task(one, 0, 0).variant, isa) for one in plan_passes(jobs, _tiling)[0])
+    return "\n".join(assembly(_task(one, 0, 0, isa).variant, isa) for one in plan_passes(jobs, _tiling)[0])

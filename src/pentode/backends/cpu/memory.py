@@ -52,6 +52,13 @@ def large_result(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtyp
     return tensor
 
 
+def passing(nbytes: int) -> Tensor:
+    """Bytes for the length of one call."""
+    if is_large(nbytes):
+        return large_result([nbytes], [1], torch.int8)
+    return torch.empty(nbytes, dtype=torch.int8, device="cpu")
+
+
 @cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

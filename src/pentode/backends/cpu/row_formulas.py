@@ -1,27 +1,50 @@
 """A formula that reduces along its rows, one row at a time. Every sweep after a row's first finds it in the cache."""
 
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from functools import partial
 
 import torch
 
 from pentode.backends.cpu import ir
 from pentode.backends.cpu.ir import F64, Value, Variable, constant, select
+from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.maths import RULES, operations
 from pentode.backends.cpu.pointer import Pointer, local, sweep
 from pentode.backends.cpu.tile_view import TileView
 from pentode.backends.loops import Access, Loop, Tile
-from pentode.core.sizes import ceil_div
+from pentode.core.sizes import ceil_div, round_up
 from pentode.formula import Expr, Formula
 from pentode.formula.expression import FLOAT, KINDS, WIDE, Kind, evaluate, variable, walk
 from pentode.formula.rows import Sweep, neutral, sweeps
 
-KEPT_COLUMNS = 2**15  # the most for which costly values are kept on the stack
+_STACKED_COLUMNS, _KEPT_COLUMNS = 2**15, 2**18  # the most whose costly values fit on the stack, and in the caches
+_PADDING = 32  # a kept row is whole vectors, of any instruction set
 _TILE_ELEMENTS = 2**15
 _FEWEST_SUMMED_ROWS, _FEWEST_TILES = 64, 16  # for a sum down the columns, which leaves a row of partials for each tile
 _RUN = 2**11  # columns whose floats are added in float32
 
 Known = dict[Expr, Value]
+
+
+class Keeping(Enum):
+    """Where a sweep keeps the costly values that a later one needs."""
+
+    NOWHERE = auto()
+    ON_STACK = auto()
+    IN_SCRATCH = auto()  # the thread's, which a call must allocate
+
+
+def keeping_for(loop: Loop, columns: int, isa: Isa) -> tuple[Keeping, int]:
+    """With the bytes of scratch that it takes. A long row spills to L3, which pays only if arithmetic is the limit."""
+    is_bound_by_arithmetic = isa.lanes < 16 and all(x.itemsize <= 2 for x in loop.inputs if x.by_row and x.by_column)
+    if not loop.has_rows or columns > (_KEPT_COLUMNS if is_bound_by_arithmetic else _STACKED_COLUMNS):
+        return Keeping.NOWHERE, 0
+    passes, last = _sweeps(loop, keeps=True)
+    column_bytes = sum(last.inputs[name].itemsize for one in passes for name in one.kept)
+    if columns <= _STACKED_COLUMNS or not column_bytes:
+        return Keeping.ON_STACK, 0
+    return Keeping.IN_SCRATCH, column_bytes * round_up(columns, _PADDING)
 
 
 def row_tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
@@ -31,9 +54,13 @@ def row_tiling(loop: Loop, sizes: tuple[int, ...]) -> Tile:
     return Tile(rows, sizes[-1])
 
 
-def sweep_rows(tile: TileView, loop: Loop, known: Known, keeps: bool) -> None:
-    passes, last = sweeps(loop.formula, frozenset(x.name for x in loop.inputs if x.by_column and keeps))
-    kept = {name: local(last.inputs[name], KEPT_COLUMNS) for one in passes for name in one.kept}
+def sweep_rows(tile: TileView, loop: Loop, known: Known, keeping: Keeping, scratch: Pointer) -> None:
+    passes, last = _sweeps(loop, keeping is not Keeping.NOWHERE)
+    kept = {}
+    for name in (name for one in passes for name in one.kept):
+        dtype = last.inputs[name]
+        kept[name] = local(dtype, _STACKED_COLUMNS) if keeping is Keeping.ON_STACK else scratch.view(dtype)
+        scratch += (tile.width + _PADDING - 1) // _PADDING * _PADDING * dtype.itemsize
     outputs = list(zip(loop.outputs, last.expanded.values, strict=True))
     by_column, by_row = ([(x, root) for x, root in outputs if x.by_column == wanted] for wanted in (True, False))
     totals = {x: Variable(constant(0, _accumulator(root.kind))) for x, root in by_row if x.summed[-2]}
@@ -68,6 +95,10 @@ def sweep_rows(tile: TileView, loop: Loop, known: Known, keeps: bool) -> None:
                 tile.store(access, value, row, 0)
     for access, total in totals.items():
         tile.store(access, total.value, 0, 0)
+
+
+def _sweeps(loop: Loop, keeps: bool) -> tuple[list[Sweep], Formula]:
+    return sweeps(loop.formula, frozenset(x.name for x in loop.inputs if x.by_column and keeps))
 
 
 def _reduce(tile: TileView, one: Sweep, inputs: Callable[..., Known], kept: dict[str, Pointer]) -> Known:

@@ -18,6 +18,7 @@ from pentode.backends.cpu.atomics import call_address, increment, peek, wait_for
 from pentode.backends.cpu.ir import I8, I64, Value, Variable, loop, repeat_while, select, when
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
+from pentode.backends.cpu.memory import passing
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
 from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.team import run_on_threads
@@ -129,17 +130,23 @@ class Schedule:
 
 
 class Standalone:
-    """A task that only reads its scratch, which each caller brings. It is quick to call, and from any thread."""
+    """A task whose scratch starts with arguments that each caller brings. It is quick to call, and from any thread."""
 
     def __init__(self, task: Task, isa: Isa) -> None:
         self._task, self._entry, self._words = task, _ENTRY(address_of(task.variant, isa)), task.packed_words()
-        self._region = _Region([task], isa) if task.chunks > 1 else None
+        self._region = _Region([task], isa) if task.chunks > 1 or task.scratch_bytes else None
 
-    def run(self, scratch: bytes) -> None:
+    def run(self, arguments: bytes) -> None:
         if not self._region:
-            self._entry(self._words, None, scratch)
-            return
-        self._region.run(thread_count(), ctypes.c_int64.from_buffer(ctypes.c_char_p(scratch)).value, 0)
+            self._entry(self._words, None, arguments)
+        elif stride := self._task.scratch_bytes:
+            threads = thread_count()
+            scratch = passing(threads * stride)
+            for thread in range(threads):
+                ctypes.memmove(scratch.data_ptr() + thread * stride, arguments, len(arguments))
+            self._region.run(threads, scratch.data_ptr(), stride)
+        else:
+            self._region.run(thread_count(), ctypes.c_int64.from_buffer(ctypes.c_char_p(arguments)).value, 0)
 
 
 class _Region:
