@@ -52,7 +52,7 @@ def large_result(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtyp
     return tensor
 
 
-def passing(nbytes: int) -> Tensor:
+def temporary(nbytes: int) -> Tensor:
     """Bytes for the length of one call."""
     if is_large(nbytes):
         return large_result([nbytes], [1], torch.int8)

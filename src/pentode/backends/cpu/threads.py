@@ -18,7 +18,7 @@ from pentode.backends.cpu.atomics import call_address, increment, peek, wait_for
 from pentode.backends.cpu.ir import I8, I64, Value, Variable, loop, repeat_while, select, when
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
-from pentode.backends.cpu.memory import passing
+from pentode.backends.cpu.memory import temporary
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
 from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.team import run_on_threads
@@ -141,7 +141,7 @@ class Standalone:
             self._entry(self._words, None, arguments)
         elif stride := self._task.scratch_bytes:
             threads = thread_count()
-            scratch = passing(threads * stride)
+            scratch = temporary(threads * stride)
             for thread in range(threads):
                 ctypes.memmove(scratch.data_ptr() + thread * stride, arguments, len(arguments))
             self._region.run(threads, scratch.data_ptr(), stride)
