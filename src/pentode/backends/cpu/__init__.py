@@ -38,7 +38,7 @@ from pentode.backends.cpu.store_kv import store_kv_task
 from pentode.backends.cpu.team import keeping_threads
 from pentode.backends.cpu.threads import Schedule
 from pentode.backends.cpu.tiles import FloatTile, Tile
-from pentode.backends.loops import Job, Runner, dense_strides
+from pentode.backends.loops import Job, Runner
 from pentode.backends.prepared import Prepared, PreparedCalls
 from pentode.backends.twin.attention import differentiate
 from pentode.backends.work import (
@@ -162,9 +162,7 @@ class CpuBackend(DraftingBackend):
         return memory.empty(shape, dtype)
 
     def result(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if memory.is_large(prod(shape) * dtype.itemsize):
-            return memory.large_result(shape, dense_strides(shape), dtype)
-        return super().result(shape, dtype)
+        return memory.result(shape, dtype)
 
     def allocator(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
         nbytes, allocate = prod(shape) * dtype.itemsize, super().allocator(shape, strides, dtype)

@@ -226,7 +226,7 @@ def compile_jobs(jobs: Sequence[Job], numbers: int, tensors: int, isa: Isa) -> R
     pack = struct.Struct(f"{numbers}d{tensors + 2}q").pack
 
     def run(_: Sequence[Tensor], addresses: Sequence[int], values: Sequence[float]) -> None:
-        scratch = memory.temporary(scratch_bytes) if scratch_bytes else None
+        scratch = memory.result([scratch_bytes], torch.int8) if scratch_bytes else None
         arguments = pack(*values, *addresses, 0, 0 if scratch is None else scratch.data_ptr())
         for launch in launches:
             launch(arguments)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pentode.backends.cpu.pointer import CACHE_LINE
+from pentode.backends.loops import dense_strides
 from pentode.core.sizes import ceil_div, round_up
 
 _HUGE_PAGE = 2**21
@@ -52,11 +53,11 @@ def large_result(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtyp
     return tensor
 
 
-def temporary(nbytes: int) -> Tensor:
-    """Bytes for the length of one call."""
-    if is_large(nbytes):
-        return large_result([nbytes], [1], torch.int8)
-    return torch.empty(nbytes, dtype=torch.int8, device="cpu")
+def result(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Contiguous, and from PyTorch's allocator, which reuses small blocks from one call to the next."""
+    if is_large(prod(shape) * dtype.itemsize):
+        return large_result(shape, dense_strides(shape), dtype)
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 @cache

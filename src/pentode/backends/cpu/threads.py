@@ -14,11 +14,11 @@ from functools import cache
 import numpy as np
 import torch
 
+from pentode.backends.cpu import memory
 from pentode.backends.cpu.atomics import call_address, increment, peek, wait_for, ways_to_rest
 from pentode.backends.cpu.ir import I8, I64, Value, Variable, loop, repeat_while, select, when
 from pentode.backends.cpu.isa import Isa
 from pentode.backends.cpu.jit import Chunk, Task, address_of, kernel
-from pentode.backends.cpu.memory import temporary
 from pentode.backends.cpu.pointer import CACHE_LINE, Pointer
 from pentode.backends.cpu.quota import thread_count
 from pentode.backends.cpu.team import run_on_threads
@@ -141,7 +141,7 @@ class Standalone:
             self._entry(self._words, None, arguments)
         elif stride := self._task.scratch_bytes:
             threads = thread_count()
-            scratch = temporary(threads * stride)
+            scratch = memory.result([threads, stride], I8)
             for thread in range(threads):
                 ctypes.memmove(scratch.data_ptr() + thread * stride, arguments, len(arguments))
             self._region.run(threads, scratch.data_ptr(), stride)
