@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.amx import amx_backend
-from support.checkpoints import random_t5
+from support.checkpoints import random_t5, rounded_to_q8_0
 from support.formats import READ_ONLY
 from support.matmuls import ROLES, check, check_post_norm, linear_case, post_norm_case
 from support.rig import Rig, assert_close, extended, rounding, with_twin
@@ -118,10 +118,7 @@ def test_rows_keep_to_themselves_when_zero_or_not_a_number(backend):
 
 def test_a_model_agrees_with_transformers_and_compiles_nothing_for_more_rows(backend, tmp_path):
     reference = random_t5(tmp_path, feed_forward_proj="gated-gelu")
-    for name, weight in reference.named_parameters():
-        if weight.ndim == 2 and "bias" not in name:
-            weight.copy_(Q8_0.decode(Q8_0.encode(weight)))  # so that the weights' own rounding is not counted
-    reference.save_pretrained(tmp_path)
+    rounded_to_q8_0(reference).save_pretrained(tmp_path)
     model, source, target = load_on(backend, tmp_path, Q8_0), torch.randint(2, 70, (70,)), torch.randint(2, 70, (40,))
     model.logits(source[:3], target[:2])
     compiled = len(jit._loaded)

@@ -8,11 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
-from support.checkpoints import add_word_tokenizer, random_t5
+from support.checkpoints import add_word_tokenizer, random_t5, rounded_to_q8_0
 from support.rig import assert_close
 
 import pentode
-from pentode.formats import Q8_0
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied layers
 
@@ -127,10 +126,7 @@ def test_the_merge_comes_before_the_rounding(base, tmp_path, run):
 
 def test_an_adapter_over_a_quantized_file(base, tmp_path):
     pentode.load(base, device="cpu", quant="q8_0").save(tmp_path / "base.gguf")
-    for name, weight in (as_stored := stock(base)).named_parameters():
-        if weight.ndim == 2 and "bias" not in name:
-            weight.data = Q8_0.decode(Q8_0.encode(weight.data))
-    tuned = trained(as_stored, use_dora=True, modules_to_save=["lm_head"])
+    tuned = trained(rounded_to_q8_0(stock(base)), use_dora=True, modules_to_save=["lm_head"])
     tuned.save_pretrained(tmp_path / "run")
     check(tmp_path / "base.gguf", tuned, 0.03, adapter=tmp_path / "run")
     trained(stock(base), modules_to_save=["final_layer_norm"]).save_pretrained(tmp_path / "run")

@@ -5,12 +5,13 @@ import os
 
 import pytest
 import torch
-from support.checkpoints import GOLDEN, random_t5
+from support.checkpoints import GOLDEN, random_t5, rounded_to_q8_0
 from support.rig import assert_close
 from support.tolerances import SMALL_TERMS, ExactTwin, RoundingTwin, assert_as_precise, sensitive_t5
 
 import pentode
-from pentode.formats import FORMATS, Q8_0
+from pentode.backends.cpu import isa
+from pentode.formats import FORMATS
 from pentode.runtime.load import load_on
 
 ROWS = {case["model"]: case["rows"] for case in json.loads((GOLDEN / "answers.json").read_text())["cases"]}
@@ -84,9 +85,7 @@ def test_a_residual_beyond_float16(tmp_path, device, quant, tolerance):
     for name, weight in reference.named_parameters():
         if name.endswith(("wi_0.weight", "wi_1.weight")):
             weight *= 300
-        if weight.ndim == 2 and "bias" not in name:
-            weight.copy_(Q8_0.decode(Q8_0.encode(weight)))  # so that the weights' own rounding is not counted
-    reference.save_pretrained(tmp_path)
+    rounded_to_q8_0(reference).save_pretrained(tmp_path)
     source, target = torch.randint(2, 70, (1, 300)), torch.randint(2, 70, (1, 20))
     wanted = reference(source, labels=target, output_hidden_states=True)
     assert min(wanted.encoder_hidden_states[1].abs().max(), wanted.decoder_hidden_states[1].abs().max()) > 65504
@@ -94,7 +93,9 @@ def test_a_residual_beyond_float16(tmp_path, device, quant, tolerance):
     model = pentode.load(tmp_path, device=device, dtype=torch.float16, quant=quant)
     rounded, exact = references(tmp_path, quant, torch.float16, source[0], target[0])
     assert_close(exact, wanted.logits[0], 0.002 if quant else tolerance)
-    assert_as_precise(model.logits(source[0], target[0]), rounded, exact)
+    assert_as_precise(logits := model.logits(source[0], target[0]).cpu(), rounded, exact)
+    if not (quant and device == "cpu" and isa.chosen() == isa.AVX2):  # whose input has only about 7 bits
+        assert_close(logits, wanted.logits[0], tolerance)
     assert model.encode(source).dtype == torch.float16
     (result,) = model.generate(source, min_new_tokens=8, max_new_tokens=8)
     loss = reference(source, labels=torch.tensor([result.ids])).loss

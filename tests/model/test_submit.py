@@ -173,7 +173,6 @@ def test_the_main_thread_hands_over_when_another_request_arrives(model, monkeypa
     assert (on_main, "".join(others[0])) == ([1], wanted.text)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from a generator that is closing
 def test_a_signal_handler_may_submit_but_not_wait(cpu_model, monkeypatch):
     wanted, step, requests = cpu_model.generate(TEXTS[:2], **SHORT), Engine.step, []
 
@@ -192,6 +191,7 @@ def test_a_signal_handler_may_submit_but_not_wait(cpu_model, monkeypatch):
         signal.signal(signal.SIGTERM, before)
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from a generator that is closing
 def test_ctrl_c_around_any_call_leaves_the_engine_working(cpu_model):
     loop, options = cpu_model._frontend.loop, {"max_new_tokens": 1}
     wanted = cpu_model.generate("w7", **options)

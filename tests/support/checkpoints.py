@@ -8,9 +8,19 @@ import gguf
 import torch
 from safetensors.torch import load_file, save_file
 
+from pentode.formats import Q8_0
+
 GOLDEN = Path(__file__).parents[1] / "data" / "golden-t5"
 TINY = GOLDEN / "own-special-ids"
 FAMILIES = "Bart", "MBart", "Marian", "M2M100", "Pegasus"  # as transformers' classes start
+
+
+def rounded_to_q8_0(t5):
+    """In place, so that a comparison does not count the weights' own rounding."""
+    for name, weight in t5.named_parameters():
+        if weight.ndim == 2 and "bias" not in name:
+            weight.data = Q8_0.decode(Q8_0.encode(weight.data))
+    return t5
 
 
 def random_t5(folder, seed=0, family="T5", **fields):
